@@ -1,0 +1,23 @@
+"""Exact, fused attention for Python.
+
+The public surface is the names below, the modules of `anyattn.integrations` and the command
+line. Every other module is private and may change in any release.
+"""
+
+from anyattn.api import attention, explain
+from anyattn.backends.protocol import Explanation, Tiles
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.runtime.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "InputError",
+    "Tiles",
+    "UnsupportedError",
+    "attention",
+    "explain",
+    "get_num_threads",
+    "set_num_threads",
+]

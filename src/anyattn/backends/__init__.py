@@ -1,0 +1,1 @@
+"""Ways of computing a problem. Each one implements `protocol.Backend`."""

@@ -1,0 +1,84 @@
+"""What a back end offers, and the records that it shares with users."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from anyattn.dtypes import FLOATING
+from anyattn.problem.arrays import Array
+from anyattn.problem.model import Inputs, Problem
+from anyattn.problem.options import whole_number
+
+MAX_BLOCK = 8192
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Query rows and keys in one block of work. A size left as None is the planner's choice."""
+
+    block_q: int | None = None
+    block_kv: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("block_q", "block_kv"):
+            size = getattr(self, name)
+            if size is not None:
+                object.__setattr__(self, name, whole_number(f"tiles.{name}", size, 1, MAX_BLOCK))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """How a call would run. `str()` gives it as text."""
+
+    backend: str
+    kernel: str
+    target: str
+    threads: int
+    tiles: Tiles
+    vector_widths: Mapping[str, int]
+    """Elements moved by one access to each tensor."""
+    skipped: float
+    """The share of blocks that are hidden and never computed, from 0 to 1."""
+    details: Mapping[str, str] = field(default_factory=dict)
+    """Further choices, for reading only: they differ between kernels and releases."""
+
+    def __str__(self) -> str:
+        widths = ", ".join(f"{name} {width}" for name, width in self.vector_widths.items())
+        rows = {
+            "backend": self.backend,
+            "kernel": self.kernel,
+            "target": self.target,
+            "threads": str(self.threads),
+            "tiles": f"block_q {self.tiles.block_q}, block_kv {self.tiles.block_kv}",
+            **self.details,
+            "vector widths": widths,
+            "blocks skipped": f"{self.skipped:.1%}",
+        }
+        return "\n".join(f"{name:<16}{value}" for name, value in rows.items())
+
+
+class Plan(Protocol):
+    """A back end's way to compute one problem, reusable from many threads at once."""
+
+    def run(self, inputs: Inputs, out: Array, lse: Array | None) -> None: ...
+
+    def explain(self, inputs: Inputs) -> Explanation: ...
+
+
+class Backend(Protocol):
+    def why_unsupported(self, problem: Problem) -> str | None:
+        """The feature of `problem` that this back end lacks, or None if it can run it."""
+
+    def plan(self, problem: Problem, tiles: Tiles) -> Plan: ...
+
+
+def why_not_on_host(problem: Problem) -> str | None:
+    """What the back ends that compute in host memory all lack."""
+    if problem.q.device != "cpu":
+        return f"arrays on device {problem.q.device}"
+    for name, form in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
+        if form.dtype not in FLOATING:
+            return f"quantised storage ({name} is {form.dtype})"
+    return None

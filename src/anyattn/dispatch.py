@@ -1,0 +1,44 @@
+"""Picks a back end and a plan for a request, and remembers them."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from anyattn.backends import cpu, reference
+from anyattn.backends.protocol import Backend, Plan, Tiles
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.problem.model import Problem, Request
+from anyattn.problem.options import shown
+from anyattn.problem.validate import validate
+
+BACKENDS: dict[str, Backend] = {"cpu": cpu, "reference": reference}
+
+_RESERVED_NAMES = ("triton", "webgpu", "iree")
+_DEFAULT_TILES = Tiles()
+
+
+@lru_cache(maxsize=256)
+def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple[Problem, Plan]:
+    problem = validate(request)
+    name = backend_name(backend)
+    missing = BACKENDS[name].why_unsupported(problem)
+    if missing:
+        able = [other for other, it in BACKENDS.items() if not it.why_unsupported(problem)]
+        raise unsupported(missing, name, able)
+    return problem, BACKENDS[name].plan(problem, tiles or _DEFAULT_TILES)
+
+
+def backend_name(backend: object) -> str:
+    if backend is None:
+        return "cpu"
+    if isinstance(backend, str) and backend in BACKENDS:
+        return backend
+    names = " or ".join(f'"{name}"' for name in BACKENDS)
+    if backend in _RESERVED_NAMES:
+        raise UnsupportedError(f'this release has no "{backend}" back end; use {names}')
+    raise InputError(f"backend must be {names}, got {shown(backend)}")
+
+
+def unsupported(feature: str, backend: str, able: list[str] | None = None) -> UnsupportedError:
+    others = f"back ends that do: {', '.join(able)}" if able else "no back end does yet"
+    return UnsupportedError(f'the "{backend}" back end does not support {feature}; {others}')

@@ -1,0 +1,68 @@
+"""Borrows arrays from their frameworks and makes results of the same kind."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from anyattn import dtypes
+from anyattn.dtypes import DType
+from anyattn.errors import InputError
+from anyattn.frameworks import dlpack_arrays, numpy_arrays
+from anyattn.problem.arrays import Array
+from anyattn.problem.options import shown
+
+
+class Framework(Protocol):
+    def borrow(self, name: str, array: Any) -> Array:
+        """The memory of an input, in place."""
+
+    def borrow_for_writing(self, name: str, array: Any) -> Array: ...
+
+    def needs_gradient(self, array: Any) -> bool: ...
+
+    def allocate(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """A new contiguous array in host memory."""
+
+    def finish(self, result: Array, like: Any) -> Any:
+        """An allocated and filled array, as the kind of object that `like` is."""
+
+
+_BY_TYPE: dict[type, Framework] = {np.ndarray: numpy_arrays}
+
+
+def framework_of(name: str, array: Any) -> Framework:
+    return _BY_TYPE.get(type(array)) or _recognise(name, array)
+
+
+def _recognise(name: str, array: Any) -> Framework:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        from anyattn.frameworks import torch_tensors
+
+        _BY_TYPE[type(array)] = torch_tensors
+        return torch_tensors
+    if isinstance(array, np.ndarray):
+        if isinstance(array, np.ma.MaskedArray):
+            raise InputError(f"{name} is a masked array; pass its data, and hide keys with mask=")
+        return numpy_arrays
+    if hasattr(array, "__dlpack__"):
+        return dlpack_arrays
+    raise InputError(
+        f"{name} must be a NumPy array, a PyTorch tensor or an object with __dlpack__, "
+        f"got {type(array).__name__}"
+    )
+
+
+def parse_dtype(name: str, value: Any) -> DType:
+    """A dtype given as a name or as any framework's object."""
+    if isinstance(value, str) or type(value).__module__ == "torch":
+        dtype = dtypes.by_name(str(value).removeprefix("torch."))
+        if dtype.kind != "other":
+            return dtype
+    try:
+        return numpy_arrays.dtype_of(np.dtype(value))
+    except (TypeError, ValueError, SyntaxError):
+        raise InputError(f'{name} must be a dtype such as "float32", got {shown(value)}') from None

@@ -1,0 +1,121 @@
+"""Any object with `__dlpack__`.
+
+The capsule is read here because `numpy.from_dlpack` refuses bfloat16. It is never consumed, so
+its own destructor releases the memory once the borrowed array is dropped.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from anyattn import dtypes
+from anyattn.dtypes import DType
+from anyattn.errors import InputError
+from anyattn.frameworks import numpy_arrays
+from anyattn.problem.arrays import Array, Form
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_READ_ONLY_OR_COPIED = 0b11
+_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_SINGLE_TYPES = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2"}
+_HOST_DEVICES = (1, 3, 11)  # Plain memory, and memory pinned for CUDA or ROCm.
+_DEVICE_NAMES = {2: "cuda", 4: "opencl", 7: "vulkan", 8: "metal", 10: "rocm", 13: "cuda"}
+
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def borrow(name: str, array: Any) -> Array:
+    return _open(name, array)[0]
+
+
+def borrow_for_writing(name: str, array: Any) -> Array:
+    borrowed, writable = _open(name, array)
+    if not writable:
+        raise InputError(f"{name} is not exported as writable through DLPack; pass a NumPy array")
+    return borrowed
+
+
+def needs_gradient(array: Any) -> bool:
+    return False
+
+
+def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
+    return numpy_arrays.allocate(dtype, shape)
+
+
+def finish(result: Array, like: Any) -> Any:
+    """DLPack cannot make arrays, so only libraries with the array API get their own kind back."""
+    if hasattr(like, "__array_namespace__"):
+        return like.__array_namespace__().asarray(result.owner)
+    return result.owner
+
+
+def _open(name: str, array: Any) -> tuple[Array, bool]:
+    capsule = _export(name, array)
+    if _is_named(capsule, b"dltensor_versioned"):
+        managed = _VersionedTensor.from_address(_contents(capsule, b"dltensor_versioned"))
+        if managed.major != 1:
+            raise InputError(f"{name} uses DLPack {managed.major}; versions 0 and 1 can be read")
+        tensor, writable = managed.tensor, not managed.flags & _READ_ONLY_OR_COPIED
+    elif _is_named(capsule, b"dltensor"):
+        tensor, writable = _Tensor.from_address(_contents(capsule, b"dltensor")), False
+    else:
+        raise InputError(f"{name}.__dlpack__() must return an unused DLPack capsule")
+    return Array(_form(tensor), (tensor.data or 0) + tensor.byte_offset, capsule), writable
+
+
+def _export(name: str, array: Any) -> Any:
+    try:
+        try:
+            return array.__dlpack__(max_version=(1, 1))
+        except TypeError:  # Producers older than DLPack 1.0 take no version.
+            return array.__dlpack__()
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} could not be exported through DLPack: {error}") from error
+
+
+def _form(tensor: _Tensor) -> Form:
+    family = _FAMILIES.get(tensor.code, f"DLPack type {tensor.code}, bits ")
+    type_name = _SINGLE_TYPES.get(tensor.code, f"{family}{tensor.bits}")
+    dtype = dtypes.by_name(type_name if tensor.lanes == 1 else f"{type_name}x{tensor.lanes}")
+    device = "cpu"
+    if tensor.device_type not in _HOST_DEVICES:
+        kind = _DEVICE_NAMES.get(tensor.device_type, f"dlpack-{tensor.device_type}")
+        device = f"{kind}:{tensor.device_id}"
+    shape = tuple(tensor.shape[: tensor.ndim])
+    if not tensor.strides:
+        return Form.contiguous(dtype, shape, device)
+    strides = tuple(step * dtype.size for step in tensor.strides[: tensor.ndim])
+    return Form(dtype, shape, strides, device)

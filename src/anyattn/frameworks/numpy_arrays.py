@@ -1,0 +1,52 @@
+"""NumPy arrays, with the types of ml_dtypes."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn import dtypes
+from anyattn.dtypes import DType
+from anyattn.errors import InputError
+from anyattn.problem.arrays import Array, Form
+
+
+def dtype_of(dtype: np.dtype[Any]) -> DType:
+    return dtypes.by_name(dtype.name if dtype.isnative else f"{dtype.str} (not native byte order)")
+
+
+@lru_cache(maxsize=1024)
+def _form(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Form:
+    return Form(dtype_of(dtype), shape, strides)
+
+
+@lru_cache(maxsize=256)
+def _new_form(dtype: DType, shape: tuple[int, ...]) -> tuple[Form, np.dtype[Any]]:
+    return Form.contiguous(dtype, shape), dtype.numpy
+
+
+def borrow(name: str, array: NDArray[Any]) -> Array:
+    return Array(_form(array.dtype, array.shape, array.strides), array.ctypes.data, array)
+
+
+def borrow_for_writing(name: str, array: NDArray[Any]) -> Array:
+    if not array.flags.writeable:
+        raise InputError(f"{name} is read-only; pass a writable array")
+    return borrow(name, array)
+
+
+def needs_gradient(array: Any) -> bool:
+    return False
+
+
+def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
+    form, numpy_dtype = _new_form(dtype, shape)
+    array = np.empty(shape, numpy_dtype)
+    return Array(form, array.ctypes.data, array)
+
+
+def finish(result: Array, like: Any) -> Any:
+    return result.owner

@@ -1,0 +1,80 @@
+"""PyTorch tensors, read by address. Imported only once a tensor has been seen."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from anyattn import dtypes
+from anyattn.dtypes import DType
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.problem.arrays import Array, Form
+
+_HOST = torch.device("cpu")
+
+
+@lru_cache(maxsize=1024)
+def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: str) -> Form:
+    element = dtypes.by_name(str(dtype).removeprefix("torch."))
+    return Form(element, tuple(shape), tuple(step * element.size for step in strides), device)
+
+
+@lru_cache(maxsize=256)
+def _new_form(dtype: DType, shape: tuple[int, ...]) -> tuple[Form, torch.dtype]:
+    return Form.contiguous(dtype, shape), getattr(torch, dtype.name)
+
+
+def borrow(name: str, array: torch.Tensor) -> Array:
+    if array.is_neg():
+        array = array.resolve_neg()
+    try:
+        on_host = array.is_cpu
+        device = "cpu" if on_host else str(array.device)
+        form = _form(array.dtype, array.shape, array.stride(), device)
+        address = array.data_ptr()
+    except (RuntimeError, TypeError):
+        raise _no_memory(name, array) from None
+    # A view of freed or absent storage has its bare offset for an address.
+    if on_host and address == array.storage_offset() * form.dtype.size and array.numel():
+        raise _no_memory(name, array)
+    return Array(form, address, array)
+
+
+def _no_memory(name: str, tensor: torch.Tensor) -> Exception:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return InputError(f"{name} must be a dense tensor, got a sparse or nested one")
+    return UnsupportedError(
+        f"{name} is a tensor with no memory of its own, as under torch.vmap, torch.func or "
+        "tracing; no back end supports those yet"
+    )
+
+
+def borrow_for_writing(name: str, array: torch.Tensor) -> Array:
+    if array.is_neg():
+        raise InputError(f"{name} is a lazily negated view; pass an ordinary tensor")
+    borrowed = borrow(name, array)
+    # Lets autograd notice if it had saved the old contents.
+    torch.autograd.graph.increment_version(array)
+    return borrowed
+
+
+def needs_gradient(array: torch.Tensor) -> bool:
+    if array.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+
+
+def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
+    form, torch_dtype = _new_form(dtype, shape)
+    tensor = torch.empty(*shape, dtype=torch_dtype, device=_HOST)
+    address = tensor.data_ptr()
+    if not address and tensor.numel():
+        raise _no_memory("the result", tensor)
+    return Array(form, address, tensor)
+
+
+def finish(result: Array, like: Any) -> Any:
+    return result.owner

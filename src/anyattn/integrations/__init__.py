@@ -1,0 +1,1 @@
+"""Adapters that let other libraries call anyattn. Each imports its library when used."""

@@ -1,0 +1,1 @@
+"""What is computed: a call's validated meaning, apart from any way of computing it."""

@@ -1,0 +1,35 @@
+"""Keeps a caller's `out` away from the inputs, which are never written."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from anyattn.errors import InputError
+from anyattn.problem.arrays import Array
+from anyattn.problem.model import Inputs
+
+# Deciding overlap exactly is NP-hard; slices of one buffer take only a few steps.
+_MAX_WORK = 100_000
+
+
+def check_separate(out: Array, inputs: Inputs) -> None:
+    start, stop = _extent(out)
+    for name, array in zip(inputs._fields, inputs, strict=True):
+        if isinstance(array, Array):
+            other_start, other_stop = _extent(array)
+            if start < other_stop and other_start < stop and _share_memory(out, array):
+                raise InputError(f"out overlaps {name} in memory; pass a separate array")
+
+
+def _extent(array: Array) -> tuple[int, int]:
+    start = stop = array.address
+    for length, stride in zip(array.form.shape, array.form.strides, strict=True):
+        if stride < 0:
+            start += stride * (length - 1)
+        else:
+            stop += stride * (length - 1)
+    return start, stop + array.form.dtype.size
+
+
+def _share_memory(first: Array, second: Array) -> bool:
+    return bool(np.may_share_memory(first.to_numpy(), second.to_numpy(), _MAX_WORK))  # type: ignore[arg-type]

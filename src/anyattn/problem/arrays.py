@@ -1,0 +1,66 @@
+"""Arrays as kernels see them: a form, which plans depend on, and an address, which they do not."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn.dtypes import DType
+
+
+class Form(NamedTuple):
+    """Everything about an array but its contents. Strides are in bytes."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str = "cpu"
+
+    @classmethod
+    def contiguous(cls, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Form:
+        strides = []
+        step = dtype.size
+        for length in reversed(shape):
+            strides.append(step)
+            step *= length
+        return cls(dtype, shape, tuple(reversed(strides)), device)
+
+    def vector_width(self, widest: int) -> int:
+        """The elements that one access along the last axis moves: a power of two up to `widest`."""
+        if self.strides[-1] != self.dtype.size:
+            return 1
+        return min(widest, 1 << (max(self.shape[-1], 1).bit_length() - 1))
+
+    def without_repeats(self) -> Form:
+        """This form with every broadcast axis cut to one element."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple(n if stride else min(n, 1) for n, stride in pairs))
+
+
+class Array(NamedTuple):
+    """A borrowed array. `owner` keeps the memory at `address` alive."""
+
+    form: Form
+    address: int
+    owner: Any
+
+    def to_numpy(self, form: Form | None = None) -> NDArray[Any]:
+        """A NumPy view of this host memory, in its own form or in another one over it."""
+        form = form or self.form
+        if 0 in form.shape:
+            return np.empty(form.shape, form.dtype.numpy)
+        return np.asarray(_Exported(self, form)).view(form.dtype.numpy)
+
+
+class _Exported:
+    def __init__(self, array: Array, form: Form) -> None:
+        self.owner = array.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (array.address, False),
+            "shape": form.shape,
+            "strides": form.strides,
+            "typestr": f"|V{form.dtype.size}",
+        }

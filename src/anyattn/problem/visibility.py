@@ -1,0 +1,83 @@
+"""Which keys each query can see, in closed form and block by block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn.dtypes import BOOL
+from anyattn.problem.model import Inputs, Problem
+from anyattn.problem.options import UNBOUNDED
+
+_SCORES_AT_ONCE = 1 << 22
+
+
+def reach(problem: Problem) -> tuple[int, int]:
+    """How far a query sees to the left and right of its position, by window and causality."""
+    left, right = problem.window
+    if problem.causal:
+        right = 0
+    return (UNBOUNDED if left is None else left, UNBOUNDED if right is None else right)
+
+
+def key_ranges(
+    problem: Problem, inputs: Inputs, entry: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each query's first and past-the-last key in one batch entry, leaving the mask aside."""
+    length = problem.keys if inputs.kv_lengths is None else inputs.kv_lengths[entry]
+    offset = length - problem.queries if inputs.q_offsets is None else inputs.q_offsets[entry]
+    positions = np.arange(problem.queries, dtype=np.int64) + offset
+    left, right = reach(problem)
+    return np.clip(positions - left, 0, length), np.clip(positions + right + 1, 0, length)
+
+
+def visible_scores(problem: Problem, inputs: Inputs) -> int:
+    """The number of query and key pairs that nothing hides."""
+    return sum(
+        int(counts.sum()) * (problem.heads // len(counts))
+        for entry in range(problem.batch if problem.heads else 0)
+        for counts in _visible_per_block(problem, inputs, entry, 1, max(problem.keys, 1))
+    )
+
+
+def hidden_share(problem: Problem, inputs: Inputs, block_queries: int, block_keys: int) -> float:
+    """The share of blocks in which no head of a group sees any key."""
+    if 0 in (*problem.q.shape, problem.keys):
+        return 0.0
+    hidden = total = 0
+    for entry in range(problem.batch):
+        for counts in _visible_per_block(problem, inputs, entry, block_queries, block_keys):
+            if len(counts) > 1:
+                counts = counts.reshape(problem.kv_heads, problem.group, -1).sum(1)
+            hidden += int((counts == 0).sum())
+            total += counts.size
+    return hidden / total
+
+
+def _visible_per_block(
+    problem: Problem, inputs: Inputs, entry: int, block_queries: int, block_keys: int
+) -> Iterator[NDArray[np.int64]]:
+    """Counts of visible pairs, `(H or 1, query blocks, key blocks)`, a run of queries at a time."""
+    if not problem.keys:
+        return
+    starts, stops = key_ranges(problem, inputs, entry)
+    edges = np.arange(0, problem.keys, block_keys)
+    mask = None
+    if problem.mask and inputs.mask:
+        mask = inputs.mask.to_numpy(problem.mask)[entry]
+        mask = mask if problem.mask.strides[1] else mask[:1]
+    per_query = len(edges) if mask is None else len(mask) * problem.keys
+    step = max(1, _SCORES_AT_ONCE // (per_query * block_queries)) * block_queries
+    for first in range(0, problem.queries, step):
+        start, stop = starts[first : first + step, None], stops[first : first + step, None]
+        if mask is None:
+            overlap = np.minimum(stop, edges + block_keys) - np.maximum(start, edges)
+            counts = np.maximum(overlap, 0)[None]
+        else:
+            part, keys = mask[:, first : first + step], np.arange(problem.keys)
+            allowed = part if part.dtype == BOOL.numpy else part != -np.inf
+            visible = allowed & (keys >= start) & (keys < stop)
+            counts = np.add.reduceat(visible, edges, axis=2, dtype=np.int64)
+        yield np.add.reduceat(counts, np.arange(0, len(start), block_queries), axis=1)

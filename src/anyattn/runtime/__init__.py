@@ -1,0 +1,1 @@
+"""Threads and scratch memory for generated kernels."""

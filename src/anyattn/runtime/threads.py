@@ -1,0 +1,69 @@
+"""How many threads a call may use."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+from anyattn.problem.options import whole_number
+
+MAX_THREADS = 1024
+
+_chosen: int | None = None
+
+
+def set_num_threads(n: int | None) -> None:
+    """Sets the most threads that a call uses. None restores the default."""
+    global _chosen
+    _chosen = None if n is None else whole_number("the number of threads", n, 1, MAX_THREADS)
+
+
+def get_num_threads() -> int:
+    """The most threads that a call uses.
+
+    Unless `set_num_threads` or `ANYATTN_NUM_THREADS` says otherwise, it is the number of
+    processors that this process may use, and no more than PyTorch's setting if that is loaded.
+    """
+    chosen = _chosen or _from_environment()
+    if chosen:
+        return chosen
+    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return min(usable_processors(), torch_threads()) if torch_threads else usable_processors()
+
+
+@cache
+def _from_environment() -> int | None:
+    text = os.environ.get("ANYATTN_NUM_THREADS", "").strip()
+    if not text:
+        return None
+    return whole_number(
+        "ANYATTN_NUM_THREADS", int(text) if text.isdecimal() else text, 1, MAX_THREADS
+    )
+
+
+@cache
+def usable_processors() -> int:
+    """The processors left by this process's affinity and its container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min(count, container_quota() or count, MAX_THREADS)
+
+
+def container_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """The CPU quota of cgroup version 2 or 1, rounded up to whole processors."""
+    for names in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0 and period > 0:
+            return math.ceil(quota / period)
+    return None
+
+
+if hasattr(os, "register_at_fork"):
+    # Workers of a process pool often pin themselves before their first call.
+    os.register_at_fork(after_in_child=usable_processors.cache_clear)
