@@ -1,0 +1,27 @@
+"""Runs the attention of Hugging Face transformers models on anyattn."""
+
+from __future__ import annotations
+
+__all__ = ["register"]
+
+_NAME = "anyattn"
+
+
+def register() -> None:
+    """Makes `attn_implementation="anyattn"` available to every model. Safe to call again."""
+    try:
+        # transformers imports without PyTorch, and would only fail later.
+        import torch  # noqa: F401
+        from transformers import AttentionInterface, AttentionMaskInterface
+
+        from anyattn.integrations.transformers._forward import attention_forward
+        from anyattn.integrations.transformers._masks import create_mask
+    except ImportError as error:
+        raise ImportError(
+            f"this integration needs PyTorch and transformers 5 ({error}); "
+            'install them with: pip install "anyattn[transformers]"'
+        ) from error
+
+    # Given no mask function under the same name, transformers drops padding and causality.
+    AttentionMaskInterface.register(_NAME, create_mask)
+    AttentionInterface.register(_NAME, attention_forward)

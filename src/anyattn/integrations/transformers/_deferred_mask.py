@@ -1,0 +1,64 @@
+"""A mask that carries its structure past a model's own code, to the attention function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+
+class Visibility(NamedTuple):
+    """Which keys a query sees, as `anyattn.attention`'s arguments of the same names."""
+
+    mask: torch.Tensor | None = None
+    causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    q_offset: int | None = None
+
+
+class DeferredMask(torch.Tensor):
+    """Eager attention's additive `(B, 1, Sq, Sk)` mask, built only if something reads it.
+
+    Most models pass their mask straight to the attention function, which takes `visibility`
+    instead. Some slice it, edit it or add it to scores of their own. Those get the values that
+    eager attention would have given them, and so stay right.
+    """
+
+    visibility: Visibility
+    _build: Callable[[], torch.Tensor]
+    _dense: torch.Tensor | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(
+        cls: type[DeferredMask],
+        visibility: Visibility,
+        build: Callable[[], torch.Tensor],
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device | str,
+    ) -> DeferredMask:
+        mask = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+        mask.visibility, mask._build, mask._dense = visibility, build, None
+        return mask
+
+    def visibility_for(self, queries: int, keys: int) -> Visibility:
+        # Values that have been handed out may have been edited, and other lengths broadcast.
+        if self._dense is None and self.shape[2:] == (queries, keys):
+            return self.visibility
+        return Visibility(self.dense())
+
+    def dense(self) -> torch.Tensor:
+        if self._dense is None:
+            self._dense = self._build()
+        return self._dense
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        return operator(*args, **kwargs)
