@@ -1,0 +1,1 @@
+"""Measures anyattn against the limits of the machine and against other libraries."""

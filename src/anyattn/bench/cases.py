@@ -1,0 +1,72 @@
+"""What to measure: shapes and options, with no data."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from anyattn import dtypes
+from anyattn.dtypes import DType
+from anyattn.errors import InputError
+from anyattn.problem.model import Window
+from anyattn.problem.options import shown
+
+_DTYPES = {
+    "f64": dtypes.FLOAT64,
+    "f32": dtypes.FLOAT32,
+    "f16": dtypes.FLOAT16,
+    "bf16": dtypes.BFLOAT16,
+}
+_PROBLEM_NAME = re.compile(r"(?:attention_)?" + r"([0-9]{1,9})x" * 5 + r"([a-z]\w*)")
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_size: int
+    value_size: int
+    dtype: DType = dtypes.FLOAT32
+    causal: bool = False
+    window: Window | None = None
+    shortest_padded: int | None = None
+    """If set, a `(B, 1, Sq, Sk)` boolean mask keeps from this many to all of each entry's keys."""
+
+    @property
+    def shape_text(self) -> str:
+        sizes = (self.batch, self.heads, self.kv_heads, self.queries, self.keys, self.head_size)
+        text = ",".join(map(str, sizes))
+        return text if self.value_size == self.head_size else f"{text}/{self.value_size}"
+
+
+def parse_problem(
+    name: str, *, heads: int | None = None, kv_heads: int | None = None, causal: bool = False
+) -> Case:
+    """The case that a name such as `attention_20x4096x64x64x4096xf16` stands for."""
+    match = _PROBLEM_NAME.fullmatch(name.strip().lower())
+    if not match:
+        raise InputError(
+            f"{shown(name)} is not a problem name such as attention_20x4096x64x64x4096xf16 "
+            "(batch times heads, queries, V's head size, Q's head size, keys, dtype)"
+        )
+    *sizes, dtype = match.groups()
+    all_heads, queries, value_size, head_size, keys = map(int, sizes)
+    if 0 in (all_heads, queries, value_size, head_size, keys):
+        raise InputError(f"every size in {name} must be at least 1")
+    if dtype not in _DTYPES:
+        raise InputError(f"the dtype of {name} must be one of {', '.join(_DTYPES)}")
+    heads = heads or all_heads
+    kv_heads = kv_heads or heads
+    if all_heads % heads:
+        raise InputError(f"--heads {heads} must divide {all_heads}, the first size in {name}")
+    if heads % kv_heads:
+        raise InputError(f"--kv-heads {kv_heads} must divide the {heads} heads of {name}")
+    return Case(
+        "problems", name, all_heads // heads, heads, kv_heads, queries, keys, head_size,
+        value_size, _DTYPES[dtype], causal,
+    )  # fmt: skip

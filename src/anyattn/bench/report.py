@@ -1,0 +1,91 @@
+"""The benchmark's results as text, a row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyattn.bench.cases import Case
+from anyattn.bench.contenders import OURS
+from anyattn.bench.results import CaseResult, GroupResult
+from anyattn.bench.startup import Startup
+from anyattn.bench.timing import format_seconds
+
+_SHAPE_TITLE = "B,Hq,Hkv,Sq,Sk,D"
+_TIME_WIDTH = 14
+
+
+class Table:
+    """Columns wide enough for `cases`, so that rows can be printed as they are measured."""
+
+    def __init__(self, cases: Sequence[Case], peers: Sequence[str]) -> None:
+        self._peers = peers
+        self._name_width = max(len(text) for case in cases for text in (case.name, case.group))
+        self._shape_width = max(len(_SHAPE_TITLE), *(len(case.shape_text) for case in cases))
+
+    def heading(self, group: str) -> str:
+        ours = [OURS.name, "GFLOP/s", "FMA peak", "bandwidth"]
+        return self._line(group, _SHAPE_TITLE, ours, self._peers, "ratio", "fastest peer")
+
+    def rows(self, result: CaseResult) -> str:
+        """The case's row, then a line for each form that was wrong or failed."""
+        rates = ["-"] * 3
+        if result.ours:
+            seconds = result.ours.timing.seconds
+            rates = [
+                f"{result.flops / seconds / 1e9:.1f}",
+                f"{result.flops / seconds / result.peak_flops_per_second:.0%}",
+                f"{result.bytes_moved / seconds / result.peak_bytes_per_second:.0%}",
+            ]
+        peer = result.fastest_peer
+        row = self._line(
+            result.case.name,
+            result.case.shape_text,
+            [_time_cell(result, OURS.name), *rates],
+            [_time_cell(result, name) for name in self._peers],
+            f"{result.ratio:.2f}x" if result.ratio else "-",
+            f"{peer.library} {peer.form}" if peer else "-",
+        )
+        faults = [f"  ! {it.library} {it.form}: {it.fault}" for it in result.outcomes if it.fault]
+        return "\n".join([row, *faults])
+
+    def _line(
+        self, name: str, shape: str, ours: list[str], peers: Sequence[str], ratio: str, form: str
+    ) -> str:
+        cells = [name.ljust(self._name_width), shape.ljust(self._shape_width)]
+        cells += map(str.rjust, ours, (_TIME_WIDTH, 7, 8, 9))
+        if self._peers:
+            cells += [*(cell.rjust(_TIME_WIDTH) for cell in peers), ratio.rjust(6), form]
+        return "  ".join(cells)
+
+
+def _time_cell(result: CaseResult, library: str) -> str:
+    best = result.best_of(library)
+    if best:
+        return f"{format_seconds(best.timing.seconds)} {f'~{best.timing.spread:.0%}':>4}"
+    faults = [it.fault for it in result.outcomes if it.library == library and it.fault]
+    return faults[0].partition(":")[0] if faults else "-"
+
+
+def summary_text(groups: Sequence[GroupResult]) -> str:
+    lines = [f"{'group':<10}{'geometric mean':>16}{'worst':>9}"]
+    for it in groups:
+        partial = "" if it.compared == it.cases else f" (only {it.compared} of {it.cases} cases)"
+        lines.append(
+            f"{it.group:<10}{it.geometric_mean:>15.2f}x{it.worst_ratio:>8.2f}x  "
+            f"{it.worst_case}{partial}"
+        )
+    return "\n".join(lines)
+
+
+def startup_text(startup: Startup) -> str:
+    extra = startup.extra_bytes
+    rows = {
+        "first call, compiling": format_seconds(startup.compiling_seconds),
+        "first call, kernel cached": format_seconds(startup.cached_seconds),
+        f"extra memory, causal, {startup.tokens:,} tokens": (
+            "skipped: this system does not report peak memory"
+            if extra is None
+            else f"{extra / 1e6:.1f} MB, output included"
+        ),
+    }
+    return "\n".join(["startup", *(f"{name:<38}{value}" for name, value in rows.items())])

@@ -1,0 +1,83 @@
+"""The named suites, and the choice of cases from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anyattn.bench.cases import Case
+from anyattn.dtypes import BFLOAT16, FLOAT16
+from anyattn.errors import InputError
+from anyattn.problem.options import shown
+
+STARTUP = "startup"
+"""The group that is measured in fresh processes and has no cases."""
+
+
+class Suite(NamedTuple):
+    cases: tuple[Case, ...]
+    startup: bool = False
+
+
+def _case(group: str, name: str, shape: tuple[int, int, int, int, int, int], **more: Any) -> Case:
+    """`shape` is batch, heads, key/value heads, queries, keys, head size."""
+    return Case(group, name, *shape, shape[-1], **more)
+
+
+_MODELS = (
+    _case("prefill", "single-head-4k", (1, 1, 1, 4096, 4096, 64)),
+    _case("prefill", "bert", (8, 12, 12, 384, 384, 64)),
+    _case("prefill", "vit", (8, 12, 12, 197, 197, 64)),
+    _case("prefill", "whisper", (1, 6, 6, 1500, 1500, 64)),
+    _case("prefill", "sdxl-cross", (2, 10, 10, 4096, 77, 64)),
+    _case("prefill", "smollm-prefill", (1, 9, 3, 1024, 1024, 64), causal=True),
+    _case("prefill", "llama-prefill", (1, 32, 8, 1024, 1024, 128), causal=True),
+    _case("half", "sdxl-self-f16", (1, 4, 4, 4096, 4096, 64), dtype=FLOAT16),
+    _case("half", "llama-prefill-bf16", (1, 32, 8, 1024, 1024, 128), dtype=BFLOAT16, causal=True),
+    _case("decode", "llama-decode", (1, 32, 8, 1, 8192, 128)),
+    _case("decode", "llama-decode-bf16", (1, 32, 8, 1, 8192, 128), dtype=BFLOAT16),
+    _case("decode", "smollm-decode", (8, 9, 3, 1, 2048, 64)),
+    _case("decode", "mha-decode", (1, 12, 12, 1, 1024, 64)),
+    _case("overhead", "tiny", (1, 1, 1, 8, 8, 8)),
+    _case("sparse", "causal-window", (1, 8, 8, 4096, 4096, 64), causal=True, window=(255, 0)),
+    _case("sparse", "padded-batch", (16, 12, 12, 256, 256, 32), shortest_padded=16),
+)
+
+# Shapes near the models', to show that no plan is keyed to those.
+_NEIGHBOURS = (
+    _case("prefill", "size-40", (2, 8, 8, 1024, 1024, 40)),
+    _case("prefill", "size-72", (1, 16, 16, 729, 729, 72)),
+    _case("prefill", "size-96-causal", (1, 8, 8, 1000, 1000, 96), causal=True),
+    _case("prefill", "size-256-causal", (1, 8, 4, 768, 768, 256), causal=True),
+    _case("prefill", "tokens-49", (64, 6, 6, 49, 49, 32)),
+    _case("prefill", "odd-counts", (3, 5, 5, 333, 517, 64)),
+    _case("prefill", "chunk-causal", (1, 14, 2, 127, 1531, 64), causal=True),
+    _case("half", "size-80-f16", (2, 8, 8, 577, 577, 80), dtype=FLOAT16),
+    _case("decode", "group-1", (1, 32, 32, 1, 1999, 96)),
+    _case("decode", "group-2", (2, 8, 4, 1, 3001, 256)),
+    _case("decode", "group-7", (3, 14, 2, 1, 4097, 64)),
+    _case("decode", "group-8-f16", (1, 8, 1, 1, 16001, 128), dtype=FLOAT16),
+    _case("decode", "queries-3", (1, 12, 12, 3, 1500, 72), causal=True),
+    _case("decode", "queries-5-group-4", (1, 32, 8, 5, 4099, 128), causal=True),
+    _case("sparse", "two-sided-window", (1, 12, 12, 2001, 2001, 64), window=(64, 64)),
+)
+
+SUITES = {"models": Suite(_MODELS, startup=True), "neighbours": Suite(_NEIGHBOURS)}
+
+
+def select(suite: Suite, groups: Sequence[str], names: Sequence[str]) -> Suite:
+    """The cases in any of `groups` or with any of `names`; with neither, the whole suite."""
+    if not groups and not names:
+        return suite
+    known_groups = [case.group for case in suite.cases] + [STARTUP] * suite.startup
+    _check_known("group", groups, known_groups)
+    _check_known("case", names, [case.name for case in suite.cases])
+    cases = tuple(case for case in suite.cases if case.group in groups or case.name in names)
+    return Suite(cases, STARTUP in groups)
+
+
+def _check_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            choices = ", ".join(dict.fromkeys(known))
+            raise InputError(f"this suite has no {kind} {shown(name)}; choose from {choices}")
