@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,16 +68,27 @@ def attention(
         backend: "cpu", or "reference" for plain float64.
         tiles: Overrides the planner's block sizes.
 
-    The other keywords are reserved, and raise `UnsupportedError` when given.
+    The other keywords are reserved, and raise `UnsupportedError` when given; `seed` alone, with
+    no dropout to decide, is ignored.
 
     Returns:
         An array of q's kind, or `(out, lse)`.
     """
-    problem, plan, inputs, given_out = prepare(
+    arguments = (
         q, k, v, scale, causal, window, q_offset, mask, kv_lengths, mask_mod, softcap,
         alibi_slopes, bias, score_mod, sinks, q_scale, k_scale, v_scale, dropout_p, seed,
         layout, out, out_dtype, return_lse, backend, tiles,
     )  # fmt: skip
+    # torch.compile would rewrite the code below without seeing what the addresses point to.
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        from anyattn.frameworks.torch_compile import call_eagerly
+
+        return call_eagerly(_attend, q, out, arguments)
+    return _attend(q, out, arguments)
+
+
+def _attend(q: Any, out: Any, arguments: tuple[Any, ...]) -> Any:
+    problem, plan, inputs, given_out = prepare(*arguments)
     framework = framework_of("q", q)
     result = given_out or framework.allocate(problem.out.dtype, problem.out_shape)
     lse = problem.lse_shape and framework.allocate(problem.sum_dtype, problem.lse_shape)
@@ -136,7 +148,7 @@ def prepare(
     for index, value in enumerate(reserved):
         if value is not None:
             raise dispatch.unsupported(_RESERVED[index], dispatch.backend_name(backend))
-    if dropout_p != 0:
+    if (type(dropout_p) is not float or dropout_p) and _probability("dropout_p", dropout_p):
         raise dispatch.unsupported("dropout_p", dispatch.backend_name(backend))
     if tiles is not None and not isinstance(tiles, Tiles):
         raise InputError(f"tiles must be an anyattn.Tiles, got {checks.shown(tiles)}")
@@ -203,6 +215,13 @@ def _on_host(name: str, value: Any) -> Any:
 
 def _number(name: str, value: Any) -> float:
     return checks.finite_number(name, value if type(value) is float else _on_host(name, value))
+
+
+def _probability(name: str, value: Any) -> float:
+    number = _number(name, value)
+    if not 0 <= number <= 1:
+        raise InputError(f"{name} must lie from 0 to 1, got {checks.shown(value)}")
+    return number
 
 
 def _per_batch(

@@ -34,7 +34,7 @@ def backend_name(backend: object) -> str:
     if isinstance(backend, str) and backend in BACKENDS:
         return backend
     names = " or ".join(f'"{name}"' for name in BACKENDS)
-    if backend in _RESERVED_NAMES:
+    if isinstance(backend, str) and backend in _RESERVED_NAMES:
         raise UnsupportedError(f'this release has no "{backend}" back end; use {names}')
     raise InputError(f"backend must be {names}, got {shown(backend)}")
 

@@ -78,7 +78,8 @@ def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
 def finish(result: Array, like: Any) -> Any:
     """DLPack cannot make arrays, so only libraries with the array API get their own kind back."""
     if hasattr(like, "__array_namespace__"):
-        return like.__array_namespace__().asarray(result.owner)
+        device = getattr(like, "device", None)
+        return like.__array_namespace__().asarray(result.owner, device=device)
     return result.owner
 
 
@@ -103,7 +104,8 @@ def _export(name: str, array: Any) -> Any:
         except TypeError:  # Producers older than DLPack 1.0 take no version.
             return array.__dlpack__()
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{name} could not be exported through DLPack: {error}") from error
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{name} could not be exported through DLPack: {reason}") from error
 
 
 def _form(tensor: _Tensor) -> Form:

@@ -15,6 +15,9 @@ from anyattn.problem.arrays import Array, Form
 
 _HOST = torch.device("cpu")
 
+_jit_is_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
 
 @lru_cache(maxsize=1024)
 def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: str) -> Form:
@@ -28,6 +31,12 @@ def _new_form(dtype: DType, shape: tuple[int, ...]) -> tuple[Form, torch.dtype]:
 
 
 def borrow(name: str, array: torch.Tensor) -> Array:
+    if _jit_is_tracing() or (_dispatch_modes() and _fx_is_tracing()):
+        # The trace would hold the result's allocation and not the kernel that fills it.
+        raise UnsupportedError(
+            f"{name} is being traced, as by torch.jit.trace, torch.export or make_fx; "
+            "no back end supports that yet"
+        )
     if array.is_neg():
         array = array.resolve_neg()
     try:
@@ -41,6 +50,10 @@ def borrow(name: str, array: torch.Tensor) -> Array:
     if on_host and address == array.storage_offset() * form.dtype.size and array.numel():
         raise _no_memory(name, array)
     return Array(form, address, array)
+
+
+def _fx_is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def _no_memory(name: str, tensor: torch.Tensor) -> Exception:
@@ -64,7 +77,9 @@ def borrow_for_writing(name: str, array: torch.Tensor) -> Array:
 def needs_gradient(array: torch.Tensor) -> bool:
     if array.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+    if forward_ad._current_level < 0:
+        return False
+    return forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:

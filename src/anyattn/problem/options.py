@@ -33,7 +33,7 @@ def flag(name: str, value: Any) -> bool:
 
 def finite_number(name: str, value: Any) -> float:
     try:
-        number = math.nan if isinstance(value, (str, bytes, bool)) else float(value)
+        number = float(value) if type(value) is float or _is_real(value) else math.nan
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):
@@ -84,6 +84,13 @@ def per_batch(name: str, value: Any, batch: int, lowest: int, highest: int) -> N
         if not lowest <= extreme <= highest:
             raise InputError(f"{name} must lie from {lowest} to {highest}, got {extreme}")
     return values.astype(np.int64) if values.ndim else np.full(batch, values, np.int64)
+
+
+def _is_real(value: Any) -> bool:
+    """Rules out what `float` would take quietly: text, flags, complex numbers, `[x]` arrays."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.ndim == 0 and value.dtype.kind not in "bcSUO"
+    return not isinstance(value, (str, bytes, bool))
 
 
 def _as_int(value: Any) -> int | None:
