@@ -1,0 +1,234 @@
+import numpy as np
+import pytest
+from optional import require
+from support import FLOATING, assert_accurate, exact_attention, random_mask, random_qkv
+
+import anyattn
+
+torch = require("torch")
+
+
+def to_torch(array):
+    return torch.tensor(array.astype(np.float64)).to(getattr(torch, array.dtype.name))
+
+
+def to_numpy(tensor):
+    return tensor.detach().double().numpy().astype(str(tensor.dtype).removeprefix("torch."))
+
+
+def tensors(dtype="float32"):
+    return [to_torch(x) for x in random_qkv(4, 9, batch=2, heads=2, dtype=dtype)]
+
+
+def assert_right(out, q, k, v, **options):
+    assert type(out) is torch.Tensor
+    assert_accurate(to_numpy(out), exact_attention(*map(to_numpy, (q, k, v)), **options)[0])
+
+
+def self_attention(x):
+    return anyattn.attention(x, x, x)
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
+def test_dtypes(dtype):
+    q, k, v = tensors(dtype)
+    out, lse = anyattn.attention(q, k, v, return_lse=True)
+    assert (out.dtype, lse.dtype) == (q.dtype, torch.promote_types(q.dtype, torch.float32))
+    assert_right(out, q, k, v)
+
+
+def test_options_as_tensors():
+    q, k, v = tensors()
+    options = {
+        "mask": random_mask((4, 9)),
+        "kv_lengths": np.array([9, 5], np.int32),
+        "q_offset": np.array(2),
+        "scale": np.array(0.25),
+    }
+    out = anyattn.attention(q, k, v, causal=True, **{n: to_torch(x) for n, x in options.items()})
+    assert_right(out, q, k, v, causal=True, **options)
+
+
+def test_out_dtype_as_a_torch_dtype():
+    assert anyattn.attention(*tensors(), out_dtype=torch.bfloat16).dtype == torch.bfloat16
+
+
+def test_views():
+    q, k, v = tensors()
+    q, k, v = q.transpose(0, 1), k[:1, :, 1::2].expand(2, -1, -1, -1), v[:, :, 5:]
+    assert_right(anyattn.attention(q, k, v), q, k, v)
+
+
+def test_a_lazily_negated_view_is_read_with_its_sign():
+    q, k, v = tensors()
+    negated = torch.complex(v, v).conj().imag
+    assert negated.is_neg()
+    assert_right(anyattn.attention(q, k, negated), q, k, -v)
+    with pytest.raises(anyattn.InputError, match=r"^out is a lazily negated view"):
+        anyattn.attention(q, k, v, out=negated[:, :, :4])
+
+
+def test_empty_tensors():
+    q, k, v = tensors()
+    assert anyattn.attention(torch.empty(2, 2, 0, 8), k, v).shape == (2, 2, 0, 8)
+    assert not anyattn.attention(q, *torch.empty(2, 2, 2, 0, 8)).any()
+
+
+def test_the_result_is_of_the_kind_of_q():
+    q, k, v = tensors()
+    assert_right(anyattn.attention(q, k.numpy(), v.numpy()), q, k, v)
+    assert type(anyattn.attention(q.numpy(), k, v)) is np.ndarray
+
+
+def test_the_default_device_does_not_move_the_result():
+    q, k, v = tensors()
+    with torch.device("meta"):
+        out = anyattn.attention(q, k, v)
+    assert_right(out, q, k, v)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_without_gradients(mode):
+    q, k, v = map(torch.nn.Parameter, tensors())
+    with mode():
+        out = anyattn.attention(q, k, v)
+        into = anyattn.attention(q, k, v, out=torch.empty_like(q))
+    assert not out.requires_grad
+    assert_right(out, q, k, v)
+    assert_right(into, q, k, v)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask", "out", "scale"])
+def test_gradients_are_refused_rather_than_dropped(name):
+    q, k, v = tensors()
+    arguments = {"q": q, "k": k, "v": v, "mask": torch.zeros(4, 9), "out": torch.zeros_like(q)}
+    arguments["scale"] = torch.tensor(0.5)
+    arguments[name].requires_grad_()
+    with pytest.raises(anyattn.UnsupportedError, match=f"^{name} requires gradients"):
+        anyattn.attention(**arguments)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_gradients_are_refused():
+    q, k, v = tensors()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(k, torch.ones_like(k))
+        with pytest.raises(anyattn.UnsupportedError, match=r"^k requires gradients"):
+            anyattn.attention(q, dual, v)
+
+
+def test_autograd_notices_that_out_was_overwritten():
+    q, k, v = tensors()
+    out = torch.ones_like(q)
+    loss = (torch.ones_like(q, requires_grad=True) * out).sum()
+    assert anyattn.attention(q, k, v, out=out) is out
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_out_may_not_overlap_an_input_of_another_framework():
+    q, k, v = tensors()
+    with pytest.raises(anyattn.InputError, match=r"^out overlaps q"):
+        anyattn.attention(q, k, v, out=q.numpy())
+
+
+def test_meta_tensors():
+    q, k, v = tensors()
+    with pytest.raises(anyattn.UnsupportedError, match="arrays on device meta"):
+        anyattn.attention(q.to("meta"), k.to("meta"), v.to("meta"))
+    with pytest.raises(anyattn.InputError, match=r"^v is on device meta and q on cpu"):
+        anyattn.attention(q, k, v.to("meta"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda x: torch.nested.nested_tensor(list(x)),
+        lambda x: torch.nested.nested_tensor(list(x), layout=torch.jagged),
+    ],
+    ids=["coo", "csr", "nested", "jagged"],
+)
+def test_tensors_that_are_not_dense(convert):
+    q, k, v = tensors()
+    with pytest.raises(anyattn.InputError, match=r"^k must be a dense tensor"):
+        anyattn.attention(q, convert(k), v)
+
+
+def test_a_view_of_freed_storage():
+    """Sharded training frees a parameter's storage and keeps the tensor."""
+    q, k, v = tensors()
+    view = k[:, :, 1:]
+    k.untyped_storage().resize_(0)
+    with pytest.raises(anyattn.UnsupportedError, match=r"^k is a tensor with no memory"):
+        anyattn.attention(q, view, v[:, :, 1:])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_fake_tensors():
+    q, k, v = tensors()
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    with pytest.raises(anyattn.UnsupportedError, match=r"^v is a tensor with no memory"):
+        anyattn.attention(q, k, mode.from_tensor(v))
+    with mode, pytest.raises(anyattn.UnsupportedError, match="no memory"):
+        anyattn.attention(q, k, v)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize, torch.func.jacrev])
+def test_function_transforms_are_refused(transform):
+    with pytest.raises(anyattn.UnsupportedError, match=r"^q "):
+        transform(self_attention)(tensors()[0])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_that_would_miss_the_kernel_are_refused():
+    make_fx = require("torch.fx.experimental.proxy_tensor").make_fx
+    x = tensors()[0]
+    with pytest.raises(anyattn.UnsupportedError, match=r"^q is being traced"):
+        torch.jit.trace(self_attention, x)
+    with pytest.raises(anyattn.UnsupportedError, match=r"^q is being traced"):
+        make_fx(self_attention)(x)
+
+
+def test_a_dispatch_mode_that_only_watches_is_allowed():
+    q, k, v = tensors()
+    with require("torch.utils.flop_counter").FlopCounterMode(display=False):
+        out = anyattn.attention(q, k, v)
+    assert_right(out, q, k, v)
+
+
+def test_torch_compile_runs_the_call_between_two_graphs():
+    graphs = []
+
+    def record(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
+    def layer(x):
+        return anyattn.attention(x * 2, x + 1, x - 1, causal=True, kv_lengths=[4, 2]) + 1
+
+    compiled = torch.compile(layer, backend=record)
+    for x in (tensors()[0], tensors()[0] * 3):
+        assert torch.equal(compiled(x), layer(x))
+    assert len(graphs) == 2
+    for length in range(5, 17):
+        x = to_torch(random_qkv(length, 0, batch=2)[0])
+        assert torch.equal(compiled(x), layer(x))
+
+
+def test_torch_compile_sees_what_was_written_to_out():
+    def layer(x):
+        out = torch.zeros_like(x)
+        anyattn.attention(x, x, x, out=out)
+        return out + 1
+
+    x = tensors()[0]
+    assert torch.equal(torch.compile(layer, backend="aot_eager")(x), self_attention(x) + 1)
+
+
+def test_torch_compile_cannot_make_one_whole_graph():
+    compiled = torch.compile(self_attention, backend="eager", fullgraph=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        compiled(tensors()[0])

@@ -1,0 +1,65 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from support import random_qkv
+
+import anyattn
+from anyattn import dispatch
+from anyattn.api import prepare
+
+QKV = random_qkv(4, 9)
+
+
+def test_host_arrays_go_to_the_cpu_back_end():
+    assert anyattn.explain(*QKV).backend == "cpu"
+
+
+@pytest.mark.parametrize("name", dispatch.BACKENDS)
+def test_a_named_back_end_is_used(name):
+    assert anyattn.explain(*QKV, backend=name).backend == name
+
+
+@pytest.mark.parametrize("name", ["triton", "webgpu", "iree"])
+def test_a_reserved_back_end_names_those_that_exist(name):
+    with pytest.raises(anyattn.UnsupportedError, match=f'no "{name}" back end; use "cpu" or "ref'):
+        anyattn.attention(*QKV, backend=name)
+
+
+@pytest.mark.parametrize("sizes", [{"head_size": 1025}, {"value_size": 1025}], ids=str)
+def test_a_missing_feature_names_the_back_ends_that_have_it(sizes):
+    message = r'^the "cpu" back end does not support .*1024.*; back ends that do: reference$'
+    with pytest.raises(anyattn.UnsupportedError, match=message):
+        anyattn.attention(*random_qkv(4, 9, **sizes))
+
+
+@pytest.mark.parametrize("axis", ["queries", "keys"])
+def test_lengths_beyond_the_cpu_limit(axis):
+    short, long = np.zeros((1, 8), np.float32), np.broadcast_to(np.float32(0), (2**30 + 1, 8))
+    q, k = (long, short) if axis == "queries" else (short, long)
+    with pytest.raises(anyattn.UnsupportedError, match=r'^the "cpu" back end does not support'):
+        prepare(q, k, k)
+
+
+@pytest.mark.parametrize("backend", dispatch.BACKENDS)
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, ml_dtypes.float8_e4m3fn])
+def test_quantised_storage_is_not_supported_yet(backend, name, dtype):
+    arrays = dict(zip("qkv", QKV, strict=True))
+    arrays[name] = arrays[name].astype(dtype)
+    message = rf'^the "{backend}" back end .*\({name} is {dtype.__name__}\); no back end does yet'
+    with pytest.raises(anyattn.UnsupportedError, match=message):
+        anyattn.attention(**arrays, backend=backend)
+
+
+def test_calls_that_differ_only_in_data_share_a_plan():
+    first = prepare(*QKV, kv_lengths=3, q_offset=1)
+    assert prepare(*random_qkv(4, 9, seed=1), kv_lengths=8).plan is first.plan
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True}, {"scale": 2}, {"tiles": anyattn.Tiles(8)}, {"backend": "reference"}],
+    ids=str,
+)
+def test_other_options_get_another_plan(options):
+    assert prepare(*QKV, **options).plan is not prepare(*QKV).plan
