@@ -1,0 +1,182 @@
+"""One pass of a few rows over the keys `[start, stop)` of one tile.
+
+Column 0 of the scores is the tile's first key, wherever `start` lies, so each key always meets the
+same lane and a row's bits do not depend on what the other rows see.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from anyattn.backends.cpu.addressing import HeadGroup
+from anyattn.backends.cpu.decode.layout import Partials, Scratch
+from anyattn.backends.cpu.matmul import RegisterTile
+from anyattn.backends.cpu.rows import within_range
+from anyattn.backends.cpu.softmax import Softmax
+from anyattn.backends.cpu.tensors import Columns, MaskColumns, masked
+from anyattn.codegen.flow import Variable, in_runs, loop, when
+from anyattn.codegen.ir import (
+    I1,
+    I32,
+    I64,
+    Value,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    select,
+    splat,
+)
+from anyattn.codegen.vectors import any_lane, fold, lane_numbers, part, sum_each
+
+
+class Pass(NamedTuple):
+    group: HeadGroup
+    scratch: Scratch
+    partials: Partials
+    """From the pass's first row."""
+    first_row: Value
+    tile: Value
+    start: Value
+    stop: Value
+
+
+def read_mask(step: Pass) -> None:
+    """Widens the mask into the weights' place, and notes whether it leaves any key visible."""
+    scratch, spec = step.scratch, step.scratch.layout.spec
+    assert spec.mask
+    mask = MaskColumns(step.group.job, "mask", spec.mask)
+    shows = Variable(constant(I1.vector(spec.lanes), 0))
+    with loop(0, spec.pass_rows) as row:
+        address = scratch.rows.address("mask", step.first_row + row)
+
+        def widen(key: Value, count: int) -> None:
+            addends = mask.addends(address, key, count, spec.scalar)
+            shows.set(shows.value | addends.differs(-math.inf))
+            scratch.weights.put(row, key - step.tile, addends)
+
+        in_runs(step.start, step.stop, spec.lanes, widen)
+    scratch.mask_shows_keys.put(0, any_lane(shows.value).to(I64))
+
+
+def multiply_keys(step: Pass) -> None:
+    """scores = Q K^T, while the tile's values are fetched."""
+    scratch, spec, job = step.scratch, step.scratch.layout.spec, step.group.job
+    k, v = Columns(job, "k", spec.k), Columns(job, "v", spec.v)
+    key_rows, value_rows = step.group.key_rows("k"), step.group.key_rows("v")
+    queries = scratch.queries.from_row(step.first_row)
+    whole, rest = divmod(spec.head_size, spec.lanes)
+    with loop(step.start, step.stop, spec.pass_keys) as key:
+        rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
+        for at in range(spec.pass_keys):
+            v.prefetch(value_rows.at(key + at), spec.value_size, 1)
+        tile = RegisterTile(spec.vector, spec.pass_rows, spec.pass_keys)
+        for vectors, count in (((0, whole), spec.lanes), ((whole, whole + bool(rest)), rest)):
+
+            def read_key(vector: Value, at: int, count: int = count) -> Value:
+                return k.read(rows[at], vector * spec.lanes, count, spec.vector)
+
+            tile.add_products(
+                vectors,
+                lambda vector, row: queries.get(row, vector * spec.lanes, spec.lanes),
+                read_key,
+                8 if spec.k.contiguous else 1,
+            )
+        cells = tile.cells()
+        run = min(spec.pass_keys, spec.lanes)
+        for first in range(0, len(cells), spec.lanes):
+            batch = cells[first : first + spec.lanes]
+            scores = sum_each([total for _, _, total in batch])
+            for at in range(0, len(batch), run):
+                row, column, _ = batch[at]
+                scratch.scores.put(row, key - step.tile + column, part(scores, at, run))
+
+
+def weigh_scores(step: Pass) -> None:
+    """Hides scores, makes the weights, and updates each row's peak, total and correction."""
+    scratch, spec, partials = step.scratch, step.scratch.layout.spec, step.partials
+    softmax, lanes = Softmax(spec), spec.lanes
+    columns = ((step.start - step.tile) & -lanes, step.stop - step.tile, lanes)
+    rows = range(spec.pass_rows)
+    if spec.mask:
+        with when(scratch.rows.summary.irregular.differs(0)), loop(*columns) as column:
+            for row in rows:
+                scores = scratch.scores.get(row, column, lanes)
+                scratch.scores.put(
+                    row, column, masked(scores, scratch.weights.get(row, column, lanes))
+                )
+    highest = [Variable(partials.peaks.get(row, 0)) for row in rows]
+    starts = [
+        maximum(scratch.rows.starts.get(step.first_row + r), step.start.to(I32)) for r in rows
+    ]
+    stops = [minimum(scratch.rows.stops.get(step.first_row + r), step.stop.to(I32)) for r in rows]
+    with loop(*columns) as column:
+        keys = lane_numbers(I32.vector(lanes)) + (step.tile + column).to(I32)
+        for row in rows:
+            scores = scratch.scores.get(row, column, lanes)
+            scores = within_range(scores, keys, starts[row], stops[row])
+            scratch.scores.put(row, column, scores)
+            highest[row].set(maximum(scores, highest[row].value))
+    peaks = [splat(fold(peak.value, maximum), lanes) for peak in highest]
+    totals = [Variable(constant(spec.vector, 0)) for _ in rows]
+    with loop(*columns) as column:
+        weights = softmax.weights([scratch.scores.get(row, column, lanes) for row in rows], peaks)
+        for row in rows:
+            scratch.weights.put(row, column, weights[row])
+            totals[row].set(totals[row].value + weights[row])
+    corrections = softmax.weights([partials.peaks.get(row, 0) for row in rows], peaks)
+    for row, correction in enumerate(corrections):
+        scratch.corrections.put(row, correction)
+        partials.peaks.put(row, 0, peaks[row])
+        partials.totals.put(row, 0, fma(partials.totals.get(row, 0), correction, totals[row].value))
+
+
+def multiply_values(step: Pass) -> None:
+    """sums = sums * correction + weights V, while the next tile's keys are fetched."""
+    scratch, spec, job = step.scratch, step.scratch.layout.spec, step.group.job
+    k, v = Columns(job, "k", spec.k), Columns(job, "v", spec.v)
+    key_rows, value_rows = step.group.key_rows("k"), step.group.key_rows("v")
+    chunk = spec.pass_vectors * spec.lanes if spec.v.contiguous else spec.lanes
+    chunks = -(-spec.value_size // chunk)
+    ahead = Variable(step.tile + spec.block_kv)
+
+    def add_columns(first: Value, count: int) -> None:
+        def read_value(key: Value, vector: int) -> Value:
+            at = vector * spec.lanes
+            return v.read(value_rows.at(key), first + at, min(spec.lanes, count - at), spec.vector)
+
+        tile = RegisterTile(spec.vector, spec.pass_rows, -(-count // spec.lanes))
+        with loop(step.start, step.stop, chunks) as key:
+            k.prefetch(key_rows.at(ahead.value), spec.head_size, 1)
+            ahead.set(ahead.value + 1)
+            tile.add_products(
+                (key, minimum(key + chunks, step.stop)),
+                lambda key, row: scratch.weights.get(row, key - step.tile),
+                read_value,
+                1,
+            )
+        sums = step.partials.sums.from_column(first // spec.lanes)
+        for row, vector, total in tile.cells():
+            sums.put(row, vector, fma(sums.get(row, vector), scratch.corrections.get(row), total))
+
+    in_runs(0, spec.value_size, chunk, add_columns)
+
+
+def multiply_values_carefully(step: Pass) -> None:
+    """The same sums in the same order, but a hidden value is left out even if it is not finite."""
+    scratch, spec = step.scratch, step.scratch.layout.spec
+    v, value_rows = Columns(step.group.job, "v", spec.v), step.group.key_rows("v")
+    with loop(0, spec.pass_rows) as row:
+
+        def add_columns(first: Value, count: int) -> None:
+            total = Variable(constant(spec.vector, 0))
+            with loop(step.start, step.stop) as key:
+                values = v.read(value_rows.at(key), first, count, spec.vector)
+                added = fma(scratch.weights.get(row, key - step.tile), values, total.value)
+                hidden = scratch.scores.get(row, key - step.tile).equals(-math.inf)
+                total.set(select(hidden, total.value, added))
+            sums = step.partials.sums.from_column(first // spec.lanes)
+            sums.put(row, 0, fma(sums.get(row, 0), scratch.corrections.get(row), total.value))
+
+        in_runs(0, spec.value_size, spec.lanes, add_columns)

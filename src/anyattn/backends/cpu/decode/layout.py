@@ -1,0 +1,77 @@
+"""The decode kernel's spec, and the memory that it works in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anyattn.backends.cpu.rows import RowLayout, RowTable
+from anyattn.backends.cpu.spec import AttentionSpec
+from anyattn.codegen.ir import I64, Index, Value
+from anyattn.codegen.memory import CACHE_LINE, Arena, Buffer, Grid, round_up
+
+MAX_ROWS = 128
+
+
+@dataclass(frozen=True)
+class DecodeSpec(AttentionSpec):
+    pass_rows: int
+    """Query rows that share each load of K or V."""
+    pass_keys: int
+    """Keys in the register tile of the scores."""
+    pass_vectors: int
+    """Vectors of value columns in the register tile of the output."""
+
+
+class Layout:
+    def __init__(self, spec: DecodeSpec) -> None:
+        self.spec = spec
+        self.query_pitch = round_up(spec.head_size, spec.lanes)
+        self.score_pitch = round_up(spec.block_kv + spec.pass_keys, spec.lanes) + spec.lanes
+        self.value_vectors = -(-spec.value_size // spec.lanes)
+        # One row's result over one split: its peak, its total by lanes, and its summed values.
+        self.partial_pitch = 2 + self.value_vectors
+
+        arena = Arena()
+        self.rows = RowLayout(arena, spec, MAX_ROWS + spec.pass_rows)
+        self.scores = arena.reserve(spec.scalar, spec.pass_rows * self.score_pitch)
+        self.weights = arena.reserve(spec.scalar, spec.pass_rows * self.score_pitch)
+        self.corrections = arena.reserve(spec.vector, spec.pass_rows)
+        self.flag = arena.reserve(I64, 1)
+        self.queries = arena.reserve(spec.scalar, 0)
+
+    def scratch_size(self, rows: int) -> int:
+        """After the queries come the partials of a lone split, and one more row to merge into."""
+        row_size = self.query_pitch * self.spec.scalar.size
+        slots = round_up(rows, self.spec.pass_rows)
+        return self.queries.offset + slots * row_size + self.partials_size(slots + 1)
+
+    def partials_size(self, rows: int) -> int:
+        return round_up(rows, self.spec.pass_rows) * self.partial_pitch * self.spec.vector.size
+
+    @staticmethod
+    def counters_size(groups: int) -> int:
+        return round_up(groups * I64.size, CACHE_LINE)
+
+
+class Scratch:
+    def __init__(self, layout: Layout, address: Value) -> None:
+        self.layout, self.address = layout, address
+        self.rows = RowTable(layout.rows, address)
+        self.scores = Grid(layout.scores.within(address), layout.score_pitch)
+        self.weights = Grid(layout.weights.within(address), layout.score_pitch)
+        self.corrections = layout.corrections.within(address)
+        self.mask_shows_keys = layout.flag.within(address)
+        self.queries = Grid(layout.queries.within(address), layout.query_pitch)
+
+
+class Partials:
+    """The running results of a split's rows. A peak is the same in every lane."""
+
+    def __init__(self, layout: Layout, address: Value) -> None:
+        self.layout, self.address = layout, address
+        self.peaks = Grid(Buffer(address, layout.spec.vector), layout.partial_pitch)
+        self.totals = self.peaks.from_column(1)
+        self.sums = self.peaks.from_column(2)
+
+    def from_row(self, row: Index) -> Partials:
+        return Partials(self.layout, self.peaks.from_row(row).buffer.address)

@@ -1,0 +1,77 @@
+"""The three hot loops, for a strip that is `width` vectors wide and a tile of `count` keys."""
+
+from __future__ import annotations
+
+from anyattn.backends.cpu.matmul import RegisterTile
+from anyattn.backends.cpu.prefill.layout import Scratch, Strip
+from anyattn.backends.cpu.softmax import Softmax
+from anyattn.codegen.flow import Variable, in_runs, loop
+from anyattn.codegen.ir import Value, constant, fma, maximum
+
+_UNROLL = 4
+
+
+def multiply_keys(width: int, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
+    """scores = K Q^T, from row `first` of the key panel."""
+    spec = scratch.layout.spec
+    rows = spec.tile_rows_at(width)
+    with loop(0, count, rows) as key:
+        keys, scores = scratch.keys.from_row(first + key), scratch.scores.from_row(key)
+        tile = RegisterTile(spec.vector, rows, width)
+        tile.add_products(
+            (0, spec.head_size),
+            lambda column, row: keys.from_column(column).get(row, 0),
+            strip.queries.get,
+            _UNROLL,
+        )
+        for row, vector, total in tile.cells():
+            scores.put(row, vector, total)
+
+
+def weigh_scores(width: int, scratch: Scratch, strip: Strip, count: Value) -> None:
+    """Turns the scores into weights, and updates the strip's peak, total and correction."""
+    spec, scores = scratch.layout.spec, scratch.scores
+    softmax = Softmax(spec)
+    peaks = [Variable(strip.peak.get(vector)) for vector in range(width)]
+
+    def raise_peaks(key: Value, keys: int) -> None:
+        for vector, peak in enumerate(peaks):
+            level = [scores.from_row(key).get(at, vector) for at in range(keys)]
+            while len(level) > 1:
+                level = [maximum(a, b) for a, b in zip(level[::2], level[1::2], strict=True)]
+            # A NaN can hide its neighbours from the peak, but its row is NaN anyway.
+            peak.set(maximum(level[0], peak.value))
+
+    in_runs(0, count, 4, raise_peaks)
+    totals = [Variable(constant(spec.vector, 0)) for _ in range(width)]
+
+    def weigh(key: Value, keys: int) -> None:
+        cells = [(at, vector) for at in range(keys) for vector in range(width)]
+        here = scores.from_row(key)
+        weights = softmax.weights(
+            [here.get(*cell) for cell in cells], [peaks[vector].value for _, vector in cells]
+        )
+        for (at, vector), weight in zip(cells, weights, strict=True):
+            here.put(at, vector, weight)
+            totals[vector].set(totals[vector].value + weight)
+
+    in_runs(0, count, {1: 4, 2: 2}.get(width, 1), weigh)
+    for vector, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+        correction = softmax.weight(strip.peak.get(vector), peak.value)
+        strip.correction.put(vector, correction)
+        strip.peak.put(vector, peak.value)
+        strip.total.put(vector, fma(strip.total.get(vector), correction, total.value))
+
+
+def multiply_values(width: int, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
+    """output = output * correction + V^T weights, from row `first` of the value panel."""
+    spec = scratch.layout.spec
+    rows = spec.tile_rows_at(width)
+    with loop(0, spec.value_size, rows) as column:
+        values = scratch.values.from_row(first).from_column(column)
+        output = strip.output.from_row(column)
+        tile = RegisterTile(spec.vector, rows, width)
+        tile.add_products((0, count), values.get, scratch.scores.get, _UNROLL)
+        corrections = [strip.correction.get(vector) for vector in range(width)]
+        for row, vector, total in tile.cells():
+            output.put(row, vector, fma(output.get(row, vector), corrections[vector], total))

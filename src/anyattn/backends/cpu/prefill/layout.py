@@ -1,0 +1,97 @@
+"""The prefill kernel's spec, and the scratch memory of one thread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anyattn.backends.cpu.rows import RowLayout, RowTable
+from anyattn.backends.cpu.spec import AttentionSpec
+from anyattn.codegen.ir import I64, Value
+from anyattn.codegen.memory import CACHE_LINE, Arena, Grid, round_up
+
+
+@dataclass(frozen=True)
+class PrefillSpec(AttentionSpec):
+    strip_vectors: int
+    """Vectors of queries in a strip: the columns of the register tile."""
+    tile_rows: int
+    """Keys, or value columns, in the register tile."""
+
+    @property
+    def strip_rows(self) -> int:
+        return self.strip_vectors * self.lanes
+
+    def tile_rows_at(self, width: int) -> int:
+        """A strip one vector wide needs more rows to hide the latency of a multiply-add."""
+        return max(self.tile_rows, 8) if width == 1 else self.tile_rows
+
+
+class Layout:
+    """One tile of keys and values, one tile of scores, and then any number of strips.
+
+    Register tiles may overrun the keys or value columns in use. They land in padding, and what
+    they compute from it is never read.
+    """
+
+    def __init__(self, spec: PrefillSpec) -> None:
+        self.spec = spec
+        overrun = max(spec.tile_rows_at(1), spec.lanes)
+        keys = spec.block_kv + overrun
+        self.key_pitch = round_up(spec.head_size, spec.lanes)
+        self.value_columns = round_up(spec.value_size, overrun)
+        # An odd number of cache lines, so that walking down a column uses every cache set.
+        line = CACHE_LINE // spec.scalar.size
+        self.value_pitch = round_up(self.value_columns, line) | line
+        self.mask_pitch = round_up(keys, spec.lanes)
+
+        arena = Arena()
+        self.keys = arena.reserve(spec.scalar, keys * self.key_pitch)
+        self.values = arena.reserve(spec.scalar, keys * self.value_pitch)
+        self.scores = arena.reserve(spec.vector, keys * spec.strip_vectors)
+        self.addends = arena.reserve(
+            spec.scalar, spec.strip_rows * self.mask_pitch * bool(spec.mask)
+        )
+        self.flags = arena.reserve(I64, 2)
+        self.first_strip = arena.size
+
+        strip = Arena()
+        self.rows = RowLayout(strip, spec, spec.strip_rows)
+        self.width = strip.reserve(I64, 1)
+        self.peak = strip.reserve(spec.vector, spec.strip_vectors)
+        self.total = strip.reserve(spec.vector, spec.strip_vectors)
+        self.correction = strip.reserve(spec.vector, spec.strip_vectors)
+        self.queries = strip.reserve(spec.vector, self.key_pitch * spec.strip_vectors)
+        self.output = strip.reserve(spec.vector, self.value_columns * spec.strip_vectors)
+        self.strip_size = strip.size
+
+    def size(self, rows: int) -> int:
+        return self.first_strip + self.strip_size * -(-rows // self.spec.strip_rows)
+
+
+class Scratch:
+    def __init__(self, layout: Layout, address: Value) -> None:
+        self.layout, self.address = layout, address
+        self.keys = Grid(layout.keys.within(address), layout.key_pitch)
+        self.values = Grid(layout.values.within(address), layout.value_pitch)
+        self.scores = Grid(layout.scores.within(address), layout.spec.strip_vectors)
+        self.addends = Grid(layout.addends.within(address), layout.mask_pitch)
+        self.mask_shows_keys = layout.flags.within(address)
+        self.values_not_finite = self.mask_shows_keys.shifted(1)
+
+    def strip(self, number: Value) -> Strip:
+        layout = self.layout
+        return Strip(layout, self.address + (layout.first_strip + number * layout.strip_size))
+
+
+class Strip:
+    """The state of a few vectors of query rows."""
+
+    def __init__(self, layout: Layout, address: Value) -> None:
+        self.address = address
+        self.rows = RowTable(layout.rows, address)
+        self.width = layout.width.within(address)
+        self.peak = layout.peak.within(address)
+        self.total = layout.total.within(address)
+        self.correction = layout.correction.within(address)
+        self.queries = Grid(layout.queries.within(address), layout.spec.strip_vectors)
+        self.output = Grid(layout.output.within(address), layout.spec.strip_vectors)

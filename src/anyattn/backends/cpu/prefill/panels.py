@@ -1,0 +1,75 @@
+"""Widens one tile of K and V into scratch memory, once for all the strips of a task.
+
+A zero weight would not keep a hidden NaN out of a matrix product. So values that are not finite
+become zeros here, and `add_lost_values` gives them back to just the rows that see them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from anyattn.backends.cpu.addressing import HeadGroup
+from anyattn.backends.cpu.prefill.layout import Scratch, Strip
+from anyattn.backends.cpu.tensors import Columns
+from anyattn.codegen.flow import Variable, in_runs, loop, when
+from anyattn.codegen.ir import I64, Value, absolute, constant, select
+from anyattn.codegen.memory import Grid
+from anyattn.codegen.vectors import any_lane
+
+_VECTORS_PER_PASS = 16
+
+
+def pack_tile(group: HeadGroup, scratch: Scratch, start: Value, stop: Value) -> None:
+    """Key `start` goes to row 0 of the panels."""
+    spec = scratch.layout.spec
+    # x - x has no bit set unless x is infinite or NaN.
+    faults = Variable(constant(spec.vector.as_int, 0))
+
+    def note_faults(values: Value) -> None:
+        faults.set(faults.value | (values - values).reinterpreted(faults.type))
+
+    with loop(start, stop) as key:
+        _pack_row(group, scratch, "k", key, scratch.keys.from_row(key - start), lambda _: None)
+        _pack_row(group, scratch, "v", key, scratch.values.from_row(key - start), note_faults)
+    not_finite = any_lane(faults.value.differs(0))
+    scratch.values_not_finite.put(0, not_finite.to(I64))
+    with when(not_finite):
+        with loop(0, stop - start) as row, loop(0, spec.value_size, spec.lanes) as column:
+            values = scratch.values.get(row, column, spec.lanes)
+            scratch.values.put(row, column, select(absolute(values) < math.inf, values, 0))
+
+
+def _pack_row(
+    group: HeadGroup,
+    scratch: Scratch,
+    tensor: str,
+    key: Value,
+    panel: Grid,
+    inspect: Callable[[Value], None],
+) -> None:
+    spec = scratch.layout.spec
+    access, size = (spec.k, spec.head_size) if tensor == "k" else (spec.v, spec.value_size)
+    columns, row = Columns(group.job, tensor, access), group.key_rows(tensor).at(key)
+
+    def copy(first: Value, count: int) -> None:
+        for at in range(0, count, spec.lanes):
+            values = columns.read(row, first + at, min(spec.lanes, count - at), spec.vector)
+            inspect(values)
+            panel.put(0, first + at, values)
+
+    in_runs(0, size, spec.lanes * (_VECTORS_PER_PASS if access.contiguous else 1), copy)
+
+
+def add_lost_values(
+    group: HeadGroup, scratch: Scratch, strip: Strip, start: Value, stop: Value
+) -> None:
+    """Adds each infinite or NaN value to the outputs of the rows whose score for it is not -inf."""
+    spec = scratch.layout.spec
+    v, rows = Columns(group.job, "v", spec.v), group.key_rows("v")
+    with loop(start, stop) as key, loop(0, spec.value_size) as column:
+        value = v.read(rows.at(key), column, 1, spec.scalar)
+        with when(~(absolute(value) < math.inf)), loop(0, strip.width.get(0)) as vector:
+            sees = scratch.scores.get(key - start, vector).differs(-math.inf)
+            sums = strip.output.get(column, vector)
+            strip.output.put(column, vector, select(sees, sums + value, sums))

@@ -1,0 +1,45 @@
+"""The part of a problem that changes the generated code. Lengths and strides are never in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anyattn.codegen.convert import stored_type
+from anyattn.codegen.ir import Type
+from anyattn.dtypes import BOOL, DType, sum_dtype
+
+
+class Access(NamedTuple):
+    """How the last axis of a tensor is read or written."""
+
+    dtype: DType
+    contiguous: bool
+    """If not, elements move one at a time, by a stride given at run time."""
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    q: Access
+    k: Access
+    v: Access
+    out: Access
+    mask: Access | None
+    head_size: int
+    value_size: int
+    lanes: int
+    block_kv: int
+
+    @property
+    def scalar(self) -> Type:
+        """The type of scores and sums."""
+        return stored_type(sum_dtype(self.q.dtype))
+
+    @property
+    def vector(self) -> Type:
+        return self.scalar.vector(self.lanes)
+
+    @property
+    def scores_in_base_2(self) -> bool:
+        """Whether log2(e) is folded into the scale. It would overflow a mask's `finfo.min`."""
+        return self.mask is None or self.mask.dtype == BOOL

@@ -1,0 +1,95 @@
+"""The machine's ceilings, measured on the spot with the kernels' own compiler and threads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from anyattn.codegen.flow import Variable, loop
+from anyattn.codegen.ir import F32, I32, I64, POINTER, Value, constant, current, fma
+from anyattn.codegen.memory import Buffer, Record, round_up
+from anyattn.codegen.target import host_target
+from anyattn.runtime.job import Job, Work
+from anyattn.runtime.threads import get_num_threads
+from anyattn.runtime.worker import claimed_units, define_worker, job_fields
+
+_ARGUMENTS = Record(data=POINTER, unit_size=I64)
+_SECONDS = 0.1
+# Long enough to be worth every thread, and short enough to run the way short calls do.
+_NOMINAL_SECONDS = 0.1
+_STREAMS = 4
+
+
+def fma_peak() -> float:
+    """Float32 FLOP/s of a loop that touches only registers."""
+    target, steps, units = host_target(), 20_000, 128 * get_num_threads()
+    work = Work(units, 8, _NOMINAL_SECONDS, scratch_size=target.registers * target.vector_bytes)
+    job = Job(_Arithmetic(), target, work, _ARGUMENTS, b"")
+    data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
+    flops = units * steps * _chains(target.registers) * 2 * (target.vector_bytes // 4)
+    return flops / _best_time(lambda: job.run(data, data.ctypes.data, steps))
+
+
+def read_bandwidth(nbytes: int) -> float:
+    """Bytes per second of repeated streaming reads of that much memory."""
+    units = 16 * get_num_threads()
+    unit_size = round_up(max(1, nbytes // units), 256 * _STREAMS)
+    work = Work(units, units, _NOMINAL_SECONDS, scratch_size=256)
+    job = Job(_Reading(), host_target(), work, _ARGUMENTS, b"")
+    data = np.ones(units * unit_size + 64, np.uint8)
+    start = round_up(data.ctypes.data, 64)
+    return units * unit_size / _best_time(lambda: job.run(data, start, unit_size))
+
+
+def _best_time(run: Callable[[], None]) -> float:
+    run()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _chains(registers: int) -> int:
+    return registers * 3 // 4
+
+
+@dataclass(frozen=True)
+class _Arithmetic:
+    def emit(self) -> None:
+        define_worker(self._work)
+
+    def _work(self, address: Value, scratch: Value) -> None:
+        job, target = job_fields(address, _ARGUMENTS), current().target
+        data = Buffer(job.data, F32.vector(target.vector_bytes // 4))
+        sums = [Variable(data.get(index)) for index in range(_chains(target.registers))]
+        left, right = data.get(len(sums)), data.get(len(sums) + 1)
+        with claimed_units(job) as (_, count), loop(0, count * job.unit_size):
+            for total in sums:
+                # Without FMA the product must not be the same on every pass.
+                total.set(fma(total.value, left, right))
+        for index, total in enumerate(sums):
+            Buffer(scratch, data.type).put(index, total.value)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Several streams at once keep more reads in flight than one does."""
+
+    def emit(self) -> None:
+        define_worker(self._work)
+
+    def _work(self, address: Value, scratch: Value) -> None:
+        job, chunk = job_fields(address, _ARGUMENTS), I32.vector(16)
+        seen = Variable(constant(chunk, 0))
+        with claimed_units(job) as (first, count):
+            data = Buffer(job.data + first * job.unit_size, chunk)
+            length = count * job.unit_size // (chunk.size * _STREAMS)
+            with loop(0, length) as index:
+                for stream in range(_STREAMS):
+                    seen.set(seen.value | data.get(index + length * stream))
+        Buffer(scratch, chunk).put(0, seen.value)

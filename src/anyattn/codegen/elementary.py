@@ -1,0 +1,85 @@
+"""Exponentials and logarithms in plain arithmetic, so that kernels need no maths library."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anyattn.codegen.ir import Type, Value, constant, fma, maximum, select
+
+LOG2_E = math.log2(math.e)
+LN_2 = math.log(2)
+
+
+class FloatFormat(NamedTuple):
+    fraction_bits: int
+    bias: int
+    largest: float
+
+
+_FORMATS = {
+    32: FloatFormat(23, 127, (2 - 2**-23) * 2**127),
+    64: FloatFormat(52, 1023, sys.float_info.max),
+}
+
+# 2**f on [-1/2, 1/2]. The constant term is exactly 1: otherwise rescaling by exp2(0) would drift
+# with every tile. float32 has the minimax fit (relative error 1e-7), float64 the Taylor series.
+_EXP2 = {
+    32: (
+        1.0,
+        0.6931470036506653,
+        0.24022242426872253,
+        0.05550733581185341,
+        0.009671512991189957,
+        0.001326472731307149,
+    ),
+    64: tuple(LN_2**power / math.factorial(power) for power in range(13)),
+}
+
+
+def format_of(type: Type) -> FloatFormat:
+    return _FORMATS[type.bits]
+
+
+def polynomials(points: Sequence[Value], coefficients: Sequence[float]) -> list[Value]:
+    """Horner's rule, one step for all the points at a time, so that their latencies overlap."""
+    sums = [constant(point.type, coefficients[-1]) for point in points]
+    for coefficient in reversed(coefficients[:-1]):
+        sums = [fma(total, point, coefficient) for total, point in zip(sums, points, strict=True)]
+    return sums
+
+
+def exp2_each(exponents: Sequence[Value]) -> list[Value]:
+    """2**x for x below the type's overflow. It is exactly 0 below the normal range; NaN stays."""
+    type = exponents[0].type
+    fraction_bits, bias, _ = format_of(type)
+    # Adding this rounds to a whole number and leaves its biased exponent in the lowest bits.
+    rounder = 1.5 * 2**fraction_bits + bias
+    bounded = [maximum(-bias, x) for x in exponents]
+    rounded = [x + rounder for x in bounded]
+    fractions = [x - (whole - rounder) for x, whole in zip(bounded, rounded, strict=True)]
+    powers = [(x.reinterpreted(type.as_int) << fraction_bits).reinterpreted(type) for x in rounded]
+    factors = polynomials(fractions, _EXP2[type.bits])
+    return [factor * power for factor, power in zip(factors, powers, strict=True)]
+
+
+def exp2(exponent: Value) -> Value:
+    return exp2_each([exponent])[0]
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm, with denormal numbers taken as zero."""
+    type = x.type
+    fraction_bits, bias, largest = format_of(type)
+    # x = m * 2**e with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)).
+    root_half = constant(type, math.sqrt(0.5)).reinterpreted(type.as_int)
+    shifted = x.reinterpreted(type.as_int) + ((bias << fraction_bits) - root_half)
+    exponent = ((shifted >> fraction_bits) - bias).to(type)
+    mantissa = ((shifted & ((1 << fraction_bits) - 1)) + root_half).reinterpreted(type)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    terms = [2 / (2 * power + 1) for power in range(5 if type.bits == 32 else 11)]
+    result = fma(exponent, LN_2, ratio * polynomials([ratio * ratio], terms)[0])
+    special = select(x.equals(0), -math.inf, select(x > 0, x, math.nan))
+    return select((x > 0) & (x <= largest), result, special)

@@ -1,0 +1,66 @@
+"""Loads programs into this process: from memory, from the disk cache, or by compiling them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import threading
+from functools import cache
+from typing import Any, TypeVar
+
+import llvmlite.binding as llvm
+
+from anyattn.codegen import cache as disk
+from anyattn.codegen import compiler
+from anyattn.codegen.compiler import Program
+from anyattn.codegen.target import Target
+
+T = TypeVar("T")
+
+_addresses: dict[tuple[Program, Target, str], int] = {}
+_library_numbers = itertools.count()
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM halfway through another thread's compilation.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def load(program: Program, target: Target, symbol: str) -> int:
+    """The address of one of the program's exported functions, valid until the process ends."""
+    identity = (program, target, symbol)
+    if identity not in _addresses:
+        with _lock:
+            if identity not in _addresses:
+                _addresses[identity] = _link(_code(program, target), symbol)
+    return _addresses[identity]
+
+
+def _code(program: Program, target: Target) -> bytes:
+    key = disk.key_of(program, target)
+    code = disk.read(key)
+    if code is None:
+        code = compiler.object_code(program, target)
+        disk.write(key, code)
+    return code
+
+
+def _link(code: bytes, symbol: str) -> int:
+    builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    library = builder.link(_engine(), f"anyattn{next(_library_numbers)}")
+    return int(keep_forever(library)[symbol])
+
+
+@cache
+def _engine() -> Any:
+    compiler.initialise()
+    return keep_forever(llvm.create_lljit_compiler())
+
+
+def keep_forever(thing: T) -> T:
+    """Spares an object even from the interpreter's exit, when native threads may still use it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
