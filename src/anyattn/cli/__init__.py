@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 
 import anyattn
-from anyattn.cli import bench
+from anyattn.cli import bench, info, run
 from anyattn.cli.arguments import Parser
 from anyattn.errors import InputError, UnsupportedError
 
-_COMMANDS = {"bench": bench}
+_COMMANDS = {"run": run, "info": info, "bench": bench}
 
 _BAD_INPUT = 2
 # What a shell reports for a process ended by SIGINT and SIGPIPE.
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Rows appear in a pipe as they are measured, and no file name is unprintable.
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
-        return _dispatch(arguments)
+        return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except (InputError, UnsupportedError) as error:
         return _complain(str(error))
     except MemoryError:
@@ -41,20 +41,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _complain(str(error))
 
 
-def _dispatch(arguments: Sequence[str] | None) -> int:
+def _dispatch(arguments: Sequence[str]) -> int:
     parser = Parser(prog="anyattn", description="Exact, fused attention.")
     parser.add_argument("--version", action="version", version=f"anyattn {anyattn.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands = parser.add_subparsers(metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.HELP, description=module.HELP))
     try:
-        options = parser.parse_args(arguments)
+        if not arguments or arguments[0] not in _COMMANDS:
+            parser.parse_args(arguments)
+            parser.error(f"give a command: {', '.join(_COMMANDS)}")
+        # Asked directly, since only so can flags stand between a command's other arguments.
+        options = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
     except SystemExit:  # After --help or --version.
         sys.stdout.flush()
         return 0
-    if options.command is None:
-        raise InputError(f"give a command: {', '.join(_COMMANDS)} (see anyattn --help)")
-    status: int = _COMMANDS[options.command].execute(options)
+    status: int = _COMMANDS[arguments[0]].execute(options)
     return status
 
 
