@@ -1,0 +1,8 @@
+import pytest
+
+from anyattn.bench import race, timing
+
+
+@pytest.fixture
+def single_call_turns(monkeypatch):
+    monkeypatch.setattr(race, "time_turn", timing.time_once)

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from anyattn import InputError
+from anyattn.bench.cases import Case, parse_problem
+from anyattn.bench.suites import SUITES, select
+from anyattn.bench.workload import make_workload
+
+
+def test_a_problem_name_gives_each_size_its_place():
+    case = parse_problem("attention_12x3x5x7x11xBF16", heads=6, kv_heads=2)
+    q, k, v, _ = make_workload(case)
+    assert (q.shape, k.shape, v.shape) == ((2, 6, 3, 7), (2, 2, 11, 7), (2, 2, 11, 5))
+    assert q.dtype.name == k.dtype.name == v.dtype.name == "bfloat16"
+    assert all(array.ctypes.data % 64 == 0 for array in (q, k, v))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("attention_1x8x8x8xf32", {}, "not a problem name"),
+        ("attention_1x0x8x8x8xf32", {}, "at least 1"),
+        ("attention_1x8x8x8x8xf24", {}, "f32, f16, bf16"),
+        ("attention_6x8x8x8x8xf32", {"heads": 4}, "--heads 4"),
+        ("attention_6x8x8x8x8xf32", {"kv_heads": 4}, "--kv-heads 4"),
+    ],
+)
+def test_bad_problems(name, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_problem(name, **flags)
+
+
+def test_only_visible_scores_are_counted():
+    case = Case("g", "n", 1, 2, 1, 4, 4, 8, 16, causal=True, window=(1, 0))
+    flops, size = make_workload(case).flops_and_bytes()
+    assert flops == 2 * (1 + 2 + 2 + 2) * 2 * (8 + 16)
+    assert size == 4 * 4 * (2 * 8 + 8 + 16 + 2 * 16)
+
+
+def test_a_padded_batch_has_a_dense_mask_of_varied_lengths():
+    case = Case("g", "n", 8, 1, 1, 3, 32, 4, 4, shortest_padded=16)
+    mask = make_workload(case).options["mask"]
+    lengths = mask.sum(axis=3, keepdims=True)
+    assert mask.shape == (8, 1, 3, 32) and mask.flags.c_contiguous
+    assert (mask == (np.arange(32) < lengths)).all()
+    assert 16 <= lengths.min() < lengths.max()
+
+
+@pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
+def test_cases_have_their_own_names_and_whole_groups(suite):
+    assert len({case.name for case in suite.cases}) == len(suite.cases)
+    assert all(case.heads % case.kv_heads == 0 for case in suite.cases)
+
+
+def test_filters_add_up():
+    models = SUITES["models"]
+    chosen = select(models, ["sparse"], ["bert"])
+    assert [case.name for case in chosen.cases] == ["bert", "causal-window", "padded-batch"]
+    assert not chosen.startup
+    assert select(models, ["startup"], []) == ((), True)
+    assert select(models, [], []) == models

@@ -1,0 +1,55 @@
+import re
+
+import pytest
+
+import anyattn
+from anyattn.bench import startup
+
+
+def test_problems_and_cases_get_a_row_each(command):
+    flags = "4x32x8x16x48xf32 --heads 2 --kv-heads 1 --causal --suite models --case tiny --rounds 2"
+    finished = command("bench", *flags.split(), "--threads", "1")
+    assert finished.status == 0
+    assert "threads: 1, rounds: 2" in finished.out
+    figures = r" +[\d.]+ [mu]?s +~\d+% +[\d.]+ +\d+% +\d+%$"
+    assert re.search(r"^4x32x8x16x48xf32 +2,2,1,32,48,16/8" + figures, finished.out, re.MULTILINE)
+    assert re.search(r"^tiny +1,1,1,8,8,8" + figures, finished.out, re.MULTILINE)
+    assert "startup" not in finished.out
+
+
+def test_our_own_wrong_result_has_no_time_and_exits_1(command, monkeypatch):
+    attention = anyattn.attention
+    monkeypatch.setattr(
+        anyattn, "attention", lambda *arrays, **more: attention(*arrays, **more) + (not more)
+    )
+    finished = command("bench", "--case", "tiny")
+    assert finished.status == 1
+    assert re.search(r"^tiny +\S+ +wrong +- +- +-$", finished.out, re.MULTILINE)
+
+
+def test_startup_group(command, monkeypatch):
+    monkeypatch.setattr(startup, "LONG_TOKENS", 2048)
+    finished = command("bench", "--group", "startup", "--rounds", "1")
+    assert finished.status == 0
+    assert re.search(r"compiling +[\d.]+ m?s\n.*cached +[\d.]+ [mu]?s\n", finished.out)
+    assert re.search(r"2,048 tokens +([\d.]+ MB|skipped)", finished.out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("bert", "not a problem name"),
+        ("1x8x8x8x8xf32 --causal bert", "'bert' is not a problem name"),
+        ("--suite huge", "neighbours"),
+        ("--case berts", "bert, vit"),
+        ("--suite neighbours --group startup", "prefill, half"),
+        ("--rounds 0", "--rounds"),
+        ("--causal", "apply to a PROBLEM"),
+        ("1x8x8x8x8xf32 --group decode", "add --suite"),
+        ("999999999x999999999x999999999x999999999x1xf32", "memory"),
+    ],
+)
+def test_bad_requests(command, flags, cause):
+    status, _, errors = command("bench", *flags.split())
+    assert status == 2
+    assert errors.count("\n") == 1 and cause in errors
