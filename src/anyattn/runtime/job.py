@@ -30,7 +30,7 @@ class Work(NamedTuple):
     units: int
     """Pieces of work, which threads claim in order."""
     most_units: int
-    """The most that one claim takes."""
+    """The most in one task."""
     seconds: float
     """A rough time on one thread."""
     scratch_size: int = 0

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from anyattn.codegen.flow import define, repeat, subroutine, when
-from anyattn.codegen.ir import I64, POINTER, Value, clamp, select
+from anyattn.codegen.flow import Variable, define, repeat, subroutine, when
+from anyattn.codegen.ir import I64, POINTER, Value, clamp, minimum, select
 from anyattn.codegen.memory import CACHE_LINE, Fields, Record
 from anyattn.codegen.processor import own_float_mode
 
 ENTRY = "worker"
+_TASKS_PER_CLAIM = 16
 
 # Threads write these, so they get a cache line apart from what is only read.
 COUNTERS = Record(
@@ -50,19 +51,25 @@ def still_wanted(job: Fields) -> Value:
 def claimed_units(job: Fields, boundary: Value | None = None) -> Iterator[tuple[Value, Value]]:
     """Loops over this thread's tasks, each `(first unit, count)`.
 
-    Tasks start at `most_units` and shrink as the work runs out, so that threads finish together.
-    None crosses a multiple of `boundary`.
+    A thread claims several neighbouring tasks at once, so it can fetch the next one's data ahead.
+    Claims shrink as the work runs out, so that threads finish together. No task is longer than
+    `most_units` or crosses a multiple of `boundary`.
     """
-    counter = job.atomic("next_unit")
+    counter, period = job.atomic("next_unit"), job.units if boundary is None else boundary
     with repeat() as claims:
-        first = counter.get()
-        left = job.units - first
+        start = counter.get()
+        left = job.units - start
         claims.only_while((left > 0) & still_wanted(job))
-        share = select(job.workers > 1, left // (2 * job.workers), left)
-        count = clamp(share, 1, job.most_units)
-        if boundary is not None:
-            room = boundary - first % boundary
-            pieces = (room + count - 1) // count
-            count = (room + pieces - 1) // pieces
-        with when(counter.replace(first, first + count)):
-            yield first, count
+        share = clamp(left // (3 * job.workers), 1, _TASKS_PER_CLAIM * job.most_units)
+        stop = start + select(job.workers > 1, share, left)
+        stop = select(stop - stop % period > start, stop - stop % period, stop)
+        with when(counter.replace(start, stop)):
+            position = Variable(start)
+            with repeat() as tasks:
+                first = position.value
+                tasks.only_while((first < stop) & still_wanted(job))
+                room = minimum(stop - first, period - first % period)
+                pieces = (room + job.most_units - 1) // job.most_units
+                count = (room + pieces - 1) // pieces
+                position.set(first + count)
+                yield first, count

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from anyattn.backends.cpu.matmul import RegisterTile
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
+from anyattn.backends.cpu.prefill.lookahead import ComingKeys, fetch_strip_rows
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.codegen.flow import Variable, in_runs, loop
 from anyattn.codegen.ir import Value, constant, fma, maximum
+from anyattn.codegen.memory import Fields
 
 _UNROLL = 4
 
 
-def multiply_keys(width: int, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
+def multiply_keys(width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
     """scores = K Q^T, from row `first` of the key panel."""
     spec = scratch.layout.spec
     rows = spec.tile_rows_at(width)
+    coming = ComingKeys(job, scratch)
     with loop(0, count, rows) as key:
+        coming.fetch_some()
         keys, scores = scratch.keys.from_row(first + key), scratch.scores.from_row(key)
         tile = RegisterTile(spec.vector, rows, width)
         tile.add_products(
@@ -28,7 +32,7 @@ def multiply_keys(width: int, scratch: Scratch, strip: Strip, first: Value, coun
             scores.put(row, vector, total)
 
 
-def weigh_scores(width: int, scratch: Scratch, strip: Strip, count: Value) -> None:
+def weigh_scores(width: int, job: Fields, scratch: Scratch, strip: Strip, count: Value) -> None:
     """Turns the scores into weights, and updates the strip's peak, total and correction."""
     spec, scores = scratch.layout.spec, scratch.scores
     softmax = Softmax(spec)
@@ -55,7 +59,8 @@ def weigh_scores(width: int, scratch: Scratch, strip: Strip, count: Value) -> No
             here.put(at, vector, weight)
             totals[vector].set(totals[vector].value + weight)
 
-    in_runs(0, count, {1: 4, 2: 2}.get(width, 1), weigh)
+    # An exponential is one long chain; it takes six or more at once to fill the pipelines.
+    in_runs(0, count, {1: 8, 2: 4}.get(width, 2), weigh)
     for vector, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
         correction = softmax.weight(strip.peak.get(vector), peak.value)
         strip.correction.put(vector, correction)
@@ -63,11 +68,12 @@ def weigh_scores(width: int, scratch: Scratch, strip: Strip, count: Value) -> No
         strip.total.put(vector, fma(strip.total.get(vector), correction, total.value))
 
 
-def multiply_values(width: int, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
+def multiply_values(width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
     """output = output * correction + V^T weights, from row `first` of the value panel."""
     spec = scratch.layout.spec
     rows = spec.tile_rows_at(width)
     with loop(0, spec.value_size, rows) as column:
+        fetch_strip_rows(job, scratch, column // rows, -(-spec.value_size // rows))
         values = scratch.values.from_row(first).from_column(column)
         output = strip.output.from_row(column)
         tile = RegisterTile(spec.vector, rows, width)

@@ -6,8 +6,20 @@ from dataclasses import dataclass
 
 from anyattn.backends.cpu.rows import RowLayout, RowTable
 from anyattn.backends.cpu.spec import AttentionSpec
-from anyattn.codegen.ir import I64, Value
-from anyattn.codegen.memory import CACHE_LINE, Arena, Grid, round_up
+from anyattn.codegen.ir import I64, POINTER, Value
+from anyattn.codegen.memory import CACHE_LINE, Arena, Grid, Record, round_up
+
+
+# What one subroutine leaves for another.
+_NOTES = Record(
+    mask_shows_keys=I64,
+    values_not_finite=I64,
+    coming_group=I64,
+    coming_start=I64,
+    coming_stop=I64,
+    strip_to_open=POINTER,
+    strip_to_close=POINTER,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,7 @@ class Layout:
         self.addends = arena.reserve(
             spec.scalar, spec.strip_rows * self.mask_pitch * bool(spec.mask)
         )
-        self.flags = arena.reserve(I64, 2)
+        self.notes = arena.reserve(I64, len(_NOTES.fields))
         self.first_strip = arena.size
 
         strip = Arena()
@@ -75,8 +87,7 @@ class Scratch:
         self.values = Grid(layout.values.within(address), layout.value_pitch)
         self.scores = Grid(layout.scores.within(address), layout.spec.strip_vectors)
         self.addends = Grid(layout.addends.within(address), layout.mask_pitch)
-        self.mask_shows_keys = layout.flags.within(address)
-        self.values_not_finite = self.mask_shows_keys.shifted(1)
+        self.notes = _NOTES.at(layout.notes.within(address).address)
 
     def strip(self, number: Value) -> Strip:
         layout = self.layout

@@ -42,7 +42,7 @@ def read_mask(job: Fields, scratch: Scratch, strip: Strip, start: Value, stop: V
             scratch.addends.put(slot, key - start, addends)
 
         in_runs(start, stop, spec.lanes, widen)
-    scratch.mask_shows_keys.put(0, any_lane(shows.value).to(I64))
+    scratch.notes.put("mask_shows_keys", any_lane(shows.value).to(I64))
 
 
 def add_mask(scratch: Scratch, strip: Strip, count: Value) -> None:

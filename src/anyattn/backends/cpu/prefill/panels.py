@@ -33,7 +33,7 @@ def pack_tile(group: HeadGroup, scratch: Scratch, start: Value, stop: Value) -> 
         _pack_row(group, scratch, "k", key, scratch.keys.from_row(key - start), lambda _: None)
         _pack_row(group, scratch, "v", key, scratch.values.from_row(key - start), note_faults)
     not_finite = any_lane(faults.value.differs(0))
-    scratch.values_not_finite.put(0, not_finite.to(I64))
+    scratch.notes.put("values_not_finite", not_finite.to(I64))
     with when(not_finite):
         with loop(0, stop - start) as row, loop(0, spec.value_size, spec.lanes) as column:
             values = scratch.values.get(row, column, spec.lanes)

@@ -12,16 +12,19 @@ from anyattn.codegen.memory import Fields, store
 from anyattn.codegen.vectors import lane, transpose
 
 
-def open_strip(
+def describe_strip(
     spec: PrefillSpec, group: HeadGroup, strip: Strip, first_row: Value, count: Value
 ) -> None:
     width = (count + (spec.lanes - 1)) // spec.lanes
     strip.width.put(0, width)
     strip.rows.fill(group, first_row, count, width * spec.lanes)
+
+
+def open_strip(spec: PrefillSpec, job: Fields, strip: Strip) -> None:
     softmax = Softmax(spec)
-    scale = softmax.query_scale(group.job)
-    q = Columns(group.job, "q", spec.q)
-    with loop(0, width) as vector:
+    scale = softmax.query_scale(job)
+    q = Columns(job, "q", spec.q)
+    with loop(0, strip.width.get(0)) as vector:
         strip.peak.put(vector, softmax.first_peak)
         strip.total.put(vector, 0)
         rows = [strip.rows.address("q", vector * spec.lanes + at) for at in range(spec.lanes)]
