@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn import dispatch
+from anyattn.arrays import Array
 from anyattn.backends.protocol import Explanation, Plan, Tiles
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks import framework_of, parse_dtype
 from anyattn.problem import options as checks
 from anyattn.problem.aliasing import check_separate
-from anyattn.problem.arrays import Array
 from anyattn.problem.model import Inputs, Problem, Request
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from support import FLOATING, normal
 
+from anyattn.arrays import Form
 from anyattn.dtypes import FLOAT16, FLOAT32
 from anyattn.frameworks import numpy_arrays
-from anyattn.problem.arrays import Form
 
 
 def test_contiguous_strides_are_in_bytes():

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from anyattn.arrays import Array
 from anyattn.dtypes import FLOATING
-from anyattn.problem.arrays import Array
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.options import whole_number
 

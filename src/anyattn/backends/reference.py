@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn.arrays import Array
 from anyattn.backends.protocol import Explanation, Tiles, why_not_on_host
-from anyattn.problem.arrays import Array
 from anyattn.problem.model import Inputs, Problem
 
 Floats = NDArray[np.float64]

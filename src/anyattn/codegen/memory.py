@@ -131,8 +131,10 @@ class Record:
 class Fields:
     """Records that lie end to end in a kernel's memory. Reading an attribute loads that field."""
 
-    def __init__(self, records: tuple[Record, ...], address: Value) -> None:
+    def __init__(self, records: tuple[Record, ...], address: Value, *, fixed: bool = False) -> None:
+        """`fixed` promises that only atomics change, so LLVM may move other loads out of loops."""
         self._records = records
+        self._metadata = ", !invariant.load !{}" if fixed else ""
         self.address = address
 
     def _locate(self, name: str) -> tuple[Type, Value]:
@@ -144,7 +146,8 @@ class Fields:
         raise AttributeError(name)
 
     def __getattr__(self, name: str) -> Value:
-        return load(*self._locate(name), align=8)
+        type, address = self._locate(name)
+        return emit(type, f"load {type}, {address}, align 8{self._metadata}")
 
     __getitem__ = __getattr__
 

@@ -76,7 +76,15 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 def _interleave(rows: Sequence[Value], unit: int, span: int) -> list[Value]:
     """Transposes, within each `span` lanes, a square of items that are `unit` lanes wide."""
-    lanes, half = rows[0].type.lanes, len(rows) // 2
+    half = len(rows) // 2
+    for _ in range(half.bit_length()):
+        rows = [row for i in range(half) for row in _zip(rows[i], rows[i + half], unit, span)]
+    return list(rows)
+
+
+def _zip(first: Value, second: Value, unit: int, span: int) -> tuple[Value, Value]:
+    """Items of the two in turn, from the low and from the high half of each `span` lanes."""
+    lanes = first.type.lanes
     low = [
         start + item + source + offset
         for start in range(0, lanes, span)
@@ -84,12 +92,7 @@ def _interleave(rows: Sequence[Value], unit: int, span: int) -> list[Value]:
         for source in (0, lanes)
         for offset in range(unit)
     ]
-    high = [pick + span // 2 for pick in low]
-    for _ in range(half.bit_length()):
-        rows = [
-            shuffle(rows[i], rows[i + half], picks) for i in range(half) for picks in (low, high)
-        ]
-    return list(rows)
+    return shuffle(first, second, low), shuffle(first, second, [pick + span // 2 for pick in low])
 
 
 def sum_each(vectors: Sequence[Value]) -> Value:
@@ -98,15 +101,8 @@ def sum_each(vectors: Sequence[Value]) -> Value:
     block = min(type.lanes, _BLOCK_BITS // type.bits)
     level = [*vectors, *[constant(type, 0)] * (type.lanes - len(vectors))]
     while len(level) > 1:
-        unit, span = (1, block) if len(level) > type.lanes // block else (block, type.lanes)
-        even = [
-            source + start + item + offset
-            for start in range(0, type.lanes, span)
-            for source in (0, type.lanes)
-            for item in range(0, span, 2 * unit)
-            for offset in range(unit)
-        ]
-        odd = [pick + unit for pick in even]
+        unit = type.lanes // len(level)
         pairs = zip(level[::2], level[1::2], strict=True)
-        level = [shuffle(a, b, even) + shuffle(a, b, odd) for a, b in pairs]
+        halves = [_zip(a, b, unit, block if unit < block else type.lanes) for a, b in pairs]
+        level = [low + high for low, high in halves]
     return level[0]

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from anyattn import dtypes
+from anyattn.arrays import Array
 from anyattn.dtypes import DType
 from anyattn.errors import InputError
 from anyattn.frameworks import dlpack_arrays, numpy_arrays
-from anyattn.problem.arrays import Array
 from anyattn.problem.options import shown
 
 

@@ -10,10 +10,10 @@ import ctypes
 from typing import Any
 
 from anyattn import dtypes
+from anyattn.arrays import Array, Form
 from anyattn.dtypes import DType
 from anyattn.errors import InputError
 from anyattn.frameworks import numpy_arrays
-from anyattn.problem.arrays import Array, Form
 
 
 class _Tensor(ctypes.Structure):

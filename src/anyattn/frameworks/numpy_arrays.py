@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn import dtypes
+from anyattn.arrays import Array, Form
 from anyattn.dtypes import DType
 from anyattn.errors import InputError
-from anyattn.problem.arrays import Array, Form
 
 
 def dtype_of(dtype: np.dtype[Any]) -> DType:

@@ -9,9 +9,9 @@ import torch
 from torch.autograd import forward_ad
 
 from anyattn import dtypes
+from anyattn.arrays import Array, Form
 from anyattn.dtypes import DType
 from anyattn.errors import InputError, UnsupportedError
-from anyattn.problem.arrays import Array, Form
 
 _HOST = torch.device("cpu")
 

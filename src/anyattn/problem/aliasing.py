@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from anyattn.arrays import Array
 from anyattn.errors import InputError
-from anyattn.problem.arrays import Array
 from anyattn.problem.model import Inputs
 
 # Deciding overlap exactly is NP-hard; slices of one buffer take only a few steps.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn.arrays import Array, Form
 from anyattn.dtypes import DType, sum_dtype
-from anyattn.problem.arrays import Array, Form
 
 Window = tuple[int | None, int | None]
 

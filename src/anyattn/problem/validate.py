@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from anyattn.arrays import Form
 from anyattn.dtypes import BOOL, FLOAT32, FLOATING, QUANTISED, DType, sum_dtype
 from anyattn.errors import InputError
-from anyattn.problem.arrays import Form
 from anyattn.problem.model import Problem, Request
 from anyattn.problem.options import shown
 

@@ -27,7 +27,7 @@ HEADER = Record(
 
 def job_fields(address: Value, *records: Record) -> Fields:
     """A job in memory: the runtime's fields, then the kernel's own."""
-    return Fields((COUNTERS, HEADER, *records), address)
+    return Fields((COUNTERS, HEADER, *records), address, fixed=True)
 
 
 def define_worker(work: Callable[[Value, Value], None]) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from anyattn.arrays import Form
 from anyattn.codegen.ir import F64, I64, POINTER, Value
 from anyattn.codegen.memory import Fields, Record
-from anyattn.problem.arrays import Form
 from anyattn.runtime.worker import job_fields
 
 AXES = ("batch", "head", "row", "column")

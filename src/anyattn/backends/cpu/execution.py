@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from anyattn.arrays import Array, Form
 from anyattn.backends.cpu import arguments, mask_scan, planner
 from anyattn.backends.protocol import Explanation, Tiles
 from anyattn.codegen.target import Target
-from anyattn.problem.arrays import Array, Form
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.visibility import hidden_share, reach
 from anyattn.runtime.job import Job

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from anyattn.arrays import Form
 from anyattn.backends.cpu.arguments import AXES, row_address, strides
 from anyattn.backends.cpu.spec import Access
 from anyattn.backends.cpu.tensors import MaskColumns
@@ -19,7 +20,6 @@ from anyattn.codegen.memory import Record
 from anyattn.codegen.target import Target
 from anyattn.codegen.vectors import any_lane
 from anyattn.dtypes import INT64
-from anyattn.problem.arrays import Form
 from anyattn.runtime.job import Job, Work
 from anyattn.runtime.worker import claimed_units, define_worker, job_fields
 

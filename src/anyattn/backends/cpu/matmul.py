@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from anyattn.codegen.flow import Variable, in_runs
 from anyattn.codegen.ir import Index, Type, Value, constant, fma
+from anyattn.codegen.memory import Grid
+
+_UNROLL = 4
 
 
 class RegisterTile:
@@ -14,27 +18,24 @@ class RegisterTile:
     def __init__(self, vector: Type, rows: int, columns: int) -> None:
         self.sums = [[Variable(constant(vector, 0)) for _ in range(columns)] for _ in range(rows)]
 
-    def add_products(
-        self,
-        steps: tuple[Index, Index],
-        left: Callable[[Value, int], Value],
-        right: Callable[[Value, int], Value],
-        unroll: int,
-    ) -> None:
-        """Adds `left(step, row) * right(step, column)` for each step in order.
+    def add_product(self, left: Callable[[int], Value], right: Sequence[Value]) -> None:
+        """Adds `left(row) * right[column]` to every sum. The left operands share one register."""
+        for row, sums in enumerate(self.sums):
+            factor = left(row)
+            for total, other in zip(sums, right, strict=True):
+                total.set(fma(factor, other, total.value))
 
-        The right operands of a step are held in registers; the left ones pass through one.
-        """
+    def add_products(self, steps: Index, left: Grid, right: Grid, *, transpose_left: bool) -> None:
+        """Adds a matrix product, step by step in order. `left` holds scalars, to be broadcast."""
 
         def add_steps(first: Value, count: int) -> None:
             for step in (first + offset for offset in range(count)):
-                held = [right(step, column) for column in range(len(self.sums[0]))]
-                for row, sums in enumerate(self.sums):
-                    factor = left(step, row)
-                    for total, other in zip(sums, held, strict=True):
-                        total.set(fma(factor, other, total.value))
+                self.add_product(
+                    partial(left.get, step) if transpose_left else partial(left.get, column=step),
+                    [right.get(step, column) for column in range(len(self.sums[0]))],
+                )
 
-        in_runs(*steps, unroll, add_steps)
+        in_runs(0, steps, _UNROLL, add_steps)
 
     def cells(self) -> list[tuple[int, int, Value]]:
         """Each `(row, column, sum)`."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from anyattn.arrays import Form
 from anyattn.backends.cpu.decode import layout as decode
 from anyattn.backends.cpu.decode.kernel import DecodeProgram
 from anyattn.backends.cpu.prefill import layout as prefill
@@ -16,7 +17,6 @@ from anyattn.backends.cpu.spec import Access
 from anyattn.backends.protocol import Tiles
 from anyattn.codegen.memory import round_up
 from anyattn.codegen.target import Target
-from anyattn.problem.arrays import Form
 from anyattn.problem.model import Problem
 from anyattn.problem.visibility import reach
 from anyattn.runtime.job import Work
@@ -27,6 +27,8 @@ _REGISTER_TILES = {"avx512": (8, 3), "neon": (8, 3), "avx2": (4, 3), "plain": (4
 _DECODE_ROWS = 16
 _DECODE_QUERIES = 4
 _SPLIT_KEYS = 512
+_DECODE_TILE_BYTES = 8 << 10
+"""Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
 _BLOCK_BYTES = 256 << 10
 """A task's queries and outputs, which should stay in the second-level cache."""
 
@@ -92,9 +94,13 @@ def _decode(problem: Problem, tiles: Tiles, target: Target, rows: int) -> Choice
     sums = target.registers // 2
     # Powers of two, so that the sums of a register tile reduce to whole runs of scores.
     across = min(8, 1 << ((sums // pass_rows).bit_length() - 1))
+    fitting = _DECODE_TILE_BYTES // (
+        max(problem.head_size, problem.value_size) * problem.k.dtype.size
+    )
+    block_kv = min(64, max(2 * common["lanes"], 1 << max(fitting.bit_length() - 1, 0)))
     spec = decode.DecodeSpec(
         **common,
-        block_kv=tiles.block_kv or 64,
+        block_kv=tiles.block_kv or block_kv,
         pass_rows=pass_rows,
         pass_keys=min(across, 4),
         pass_vectors=across,

@@ -42,10 +42,14 @@ class Columns:
             for at in range(count):
                 store(start + at * self._step, lane(stored, at))
 
+    def lines(self, row: Value, count: int) -> list[Value]:
+        """Addresses worth prefetching for a row of `count` elements."""
+        size = count * self.dtype.size if self._contiguous else 0
+        return [row + offset for offset in range(0, size, CACHE_LINE)]
+
     def prefetch(self, row: Value, count: int, level: int) -> None:
-        if self._contiguous:
-            for offset in range(0, count * self.dtype.size, CACHE_LINE):
-                prefetch(row + offset, level=level)
+        for line in self.lines(row, count):
+            prefetch(line, level=level)
 
 
 class MaskColumns(Columns):

@@ -7,10 +7,12 @@ same lane and a row's bits do not depend on what the other rows see.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.decode.layout import Partials, Scratch
+from anyattn.backends.cpu.decode.lookahead import Lines
 from anyattn.backends.cpu.matmul import RegisterTile
 from anyattn.backends.cpu.rows import within_range
 from anyattn.backends.cpu.softmax import Softmax
@@ -29,6 +31,8 @@ from anyattn.codegen.ir import (
     splat,
 )
 from anyattn.codegen.vectors import any_lane, fold, lane_numbers, part, sum_each
+
+_UNROLL = 16
 
 
 class Pass(NamedTuple):
@@ -61,28 +65,29 @@ def read_mask(step: Pass) -> None:
 
 
 def multiply_keys(step: Pass) -> None:
-    """scores = Q K^T, while the tile's values are fetched."""
-    scratch, spec, job = step.scratch, step.scratch.layout.spec, step.group.job
-    k, v = Columns(job, "k", spec.k), Columns(job, "v", spec.v)
-    key_rows, value_rows = step.group.key_rows("k"), step.group.key_rows("v")
+    """scores = Q K^T."""
+    scratch, spec = step.scratch, step.scratch.layout.spec
+    k, key_rows = Columns(step.group.job, "k", spec.k), step.group.key_rows("k")
     queries = scratch.queries.from_row(step.first_row)
-    whole, rest = divmod(spec.head_size, spec.lanes)
+    unrolled = spec.lanes * (_UNROLL if spec.k.contiguous else 1)
+    ahead = Variable(step.tile + spec.block_kv)
     with loop(step.start, step.stop, spec.pass_keys) as key:
         rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
-        for at in range(spec.pass_keys):
-            v.prefetch(value_rows.at(key + at), spec.value_size, 1)
         tile = RegisterTile(spec.vector, spec.pass_rows, spec.pass_keys)
-        for vectors, count in (((0, whole), spec.lanes), ((whole, whole + bool(rest)), rest)):
+        vectors = -(-min(spec.head_size, unrolled) // spec.lanes)
+        coming = Lines(spec, step.group, ahead.value, spec.pass_keys // 2, vectors)
+        ahead.set(ahead.value + spec.pass_keys // 2)
 
-            def read_key(vector: Value, at: int, count: int = count) -> Value:
-                return k.read(rows[at], vector * spec.lanes, count, spec.vector)
+        def add_columns(first: Value, count: int) -> None:
+            for at in range(0, count, spec.lanes):
+                coming.fetch_share(at // spec.lanes)
+                keys = [
+                    k.read(row, first + at, min(spec.lanes, count - at), spec.vector)
+                    for row in rows
+                ]
+                tile.add_product(partial(queries.get, column=first + at, lanes=spec.lanes), keys)
 
-            tile.add_products(
-                vectors,
-                lambda vector, row: queries.get(row, vector * spec.lanes, spec.lanes),
-                read_key,
-                8 if spec.k.contiguous else 1,
-            )
+        in_runs(0, spec.head_size, unrolled, add_columns)
         cells = tile.cells()
         run = min(spec.pass_keys, spec.lanes)
         for first in range(0, len(cells), spec.lanes):
@@ -133,29 +138,33 @@ def weigh_scores(step: Pass) -> None:
 
 
 def multiply_values(step: Pass) -> None:
-    """sums = sums * correction + weights V, while the next tile's keys are fetched."""
-    scratch, spec, job = step.scratch, step.scratch.layout.spec, step.group.job
-    k, v = Columns(job, "k", spec.k), Columns(job, "v", spec.v)
-    key_rows, value_rows = step.group.key_rows("k"), step.group.key_rows("v")
+    """sums = sums * correction + weights V."""
+    scratch, spec = step.scratch, step.scratch.layout.spec
+    v, value_rows = Columns(step.group.job, "v", spec.v), step.group.key_rows("v")
     chunk = spec.pass_vectors * spec.lanes if spec.v.contiguous else spec.lanes
-    chunks = -(-spec.value_size // chunk)
-    ahead = Variable(step.tile + spec.block_kv)
+    # All the chunks together fetch one key ahead for every two that they read.
+    keys_per_fetch = 2 * -(-spec.value_size // chunk)
+    unrolled = min(1 << (keys_per_fetch.bit_length() - 1), _UNROLL) if spec.v.contiguous else 1
+    ahead = Variable(step.tile + (spec.block_kv + spec.block_kv // 2))
 
     def add_columns(first: Value, count: int) -> None:
-        def read_value(key: Value, vector: int) -> Value:
-            at = vector * spec.lanes
-            return v.read(value_rows.at(key), first + at, min(spec.lanes, count - at), spec.vector)
-
         tile = RegisterTile(spec.vector, spec.pass_rows, -(-count // spec.lanes))
-        with loop(step.start, step.stop, chunks) as key:
-            k.prefetch(key_rows.at(ahead.value), spec.head_size, 1)
-            ahead.set(ahead.value + 1)
-            tile.add_products(
-                (key, minimum(key + chunks, step.stop)),
-                lambda key, row: scratch.weights.get(row, key - step.tile),
-                read_value,
-                1,
-            )
+
+        def add_keys(key: Value, keys: int) -> None:
+            coming = Lines(spec, step.group, ahead.value, int(keys == unrolled), keys)
+            ahead.set(minimum(ahead.value + 1, step.tile + 2 * spec.block_kv))
+            for offset in range(keys):
+                coming.fetch_share(offset)
+                row = value_rows.at(key + offset)
+                values = [
+                    v.read(row, first + at, min(spec.lanes, count - at), spec.vector)
+                    for at in range(0, count, spec.lanes)
+                ]
+                tile.add_product(
+                    partial(scratch.weights.get, column=key + offset - step.tile), values
+                )
+
+        in_runs(step.start, step.stop, unrolled, add_keys)
         sums = step.partials.sums.from_column(first // spec.lanes)
         for row, vector, total in tile.cells():
             sums.put(row, vector, fma(sums.get(row, vector), scratch.corrections.get(row), total))

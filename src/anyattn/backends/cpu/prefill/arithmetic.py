@@ -10,10 +10,10 @@ from anyattn.codegen.flow import Variable, in_runs, loop
 from anyattn.codegen.ir import Value, constant, fma, maximum
 from anyattn.codegen.memory import Fields
 
-_UNROLL = 4
 
-
-def multiply_keys(width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
+def multiply_keys(
+    width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value
+) -> None:
     """scores = K Q^T, from row `first` of the key panel."""
     spec = scratch.layout.spec
     rows = spec.tile_rows_at(width)
@@ -22,12 +22,7 @@ def multiply_keys(width: int, job: Fields, scratch: Scratch, strip: Strip, first
         coming.fetch_some()
         keys, scores = scratch.keys.from_row(first + key), scratch.scores.from_row(key)
         tile = RegisterTile(spec.vector, rows, width)
-        tile.add_products(
-            (0, spec.head_size),
-            lambda column, row: keys.from_column(column).get(row, 0),
-            strip.queries.get,
-            _UNROLL,
-        )
+        tile.add_products(spec.head_size, keys, strip.queries, transpose_left=False)
         for row, vector, total in tile.cells():
             scores.put(row, vector, total)
 
@@ -68,7 +63,9 @@ def weigh_scores(width: int, job: Fields, scratch: Scratch, strip: Strip, count:
         strip.total.put(vector, fma(strip.total.get(vector), correction, total.value))
 
 
-def multiply_values(width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value) -> None:
+def multiply_values(
+    width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value
+) -> None:
     """output = output * correction + V^T weights, from row `first` of the value panel."""
     spec = scratch.layout.spec
     rows = spec.tile_rows_at(width)
@@ -77,7 +74,7 @@ def multiply_values(width: int, job: Fields, scratch: Scratch, strip: Strip, fir
         values = scratch.values.from_row(first).from_column(column)
         output = strip.output.from_row(column)
         tile = RegisterTile(spec.vector, rows, width)
-        tile.add_products((0, count), values.get, scratch.scores.get, _UNROLL)
+        tile.add_products(count, values, scratch.scores, transpose_left=True)
         corrections = [strip.correction.get(vector) for vector in range(width)]
         for row, vector, total in tile.cells():
             output.put(row, vector, fma(output.get(row, vector), corrections[vector], total))

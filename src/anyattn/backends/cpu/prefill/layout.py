@@ -9,7 +9,6 @@ from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.ir import I64, POINTER, Value
 from anyattn.codegen.memory import CACHE_LINE, Arena, Grid, Record, round_up
 
-
 # What one subroutine leaves for another.
 _NOTES = Record(
     mask_shows_keys=I64,

@@ -44,4 +44,6 @@ def fetch_strip_rows(job: Fields, scratch: Scratch, part: Value, parts: int) -> 
             strip = Strip(scratch.layout, address)
             stop = minimum((part + 1) * share, strip.width.get(0) * spec.lanes)
             with loop(part * share, stop) as slot:
-                Columns(job, tensor, access).prefetch(strip.rows.address(tensor, slot), size, _LEVEL)
+                Columns(job, tensor, access).prefetch(
+                    strip.rows.address(tensor, slot), size, _LEVEL
+                )
