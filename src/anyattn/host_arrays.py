@@ -1,0 +1,96 @@
+"""Lets the helpers work in NumPy on the host memory of any framework's arrays."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn.arrays import Array
+from anyattn.dtypes import FLOATING
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.frameworks import framework_of
+from anyattn.frameworks.numpy_arrays import dtype_of
+from anyattn.problem.options import shown
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Keeps a function from `torch.compile`, which cannot follow memory by its address."""
+
+    @wraps(function)
+    def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from anyattn.frameworks.torch_compile import call_eagerly
+
+            result: _Result = call_eagerly(partial(function, *arguments, **keywords))
+            return result
+        return function(*arguments, **keywords)
+
+    return call
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack__")
+
+
+def view(name: str, array: Any, *, writing: bool = False) -> NDArray[Any]:
+    """The array's own memory, as a NumPy array."""
+    framework = framework_of(name, array)
+    if framework.needs_gradient(array):
+        raise UnsupportedError(
+            f"{name} requires gradients, and this function has no backward pass; "
+            "call under torch.no_grad() or detach it"
+        )
+    borrow = framework.borrow_for_writing if writing else framework.borrow
+    return _as_numpy(name, borrow(name, array))
+
+
+def floats(name: str, array: Any) -> NDArray[Any]:
+    values = view(name, array)
+    if dtype_of(values.dtype) not in FLOATING:
+        raise InputError(
+            f"{name} must be float64, float32, float16 or bfloat16, got dtype {values.dtype}"
+        )
+    return values
+
+
+def integers(name: str, value: Any) -> NDArray[Any]:
+    """An integer array in place, or a new one from an int or nested lists."""
+    if is_array(value):
+        values = view(name, value)
+    else:
+        try:
+            values = np.array(value)
+        except (TypeError, ValueError, RuntimeError):
+            values = np.array(None)
+    if not values.size:
+        return np.empty(values.shape, np.int64)
+    if values.dtype.kind not in "iu":
+        got = f"dtype {values.dtype}" if is_array(value) else shown(value)
+        raise InputError(f"{name} must hold integers, got {got}")
+    return values
+
+
+def result_like(like: Any, values: NDArray[Any], dtype: np.dtype[Any] | None = None) -> Any:
+    """A copy of `values`, in `dtype` if one is given, as the kind of array that `like` is."""
+    framework = framework_of("the result", like)
+    result = framework.allocate(dtype_of(values.dtype if dtype is None else dtype), values.shape)
+    result.to_numpy()[...] = values
+    return framework.finish(result, like)
+
+
+def _as_numpy(name: str, array: Array) -> NDArray[Any]:
+    if array.form.device != "cpu":
+        raise UnsupportedError(
+            f"{name} is on device {array.form.device}, and this function works in host memory only"
+        )
+    if array.form.dtype.kind == "other":
+        raise InputError(f"{name} must hold real numbers, got dtype {array.form.dtype}")
+    return array.to_numpy()

@@ -1,0 +1,107 @@
+"""Joins attention over disjoint sets of keys."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn import host_arrays
+from anyattn.errors import InputError
+from anyattn.problem.options import shown
+
+
+@host_arrays.uncompiled
+def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]:
+    """Attention over all the keys, from `return_lse=True` results over disjoint sets of them.
+
+    A part whose lse is `-inf` adds nothing to that row, whatever its out holds. Give `sinks` to
+    one part only, or they count once for each.
+
+    Args:
+        outs, lses: The parts, each as a sequence of arrays or stacked along a new first axis.
+        layout: That of the outs: "bhsd", or "bshd", which `varlen_attention`'s results also have.
+            None tells them apart by shape, and means "bhsd" when there are as many heads as
+            queries, since both then fit.
+
+    Returns:
+        `(out, lse)`, with the kind, dtype and shape of the first part.
+    """
+    first_out, out_parts = _parts("outs", outs)
+    first_lse, lse_parts = _parts("lses", lses)
+    if len(out_parts) != len(lse_parts):
+        raise InputError(
+            f"outs and lses must have as many parts, got {len(out_parts)} and {len(lse_parts)}"
+        )
+    heads_last = _heads_follow_queries(out_parts[0].shape, lse_parts[0].shape, layout)
+    with np.errstate(all="ignore"):
+        stacked = np.array(lse_parts, np.float64)
+        weights, lse = _softmax_over_parts(stacked)
+        present = stacked != -np.inf
+        if heads_last:
+            weights, present = weights.swapaxes(-1, -2), present.swapaxes(-1, -2)
+        out = _weighted_sum(out_parts, weights, present)
+        return (
+            host_arrays.result_like(first_out, out, out_parts[0].dtype),
+            host_arrays.result_like(first_lse, lse, lse_parts[0].dtype),
+        )
+
+
+def _softmax_over_parts(lses: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each part's share of the denominator, and the log of that denominator."""
+    peak = lses.max(axis=0)
+    terms = np.exp(lses - np.where(peak == -np.inf, 0, peak))
+    total = terms.sum(axis=0)
+    return terms / total, peak + np.log(total)
+
+
+def _weighted_sum(
+    parts: Sequence[NDArray[Any]], weights: NDArray[Any], present: NDArray[np.bool_]
+) -> NDArray[Any]:
+    dtype = np.float64 if parts[0].dtype == np.float64 else np.float32
+    total, term = np.zeros(parts[0].shape, dtype), np.empty(parts[0].shape, dtype)
+    for part, weight, rows in zip(parts, weights.astype(dtype), present, strict=True):
+        np.multiply(part, weight[..., None], out=term)
+        # A weight of zero would not stop a NaN.
+        term[~rows] = 0
+        total += term
+    return total
+
+
+def _parts(name: str, value: Any) -> tuple[Any, list[NDArray[Any]]]:
+    """An array of the caller's kind, and the parts in NumPy."""
+    if host_arrays.is_array(value):
+        stacked = host_arrays.floats(name, value)
+        parts = list(stacked) if stacked.ndim else []
+    elif isinstance(value, Sequence):
+        parts = [host_arrays.floats(f"{name}[{index}]", part) for index, part in enumerate(value)]
+    else:
+        raise InputError(
+            f"{name} must be a sequence of arrays or one stacked array, got {type(value).__name__}"
+        )
+    if not parts:
+        raise InputError(f"{name} must have at least one part")
+    for index, part in enumerate(parts):
+        if (part.dtype, part.shape) != (parts[0].dtype, parts[0].shape):
+            raise InputError(
+                f"{name}[{index}] must be {parts[0].dtype} of shape {parts[0].shape}, as {name}[0] "
+                f"is; got {part.dtype} of shape {part.shape}"
+            )
+    return value if host_arrays.is_array(value) else value[0], parts
+
+
+def _heads_follow_queries(out: tuple[int, ...], lse: tuple[int, ...], layout: Any) -> bool:
+    if layout is not None and str(layout) not in ("bhsd", "bshd"):
+        raise InputError(f'layout must be "bhsd", "bshd" or None, got {shown(layout)}')
+    if not 2 <= len(out) <= 4:
+        raise InputError(f"each part of outs must have 2 to 4 axes, got shape {out}")
+    rows = out[:-1]
+    shapes = {"bhsd": rows, "bshd": (*rows[:-2], *reversed(rows[-2:]))}
+    allowed = {name: shape for name, shape in shapes.items() if layout in (None, name)}
+    for name, shape in allowed.items():
+        if lse == shape:
+            return name == "bshd" and len(rows) > 1
+    wanted = " or ".join(f'{shape} in layout "{name}"' for name, shape in allowed.items())
+    raise InputError(f"for outs of shape {out}, each part of lses must be {wanted}; got {lse}")
