@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
 
@@ -9,6 +13,8 @@ import llvmlite.binding as llvm
 
 from anyattn.codegen.ir import new_module
 from anyattn.codegen.target import Target
+
+_TO_NEAREST = 0  # FE_TONEAREST
 
 
 class Program(Protocol):
@@ -38,13 +44,27 @@ def initialise() -> None:
 
 def _machine(target: Target) -> Any:
     initialise()
+    # Windows has no JITLink, so there code and constants may be loaded any distance apart.
+    model = "large" if target.is_windows else "small"
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel=model
     )
 
 
+@contextmanager
+def _rounding_to_nearest() -> Iterator[None]:
+    """Programs work out constants in Python, and the caller's mode must not get into the cache."""
+    maths = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    mode = maths.fegetround()
+    try:
+        maths.fesetround(_TO_NEAREST)
+        yield
+    finally:
+        maths.fesetround(mode)
+
+
 def _optimised(program: Program, target: Target, machine: Any) -> Any:
-    with new_module(target) as source:
+    with _rounding_to_nearest(), new_module(target) as source:
         program.emit()
     module = llvm.parse_assembly(str(source))
     module.data_layout = str(machine.target_data)

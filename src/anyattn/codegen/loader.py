@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from anyattn.codegen import cache as disk
 from anyattn.codegen import compiler
 from anyattn.codegen.compiler import Program
-from anyattn.codegen.target import Target
+from anyattn.codegen.target import Target, host_target
 
 T = TypeVar("T")
 
@@ -57,7 +57,9 @@ def _link(code: bytes, symbol: str) -> int:
 @cache
 def _engine() -> Any:
     compiler.initialise()
-    return keep_forever(llvm.create_lljit_compiler())
+    # JITLink keeps an object in one piece. The default linker maps each section wherever there is
+    # room, and aborts if code and constants land on either side of 2 GB of weights.
+    return keep_forever(llvm.create_lljit_compiler(use_jit_link=not host_target().is_windows))
 
 
 def keep_forever(thing: T) -> T:

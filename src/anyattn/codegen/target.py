@@ -26,6 +26,10 @@ class Target:
         name = self.triple.split("-")[0]
         return "aarch64" if name == "arm64" else name
 
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
     def __str__(self) -> str:
         return f"{self.name} ({self.cpu})"
 
