@@ -1,0 +1,113 @@
+"""The sharing of work among threads, seen through a kernel that only keeps a tally."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from optional import require
+from processes import linux_only, run_isolated
+
+import anyattn
+from anyattn.codegen.flow import loop, repeat
+from anyattn.codegen.ir import I64, POINTER
+from anyattn.codegen.memory import Atomic, Buffer, Record
+from anyattn.codegen.processor import pause
+from anyattn.codegen.target import host_target
+from anyattn.runtime import pool
+from anyattn.runtime.job import Job, Work
+from anyattn.runtime.worker import claimed_units, define_worker, job_fields
+
+PER_CALL = Record(visits=POINTER, task_sizes=POINTER, period=I64, quorum=I64)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """No thread starts before `quorum` of them have arrived."""
+
+    def emit(self):
+        define_worker(self._work)
+
+    def _work(self, address, scratch):
+        job = job_fields(address, PER_CALL)
+        arrived = Atomic(job.shared)
+        arrived.add(1)
+        with repeat() as waiting:
+            waiting.only_while(arrived.get() < job.quorum)
+            pause()
+        with claimed_units(job, boundary=job.period) as (first, count):
+            Buffer(job.task_sizes, I64).put(first, count)
+            with loop(first, first + count) as unit:
+                Atomic(Buffer(job.visits, I64).at(unit)).add(1)
+
+
+def check_tally(threads, units=1000, most_units=4, period=1000, quorum=1, seconds=0.1):
+    anyattn.set_num_threads(threads)
+    work = Work(units, most_units, seconds, shared_size=8, zeroed_size=8)
+    visits, sizes = arrays = np.zeros((2, units + 1), "int64")
+    job = Job(Tally(), host_target(), work, PER_CALL, b"")
+    job.run(arrays, visits.ctypes.data, sizes.ctypes.data, period, quorum)
+    assert visits.tolist() == [1] * units + [0]
+    assert sizes.max() <= most_units
+    assert (np.arange(units + 1) % period + sizes).max() <= period
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("seconds", [0.1, 1000], ids=["short", "interruptible"])
+def test_every_unit_is_done_once_in_tasks_of_bounded_size(threads, seconds):
+    for shape in [(0, 1, 1), (1, 1, 1), (7, 3, 7), (1000, 1, 1), (1001, 5, 13), (5000, 32, 2500)]:
+        check_tally(threads, *shape, seconds=seconds)
+
+
+def native_threads():
+    return len(os.listdir("/proc/self/task"))
+
+
+def meet_on_the_pool():
+    before = native_threads()
+    check_tally(8, seconds=1e-6)
+    assert native_threads() == before, "a tiny job started threads"
+    for threads in [2, 4, 3, 4, 2] * 4:
+        check_tally(threads, quorum=threads)
+    assert native_threads() == before + 3
+    # Helpers are caught spinning, falling asleep and asleep.
+    for turn in range(2000):
+        sum(range(turn * 37 % 20_000))
+        check_tally(2 + turn % 3, units=16, quorum=1 + (turn % 50 == 0))
+
+
+@linux_only
+def test_the_pool_grows_on_demand_and_wakes_every_helper():
+    run_isolated(meet_on_the_pool)
+
+
+def meet_on_pytorchs_threads():
+    import torch
+
+    torch.set_num_threads(3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "run", None)
+        for threads in (3, 2, 3):
+            check_tally(threads, quorum=threads)
+            assert torch.ones(1 << 20).sum() == 1 << 20
+    check_tally(5, quorum=5)
+
+
+@linux_only
+def test_pytorchs_threads_are_borrowed_when_there_are_enough():
+    require("torch")
+    run_isolated(meet_on_pytorchs_threads)
+
+
+def work_where_no_thread_starts():
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    pool._start_thread = lambda *_: pool._NO_THREAD
+    check_tally(4)
+    pytest.MonkeyPatch().setattr("threading.Thread.start", refuse)
+    check_tally(4, seconds=1000)
+
+
+def test_the_caller_works_alone_if_no_thread_can_start():
+    run_isolated(work_where_no_thread_starts)
