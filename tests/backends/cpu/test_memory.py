@@ -1,0 +1,136 @@
+"""What the kernels touch, what they leave alone, and how much they need."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from backends.cpu.pages import forbid, guarded
+from processes import linux_only, posix_only, run_isolated
+from support import (
+    assert_accurate,
+    assert_matches_reference,
+    exact_attention,
+    random_mask,
+    random_qkv,
+)
+from targets import runnable, use_target
+
+import anyattn
+from anyattn.frameworks import numpy_arrays
+from anyattn.runtime import workspace
+
+pytestmark = posix_only
+
+
+def read_past_the_end():
+    array = guarded(np.zeros(5), "after")
+    print(np.lib.stride_tricks.as_strided(array, (6,)).sum())
+
+
+def test_a_guard_page_ends_the_process():
+    with pytest.raises(AssertionError, match=r"Segmentation fault|Bus error"):
+        run_isolated(read_past_the_end)
+
+
+def guard_what_anyattn_allocates(side):
+    """Results, and scratch memory of just the size asked for, full of NaN."""
+
+    def allocate(dtype, shape):
+        return numpy_arrays.borrow("out", guarded(np.zeros(shape, dtype.numpy), side))
+
+    def take(size):
+        memory = guarded(np.full(size, 0xFF, "uint8"), side)
+        return SimpleNamespace(address=memory.ctypes.data, bytes=memory.data)
+
+    numpy_arrays.allocate, workspace.take, workspace.give_back = allocate, take, lambda _: None
+
+
+def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
+    def place(array):
+        return guarded(array, side)[..., ::step, ::step]
+
+    # Keys below, at and above the tiles and splits. Each kernel is compiled only once.
+    shapes = [(rows, keys) for rows in all_queries for keys in (2, 7, 64, 129, 515)]
+    common = {"batch": 2, "heads": 4, "kv_heads": 2, "dtype": dtype, **sizes}
+    with use_target(runnable(target)):
+        for side in ("before", "after"):
+            guard_what_anyattn_allocates(side)
+            for rows, keys in shapes:
+                inputs = [place(x) for x in random_qkv(rows, keys, **common)]
+                mask = place(random_mask((rows, keys), mask_dtype)) if mask_dtype else None
+                far = {"window": (3, 1 << 40), "q_offset": [-rows - 1, keys - 1]}
+                for options in ({}, {"causal": True, "kv_lengths": [keys, 1]}, far):
+                    anyattn.set_num_threads(1 if options else 3)
+                    assert_matches_reference(*inputs, mask=mask, return_lse=True, **options)
+
+
+# Five queries of two heads leave the decode kernel's last pass of rows part empty.
+@pytest.mark.parametrize("all_queries", [[5], [9, 24, 49]], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("target", "dtype", "head_size", "value_size", "mask", "step"),
+    [
+        ("host", "float32", 8, 8, None, 1),
+        ("host", "float32", 1, 3, "bool", 1),
+        ("host", "float16", 19, 33, "float16", 1),
+        ("host", "bfloat16", 7, 9, "bool", 1),
+        ("host", "float64", 5, 3, "float64", 1),
+        ("host", "float32", 5, 9, "float32", -1),
+        ("avx512", "float16", 17, 5, "bool", 1),
+    ],
+)
+def test_nothing_outside_an_array_is_touched(
+    target, all_queries, dtype, head_size, value_size, mask, step
+):
+    sizes = {"head_size": head_size, "value_size": value_size}
+    run_isolated(attend_between_guards, target, all_queries, dtype, sizes, mask, step)
+
+
+def attend_with_hidden_keys_forbidden(queries):
+    block = 2048
+    key_blocks = np.arange(3 * block) // block
+    ends = np.tile(key_blocks != 1, (queries, 1))
+    scattered = ends & random_mask(ends.shape)
+    for hidden, options in [
+        ([1, 2], {"causal": True, "q_offset": block - queries}),
+        ([0, 2], {"window": (block - queries, 0), "q_offset": 2 * block - queries}),
+        ([1, 2], {"kv_lengths": [block]}),
+        ([0, 1, 2], {"kv_lengths": [0]}),
+        ([0, 2], {"mask": key_blocks == 1}),
+        ([1], {"mask": ends}),
+        ([1], {"mask": scattered}),
+        ([1], {"mask": np.where(scattered, 0.5, -np.inf).astype("float32")}),
+    ]:
+        q, k, v = random_qkv(queries, 3 * block)
+        exact, _ = exact_attention(q, k, v, **options)
+        k, v = guarded(k, "before"), guarded(v, "before")
+        for array in (k, v):
+            for number in hidden:
+                forbid(array.reshape(3, -1)[number])
+        assert_accurate(anyattn.attention(q, k, v, **options), exact)
+
+
+def test_hidden_blocks_are_never_read(queries):
+    run_isolated(attend_with_hidden_keys_forbidden, queries)
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def attend_to_a_long_sequence():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 40_960, 64), "float32")
+    # Each thread adds a little, and the first call brings in LLVM.
+    anyattn.set_num_threads(min(8, anyattn.get_num_threads()))
+    anyattn.attention(q[:512], k[:512], v[:512], causal=True)
+    before = resident_bytes("VmRSS")
+    out = anyattn.attention(q, k, v, causal=True)
+    print(resident_bytes("VmHWM") - before)
+    assert_accurate(out[-3:], exact_attention(q[-3:], k, v, causal=True)[0])
+
+
+@linux_only
+def test_a_long_causal_sequence_adds_under_40_mb():
+    output = 40_960 * 64 * 4
+    assert output / 2 < int(run_isolated(attend_to_a_long_sequence)) < 40e6
