@@ -1,0 +1,47 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+WORKERS ?= 2
+
+# `make run` has a small environment of its own, so that it never downloads a framework.
+CORE := build/core-venv
+DEV := .venv
+
+.PHONY: run test lint bench
+
+run: $(CORE)/.installed
+	$(CORE)/bin/anyattn run --check
+
+# With several workers, OpenMP threads that spin would take the cores from each other.
+test: lint
+	OMP_WAIT_POLICY=passive $(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile
+
+lint: $(DEV)/.installed
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+bench: $(DEV)/.installed
+	$(DEV)/bin/anyattn bench --suite models --peers
+
+# An interrupted pip can leave a package that looks installed and is not, so the marker makes the
+# next attempt start from an empty environment.
+define start_install
+	rm -f $@
+	if [ -e $(@D)/.installing ]; then rm -rf $(@D)/*; fi
+	mkdir -p $(@D) && touch $(@D)/.installing
+	[ -x $(@D)/bin/python ] && [ -x $(@D)/bin/pip ] || $(PYTHON) -m venv $(@D)
+endef
+finish_install = touch $(@D)/.installing && mv $(@D)/.installing $@
+
+$(CORE)/.installed: pyproject.toml
+	$(start_install)
+	$(@D)/bin/pip install --quiet --editable .
+	$(finish_install)
+
+# PyTorch comes first: the extras' open range would take its newest release.
+$(DEV)/.installed: pyproject.toml
+	$(start_install)
+	$(@D)/bin/pip install --quiet '$(TORCH)'
+	$(@D)/bin/pip install --quiet --editable '.[dev]'
+	$(finish_install)
