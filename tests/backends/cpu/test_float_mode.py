@@ -62,8 +62,8 @@ def print_bits(queries, rounding):
 
 
 @needs_fenv
-def test_the_rounding_mode_changes_neither_a_kernel_nor_its_result(queries, tmp_path):
-    upward = run_isolated(print_bits, queries, UPWARD, ANYATTN_CACHE_DIR=tmp_path)
+def test_the_rounding_mode_does_not_change_the_result(queries):
+    upward = run_isolated(print_bits, queries, UPWARD)
     assert upward == run_isolated(print_bits, queries, 0)
 
 
