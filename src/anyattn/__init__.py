@@ -4,9 +4,10 @@ The public surface is the names below, the modules of `anyattn.integrations` and
 line. Every other module is private and may change in any release.
 """
 
-from anyattn.api import attention, explain
+from anyattn.api import attention, explain, paged_attention, varlen_attention
 from anyattn.backends.protocol import Explanation, Tiles
 from anyattn.errors import InputError, UnsupportedError
+from anyattn.expr.tables import table
 from anyattn.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -19,5 +20,8 @@ __all__ = [
     "attention",
     "explain",
     "get_num_threads",
+    "paged_attention",
     "set_num_threads",
+    "table",
+    "varlen_attention",
 ]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from anyattn.arrays import Array
-from anyattn.dtypes import FLOATING
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.options import whole_number
 
@@ -76,9 +75,4 @@ class Backend(Protocol):
 
 def why_not_on_host(problem: Problem) -> str | None:
     """What the back ends that compute in host memory all lack."""
-    if problem.q.device != "cpu":
-        return f"arrays on device {problem.q.device}"
-    for name, form in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
-        if form.dtype not in FLOATING:
-            return f"quantised storage ({name} is {form.dtype})"
-    return None
+    return None if problem.q.device == "cpu" else f"arrays on device {problem.q.device}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anyattn import dtypes
-from anyattn.codegen.ir import F16, F32, F64, I16, I32, Type, Value, absolute, current, select
+from anyattn.codegen.ir import F16, F32, F64, I16, I32, I64, Type, Value, absolute, current, select
 from anyattn.dtypes import DType
 
 
@@ -17,6 +17,12 @@ def widen(stored: Value, dtype: DType, element: Type) -> Value:
         stored = _from_bits(stored.zero_extended(I32) << 16)
     elif dtype == dtypes.FLOAT16:
         stored = _from_float16(stored)
+    elif dtype == dtypes.FLOAT8_E5M2:
+        stored = _from_float16(stored.zero_extended(I16) << 8)
+    elif dtype in (dtypes.FLOAT8_E4M3FN, dtypes.FLOAT8_E4M3FNUZ):
+        stored = _from_e4m3(stored, dtype)
+    elif dtype in dtypes.UNSIGNED and dtype.size < 8:
+        stored = stored.zero_extended(I64)
     return stored.to(element)
 
 
@@ -43,6 +49,16 @@ def _rounded_shift(bits: Value, count: int) -> Value:
 
 def _to_bfloat16(value: Value) -> Value:
     return select(value.differs(value), 0x7FC0, _rounded_shift(_bits(value), 16)).to(I16)
+
+
+def _from_e4m3(stored: Value, dtype: DType) -> Value:
+    """As a float16 with the same fields the number is off by a power of two, denormals too."""
+    bits = stored.to(I16)
+    if dtype == dtypes.FLOAT8_E4M3FN:
+        bias, is_nan = 7, (bits & 0x7F).equals(0x7F)
+    else:
+        bias, is_nan = 8, bits.equals(-0x80)
+    return _from_float16(select(is_nan, 0x7E00, (bits << 7) & 0xBFFF)) * 2.0 ** (15 - bias)
 
 
 def _from_float16(stored: Value) -> Value:

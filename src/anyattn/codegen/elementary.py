@@ -1,4 +1,4 @@
-"""Exponentials and logarithms in plain arithmetic, so that kernels need no maths library."""
+"""Elementary functions in plain arithmetic, so that kernels need no maths library."""
 
 from __future__ import annotations
 
@@ -7,10 +7,24 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyattn.codegen.ir import Type, Value, constant, fma, maximum, select
+from anyattn.codegen.ir import (
+    F64,
+    Type,
+    Value,
+    absolute,
+    clamp,
+    constant,
+    fma,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+)
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
+_PI_HIGH = math.floor(math.pi * 2**22) / 2**22
+_PI_LOW = (math.pi - _PI_HIGH) + math.sin(math.pi)
 
 
 class FloatFormat(NamedTuple):
@@ -51,8 +65,8 @@ def polynomials(points: Sequence[Value], coefficients: Sequence[float]) -> list[
     return sums
 
 
-def exp2_each(exponents: Sequence[Value]) -> list[Value]:
-    """2**x for x below the type's overflow. It is exactly 0 below the normal range; NaN stays."""
+def _split_powers(exponents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    """Each x as 2**round(x), which is 0 below the normal range, and x - round(x)."""
     type = exponents[0].type
     fraction_bits, bias, _ = format_of(type)
     # Adding this rounds to a whole number and leaves its biased exponent in the lowest bits.
@@ -61,12 +75,72 @@ def exp2_each(exponents: Sequence[Value]) -> list[Value]:
     rounded = [x + rounder for x in bounded]
     fractions = [x - (whole - rounder) for x, whole in zip(bounded, rounded, strict=True)]
     powers = [(x.reinterpreted(type.as_int) << fraction_bits).reinterpreted(type) for x in rounded]
-    factors = polynomials(fractions, _EXP2[type.bits])
+    return powers, fractions
+
+
+def exp2_each(exponents: Sequence[Value]) -> list[Value]:
+    """2**x for x below the type's overflow. It is exactly 0 below the normal range; NaN stays."""
+    powers, fractions = _split_powers(exponents)
+    factors = polynomials(fractions, _EXP2[exponents[0].type.bits])
     return [factor * power for factor, power in zip(factors, powers, strict=True)]
 
 
 def exp2(exponent: Value) -> Value:
-    return exp2_each([exponent])[0]
+    """2**x for any x."""
+    bias = format_of(exponent.type).bias
+    is_large = exponent > bias
+    halved = exp2_each([select(is_large, minimum(bias, exponent - 1), exponent)])[0]
+    return select(is_large, halved + halved, halved)
+
+
+def _exp2_less_one(exponent: Value) -> Value:
+    """2**x - 1 below the overflow, with a small relative error near 0."""
+    (power,), (fraction,) = _split_powers([exponent])
+    (slope,) = polynomials([fraction], _EXP2[exponent.type.bits][1:])
+    return fma(power, slope * fraction, power - 1)
+
+
+def expm1(x: Value) -> Value:
+    return select(x > 1, exp2(x * LOG2_E) - 1, _exp2_less_one(minimum(1, x) * LOG2_E))
+
+
+def tanh(x: Value) -> Value:
+    grown = _exp2_less_one(minimum(64, x * (2 * LOG2_E)))
+    return grown / (grown + 2)
+
+
+def sqrt(x: Value) -> Value:
+    return intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x)
+
+
+def round_to_even(x: Value) -> Value:
+    whole_from = 2.0 ** format_of(x.type).fraction_bits
+    rounder = select(x < 0, constant(x.type, -whole_from), whole_from)
+    return select(absolute(x) < whole_from, (x + rounder) - rounder, x)
+
+
+def floor(x: Value) -> Value:
+    nearest = round_to_even(x)
+    return select(nearest > x, nearest - 1, nearest)
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 0.5)
+
+
+def _sine(x: Value, half_turns_ahead: float) -> Value:
+    """Reduces the angle in float64, by pi in two parts, which is accurate up to about 1e8."""
+    wide = x.to(F64)
+    half_turns = round_to_even(wide * (1 / math.pi) + half_turns_ahead)
+    steps = half_turns - half_turns_ahead
+    angle = ((wide - steps * _PI_HIGH) - steps * _PI_LOW).to(x.type.element)
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7 if x.type.bits == 32 else 11)]
+    sine = clamp(angle * polynomials([angle * angle], terms)[0], -1, 1)
+    return select(round_to_even(half_turns * 0.5).differs(half_turns * 0.5), -sine, sine)
 
 
 def log(x: Value) -> Value:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from anyattn.arrays import Array
 from anyattn.errors import InputError
+from anyattn.expr.bounds import Bounded
 from anyattn.problem.model import Inputs
 
 # Deciding overlap exactly is NP-hard; slices of one buffer take only a few steps.
@@ -14,11 +17,19 @@ _MAX_WORK = 100_000
 
 def check_separate(out: Array, inputs: Inputs) -> None:
     start, stop = _extent(out)
-    for name, array in zip(inputs._fields, inputs, strict=True):
+    for name, array in _named_arrays(inputs):
         if isinstance(array, Array):
             other_start, other_stop = _extent(array)
             if start < other_stop and other_start < stop and _share_memory(out, array):
                 raise InputError(f"out overlaps {name} in memory; pass a separate array")
+
+
+def _named_arrays(inputs: Inputs) -> Iterator[tuple[str, object]]:
+    yield from zip(inputs._fields, inputs, strict=True)
+    for name, extra in zip(inputs.extras._fields, inputs.extras, strict=True):
+        yield name, extra
+        if isinstance(extra, Bounded):
+            yield from ((f"a table of {name}", table) for table in extra.function.tables)
 
 
 def _extent(array: Array) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from anyattn.arrays import Form
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.visibility import visible_scores
 
@@ -15,5 +16,6 @@ def flops(problem: Problem, inputs: Inputs) -> int:
 
 def bytes_moved(problem: Problem) -> int:
     """The size of the inputs and the output, each element counted once."""
-    forms = (problem.q, problem.k, problem.v, problem.mask, problem.out)
-    return sum(math.prod(form.without_repeats().shape) * form.dtype.size for form in forms if form)
+    tensors = (problem.q, problem.k, problem.v, problem.mask, problem.out, *problem.variant)
+    forms = [tensor.without_repeats() for tensor in tensors if isinstance(tensor, Form)]
+    return sum(math.prod(form.shape) * form.dtype.size for form in forms)

@@ -7,8 +7,10 @@ import math
 from anyattn.arrays import Form
 from anyattn.dtypes import BOOL, FLOAT32, FLOATING, QUANTISED, DType, sum_dtype
 from anyattn.errors import InputError
-from anyattn.problem.model import Problem, Request
+from anyattn.problem.model import PLAIN, Problem, Request
 from anyattn.problem.options import shown
+from anyattn.problem.shapes import as_bhsd, broadcast_to_scores
+from anyattn.problem.validate_variant import validate_variant
 
 _AXES = {"bhsd": "(B, H, S, D), (H, S, D) or (S, D)", "bshd": "(B, S, H, D), (S, H, D) or (S, D)"}
 _FLOATING_NAMES = "float64, float32, float16 or bfloat16"
@@ -19,32 +21,68 @@ def validate(request: Request) -> Problem:
     _check_ranks(request)
     _check_dtypes(request)
     _check_devices(request)
-    q, k, v = (_as_bhsd(form, request.layout) for form in (request.q, request.k, request.v))
+    layouts = _layouts(request)
+    q, k, v = (as_bhsd(getattr(request, name), layouts[name]) for name in "qkv")
     _check_shapes(request, q, k, v)
     out = _result_form(request)
-    rank = len(out.shape)
+    batch, queries, keys = _sizes(request, q, k)
+    scores = (batch, q.shape[1], queries, keys)
+    cut = request.ragged is not None
     return Problem(
         q=q,
         k=k,
         v=v,
-        out=_as_bhsd(out, request.layout),
-        mask=request.mask and _broadcast("mask", request.mask, (*q.shape[:3], k.shape[2])),
+        out=as_bhsd(out, request.layout),
+        mask=request.mask and broadcast_to_scores("mask", request.mask, scores, cut=cut),
         scale=_scale(request),
         causal=request.causal,
         window=request.window or (None, None),
         out_shape=out.shape,
-        lse_shape=q.shape[4 - rank : 3] if request.return_lse else None,
+        lse_shape=q.shape[4 - len(out.shape) : 3] if request.return_lse else None,
+        batch=batch,
+        queries=queries,
+        keys=keys,
+        variant=validate_variant(request, layouts, scores) if request.variant else PLAIN,
+        ragged=request.ragged,
     )
+
+
+def _layouts(request: Request) -> dict[str, str]:
+    kv_layout = "bshd" if request.ragged else request.layout
+    return {"q": request.layout, "k": kv_layout, "v": kv_layout}
+
+
+def _sizes(request: Request, q: Form, k: Form) -> tuple[int, int, int]:
+    """The batch size and the most queries and keys of a sequence."""
+    ragged = request.ragged
+    if ragged is None:
+        return q.shape[0], q.shape[2], k.shape[2]
+    pages = ragged.pages_per_sequence
+    queries, keys = q.shape[2], k.shape[2] * (1 if pages is None else pages)
+    # A mask need only cover the longest sequence, which is checked with the lengths.
+    for form in (request.mask, (request.variant or PLAIN).bias):
+        rows, columns = (1, 1, *(form.shape if form else ()))[-2:]
+        queries = queries if rows == 1 or not ragged.packed_queries else min(queries, rows)
+        keys = keys if columns == 1 else min(keys, columns)
+    return ragged.sequences, queries, keys
 
 
 def _check_ranks(request: Request) -> None:
     if request.layout not in _AXES:
         raise InputError(f'layout must be "bhsd" or "bshd", got {shown(request.layout)}')
-    q = request.q
+    q, ragged = request.q, request.ragged
+    if ragged and ragged.packed_queries and len(q.shape) != 3:
+        raise InputError(f"q must be (tokens, heads, size), got shape {q.shape}")
     if not 2 <= len(q.shape) <= 4:
         raise InputError(f"q must be {_AXES[request.layout]}, got shape {q.shape}")
     for name, form in (("k", request.k), ("v", request.v)):
-        if len(form.shape) != len(q.shape):
+        if ragged and ragged.pages_per_sequence is not None:
+            if len(form.shape) != 4 or form.shape[1] == 0:
+                raise InputError(
+                    f"{name}_pages must be (pages, page_size, heads, size) with a page size of at "
+                    f"least 1, got shape {form.shape}"
+                )
+        elif len(form.shape) != len(q.shape):
             raise InputError(
                 f"{name} must have {len(q.shape)} axes, as q {q.shape} has; got shape {form.shape}"
             )
@@ -53,7 +91,10 @@ def _check_ranks(request: Request) -> None:
 def _check_dtypes(request: Request) -> None:
     for name, form in (("q", request.q), ("k", request.k), ("v", request.v)):
         if form.dtype not in FLOATING and form.dtype not in QUANTISED:
-            raise InputError(f"{name} must be {_FLOATING_NAMES}, got dtype {form.dtype}")
+            raise InputError(
+                f"{name} must be {_FLOATING_NAMES}, or quantised as "
+                f"{', '.join(map(str, QUANTISED))}; got dtype {form.dtype}"
+            )
         widest = request.q.dtype if request.q.dtype in FLOATING else FLOAT32
         if form.dtype in FLOATING and form.dtype.size > widest.size:
             raise InputError(
@@ -70,9 +111,8 @@ def _check_dtypes(request: Request) -> None:
 
 
 def _check_devices(request: Request) -> None:
-    for name in ("k", "v", "mask", "out"):
-        form = getattr(request, name)
-        if form and form.device != request.q.device:
+    for name, form in (request._asdict() | (request.variant or PLAIN)._asdict()).items():
+        if isinstance(form, Form) and form.device != request.q.device:
             raise InputError(
                 f"{name} is on device {form.device} and q on {request.q.device}; move them to one"
             )
@@ -85,8 +125,15 @@ def _check_shapes(request: Request, q: Form, k: Form, v: Form) -> None:
             f'in layout "{request.layout}"'
         )
 
-    if not q.shape[0] == k.shape[0] == v.shape[0]:
+    ragged = request.ragged
+    if not ragged and not q.shape[0] == k.shape[0] == v.shape[0]:
         raise mismatch("q, k and v must have the same batch size")
+    if k.shape[0] != v.shape[0]:
+        raise mismatch("k_pages and v_pages must have the same number of pages")
+    if ragged and not ragged.packed_queries and q.shape[0] != ragged.sequences:
+        raise mismatch(
+            f"q must have a batch entry for each of block_table's {ragged.sequences} rows"
+        )
     if k.shape[1] != v.shape[1]:
         raise mismatch("k and v must have the same number of heads")
     if k.shape[2] != v.shape[2]:
@@ -139,23 +186,3 @@ def _overlaps_itself(form: Form) -> bool:
             return True
         span += stride * (length - 1)
     return False
-
-
-def _as_bhsd(form: Form, layout: str) -> Form:
-    missing = 4 - len(form.shape)
-    shape, strides = (1,) * missing + form.shape, (0,) * missing + form.strides
-    if layout == "bshd" and missing < 2:
-        shape = (shape[0], shape[2], shape[1], shape[3])
-        strides = (strides[0], strides[2], strides[1], strides[3])
-    return Form(form.dtype, shape, strides, form.device)
-
-
-def _broadcast(name: str, form: Form, target: tuple[int, ...]) -> Form:
-    missing = len(target) - len(form.shape)
-    shape, strides = (1,) * missing + form.shape, (0,) * missing + form.strides
-    if missing < 0 or any(n not in (1, full) for n, full in zip(shape, target, strict=True)):
-        raise InputError(
-            f"{name} must broadcast to (B, H, Sq, Sk) = {target}, got shape {form.shape}"
-        )
-    strides = tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
-    return Form(form.dtype, target, strides, form.device)

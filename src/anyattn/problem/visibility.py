@@ -1,4 +1,4 @@
-"""Which keys each query can see, in closed form and block by block."""
+"""Which keys each query of a dense batch can see, in closed form and block by block."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.dtypes import BOOL
+from anyattn.expr.evaluate import evaluate
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.options import UNBOUNDED
 
@@ -64,20 +65,28 @@ def _visible_per_block(
         return
     starts, stops = key_ranges(problem, inputs, entry)
     edges = np.arange(0, problem.keys, block_keys)
-    mask = None
-    if problem.mask and inputs.mask:
-        mask = inputs.mask.to_numpy(problem.mask)[entry]
-        mask = mask if problem.mask.strides[1] else mask[:1]
-    per_query = len(edges) if mask is None else len(mask) * problem.keys
+    masks = [
+        inputs.dense_mask(name).to_numpy(form)[entry, : None if form.strides[1] else 1]
+        for name, form in problem.masks.items()
+    ]
+    mask_mod = inputs.extras.mask_mod
+    has_holes = bool(masks or mask_mod)
+    per_query = problem.heads * problem.keys if has_holes else len(edges)
     step = max(1, _SCORES_AT_ONCE // (per_query * block_queries)) * block_queries
     for first in range(0, problem.queries, step):
-        start, stop = starts[first : first + step, None], stops[first : first + step, None]
-        if mask is None:
+        rows = slice(first, min(first + step, problem.queries))
+        start, stop = starts[rows, None], stops[rows, None]
+        if has_holes:
+            keys = np.arange(problem.keys)
+            visible = ((keys >= start) & (keys < stop))[None]
+            for part in (mask[:, rows] for mask in masks):
+                visible = visible & (part if part.dtype == BOOL.numpy else part != -np.inf)
+            if mask_mod:
+                heads, queries = np.ogrid[: problem.heads, rows]
+                leaves = {"b": entry, "h": heads[..., None], "q": queries[..., None], "kv": keys}
+                visible = visible & evaluate(mask_mod.function, leaves, visible)
+            counts = np.add.reduceat(visible, edges, axis=2, dtype=np.int64)
+        else:
             overlap = np.minimum(stop, edges + block_keys) - np.maximum(start, edges)
             counts = np.maximum(overlap, 0)[None]
-        else:
-            part, keys = mask[:, first : first + step], np.arange(problem.keys)
-            allowed = part if part.dtype == BOOL.numpy else part != -np.inf
-            visible = allowed & (keys >= start) & (keys < stop)
-            counts = np.add.reduceat(visible, edges, axis=2, dtype=np.int64)
         yield np.add.reduceat(counts, np.arange(0, len(start), block_queries), axis=1)

@@ -48,27 +48,31 @@ def still_wanted(job: Fields) -> Value:
 
 
 @contextmanager
-def claimed_units(job: Fields, boundary: Value | None = None) -> Iterator[tuple[Value, Value]]:
+def claimed_units(
+    job: Fields, segment_of: Callable[[Value], tuple[Value, Value]] | None = None
+) -> Iterator[tuple[Value, Value]]:
     """Loops over this thread's tasks, each `(first unit, count)`.
 
     A thread claims several neighbouring tasks at once, so it can fetch the next one's data ahead.
     Claims shrink as the work runs out, so that threads finish together. No task is longer than
-    `most_units` or crosses a multiple of `boundary`.
+    `most_units` or leaves its segment; `segment_of(unit)` gives that one's start and stop.
     """
-    counter, period = job.atomic("next_unit"), job.units if boundary is None else boundary
+    counter = job.atomic("next_unit")
     with repeat() as claims:
         start = counter.get()
         left = job.units - start
         claims.only_while((left > 0) & still_wanted(job))
         share = clamp(left // (3 * job.workers), 1, _TASKS_PER_CLAIM * job.most_units)
         stop = start + select(job.workers > 1, share, left)
-        stop = select(stop - stop % period > start, stop - stop % period, stop)
+        if segment_of:
+            last_start, last_stop = segment_of(stop - 1)
+            stop = select((last_start > start) & (stop < last_stop), last_start, stop)
         with when(counter.replace(start, stop)):
             position = Variable(start)
             with repeat() as tasks:
                 first = position.value
                 tasks.only_while((first < stop) & still_wanted(job))
-                room = minimum(stop - first, period - first % period)
+                room = (minimum(stop, segment_of(first)[1]) if segment_of else stop) - first
                 pieces = (room + job.most_units - 1) // job.most_units
                 count = (room + pieces - 1) // pieces
                 position.set(first + count)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyattn.backends.cpu.execution import CpuPlan
+from anyattn.backends.cpu.execution import DensePlan, RaggedPlan
 from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.backends.protocol import Tiles, why_not_on_host
 from anyattn.codegen.target import host_target
@@ -14,10 +14,10 @@ MAX_HEAD_SIZE = 1024
 def why_unsupported(problem: Problem) -> str | None:
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
         return f"head sizes above {MAX_HEAD_SIZE}"
-    if max(problem.queries, problem.keys) > MAX_LENGTH:
+    if max(problem.queries, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
         return f"more than {MAX_LENGTH:,} queries or keys"
     return why_not_on_host(problem)
 
 
-def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
-    return CpuPlan(problem, tiles, host_target())
+def plan(problem: Problem, tiles: Tiles) -> DensePlan | RaggedPlan:
+    return (RaggedPlan if problem.ragged else DensePlan)(problem, tiles, host_target())

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from anyattn.arrays import Form
-from anyattn.backends.cpu.arguments import AXES, row_address, strides
+from anyattn.backends.cpu.arguments import AXES, row_address
 from anyattn.backends.cpu.spec import Access
 from anyattn.backends.cpu.tensors import MaskColumns
 from anyattn.codegen.flow import Variable, loop, repeat
@@ -44,7 +44,8 @@ def scan_job(mask: Form, access: Access, target: Target) -> Job:
     rows, keys = batch * heads * queries, mask.shape[3]
     row_bytes = max(1, keys * mask.dtype.size)
     work = Work(rows, max(1, _BYTES_PER_TASK // row_bytes), rows * row_bytes / _BYTES_PER_SECOND)
-    fixed = {"heads": heads, "queries": queries, "keys": keys, **strides("mask", mask)}
+    fixed = {"heads": heads, "queries": queries, "keys": keys}
+    fixed |= {f"mask_{axis}": step for axis, step in zip(AXES, mask.strides, strict=True)}
     width = target.vector_bytes // mask.dtype.size if access.contiguous else 1
     return Job(MaskScan(access, width), target, work, _PER_CALL, _FIXED.pack(fixed))
 

@@ -8,7 +8,18 @@ from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.mask_scan import SPAN
 from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.flow import Variable, loop, when
-from anyattn.codegen.ir import I32, I64, POINTER, Index, Value, clamp, maximum, minimum, select
+from anyattn.codegen.ir import (
+    I32,
+    I64,
+    POINTER,
+    Index,
+    Value,
+    as_value,
+    clamp,
+    maximum,
+    minimum,
+    select,
+)
 from anyattn.codegen.memory import Arena, Record
 
 MAX_LENGTH = 1 << 30
@@ -20,42 +31,60 @@ _SUMMARY = Record(any_start=I64, any_stop=I64, all_start=I64, all_stop=I64, irre
 
 class RowLayout:
     def __init__(self, arena: Arena, spec: AttentionSpec, capacity: int) -> None:
-        self.has_mask = spec.mask is not None
+        self.spec = spec
         self.summary = arena.reserve(I64, len(_SUMMARY.fields))
         self.starts = arena.reserve(I32, capacity)
         self.stops = arena.reserve(I32, capacity)
-        tensors = ("q", "out", "lse", "mask") if self.has_mask else ("q", "out", "lse")
+        self.heads = arena.reserve(I32, capacity * spec.has_expressions)
+        self.queries = arena.reserve(I32, capacity * spec.has_expressions)
+        tensors = ["q", "out", "lse", *dict(spec.masks)]
+        tensors += ["q_scale"] * bool(spec.scale_of("q")) + ["sinks"] * bool(spec.sinks)
         self.addresses = {tensor: arena.reserve(POINTER, capacity) for tensor in tensors}
 
 
 class RowTable:
     def __init__(self, layout: RowLayout, base: Value) -> None:
-        self._has_mask = layout.has_mask
+        self._spec = layout.spec
         self._addresses = {name: region.within(base) for name, region in layout.addresses.items()}
         self.summary = _SUMMARY.at(layout.summary.within(base).address)
         self.starts = layout.starts.within(base)
         self.stops = layout.stops.within(base)
+        self.heads = layout.heads.within(base)
+        self.queries = layout.queries.within(base)
 
     def address(self, tensor: str, slot: Index) -> Value:
         return self._addresses[tensor].get(slot)
 
-    def fill(self, group: HeadGroup, first_row: Value, count: Value, slots: Index) -> None:
-        """Describes `count` rows. Further slots repeat the last one, and so give its result."""
-        job = group.job
-        length, offset = group.length_and_offset()
+    def clear_summary(self) -> None:
+        for name in _SUMMARY.fields:
+            self.summary.put(name, MAX_LENGTH if name in ("any_start", "all_stop") else 0)
+
+    def fill(
+        self, group: HeadGroup, first_row: Index, count: Value, slots: tuple[Index, Value]
+    ) -> None:
+        """Describes `count` rows in a range of slots, and adds them to the summary.
+
+        Further slots repeat the last row, and so give its result.
+        """
+        job, spec = group.job, self._spec
+        length, offset = group.length(), group.offset()
         left, right, size = job.left, job.right, job.group
+        first_row = as_value(first_row, I64)
         query, member = Variable(first_row // size), Variable(first_row % size)
-        any_start, any_stop = Variable(MAX_LENGTH), Variable(0)
-        all_start, all_stop, irregular = Variable(0), Variable(MAX_LENGTH), Variable(0)
-        with loop(0, slots) as slot:
+        totals = [Variable(self.summary[name]) for name in _SUMMARY.fields]
+        any_start, any_stop, all_start, all_stop, irregular = totals
+        with loop(*slots) as slot:
             head = group.kv_head * size + member.value
             for tensor, addresses in self._addresses.items():
                 addresses.put(slot, group.query_row(tensor, head, query.value))
+            if spec.has_expressions:
+                self.heads.put(slot, head.to(I32))
+                self.queries.put(slot, query.value.to(I32))
             position = query.value + offset
             start = clamp(position - left, 0, length)
             stop = clamp(position + right + 1, 0, length)
-            if self._has_mask:
-                span = SPAN.at(group.query_row("spans", head, query.value))
+            for name, _ in spec.masks:
+                span = SPAN.at(group.query_row(f"{name}_spans", head, query.value))
                 start, stop = maximum(start, span.start), minimum(stop, span.stop)
                 irregular.set(irregular.value | span.irregular)
             start, stop = select(start < stop, start, MAX_LENGTH), select(start < stop, stop, 0)
@@ -65,11 +94,10 @@ class RowTable:
             any_stop.set(maximum(any_stop.value, stop))
             all_start.set(maximum(all_start.value, start))
             all_stop.set(minimum(all_stop.value, stop))
-            with when(slot + 1 < count):
+            with when(slot + 1 < count + slots[0]):
                 wraps = (member.value + 1).equals(size)
                 query.set(query.value + wraps.to(I64))
                 member.set(select(wraps, 0, member.value + 1))
-        totals = (any_start, any_stop, all_start, all_stop, irregular)
         for name, total in zip(_SUMMARY.fields, totals, strict=True):
             self.summary.put(name, total.value)
 

@@ -8,10 +8,11 @@ summed from zero and then added, which keeps the rounding error of long rows sma
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.elementary import LN_2, LOG2_E, exp2_each, format_of, log
-from anyattn.codegen.ir import Value, select
+from anyattn.codegen.ir import Value, maximum, select
 from anyattn.codegen.memory import Fields
 
 
@@ -32,9 +33,21 @@ class Softmax:
     def weight(self, score: Value, peak: Value) -> Value:
         return self.weights([score], [peak])[0]
 
-    def normaliser(self, total: Value) -> Value:
-        """What the summed values are multiplied by: 0 for a row that saw no key."""
-        return select(total.equals(0), 0, 1 / total)
+    def finish(self, peak: Value, total: Value, sink: Value | None) -> Totals:
+        kept: Value | float = 1
+        if sink is not None:
+            highest = maximum(sink, peak)
+            kept, sink_weight = self.weights([peak, sink], [highest, highest])
+            peak, total = highest, total * kept + sink_weight
+        natural_peak = peak * LN_2 if self._spec.scores_in_base_2 else peak
+        return Totals(select(total.equals(0), 0, kept / total), natural_peak, total)
 
-    def log_sum(self, peak: Value, total: Value) -> Value:
-        return (peak * LN_2 if self._spec.scores_in_base_2 else peak) + log(total)
+
+class Totals(NamedTuple):
+    normaliser: Value
+    """What the summed values are multiplied by: 0 for a row that saw no key."""
+    peak: Value
+    total: Value
+
+    def log_sum(self) -> Value:
+        return self.peak + log(self.total)

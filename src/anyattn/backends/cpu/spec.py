@@ -8,6 +8,7 @@ from typing import NamedTuple
 from anyattn.codegen.convert import stored_type
 from anyattn.codegen.ir import Type
 from anyattn.dtypes import BOOL, DType, sum_dtype
+from anyattn.expr.nodes import Expression
 
 
 class Access(NamedTuple):
@@ -24,7 +25,16 @@ class AttentionSpec:
     k: Access
     v: Access
     out: Access
-    mask: Access | None
+    masks: tuple[tuple[str, Access], ...]
+    """The mask and the bias, by name, if present."""
+    scales: tuple[tuple[str, DType], ...]
+    """The types of q_scale, k_scale and v_scale, by name, if present."""
+    sinks: DType | None
+    adjustment: Expression | None
+    score_mod: Expression | None
+    mask_mod: Expression | None
+    is_ragged: bool
+    is_paged: bool
     head_size: int
     value_size: int
     lanes: int
@@ -40,6 +50,14 @@ class AttentionSpec:
         return self.scalar.vector(self.lanes)
 
     @property
+    def has_expressions(self) -> bool:
+        return bool(self.adjustment or self.score_mod or self.mask_mod)
+
+    @property
     def scores_in_base_2(self) -> bool:
         """Whether log2(e) is folded into the scale. It would overflow a mask's `finfo.min`."""
-        return self.mask is None or self.mask.dtype == BOOL
+        adds = any(access.dtype != BOOL for _, access in self.masks)
+        return not (adds or self.sinks or self.adjustment or self.score_mod)
+
+    def scale_of(self, tensor: str) -> DType | None:
+        return dict(self.scales).get(f"{tensor}_scale")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from anyattn.backends.cpu.spec import Access
+from anyattn.backends.cpu.spec import Access, AttentionSpec
 from anyattn.codegen.convert import narrow, stored_type, widen
 from anyattn.codegen.elementary import format_of
+from anyattn.codegen.flow import Variable, in_runs
 from anyattn.codegen.ir import F32, F64, Index, Type, Value, absolute, clamp, constant, select
-from anyattn.codegen.memory import CACHE_LINE, Fields, load, prefetch, store
+from anyattn.codegen.memory import CACHE_LINE, Buffer, Fields, load, prefetch, store
 from anyattn.codegen.vectors import from_lanes, lane, resized
 from anyattn.dtypes import BOOL, FLOAT64
 
@@ -82,3 +84,28 @@ class MaskColumns(Columns):
 def masked(scores: Value, addends: Value) -> Value:
     """Adds a mask. A hidden score becomes -inf even if it was NaN or +inf."""
     return select(addends.equals(-math.inf), addends, scores + addends)
+
+
+def widen_masks(
+    spec: AttentionSpec,
+    job: Fields,
+    row_of: Callable[[str], Value],
+    keys: tuple[Value, Value],
+    addends: Buffer,
+    shows: Variable,
+) -> None:
+    """Puts one row's mask plus bias at `addends[key]`, and ors its visible keys into `shows`."""
+    masks = [(MaskColumns(job, name, access), row_of(name)) for name, access in spec.masks]
+    largest = format_of(spec.scalar).largest
+
+    def widen_run(key: Value, count: int) -> None:
+        total, *others = (mask.addends(row, key, count, spec.scalar) for mask, row in masks)
+        for other in others:
+            # Two finite numbers must not add up to the -inf that hides a key.
+            finite = (absolute(total) < math.inf) & (absolute(other) < math.inf)
+            unbounded = select(total.equals(-math.inf), total, masked(total, other))
+            total = select(finite, clamp(total + other, -largest, largest), unbounded)
+        shows.set(shows.value | total.differs(-math.inf))
+        addends.put(key, total)
+
+    in_runs(*keys, spec.lanes, widen_run)

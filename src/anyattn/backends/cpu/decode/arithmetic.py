@@ -1,86 +1,39 @@
-"""One pass of a few rows over the keys `[start, stop)` of one tile.
-
-Column 0 of the scores is the tile's first key, wherever `start` lies, so each key always meets the
-same lane and a row's bits do not depend on what the other rows see.
-"""
+"""The two products of a pass, and the softmax between them."""
 
 from __future__ import annotations
 
 import math
 from functools import partial
-from typing import NamedTuple
 
-from anyattn.backends.cpu.addressing import HeadGroup
-from anyattn.backends.cpu.decode.layout import Partials, Scratch
-from anyattn.backends.cpu.decode.lookahead import Lines
+from anyattn.backends.cpu.decode.lookahead import Lookahead, fetch_share
+from anyattn.backends.cpu.decode.passes import Pass
 from anyattn.backends.cpu.matmul import RegisterTile
 from anyattn.backends.cpu.rows import within_range
 from anyattn.backends.cpu.softmax import Softmax
-from anyattn.backends.cpu.tensors import Columns, MaskColumns, masked
-from anyattn.codegen.flow import Variable, in_runs, loop, when
-from anyattn.codegen.ir import (
-    I1,
-    I32,
-    I64,
-    Value,
-    constant,
-    fma,
-    maximum,
-    minimum,
-    select,
-    splat,
-)
-from anyattn.codegen.vectors import any_lane, fold, lane_numbers, part, sum_each
+from anyattn.backends.cpu.tensors import Columns
+from anyattn.codegen.flow import Variable, in_runs, loop
+from anyattn.codegen.ir import Value, constant, fma, maximum, minimum, select, splat
+from anyattn.codegen.vectors import fold, part, sum_each
 
 _UNROLL = 16
 
 
-class Pass(NamedTuple):
-    group: HeadGroup
-    scratch: Scratch
-    partials: Partials
-    """From the pass's first row."""
-    first_row: Value
-    tile: Value
-    start: Value
-    stop: Value
-
-
-def read_mask(step: Pass) -> None:
-    """Widens the mask into the weights' place, and notes whether it leaves any key visible."""
-    scratch, spec = step.scratch, step.scratch.layout.spec
-    assert spec.mask
-    mask = MaskColumns(step.group.job, "mask", spec.mask)
-    shows = Variable(constant(I1.vector(spec.lanes), 0))
-    with loop(0, spec.pass_rows) as row:
-        address = scratch.rows.address("mask", step.first_row + row)
-
-        def widen(key: Value, count: int) -> None:
-            addends = mask.addends(address, key, count, spec.scalar)
-            shows.set(shows.value | addends.differs(-math.inf))
-            scratch.weights.put(row, key - step.tile, addends)
-
-        in_runs(step.start, step.stop, spec.lanes, widen)
-    scratch.mask_shows_keys.put(0, any_lane(shows.value).to(I64))
-
-
 def multiply_keys(step: Pass) -> None:
     """scores = Q K^T."""
-    scratch, spec = step.scratch, step.scratch.layout.spec
-    k, key_rows = Columns(step.group.job, "k", spec.k), step.group.key_rows("k")
+    scratch, spec = step.scratch, step.spec
+    k, key_rows = Columns(step.group.job, "k", spec.k), step.key_rows("k")
     queries = scratch.queries.from_row(step.first_row)
     unrolled = spec.lanes * (_UNROLL if spec.k.contiguous else 1)
-    ahead = Variable(step.tile + spec.block_kv)
+    lookahead = Lookahead(step, second_half=False)
     with loop(step.start, step.stop, spec.pass_keys) as key:
         rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
         tile = RegisterTile(spec.vector, spec.pass_rows, spec.pass_keys)
         vectors = -(-min(spec.head_size, unrolled) // spec.lanes)
-        coming = Lines(spec, step.group, ahead.value, spec.pass_keys // 2, vectors)
-        ahead.set(ahead.value + spec.pass_keys // 2)
+        coming = lookahead.take(spec.pass_keys // 2)
 
         def add_columns(first: Value, count: int) -> None:
             for at in range(0, count, spec.lanes):
-                coming.fetch_share(at // spec.lanes)
+                fetch_share(coming, at // spec.lanes, vectors)
                 keys = [
                     k.read(row, first + at, min(spec.lanes, count - at), spec.vector)
                     for row in rows
@@ -99,28 +52,16 @@ def multiply_keys(step: Pass) -> None:
 
 
 def weigh_scores(step: Pass) -> None:
-    """Hides scores, makes the weights, and updates each row's peak, total and correction."""
-    scratch, spec, partials = step.scratch, step.scratch.layout.spec, step.partials
+    """Applies the rows' ranges, makes the weights, and updates peak, total and correction."""
+    scratch, spec, partials = step.scratch, step.spec, step.partials
     softmax, lanes = Softmax(spec), spec.lanes
-    columns = ((step.start - step.tile) & -lanes, step.stop - step.tile, lanes)
-    rows = range(spec.pass_rows)
-    if spec.mask:
-        with when(scratch.rows.summary.irregular.differs(0)), loop(*columns) as column:
-            for row in rows:
-                scores = scratch.scores.get(row, column, lanes)
-                scratch.scores.put(
-                    row, column, masked(scores, scratch.weights.get(row, column, lanes))
-                )
+    columns, rows = step.columns(), range(spec.pass_rows)
     highest = [Variable(partials.peaks.get(row, 0)) for row in rows]
-    starts = [
-        maximum(scratch.rows.starts.get(step.first_row + r), step.start.to(I32)) for r in rows
-    ]
-    stops = [minimum(scratch.rows.stops.get(step.first_row + r), step.stop.to(I32)) for r in rows]
+    ranges = [step.range_of(row) for row in rows]
     with loop(*columns) as column:
-        keys = lane_numbers(I32.vector(lanes)) + (step.tile + column).to(I32)
         for row in rows:
             scores = scratch.scores.get(row, column, lanes)
-            scores = within_range(scores, keys, starts[row], stops[row])
+            scores = within_range(scores, step.keys_at(column), *ranges[row])
             scratch.scores.put(row, column, scores)
             highest[row].set(maximum(scores, highest[row].value))
     peaks = [splat(fold(peak.value, maximum), lanes) for peak in highest]
@@ -139,22 +80,21 @@ def weigh_scores(step: Pass) -> None:
 
 def multiply_values(step: Pass) -> None:
     """sums = sums * correction + weights V."""
-    scratch, spec = step.scratch, step.scratch.layout.spec
-    v, value_rows = Columns(step.group.job, "v", spec.v), step.group.key_rows("v")
+    scratch, spec = step.scratch, step.spec
+    v, value_rows = Columns(step.group.job, "v", spec.v), step.key_rows("v")
     chunk = spec.pass_vectors * spec.lanes if spec.v.contiguous else spec.lanes
     # All the chunks together fetch one key ahead for every two that they read.
     keys_per_fetch = 2 * -(-spec.value_size // chunk)
     unrolled = min(1 << (keys_per_fetch.bit_length() - 1), _UNROLL) if spec.v.contiguous else 1
-    ahead = Variable(step.tile + (spec.block_kv + spec.block_kv // 2))
+    lookahead = Lookahead(step, second_half=True)
 
     def add_columns(first: Value, count: int) -> None:
         tile = RegisterTile(spec.vector, spec.pass_rows, -(-count // spec.lanes))
 
         def add_keys(key: Value, keys: int) -> None:
-            coming = Lines(spec, step.group, ahead.value, int(keys == unrolled), keys)
-            ahead.set(minimum(ahead.value + 1, step.tile + 2 * spec.block_kv))
+            coming = lookahead.take(int(keys == unrolled))
             for offset in range(keys):
-                coming.fetch_share(offset)
+                fetch_share(coming, offset, keys)
                 row = value_rows.at(key + offset)
                 values = [
                     v.read(row, first + at, min(spec.lanes, count - at), spec.vector)
@@ -174,8 +114,8 @@ def multiply_values(step: Pass) -> None:
 
 def multiply_values_carefully(step: Pass) -> None:
     """The same sums in the same order, but a hidden value is left out even if it is not finite."""
-    scratch, spec = step.scratch, step.scratch.layout.spec
-    v, value_rows = Columns(step.group.job, "v", spec.v), step.group.key_rows("v")
+    scratch, spec = step.scratch, step.spec
+    v, value_rows = Columns(step.group.job, "v", spec.v), step.key_rows("v")
     with loop(0, spec.pass_rows) as row:
 
         def add_columns(first: Value, count: int) -> None:

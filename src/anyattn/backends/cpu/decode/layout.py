@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from anyattn.backends.cpu.rows import RowLayout, RowTable
 from anyattn.backends.cpu.spec import AttentionSpec
-from anyattn.codegen.ir import I64, Index, Value
+from anyattn.codegen.ir import I64, POINTER, Index, Value
 from anyattn.codegen.memory import CACHE_LINE, Arena, Buffer, Grid, round_up
 
 MAX_ROWS = 128
+"""Of one group of heads."""
+MAX_SLOTS = MAX_ROWS + 4
+"""The rows of one task, each group's rounded up to whole passes."""
 
 
 @dataclass(frozen=True)
@@ -32,21 +35,27 @@ class Layout:
         self.partial_pitch = 2 + self.value_vectors
 
         arena = Arena()
-        self.rows = RowLayout(arena, spec, MAX_ROWS + spec.pass_rows)
+        self.rows = RowLayout(arena, spec, MAX_SLOTS)
         self.scores = arena.reserve(spec.scalar, spec.pass_rows * self.score_pitch)
         self.weights = arena.reserve(spec.scalar, spec.pass_rows * self.score_pitch)
         self.corrections = arena.reserve(spec.vector, spec.pass_rows)
+        self.addends = arena.reserve(spec.scalar, spec.pass_rows * self.score_pitch)
+        self.scales = arena.reserve(spec.scalar, self.score_pitch)
         self.flag = arena.reserve(I64, 1)
+        # With pages: where each key of this tile and the next one lies.
+        tensors = ("k", "v", *(name for name, _ in spec.scales if name != "q_scale"))
+        self.located = {
+            name: arena.reserve(POINTER, 2 * spec.block_kv + 1) for name in tensors if spec.is_paged
+        }
         self.queries = arena.reserve(spec.scalar, 0)
 
-    def scratch_size(self, rows: int) -> int:
+    def scratch_size(self, slots: int) -> int:
         """After the queries come the partials of a lone split, and one more row to merge into."""
         row_size = self.query_pitch * self.spec.scalar.size
-        slots = round_up(rows, self.spec.pass_rows)
         return self.queries.offset + slots * row_size + self.partials_size(slots + 1)
 
-    def partials_size(self, rows: int) -> int:
-        return round_up(rows, self.spec.pass_rows) * self.partial_pitch * self.spec.vector.size
+    def partials_size(self, slots: int) -> int:
+        return slots * self.partial_pitch * self.spec.vector.size
 
     @staticmethod
     def counters_size(groups: int) -> int:
@@ -60,6 +69,9 @@ class Scratch:
         self.scores = Grid(layout.scores.within(address), layout.score_pitch)
         self.weights = Grid(layout.weights.within(address), layout.score_pitch)
         self.corrections = layout.corrections.within(address)
+        self.addends = Grid(layout.addends.within(address), layout.score_pitch)
+        self.scales = layout.scales.within(address)
+        self.located = {name: region.within(address) for name, region in layout.located.items()}
         self.mask_shows_keys = layout.flag.within(address)
         self.queries = Grid(layout.queries.within(address), layout.query_pitch)
 

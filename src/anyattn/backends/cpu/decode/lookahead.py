@@ -2,40 +2,52 @@
 
 Each of the two products fetches half of the next tile, one line at a time between its multiply-adds
 and from both tensors in turn. Bursts of prefetches fill the miss queue and stall the arithmetic.
+
+The tile is fetched key by key, and head by head within a key. A task has several heads only where
+they lie side by side, as in pages, so this is the order of the memory.
 """
 
 from __future__ import annotations
 
 from itertools import chain, zip_longest
 
-from anyattn.backends.cpu.addressing import HeadGroup
-from anyattn.backends.cpu.spec import AttentionSpec
+from anyattn.backends.cpu.decode.passes import Pass
 from anyattn.backends.cpu.tensors import Columns
-from anyattn.codegen.ir import Value
+from anyattn.codegen.flow import Variable
+from anyattn.codegen.ir import I64, Value, minimum, select
 from anyattn.codegen.memory import prefetch
 
 
-class Lines:
-    """The cache lines of `count` keys and values, to be fetched in `shares` equal parts."""
+class Lookahead:
+    def __init__(self, step: Pass, *, second_half: bool) -> None:
+        self._step, self._heads = step, step.group.job.task_heads
+        size = step.spec.block_kv
+        rows_before = step.head * size + (size // 2 if second_half else 0)
+        self._key = Variable(step.tile + size + rows_before // self._heads)
+        self._head = Variable(rows_before % self._heads)
+        self._last_key = step.tile + 2 * size
 
-    def __init__(
-        self, spec: AttentionSpec, group: HeadGroup, key: Value, count: int, shares: int
-    ) -> None:
-        streams = [
-            [
-                line
-                for at in range(count)
-                for line in Columns(group.job, tensor, access).lines(rows.at(key + at), size)
+    def take(self, rows: int) -> list[Value]:
+        """The cache lines of the next rows of K and V."""
+        step, spec, lines = self._step, self._step.spec, []
+        for _ in range(rows):
+            key, head = self._key.value, self._head.value
+            streams = [
+                Columns(step.group.job, tensor, access).lines(
+                    step.key_rows(tensor, head).at(key), size
+                )
+                for tensor, access, size in (
+                    ("k", spec.k, spec.head_size),
+                    ("v", spec.v, spec.value_size),
+                )
             ]
-            for tensor, rows, access, size in (
-                ("k", group.key_rows("k"), spec.k, spec.head_size),
-                ("v", group.key_rows("v"), spec.v, spec.value_size),
-            )
-        ]
-        self._lines = [line for line in chain(*zip_longest(*streams)) if line is not None]
-        self._shares = shares
+            lines += [line for line in chain(*zip_longest(*streams)) if line is not None]
+            wraps = (head + 1).equals(self._heads)
+            self._head.set(select(wraps, 0, head + 1))
+            self._key.set(minimum(key + wraps.to(I64), self._last_key))
+        return lines
 
-    def fetch_share(self, share: int) -> None:
-        first, stop = (len(self._lines) * at // self._shares for at in (share, share + 1))
-        for line in self._lines[first:stop]:
-            prefetch(line)
+
+def fetch_share(lines: list[Value], share: int, shares: int) -> None:
+    for line in lines[len(lines) * share // shares : len(lines) * (share + 1) // shares]:
+        prefetch(line, level=2)

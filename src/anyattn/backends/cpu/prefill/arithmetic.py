@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.matmul import RegisterTile
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
 from anyattn.backends.cpu.prefill.lookahead import ComingKeys, fetch_strip_rows
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.codegen.flow import Variable, in_runs, loop
 from anyattn.codegen.ir import Value, constant, fma, maximum
-from anyattn.codegen.memory import Fields
 
 
 def multiply_keys(
-    width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value
+    width: int, group: HeadGroup, scratch: Scratch, strip: Strip, first: Value, count: Value
 ) -> None:
     """scores = K Q^T, from row `first` of the key panel."""
     spec = scratch.layout.spec
     rows = spec.tile_rows_at(width)
-    coming = ComingKeys(job, scratch)
+    coming = ComingKeys(group.job, scratch)
     with loop(0, count, rows) as key:
         coming.fetch_some()
         keys, scores = scratch.keys.from_row(first + key), scratch.scores.from_row(key)
@@ -27,7 +27,9 @@ def multiply_keys(
             scores.put(row, vector, total)
 
 
-def weigh_scores(width: int, job: Fields, scratch: Scratch, strip: Strip, count: Value) -> None:
+def weigh_scores(
+    width: int, group: HeadGroup, scratch: Scratch, strip: Strip, count: Value
+) -> None:
     """Turns the scores into weights, and updates the strip's peak, total and correction."""
     spec, scores = scratch.layout.spec, scratch.scores
     softmax = Softmax(spec)
@@ -64,13 +66,13 @@ def weigh_scores(width: int, job: Fields, scratch: Scratch, strip: Strip, count:
 
 
 def multiply_values(
-    width: int, job: Fields, scratch: Scratch, strip: Strip, first: Value, count: Value
+    width: int, group: HeadGroup, scratch: Scratch, strip: Strip, first: Value, count: Value
 ) -> None:
     """output = output * correction + V^T weights, from row `first` of the value panel."""
     spec = scratch.layout.spec
     rows = spec.tile_rows_at(width)
     with loop(0, spec.value_size, rows) as column:
-        fetch_strip_rows(job, scratch, column // rows, -(-spec.value_size // rows))
+        fetch_strip_rows(group.job, scratch, column // rows, -(-spec.value_size // rows))
         values = scratch.values.from_row(first).from_column(column)
         output = strip.output.from_row(column)
         tile = RegisterTile(spec.vector, rows, width)

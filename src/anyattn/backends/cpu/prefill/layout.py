@@ -12,6 +12,8 @@ from anyattn.codegen.memory import CACHE_LINE, Arena, Grid, Record, round_up
 # What one subroutine leaves for another.
 _NOTES = Record(
     mask_shows_keys=I64,
+    shown_start=I64,
+    shown_stop=I64,
     values_not_finite=I64,
     coming_group=I64,
     coming_start=I64,
@@ -19,6 +21,8 @@ _NOTES = Record(
     strip_to_open=POINTER,
     strip_to_close=POINTER,
 )
+# A strip's rows in its group, and how many vectors they fill.
+_EXTENT = Record(first_row=I64, stop_row=I64, width=I64)
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,17 @@ class Layout:
         self.values = arena.reserve(spec.scalar, keys * self.value_pitch)
         self.scores = arena.reserve(spec.vector, keys * spec.strip_vectors)
         self.addends = arena.reserve(
-            spec.scalar, spec.strip_rows * self.mask_pitch * bool(spec.mask)
+            spec.scalar, spec.strip_rows * self.mask_pitch * bool(spec.masks)
+        )
+        self.shown = arena.reserve(
+            spec.vector.as_int, keys * spec.strip_vectors * bool(spec.mask_mod)
         )
         self.notes = arena.reserve(I64, len(_NOTES.fields))
         self.first_strip = arena.size
 
         strip = Arena()
         self.rows = RowLayout(strip, spec, spec.strip_rows)
-        self.width = strip.reserve(I64, 1)
+        self.extent = strip.reserve(I64, len(_EXTENT.fields))
         self.peak = strip.reserve(spec.vector, spec.strip_vectors)
         self.total = strip.reserve(spec.vector, spec.strip_vectors)
         self.correction = strip.reserve(spec.vector, spec.strip_vectors)
@@ -86,6 +93,7 @@ class Scratch:
         self.values = Grid(layout.values.within(address), layout.value_pitch)
         self.scores = Grid(layout.scores.within(address), layout.spec.strip_vectors)
         self.addends = Grid(layout.addends.within(address), layout.mask_pitch)
+        self.shown = Grid(layout.shown.within(address), layout.spec.strip_vectors)
         self.notes = _NOTES.at(layout.notes.within(address).address)
 
     def strip(self, number: Value) -> Strip:
@@ -99,7 +107,7 @@ class Strip:
     def __init__(self, layout: Layout, address: Value) -> None:
         self.address = address
         self.rows = RowTable(layout.rows, address)
-        self.width = layout.width.within(address)
+        self.extent = _EXTENT.at(layout.extent.within(address).address)
         self.peak = layout.peak.within(address)
         self.total = layout.total.within(address)
         self.correction = layout.correction.within(address)

@@ -20,13 +20,14 @@ class ComingKeys:
 
     def __init__(self, job: Fields, scratch: Scratch) -> None:
         self._job, self._scratch = job, scratch
-        group = HeadGroup(job, scratch.notes.coming_group)
+        group = HeadGroup(scratch.layout.spec, job, scratch.notes.coming_group)
+        self._stop = minimum(scratch.notes.coming_stop, group.length())
         self._keys, self._values = group.key_rows("k"), group.key_rows("v")
 
     def fetch_some(self) -> None:
         spec, notes = self._scratch.layout.spec, self._scratch.notes
         key = notes.coming_start
-        with when(key < notes.coming_stop):
+        with when(key < self._stop):
             Columns(self._job, "k", spec.k).prefetch(self._keys.at(key), spec.head_size, _LEVEL)
             Columns(self._job, "v", spec.v).prefetch(self._values.at(key), spec.value_size, _LEVEL)
             notes.put("coming_start", key + 1)
@@ -42,7 +43,7 @@ def fetch_strip_rows(job: Fields, scratch: Scratch, part: Value, parts: int) -> 
     ):
         with when(address.differs(0)):
             strip = Strip(scratch.layout, address)
-            stop = minimum((part + 1) * share, strip.width.get(0) * spec.lanes)
+            stop = minimum((part + 1) * share, strip.extent.width * spec.lanes)
             with loop(part * share, stop) as slot:
                 Columns(job, tensor, access).prefetch(
                     strip.rows.address(tensor, slot), size, _LEVEL

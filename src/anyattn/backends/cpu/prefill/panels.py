@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from anyattn.backends.cpu.addressing import HeadGroup
+from anyattn.backends.cpu.addressing import HeadGroup, read_number
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
 from anyattn.backends.cpu.tensors import Columns
 from anyattn.codegen.flow import Variable, in_runs, loop, when
@@ -20,7 +20,7 @@ from anyattn.codegen.vectors import any_lane
 _VECTORS_PER_PASS = 16
 
 
-def pack_tile(group: HeadGroup, scratch: Scratch, start: Value, stop: Value) -> None:
+def pack_tile(group: HeadGroup, scratch: Scratch, _: Strip, start: Value, stop: Value) -> None:
     """Key `start` goes to row 0 of the panels."""
     spec = scratch.layout.spec
     # x - x has no bit set unless x is infinite or NaN.
@@ -40,6 +40,15 @@ def pack_tile(group: HeadGroup, scratch: Scratch, start: Value, stop: Value) -> 
             scratch.values.put(row, column, select(absolute(values) < math.inf, values, 0))
 
 
+def _scaling(group: HeadGroup, tensor: str, key: Value) -> Callable[[Value], Value]:
+    """Turns a row's stored values into real ones."""
+    dtype = group.spec.scale_of(tensor)
+    if dtype is None:
+        return lambda values: values
+    scale = read_number(group.spec, group.key_rows(f"{tensor}_scale").at(key), dtype)
+    return lambda values: values * scale
+
+
 def _pack_row(
     group: HeadGroup,
     scratch: Scratch,
@@ -51,10 +60,11 @@ def _pack_row(
     spec = scratch.layout.spec
     access, size = (spec.k, spec.head_size) if tensor == "k" else (spec.v, spec.value_size)
     columns, row = Columns(group.job, tensor, access), group.key_rows(tensor).at(key)
+    scaled = _scaling(group, tensor, key)
 
     def copy(first: Value, count: int) -> None:
         for at in range(0, count, spec.lanes):
-            values = columns.read(row, first + at, min(spec.lanes, count - at), spec.vector)
+            values = scaled(columns.read(row, first + at, min(spec.lanes, count - at), spec.vector))
             inspect(values)
             panel.put(0, first + at, values)
 
@@ -68,8 +78,8 @@ def add_lost_values(
     spec = scratch.layout.spec
     v, rows = Columns(group.job, "v", spec.v), group.key_rows("v")
     with loop(start, stop) as key, loop(0, spec.value_size) as column:
-        value = v.read(rows.at(key), column, 1, spec.scalar)
-        with when(~(absolute(value) < math.inf)), loop(0, strip.width.get(0)) as vector:
+        value = _scaling(group, "v", key)(v.read(rows.at(key), column, 1, spec.scalar))
+        with when(~(absolute(value) < math.inf)), loop(0, strip.extent.width) as vector:
             sees = scratch.scores.get(key - start, vector).differs(-math.inf)
             sums = strip.output.get(column, vector)
             strip.output.put(column, vector, select(sees, sums + value, sums))

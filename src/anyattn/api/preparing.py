@@ -1,0 +1,162 @@
+"""Checks a call's arguments and finds its plan."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from anyattn import dispatch
+from anyattn.api.arguments import borrow, floats, number, on_host, probability
+from anyattn.api.options import Options, Placement
+from anyattn.arrays import Array
+from anyattn.backends.protocol import Plan, Tiles
+from anyattn.errors import InputError
+from anyattn.expr.bounds import bound
+from anyattn.expr.nodes import Function
+from anyattn.expr.trace import MASK_LEAVES, SCORE_LEAVES, trace
+from anyattn.frameworks import framework_of, parse_dtype
+from anyattn.problem import options as checks
+from anyattn.problem import sequences
+from anyattn.problem.aliasing import check_separate
+from anyattn.problem.model import (
+    NO_EXTRAS,
+    Extras,
+    Inputs,
+    Problem,
+    Ragged,
+    Request,
+    Sequences,
+    Variant,
+)
+from anyattn.problem.scores import box_of
+from anyattn.problem.sequences import Integers
+
+_FIRST_EXTRA = len(Options._fields) - len(Extras._fields)
+_SMALLEST_CAP, _LARGEST_CAP = 1e-30, 1e30
+
+
+class Call(NamedTuple):
+    """A checked call, ready to run."""
+
+    problem: Problem
+    plan: Plan
+    inputs: Inputs
+    out: Array | None
+
+
+def prepare_call(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Call:
+    (
+        scale, causal, window, q_offset, mask, kv_lengths, dropout_p, _,
+        layout, out, out_dtype, return_lse, backend, tiles,
+    ) = options[:_FIRST_EXTRA]  # fmt: skip
+    if backend is not None:
+        backend = dispatch.backend_name(backend)
+    if (type(dropout_p) is not float or dropout_p) and probability("dropout_p", dropout_p):
+        raise dispatch.unsupported("dropout_p", dispatch.backend_name(backend))
+    if tiles is not None and not isinstance(tiles, Tiles):
+        raise InputError(f"tiles must be an anyattn.Tiles, got {checks.shown(tiles)}")
+
+    q, k, v = borrow("q", q), borrow("k", k), borrow("v", v)
+    if mask is not None:
+        mask = borrow("mask", mask)
+    if out is not None:
+        borrow("out", out)
+        out = framework_of("out", out).borrow_for_writing("out", out)
+    variant = None
+    for extra in options[_FIRST_EXTRA:]:
+        if extra is not None:
+            variant = _VariantArguments(options)
+            break
+    ragged = placement and _RaggedArguments(placement)
+    request = Request._make((
+        q.form,
+        k.form,
+        v.form,
+        mask and mask.form,
+        out and out.form,
+        None if out_dtype is None else parse_dtype("out_dtype", out_dtype),
+        None if scale is None else number("scale", scale),
+        causal is not False and checks.flag("causal", causal),
+        None if window is None else checks.window(window),
+        str(layout),
+        return_lse is not False and checks.flag("return_lse", return_lse),
+        variant and variant.structure(),
+        ragged and ragged.structure(),
+    ))  # fmt: skip
+    problem, plan = dispatch.prepare(request, backend, tiles)
+
+    located = None
+    if ragged:
+        located, kv_lengths = ragged.locate(problem, on_host("kv_lengths", kv_lengths))
+    elif kv_lengths is not None:
+        kv_lengths = _per_batch("kv_lengths", kv_lengths, problem, 0, problem.keys)
+    if q_offset is not None:
+        q_offset = _per_batch("q_offset", q_offset, problem, -checks.MAX_OFFSET, checks.MAX_OFFSET)
+    inputs = Inputs._make((q, k, v, mask, kv_lengths, q_offset, NO_EXTRAS, located))
+    if variant:
+        inputs = inputs._replace(extras=variant.data(problem, inputs))
+    if out is not None:
+        check_separate(out, inputs)
+    return Call._make((problem, plan, inputs, out))
+
+
+def _per_batch(name: str, value: Any, problem: Problem, lowest: int, highest: int) -> Integers:
+    return checks.per_batch(name, on_host(name, value), problem.batch, lowest, highest)
+
+
+class _VariantArguments:
+    def __init__(self, options: Options) -> None:
+        self._arrays: dict[str, Any] = {
+            name: floats(name, value)
+            for name in ("bias", "q_scale", "k_scale", "v_scale", "alibi_slopes", "sinks")
+            if (value := getattr(options, name)) is not None
+        }
+        self._softcap = None if options.softcap is None else number("softcap", options.softcap)
+        if self._softcap is not None and not _SMALLEST_CAP <= self._softcap <= _LARGEST_CAP:
+            raise InputError(
+                f"softcap must be positive, from {_SMALLEST_CAP:g} to {_LARGEST_CAP:g}, "
+                f"or None for no cap; got {self._softcap:g}"
+            )
+        self._functions: list[Function] = []
+        if options.score_mod is not None:
+            self._functions += [
+                trace("score_mod", options.score_mod, SCORE_LEAVES, "float", borrow)
+            ]
+        if options.mask_mod is not None:
+            self._functions += [trace("mask_mod", options.mask_mod, MASK_LEAVES, "bool", borrow)]
+
+    def structure(self) -> Variant:
+        parts: dict[str, Any] = {name: array.form for name, array in self._arrays.items()}
+        parts |= {function.name: function.expression for function in self._functions}
+        return Variant(softcap=self._softcap is not None, **parts)
+
+    def data(self, problem: Problem, inputs: Inputs) -> Extras:
+        bounded: dict[str, Any] = {
+            each.name: bound(each, box_of(problem, inputs)) for each in self._functions
+        }
+        return Extras(softcap=self._softcap, **self._arrays | bounded)
+
+
+class _RaggedArguments:
+    def __init__(self, placement: Placement) -> None:
+        cu_seqlens_q, cu_seqlens_k, block_table, self._is_paged = placement
+        self._q_offsets = None
+        if cu_seqlens_q is not None or not self._is_paged:
+            self._q_offsets = sequences.offsets(
+                "cu_seqlens_q", on_host("cu_seqlens_q", cu_seqlens_q)
+            )
+        if self._is_paged:
+            block_table = on_host("block_table", block_table)
+            self._keys = sequences.integer_array("block_table", block_table, ("B", "max_pages"))
+        else:
+            self._keys = sequences.offsets("cu_seqlens_k", on_host("cu_seqlens_k", cu_seqlens_k))
+
+    def structure(self) -> Ragged:
+        if self._is_paged:
+            return Ragged(len(self._keys), self._q_offsets is not None, self._keys.shape[1])
+        return Ragged(len(self._keys) - 1, True, None)
+
+    def locate(self, problem: Problem, kv_lengths: Any) -> tuple[Sequences, Integers]:
+        if self._is_paged:
+            return sequences.paged(problem, self._q_offsets, self._keys, kv_lengths)
+        assert self._q_offsets is not None
+        return sequences.packed(problem, self._q_offsets, self._keys, kv_lengths)

@@ -1,0 +1,1 @@
+"""Score and mask expressions inside the CPU kernels."""

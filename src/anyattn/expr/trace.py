@@ -1,0 +1,53 @@
+"""Runs a function once on traced values, to learn its expression."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from anyattn.errors import InputError
+from anyattn.expr.nodes import LEAVES, Function, Kind, Node
+from anyattn.expr.recorder import Borrow, Recorder
+from anyattn.expr.symbols import as_kind, kind_of, plain
+from anyattn.expr.traced import Traced
+
+MASK_LEAVES = ("b", "h", "q", "kv")
+SCORE_LEAVES = ("score", *MASK_LEAVES)
+
+
+def trace(
+    name: str, function: Any, leaves: Sequence[str], result: Kind, borrow: Borrow
+) -> Function:
+    """Every call traces again, so that nothing which the function captured can be stale."""
+    recorder = Recorder(name, borrow)
+    arguments = [Traced(recorder, recorder.add(Node(leaf, LEAVES[leaf]))) for leaf in leaves]
+    try:
+        returned = function(*arguments)
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, NotImplementedError):
+            raise
+        raise InputError(_why_not_traced(name, function, leaves, error)) from error
+    if returned is None:
+        raise InputError(f"{name} must return a value, got None")
+    value = plain(returned, arguments[0])
+    if result == "bool" and kind_of(value) != "bool":
+        raise InputError(
+            f"{name} must return a boolean, such as a comparison, got {kind_of(value)}; "
+            "True keeps a key"
+        )
+    return recorder.finish(as_kind(value, result, arguments[0])._position)
+
+
+def _why_not_traced(name: str, function: Any, leaves: Sequence[str], error: Exception) -> str:
+    try:
+        inspect.signature(function).bind(*leaves)
+    except TypeError:
+        spelled = ", ".join(f"{leaf}_idx" if leaf in ("q", "kv") else leaf for leaf in leaves)
+        return f"{name} must be a function of ({spelled})"
+    except ValueError:  # Built-in functions may have no signature.
+        pass
+    return (
+        f"{name} could not be traced ({error}); use operators, NumPy's or PyTorch's elementwise "
+        "functions, and arrays indexed through anyattn.table"
+    )

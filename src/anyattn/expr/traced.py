@@ -1,0 +1,204 @@
+"""The values that a user's function receives, and the tables that they can index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from anyattn.errors import InputError
+from anyattn.expr.functions import FUNCTIONS, cast
+from anyattn.expr.nodes import Kind
+from anyattn.expr.symbols import Symbol, as_kind, element_kind, first_symbol, kind_of, plain, record
+
+_BINARY = (
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+)  # fmt: skip
+_ONE_SIDED = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
+_CASTS: dict[str, Kind] = {
+    **dict.fromkeys(("float", "double", "half", "bfloat16"), "float"),
+    **dict.fromkeys(("int", "long"), "int"),
+    "bool": "bool",
+}
+_DTYPE_NAMES = {"bool": "bool", "int": "int64", "float": "float32"}
+_HARMLESS_KEYWORDS = {"inplace": False, "out": None}
+_KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max"}
+
+
+class Traced(Symbol):
+    """Takes operators, NumPy's and PyTorch's elementwise functions, and tensor methods."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+    device = "cpu"
+
+    def __repr__(self) -> str:
+        return f"<traced {kind_of(self)}>"
+
+    def __bool__(self) -> NoReturn:
+        raise InputError(
+            f"{self._recorder.name} branches on a traced value, which stands for every position at "
+            "once; use where() for `if`, & | ~ for `and` `or` `not` and chained comparisons, "
+            "and minimum() or maximum() for min and max"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise InputError(
+            f"{self._recorder.name} needs a traced value as a Python number; use NumPy's or "
+            "PyTorch's functions in place of math's, and .float() or .long() to convert"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise InputError(
+            f"{self._recorder.name} uses a traced value as a plain index or number; wrap arrays "
+            "and lists as anyattn.table(array)[index], and convert with .long()"
+        )
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self.__index__()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return self._call(name, *operands, **keywords)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
+        return self._call(function.__name__, *operands, **keywords)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, operands: Any = (), keywords: Any = None
+    ) -> Any:
+        name, keywords = function.__name__, keywords or {}
+        if name == "__getitem__":
+            return Table(operands[0])[operands[1]]
+        if name.startswith("__"):
+            name = name.strip("_")
+            if name not in FUNCTIONS and name[1:] in FUNCTIONS:  # __rsub__ and the like.
+                name, operands = name[1:], operands[::-1]
+        elif name == "where" and "Tensor" in function.__qualname__:
+            operands = (operands[1], operands[0], *operands[2:])
+        return _find_traced((*operands, *keywords.values()))._call(name, *operands, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in _CASTS:
+            return partial(cast, self, _CASTS[name])
+        if name not in FUNCTIONS:
+            raise _UnknownAttributeError(self._unknown(name))
+        return partial(self._call, name, self)
+
+    @property
+    def dtype(self) -> str:
+        return _DTYPE_NAMES[kind_of(self)]
+
+    def astype(self, dtype: Any) -> Any:
+        """Only the kind counts: every float has the type of the scores, and every int 64 bits."""
+        dtype = getattr(dtype, "dtype", dtype) if not isinstance(dtype, type) else dtype
+        name = getattr(dtype, "__name__", str(dtype))
+        for word, kind in _CASTS.items():
+            if word in name:
+                return cast(self, kind)
+        raise InputError(f"{self._recorder.name} converts to {name}; use a bool, int or float type")
+
+    to = type_as = astype
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self._call("floordiv", self, other), self._call("mod", self, other)
+
+    def where(self, condition: Any, other: Any) -> Any:
+        return self._call("where", condition, self, other)
+
+    def _call(self, name: str, /, *operands: Any, **keywords: Any) -> Any:
+        if name not in FUNCTIONS:
+            raise InputError(self._unknown(name))
+        keywords = {
+            _KEYWORD_SPELLINGS.get(keyword, keyword): value
+            for keyword, value in keywords.items()
+            if _HARMLESS_KEYWORDS.get(keyword, ...) is not value
+        }
+        try:
+            return FUNCTIONS[name](*operands, **keywords)
+        except TypeError as error:
+            raise InputError(
+                f"{self._recorder.name} calls {name} with arguments that cannot be traced; "
+                "pass only its operands, by position"
+            ) from error
+
+    def _unknown(self, name: str) -> str:
+        return (
+            f"{self._recorder.name} uses {name}, which cannot be traced; write it with operators, "
+            "where, minimum, maximum, clip, abs, exp, log, tanh, sigmoid, sqrt, sin, cos, floor "
+            "and the like, or compute it beforehand and look it up through anyattn.table"
+        )
+
+
+class _UnknownAttributeError(InputError, AttributeError):
+    """Still an AttributeError, for libraries that probe with `hasattr`."""
+
+
+def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda value, other: function(other, value)
+
+
+for _name in _BINARY:
+    setattr(Traced, f"__r{_name}__", _reflected(FUNCTIONS[_name]))
+for _name in (*_BINARY, *_ONE_SIDED, "floor", "ceil", "trunc", "round"):
+    setattr(Traced, f"__{_name}__", FUNCTIONS[_name])
+
+
+def _find_traced(operands: Any) -> Any:
+    nested = (
+        item for operand in operands if isinstance(operand, (list, tuple)) for item in operand
+    )
+    return first_symbol((*operands, *nested))
+
+
+class Table:
+    """An array that traced values can index. It is read in place on every call, never copied."""
+
+    def __init__(self, array: Any, indices: tuple[Any, ...] = ()) -> None:
+        self._whole_array = array
+        self._indices = indices
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._whole_array.shape)[len(self._indices) :]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        indices = (*self._indices, *(index if isinstance(index, tuple) else (index,)))
+        if not any(isinstance(item, Symbol) for item in indices):
+            return self._index_eagerly(indices)
+        like = first_symbol(indices)
+        recorder = like._recorder
+        array = recorder.borrow(self._whole_array)
+        shape = array.form.shape
+        is_slicing = any(item is None or item is ... or isinstance(item, slice) for item in indices)
+        if not is_slicing:
+            indices = tuple(plain(item, like) for item in indices)
+        if is_slicing or len(indices) > len(shape) or any(kind_of(i) != "int" for i in indices):
+            raise InputError(
+                f"{recorder.name} must index a table of shape {shape} with one integer for each "
+                f"axis, got {indices}; .long() converts a traced value"
+            )
+        if len(indices) < len(shape):
+            return Table(self._whole_array, indices)
+        symbols = [as_kind(item, "int", like) for item in indices]
+        return record("lookup", element_kind(array), *symbols, slot=recorder.capture_table(array))
+
+    def _index_eagerly(self, indices: tuple[Any, ...]) -> Any:
+        """Plain numbers and arrays as indices, so that a function also runs without tracing."""
+        array = self._whole_array
+        is_whole = all(not isinstance(item, slice) for item in indices)
+        if is_whole and len(indices) < len(array.shape):
+            return Table(array, indices)
+        try:
+            found = array[indices]
+        except IndexError as error:
+            raise InputError(f"a table of shape {tuple(array.shape)}: {error}") from None
+        return found if is_whole else Table(found)

@@ -1,0 +1,60 @@
+"""Softcap and ALiBi as an expression, and the positions that any expression is given."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyattn.arrays import Array
+from anyattn.expr.bounds import Bounded, bound
+from anyattn.expr.intervals import Interval
+from anyattn.expr.nodes import Expression, Function
+from anyattn.expr.trace import SCORE_LEAVES, trace
+from anyattn.expr.traced import Table
+from anyattn.problem.model import Inputs, Problem
+
+
+def box_of(problem: Problem, inputs: Inputs) -> dict[str, Interval]:
+    """The range of each leaf over the call."""
+    queries, keys = problem.queries, problem.keys
+    if inputs.sequences:
+        queries = int(inputs.sequences.q_lengths.max(initial=0))
+    if inputs.kv_lengths is not None:
+        keys = int(inputs.kv_lengths.max(initial=0))
+    offset = Interval(-queries, keys)
+    if inputs.q_offsets is not None:
+        offset = Interval(
+            int(inputs.q_offsets.min(initial=0)), int(inputs.q_offsets.max(initial=0))
+        )
+    sizes = {"b": problem.batch, "h": problem.heads, "q": queries, "kv": keys}
+    return {"offset": offset} | {leaf: Interval(0, max(n - 1, 0)) for leaf, n in sizes.items()}
+
+
+def adjustment(problem: Problem, inputs: Inputs) -> Bounded:
+    """What happens to a score before the bias and the mask are added."""
+    slopes = inputs.extras.alibi_slopes
+    function = _trace_adjustment(problem, inputs.extras.softcap, slopes.address if slopes else 0)
+    return bound(function, box_of(problem, inputs))
+
+
+def adjustment_expression(problem: Problem) -> Expression | None:
+    variant = problem.variant
+    if not (variant.softcap or variant.alibi_slopes):
+        return None
+    return _trace_adjustment(problem, 1.0 if variant.softcap else None, 0).expression
+
+
+def _trace_adjustment(problem: Problem, cap: float | None, slopes_address: int) -> Function:
+    slopes = problem.variant.alibi_slopes
+
+    def adjust(score: Any, b: Any, h: Any, q: Any, kv: Any, offset: Any) -> Any:
+        if cap is not None:
+            score = cap * (score * (1 / cap)).tanh()
+        if slopes:
+            score = score - Table(Array(slopes, slopes_address, None))[b, h] * abs(q + offset - kv)
+        return score
+
+    return trace("softcap and ALiBi", adjust, (*SCORE_LEAVES, "offset"), "float", _already_borrowed)
+
+
+def _already_borrowed(name: str, array: Array) -> Array:
+    return array
