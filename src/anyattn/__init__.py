@@ -4,10 +4,14 @@ The public surface is the names below, the modules of `anyattn.integrations` and
 line. Every other module is private and may change in any release.
 """
 
+from anyattn import masks
 from anyattn.api import attention, explain, paged_attention, varlen_attention
 from anyattn.backends.protocol import Explanation, Tiles
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.expr.tables import table
+from anyattn.merging import merge
+from anyattn.paging import append_to_pages
+from anyattn.quantising import quantise
 from anyattn.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -17,10 +21,14 @@ __all__ = [
     "InputError",
     "Tiles",
     "UnsupportedError",
+    "append_to_pages",
     "attention",
     "explain",
     "get_num_threads",
+    "masks",
+    "merge",
     "paged_attention",
+    "quantise",
     "set_num_threads",
     "table",
     "varlen_attention",
