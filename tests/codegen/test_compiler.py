@@ -3,9 +3,8 @@ import platform
 
 import numpy as np
 import pytest
-from processes import linux_only, run_isolated
-
 from codegen.harness import apply
+from processes import linux_only, run_isolated
 
 UPWARD = {"x86_64": 0x800, "aarch64": 0x400000}.get(platform.machine())  # FE_UPWARD
 
