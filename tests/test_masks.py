@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+from optional import require
+from support import assert_accurate, exact_attention, random_qkv
+
+import anyattn
+from anyattn import InputError, masks
+
+
+def dense(mask, queries, keys, batch=1):
+    indices = np.ix_(range(batch), range(1), range(queries), range(keys))
+    return np.broadcast_to(mask(*indices), (batch, 1, queries, keys))
+
+
+def picture(mask, queries, keys, batch=1):
+    """A word for each query, and a bar between batch entries."""
+    marks = np.where(dense(mask, queries, keys, batch)[:, 0], "x", ".")
+    return " | ".join(" ".join(map("".join, entry)) for entry in marks)
+
+
+def diagonal(b, h, q_idx, kv_idx):
+    return q_idx == kv_idx
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (masks.causal(), "x.. xx. xxx"),
+        (masks.causal(q_offset=[2, -1]), "xxx. xxxx | .... x..."),
+        (masks.causal(q_offset=[1]), "xx. | xx."),
+        (masks.documents([5, 5, 0, 5]), "xx.x xx.x ..x. xx.x"),
+        (masks.documents([[0, 0, 1], [0, 1, 1]]), "xx. xx. ..x | x.. .xx .xx"),
+        (masks.documents([[0, 1]]), "x. .x | x. .x"),
+        (masks.documents([0, 0, 1], q_offset=[1, 2]), "xx. | ..x"),
+        (masks.documents([0, 0, 1], q_ids=[[1, 2], [0, 1]]), "..x ... | xx. ..x"),
+        (masks.prefix_lm(2), "xx.. xx.. xxx. xxxx"),
+        (masks.prefix_lm([0, 3], q_offset=1), "xx.. xxx. | xxx. xxx."),
+        (masks.chunked(2), "xx... xx... ..xx. ..xx. ....x"),
+        (masks.chunked(2, q_offset=-1), ".... xx.. xx.. ..xx"),
+        (masks.sliding_window(1, 1), "xx.. xxx. .xxx ..xx"),
+        (masks.sliding_window(0, sink_tokens=2), "x.... xx... xxx.. xx.x. xx..x"),
+        (masks.sliding_window(1, sink_tokens=1, q_offset=[5, 4]), "x...xx | x..xx."),
+        (masks.neighbourhood((1, 5), (1, 3)), "xxx.. xxx.. .xxx. ..xxx ..xxx"),
+        (masks.neighbourhood((1, 4), 3, shift_at_edges=False), "xx.. xxx. .xxx ..xx"),
+        (masks.neighbourhood((3, 3), 2, q_offset=5), ".xx.xx... ...xx.xx."),
+        (masks.neighbourhood((3, 2), (2, 1), q_offset=3), ".x.x.. ..x.x."),
+        (masks.causal() & masks.chunked(2), "x.. xx. ..x"),
+        (~masks.causal() | diagonal, "xxx .xx ..x"),
+        (diagonal | ~masks.causal(), "xxx .xx ..x"),
+        (diagonal & masks.documents([0, 1], q_ids=[0, 0]), "x. .."),
+        (~masks.Mask(diagonal), ".x x."),
+        (~masks.Mask(lambda b, h, q_idx, kv_idx: True), ".. .."),
+    ],
+)
+def test_what_each_mask_keeps(mask, expected):
+    entries = [entry.split() for entry in expected.split("|")]
+    assert picture(mask, len(entries[0]), len(entries[0][0]), len(entries)) == expected
+
+
+KEYS = 150
+IDS = np.sort(np.random.default_rng(0).integers(0, 4, (2, KEYS)))
+AT_AN_OFFSET = {
+    "causal": lambda **at: masks.causal(**at),
+    "documents": lambda **at: masks.documents(IDS, **at),
+    "prefix_lm": lambda **at: masks.prefix_lm(np.uint8([149, 20]), **at),
+    "chunked": lambda **at: masks.chunked(37, **at) & masks.causal(**at),
+    "sliding_window": lambda **at: masks.sliding_window(20, 3, sink_tokens=4, **at),
+    "neighbourhood": lambda **at: masks.neighbourhood((10, 15), (3, 4), **at),
+    "mixed": lambda **at: ~masks.chunked(50, **at) | masks.documents(IDS[0], **at),
+}
+
+
+@pytest.mark.parametrize("make", AT_AN_OFFSET.values(), ids=AT_AN_OFFSET)
+def test_kernels_agree_with_the_dense_mask_in_prefill_and_decoding(make):
+    q, k, v = random_qkv(KEYS, KEYS, batch=2, heads=2)
+    exact, _ = exact_attention(q, k, v, mask=dense(make(), KEYS, KEYS, 2))
+    assert_accurate(anyattn.attention(q, k, v, mask_mod=make()), exact)
+    rows = np.array([KEYS - 1, 60])
+    out = anyattn.attention(q[[0, 1], :, rows, None], k, v, mask_mod=make(q_offset=rows))
+    assert_accurate(out, exact[[0, 1], :, rows, None])
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        masks.documents(np.arange(4096) // 500),
+        masks.chunked(512),
+        masks.sliding_window(256, sink_tokens=4),
+        masks.neighbourhood((64, 64), 7),
+        masks.prefix_lm(100) & ~masks.causal(q_offset=-500),
+    ],
+)
+def test_hidden_blocks_are_skipped(mask):
+    q, k, v = random_qkv(4096, 4096)
+    assert anyattn.explain(q, k, v, mask_mod=mask, tiles=anyattn.Tiles(64, 64)).skipped > 0.8
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_arrays_are_read_at_each_call(kind):
+    convert = np.array if kind == "numpy" else require("torch").tensor
+    ids, offset = convert([0, 0, 1, 1]), convert(0)
+    mask = masks.documents(ids, q_offset=offset)
+    q, k, v = np.zeros((1, 4)), np.zeros((4, 4)), np.eye(4)
+    assert anyattn.attention(q, k, v, mask_mod=mask).tolist() == [[0.5, 0.5, 0, 0]]
+    ids[2] = 0
+    offset += 3
+    assert anyattn.attention(q, k, v, mask_mod=mask).tolist() == [[0, 0, 0, 1]]
+
+
+def test_too_few_ids_are_refused():
+    with pytest.raises(InputError):
+        anyattn.attention(*random_qkv(9, 9), mask_mod=masks.documents(np.zeros(8, int)))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: masks.causal() and masks.chunked(2), "combine with &"),
+        (lambda: masks.causal() & np.ones((2, 2), bool), "must be a function"),
+        (lambda: np.ones((2, 2), bool) | masks.causal(), "must be a function"),
+        (lambda: masks.causal(q_offset=1.0), "q_offset must hold integers"),
+        (lambda: masks.causal(q_offset=None), "q_offset must hold integers"),
+        (lambda: masks.causal(q_offset=[[1, 2]]), "one for each batch entry"),
+        (lambda: masks.causal(q_offset=[0, 2**40]), "q_offset must be a whole number"),
+        (lambda: masks.documents(np.zeros(4)), "ids must hold integers"),
+        (lambda: masks.documents([[0], [0, 1]]), "ids must hold integers"),
+        (lambda: masks.documents(3), r"\(S,\) or \(B, S\)"),
+        (lambda: masks.documents([0], q_ids=[[[0]]]), "q_ids must have shape"),
+        (lambda: masks.documents([0], q_offset=-1), "from 0"),
+        (lambda: masks.documents([0], q_ids=[0], q_offset=1), "must be left out"),
+        (lambda: masks.prefix_lm([3, -1]), "length must be"),
+        (lambda: masks.chunked(0), "size must be"),
+        (lambda: masks.sliding_window(-1), "left must be"),
+        (lambda: masks.sliding_window(1, sink_tokens=True), "sink_tokens must be"),
+        (lambda: masks.neighbourhood(8, 3), r"grid must be \(height, width\)"),
+        (lambda: masks.neighbourhood((8, 4), 5), "the width of size .* from 1 to 4"),
+    ],
+)
+def test_bad_arguments(make, cause):
+    with pytest.raises(InputError, match=cause):
+        make()
