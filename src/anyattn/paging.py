@@ -137,7 +137,7 @@ def _counts(cu_seqlens: Any, batch: int, tokens: int) -> NDArray[np.int64]:
             f"cu_seqlens must run from 0 to k's {tokens} tokens and never decrease, "
             f"got {checks.shown(offsets.tolist())}"
         )
-    return np.diff(offsets.astype(np.int64))
+    return np.diff(offsets).astype(np.int64)
 
 
 def _slots(

@@ -81,8 +81,9 @@ def check_finite(name: str, values: NDArray[Any]) -> None:
 
 
 def _largest(storage: DType) -> float:
-    limits = np.iinfo(storage.numpy) if storage.kind == "int" else ml_dtypes.finfo(storage.numpy)
-    return float(limits.max)
+    if storage.kind == "int":
+        return float(np.iinfo(storage.numpy).max)
+    return float(ml_dtypes.finfo(storage.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def _widened(values: NDArray[Any], *, to_float64: bool = False) -> NDArray[Any]:
