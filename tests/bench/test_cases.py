@@ -9,7 +9,8 @@ from anyattn.bench.workload import make_workload
 
 def test_a_problem_name_gives_each_size_its_place():
     case = parse_problem("attention_12x3x5x7x11xBF16", heads=6, kv_heads=2)
-    q, k, v, _ = make_workload(case)
+    workload = make_workload(case)
+    q, k, v = workload.q, workload.k, workload.v
     assert (q.shape, k.shape, v.shape) == ((2, 6, 3, 7), (2, 2, 11, 7), (2, 2, 11, 5))
     assert q.dtype.name == k.dtype.name == v.dtype.name == "bfloat16"
     assert all(array.ctypes.data % 64 == 0 for array in (q, k, v))
@@ -56,6 +57,6 @@ def test_filters_add_up():
     models = SUITES["models"]
     chosen = select(models, ["sparse"], ["bert"])
     assert [case.name for case in chosen.cases] == ["bert", "causal-window", "padded-batch"]
-    assert not chosen.startup
-    assert select(models, ["startup"], []) == ((), True)
+    assert not chosen.fresh_groups
+    assert select(models, ["startup"], []) == ((), ("startup",))
     assert select(models, [], []) == models

@@ -32,7 +32,7 @@ def peers():
         require(f"anyattn.bench.peers.{module}")
     torch = require("torch")
     threads = torch.get_num_threads()
-    yield load_peers()[0]
+    yield load_peers(CASES[0].rivals)[0]
     torch.set_num_threads(threads)
 
 

@@ -3,7 +3,9 @@ import re
 import pytest
 
 import anyattn
-from anyattn.bench import startup
+from anyattn.bench import limits, race, startup
+from anyattn.bench.cases import PLAIN, Case
+from anyattn.bench.suites import SUITES, Suite
 
 
 def test_problems_and_cases_get_a_row_each(command):
@@ -33,6 +35,46 @@ def test_startup_group(command, monkeypatch):
     assert finished.status == 0
     assert re.search(r"compiling +[\d.]+ m?s\n.*cached +[\d.]+ [mu]?s\n", finished.out)
     assert re.search(r"2,048 tokens +([\d.]+ MB|skipped)", finished.out)
+
+
+def test_compile_group(command):
+    finished = command("bench", "--suite", "variants", "--group", "compile", "--rounds", "1")
+    assert finished.status == 0
+    assert re.search(r"first call +[\d.]+ m?s\n.*same process +[\d.]+ m?s\n", finished.out)
+
+
+def test_a_cost_case_has_our_plain_form_for_its_rival(command, monkeypatch):
+    case = Case("cost", "paged", 1, 2, 2, 1, 64, 8, 8, variant="paged", rivals=(PLAIN,))
+    monkeypatch.setitem(SUITES, "variants", Suite((case,)))
+    finished = command("bench", "1x8x8x8x8xf32", "--suite", "variants", "--rounds", "1")
+    assert finished.status == 0
+    assert re.search(r"^problems .* bandwidth$", finished.out, re.MULTILINE)
+    assert re.search(r"^paged .* [\d.]+x +anyattn, plain contiguous$", finished.out, re.MULTILINE)
+
+
+def test_shares_are_of_the_runs_best_peak_and_the_cases_best_bandwidth(command, monkeypatch):
+    monkeypatch.setattr(race, "time_turn", lambda call: 1.0)
+    # Each case takes 2048 FLOPs and moves 1024 bytes.
+    monkeypatch.setattr(limits, "fma_peak", iter([1000, 2000, 8192, 3000]).__next__)
+    bandwidths = iter([2048, 500, 500, 10240])
+    monkeypatch.setattr(limits, "read_bandwidth", lambda size: next(bandwidths))
+    finished = command("bench", "1x8x8x8x8xf32", "1x8x8x8x8xf32", "--rounds", "2")
+    shares = re.findall(r" (\d+)% +(\d+)%$", finished.out, re.MULTILINE)
+    assert shares == [("25", "50"), ("25", "10")]
+
+
+def test_an_interrupted_run_prints_the_rows_it_has(command, monkeypatch):
+    peaks = [1e11]
+
+    def interrupt_the_second_case():
+        if not peaks:
+            raise KeyboardInterrupt
+        return peaks.pop()
+
+    monkeypatch.setattr(limits, "fma_peak", interrupt_the_second_case)
+    finished = command("bench", "1x8x8x8x8xf32", "2x8x8x8x8xf32", "--rounds", "1")
+    assert finished.status == 130
+    assert "1x8x8x8x8xf32" in finished.out and "2x8x8x8x8xf32" not in finished.out
 
 
 @pytest.mark.parametrize(

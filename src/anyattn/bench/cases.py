@@ -19,6 +19,11 @@ _DTYPES = {
 }
 _PROBLEM_NAME = re.compile(r"(?:attention_)?" + r"([0-9]{1,9})x" * 5 + r"([a-z]\w*)")
 
+PYTORCH, ONNX_RUNTIME, OPENVINO = "PyTorch", "ONNX Runtime", "OpenVINO"
+FLEX_ATTENTION = "FlexAttention"
+PLAIN = "anyattn, plain"
+"""anyattn itself, computing the same result without the feature that is measured."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -36,6 +41,9 @@ class Case:
     window: Window | None = None
     shortest_padded: int | None = None
     """If set, a `(B, 1, Sq, Sk)` boolean mask keeps from this many to all of each entry's keys."""
+    variant: str | None = None
+    """A key of `variants.VARIANTS`."""
+    rivals: tuple[str, ...] = (PYTORCH, ONNX_RUNTIME, OPENVINO)
 
     @property
     def shape_text(self) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import anyattn
+from anyattn.bench.cases import PLAIN
+from anyattn.bench.variants import Restated
 from anyattn.bench.workload import Workload
 
 
@@ -17,7 +18,7 @@ class Runnable(NamedTuple):
     call: Callable[[], Any]
     """All that is timed."""
     read: Callable[[Any], NDArray[Any]]
-    """Turns what `call` returned into a `(B, H, Sq, Dv)` array, for checking."""
+    """Turns what `call` returned into an array shaped as anyattn's result, for checking."""
     borrowed: object = None
     """Keeps alive the arrays that `call` knows only by address."""
 
@@ -37,12 +38,17 @@ class Library(NamedTuple):
 
 
 def _our_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
-    def set_up() -> Runnable:
-        anyattn.set_num_threads(threads)
-        q, k, v, options = workload
-        return Runnable(partial(anyattn.attention, q, k, v, **options), np.asarray)
+    anyattn.set_num_threads(threads)
+    return [Contender("attention", lambda: Runnable(workload.call(), np.asarray))]
 
-    return [Contender("attention", set_up)]
+
+def _plain_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
+    if not isinstance(workload, Restated):
+        return []
+    return [
+        it._replace(form=workload.plain_form) for it in OURS.contenders(workload.plain, threads)
+    ]
 
 
 OURS = Library("anyattn", anyattn.__version__, _our_contenders)
+OURS_PLAIN = Library(PLAIN, anyattn.__version__, _plain_contenders)

@@ -6,12 +6,16 @@ import json
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import anyattn
+from anyattn import masks
+from anyattn.bench.accuracy import error_bound, relative_error
 
 _HEAD_SIZE = 64
 _SHORT_TOKENS = 256
@@ -23,6 +27,32 @@ def first_call_seconds() -> float:
     start = time.perf_counter()
     anyattn.attention(q, k, v, causal=True)
     return time.perf_counter() - start
+
+
+def new_variant_seconds() -> list[float]:
+    """Two small calls, each with score and mask functions that no kernel has been built for."""
+    by_distance = anyattn.table(np.linspace(0, -2, _SHORT_TOKENS, dtype=np.float32))
+    in_document = masks.documents(np.arange(_SHORT_TOKENS) // 50)
+    variants = [
+        (lambda score, b, h, i, j: 20 * np.tanh(score / 20), masks.causal() & in_document),
+        (
+            lambda score, b, h, i, j: score + by_distance[abs(i - j)],
+            masks.neighbourhood((16, 16), 5),
+        ),
+    ]
+    return [_checked_seconds(score_mod=score, mask_mod=mask) for score, mask in variants]
+
+
+def _checked_seconds(**options: Any) -> float:
+    q, k, v = _inputs(_SHORT_TOKENS)
+    start = time.perf_counter()
+    out = anyattn.attention(q, k, v, **options)
+    seconds = time.perf_counter() - start
+    exact = anyattn.attention(q, k, v, **options, backend="reference", out_dtype="float64")
+    error = relative_error(out, exact)
+    if error > error_bound(out.dtype, exact):
+        raise SystemExit(f"wrong: error {error:.1e} against float64")
+    return seconds
 
 
 def extra_bytes(tokens: int) -> int | None:
@@ -59,6 +89,11 @@ def _memory() -> tuple[int, int] | None:
     return (int(sizes["VmRSS"]) * 1024, int(sizes["VmHWM"]) * 1024) if len(sizes) == 2 else None
 
 
+_PROBES: dict[str, Callable[..., object]] = {
+    "first-call": first_call_seconds,
+    "new-variants": new_variant_seconds,
+    "memory": extra_bytes,
+}
+
 if __name__ == "__main__":
-    wanted = sys.argv[1]
-    print(json.dumps(extra_bytes(int(sys.argv[2])) if wanted == "memory" else first_call_seconds()))
+    print(json.dumps(_PROBES[sys.argv[1]](*map(int, sys.argv[2:]))))

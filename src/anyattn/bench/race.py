@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.bench.accuracy import error_bound, relative_error
-from anyattn.bench.contenders import OURS, Contender, Library, Runnable
+from anyattn.bench.contenders import OURS, OURS_PLAIN, Contender, Library, Runnable
 from anyattn.bench.timing import Timing, time_turn
 from anyattn.bench.workload import Workload
 
@@ -44,13 +44,17 @@ class _Entrant:
 
 
 def race(
-    workload: Workload, libraries: Sequence[Library], threads: int, rounds: int
+    workload: Workload,
+    libraries: Sequence[Library],
+    threads: int,
+    rounds: int,
+    after_each_round: Callable[[], None] = lambda: None,
 ) -> list[Outcome]:
     exact = workload.exact()
     bound = error_bound(workload.q.dtype, exact)
     entrants = []
     for library in libraries:
-        allowed = bound if library is OURS else bound * _PEER_ALLOWANCE
+        allowed = bound if library in (OURS, OURS_PLAIN) else bound * _PEER_ALLOWANCE
         try:
             for contender in library.contenders(workload, threads):
                 entrants.append(_admit(library, contender, exact, allowed))
@@ -59,6 +63,7 @@ def race(
     for finished in range(1, rounds + 1):
         for entrant in entrants:
             _take_turn(entrant)
+        after_each_round()
         if finished >= _ROUNDS_BEFORE_DROPPING:
             _drop_hopeless(entrants)
     return [

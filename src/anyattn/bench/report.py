@@ -1,21 +1,33 @@
-"""The benchmark's results as text, a row at a time."""
+"""The benchmark's results as text."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
 from anyattn.bench.cases import Case
 from anyattn.bench.contenders import OURS
 from anyattn.bench.results import CaseResult, GroupResult
-from anyattn.bench.startup import Startup
+from anyattn.bench.startup import NewVariant, Startup
 from anyattn.bench.timing import format_seconds
 
 _SHAPE_TITLE = "B,Hq,Hkv,Sq,Sk,D"
 _TIME_WIDTH = 14
 
 
+def tables_text(results: Sequence[CaseResult], libraries: Collection[str]) -> str:
+    """A table for each group, with a column for each of its rivals among `libraries`."""
+    cases, tables = [result.case for result in results], []
+    for (group, rivals), members in itertools.groupby(
+        results, lambda result: (result.case.group, result.case.rivals)
+    ):
+        table = Table(cases, [name for name in rivals if name in libraries])
+        tables.append("\n".join([table.heading(group), *map(table.rows, members)]))
+    return "\n\n".join(tables)
+
+
 class Table:
-    """Columns wide enough for `cases`, so that rows can be printed as they are measured."""
+    """Columns wide enough for all of `cases`, so that the tables of a run line up."""
 
     def __init__(self, cases: Sequence[Case], peers: Sequence[str]) -> None:
         self._peers = peers
@@ -88,4 +100,16 @@ def startup_text(startup: Startup) -> str:
             else f"{extra / 1e6:.1f} MB, output included"
         ),
     }
-    return "\n".join(["startup", *(f"{name:<38}{value}" for name, value in rows.items())])
+    return _listing("startup", rows)
+
+
+def new_variant_text(measured: NewVariant) -> str:
+    rows = {
+        "new variant, as the first call": format_seconds(measured.first_seconds),
+        "another, in the same process": format_seconds(measured.next_seconds),
+    }
+    return _listing("compile", rows)
+
+
+def _listing(title: str, rows: dict[str, str]) -> str:
+    return "\n".join([title, *(f"{name:<38}{value}" for name, value in rows.items())])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anyattn.bench import limits
@@ -12,7 +12,7 @@ from anyattn.bench.cases import Case
 from anyattn.bench.contenders import OURS, Library
 from anyattn.bench.race import Outcome, race
 from anyattn.bench.timing import Timing, wait_until_idle
-from anyattn.bench.workload import make_workload
+from anyattn.bench.variants import workload_of
 from anyattn.dtypes import FLOAT32, sum_dtype
 
 
@@ -27,9 +27,13 @@ class CaseResult:
     case: Case
     flops: int
     bytes_moved: int
-    peak_flops_per_second: float
+    float32_peak: float
     peak_bytes_per_second: float
     outcomes: Sequence[Outcome]
+
+    @property
+    def peak_flops_per_second(self) -> float:
+        return self.float32_peak * FLOAT32.size / sum_dtype(self.case.dtype).size
 
     def best_of(self, *libraries: str) -> Best | None:
         """The fastest correct form in any of these libraries."""
@@ -66,13 +70,24 @@ class GroupResult(NamedTuple):
 
 
 def measure(case: Case, peers: Sequence[Library], threads: int, rounds: int) -> CaseResult:
-    workload = make_workload(case)
+    workload = workload_of(case)
     flops, bytes_moved = workload.flops_and_bytes()
-    outcomes = race(workload, [OURS, *peers], threads, rounds)
-    # Limits drift with the clock and the neighbours, so each case gets its own.
-    wait_until_idle()
-    peak = limits.fma_peak() * FLOAT32.size / sum_dtype(case.dtype).size
-    return CaseResult(case, flops, bytes_moved, peak, limits.read_bandwidth(bytes_moved), outcomes)
+    peaks, bandwidths = [], []
+
+    # A busy neighbour can halve one reading of a limit, and nothing can raise it.
+    def measure_limits() -> None:
+        wait_until_idle()
+        peaks.append(limits.fma_peak())
+        bandwidths.append(limits.read_bandwidth(bytes_moved))
+
+    outcomes = race(workload, [OURS, *peers], threads, rounds, measure_limits)
+    return CaseResult(case, flops, bytes_moved, max(peaks), max(bandwidths), outcomes)
+
+
+def with_best_peak(results: Sequence[CaseResult]) -> list[CaseResult]:
+    """The results, each held against the highest FMA peak that any of them met."""
+    peak = max((result.float32_peak for result in results), default=0.0)
+    return [replace(result, float32_peak=peak) for result in results]
 
 
 def summarise(results: Sequence[CaseResult]) -> list[GroupResult]:

@@ -27,6 +27,21 @@ class Startup(NamedTuple):
     """None where the system does not report peak memory."""
 
 
+class NewVariant(NamedTuple):
+    first_seconds: float
+    """Includes what any first call does, such as loading LLVM."""
+    next_seconds: float
+
+
+def measure_new_variant(threads: int, rounds: int) -> NewVariant:
+    with tempfile.TemporaryDirectory(prefix="anyattn-bench-") as folder:
+        times = [
+            _probe(os.path.join(folder, str(index)), threads, "new-variants")
+            for index in range(min(rounds, _MOST_ROUNDS))
+        ]
+    return NewVariant(*map(statistics.median, zip(*times, strict=True)))
+
+
 def measure_startup(threads: int, rounds: int) -> Startup:
     compiling, cached = [], []
     with tempfile.TemporaryDirectory(prefix="anyattn-bench-") as folder:

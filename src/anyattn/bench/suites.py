@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anyattn.bench.cases import Case
+from anyattn.bench.cases import FLEX_ATTENTION, PLAIN, PYTORCH, Case
 from anyattn.dtypes import BFLOAT16, FLOAT16
 from anyattn.errors import InputError
 from anyattn.problem.options import shown
 
-STARTUP = "startup"
-"""The group that is measured in fresh processes and has no cases."""
+STARTUP, COMPILE = "startup", "compile"
 
 
 class Suite(NamedTuple):
     cases: tuple[Case, ...]
-    startup: bool = False
+    fresh_groups: tuple[str, ...] = ()
+    """The groups that are measured in fresh processes and have no cases."""
 
 
 def _case(group: str, name: str, shape: tuple[int, int, int, int, int, int], **more: Any) -> Case:
@@ -62,18 +62,40 @@ _NEIGHBOURS = (
     _case("sparse", "two-sided-window", (1, 12, 12, 2001, 2001, 64), window=(64, 64)),
 )
 
-SUITES = {"models": Suite(_MODELS, startup=True), "neighbours": Suite(_NEIGHBOURS)}
+_LONG = (1, 8, 8, 4096, 4096, 64)
+_LLAMA_DECODE = (1, 32, 8, 1, 8192, 128)
+_FLEX: dict[str, Any] = {"causal": True, "rivals": (FLEX_ATTENTION,)}
+_LOOP: dict[str, Any] = {"variant": "packed", "rivals": (PYTORCH,)}
+_COST: dict[str, Any] = {"rivals": (PLAIN,)}
+
+_VARIANTS = (
+    _case("flex", "softcap", _LONG, variant="softcap", **_FLEX),
+    _case("flex", "alibi", _LONG, variant="alibi", **_FLEX),
+    _case("flex", "window", _LONG, window=(255, 0), **_FLEX),
+    _case("flex", "documents", _LONG, variant="documents", **_FLEX),
+    _case("packed", "varlen", _LONG, **_LOOP),
+    _case("packed", "varlen-causal", _LONG, causal=True, **_LOOP),
+    _case("cost", "window-as-mask-mod", _LONG, window=(255, 0), variant="mask_mod", **_COST),
+    _case("cost", "llama-decode-paged", _LLAMA_DECODE, variant="paged", **_COST),
+    _case("cost", "llama-decode-int8", _LLAMA_DECODE, variant="int8", **_COST),
+)
+
+SUITES = {
+    "models": Suite(_MODELS, (STARTUP,)),
+    "neighbours": Suite(_NEIGHBOURS),
+    "variants": Suite(_VARIANTS, (COMPILE,)),
+}
 
 
 def select(suite: Suite, groups: Sequence[str], names: Sequence[str]) -> Suite:
     """The cases in any of `groups` or with any of `names`; with neither, the whole suite."""
     if not groups and not names:
         return suite
-    known_groups = [case.group for case in suite.cases] + [STARTUP] * suite.startup
+    known_groups = [*(case.group for case in suite.cases), *suite.fresh_groups]
     _check_known("group", groups, known_groups)
     _check_known("case", names, [case.name for case in suite.cases])
     cases = tuple(case for case in suite.cases if case.group in groups or case.name in names)
-    return Suite(cases, STARTUP in groups)
+    return Suite(cases, tuple(group for group in suite.fresh_groups if group in groups))
 
 
 def _check_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:

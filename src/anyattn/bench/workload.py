@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +19,16 @@ from anyattn.problem import counts
 _CACHE_LINE = 64
 
 
-class Workload(NamedTuple):
+@dataclass(frozen=True)
+class Workload:
     q: NDArray[Any]
     k: NDArray[Any]
     v: NDArray[Any]
     options: dict[str, Any]
-    """Keywords for `anyattn.attention`."""
+    """The call's keywords."""
+
+    def call(self) -> Callable[[], Any]:
+        return partial(anyattn.attention, self.q, self.k, self.v, **self.options)
 
     def exact(self) -> NDArray[np.float64]:
         options = {**self.options, "backend": "reference", "out_dtype": "float64"}

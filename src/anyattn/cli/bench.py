@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from anyattn.bench.cases import Case, parse_problem
-from anyattn.bench.contenders import OURS, Library
+from anyattn.bench.contenders import OURS, OURS_PLAIN, Library
 from anyattn.bench.peers import load_peers
-from anyattn.bench.report import Table, startup_text, summary_text
-from anyattn.bench.results import CaseResult, measure, summarise
-from anyattn.bench.startup import ProbeError, measure_startup
-from anyattn.bench.suites import SUITES, Suite, select
+from anyattn.bench.report import new_variant_text, startup_text, summary_text, tables_text
+from anyattn.bench.results import CaseResult, measure, summarise, with_best_peak
+from anyattn.bench.startup import ProbeError, measure_new_variant, measure_startup
+from anyattn.bench.suites import STARTUP, SUITES, Suite, select
 from anyattn.cli.arguments import add_threads, count, fix_threads
 from anyattn.codegen.target import host_target
 from anyattn.errors import InputError
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", choices=SUITES, help="a set of cases (default: models, if there is no PROBLEM)")
     add("--group", action="append", default=[], metavar="G", help="only this group; repeatable")
     add("--case", action="append", default=[], metavar="NAME", help="only this case; repeatable")
-    add("--peers", action="store_true", help="also time PyTorch, ONNX Runtime and OpenVINO")
+    add("--peers", action="store_true", help="also time the other libraries installed")
     add("--rounds", type=count, default=5, metavar="N", help="turns for each (default: 5)")
     add_threads(parser)
     add = parser.add_argument_group("options of each PROBLEM").add_argument
@@ -43,18 +44,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     suite = _chosen_suite(options)
     threads = fix_threads(options)
-    peers, missing = load_peers() if options.peers and suite.cases else ([], {})
+    rivals = {name for case in suite.cases for name in case.rivals}
+    peers, missing = load_peers(rivals if options.peers else ())
     target = host_target()
     print(", ".join(f"{library.name} {library.version}" for library in (OURS, *peers)))
     print(f"{target.cpu} ({target.name}), threads: {threads}, rounds: {options.rounds}")
     for name, reason in missing.items():
         print(f"{name} is left out: {reason}")
-    sound = not suite.cases or _run_cases(suite.cases, peers, threads, options.rounds)
-    if suite.startup:
+    sound = not suite.cases or _run_cases(
+        suite.cases, [*peers, OURS_PLAIN], threads, options.rounds
+    )
+    for group in suite.fresh_groups:
         try:
-            print(f"\n{startup_text(measure_startup(threads, options.rounds))}")
+            print(f"\n{_fresh_group_text(group, threads, options.rounds)}")
         except ProbeError as error:
-            print(f"\nstartup failed: {error}")
+            print(f"\n{group} failed: {error}")
             sound = False
     return 0 if sound else 1
 
@@ -75,15 +79,31 @@ def _chosen_suite(options: argparse.Namespace) -> Suite:
 
 
 def _run_cases(cases: Sequence[Case], peers: Sequence[Library], threads: int, rounds: int) -> bool:
-    """Prints the table, and returns whether all of our own results were right."""
-    table = Table(cases, [peer.name for peer in peers])
-    print("Times are medians; ~ is half of the range between rounds.")
+    """Prints the tables, and returns whether all of our own results were right."""
+    print("Times are medians; ~ is half of the range between rounds.", flush=True)
     results: list[CaseResult] = []
-    for case in cases:
-        if not results or results[-1].case.group != case.group:
-            print(f"\n{table.heading(case.group)}")
-        results.append(measure(case, peers, threads, rounds))
-        print(table.rows(results[-1]))
+    try:
+        for number, case in enumerate(cases, 1):
+            _show_progress(f"measuring {number} of {len(cases)}: {case.name}")
+            rivals = [peer for peer in peers if peer.name in case.rivals]
+            results.append(measure(case, rivals, threads, rounds))
+    finally:
+        # The rows wait for the whole run's FMA peak, but Ctrl-C does not lose them.
+        _show_progress("")
+        if results:
+            print(f"\n{tables_text(with_best_peak(results), [peer.name for peer in peers])}")
     if groups := summarise(results):
         print(f"\n{summary_text(groups)}")
-    return all(result.ours for result in results)
+    ours = (OURS.name, OURS_PLAIN.name)
+    return not any(it.fault for result in results for it in result.outcomes if it.library in ours)
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r{text:<72.72}\r", end="", file=sys.stderr, flush=True)
+
+
+def _fresh_group_text(group: str, threads: int, rounds: int) -> str:
+    if group == STARTUP:
+        return startup_text(measure_startup(threads, rounds))
+    return new_variant_text(measure_new_variant(threads, rounds))

@@ -117,7 +117,8 @@ def _check_output(path: str, inputs: str | None) -> None:
 
 
 def _built_in(keywords: dict[str, Any]) -> tuple[Workload, dict[str, str]]:
-    q, k, v, _ = make_workload(parse_problem(_BUILT_IN))
+    built_in = make_workload(parse_problem(_BUILT_IN))
+    q, k, v = built_in.q, built_in.k, built_in.v
     if keywords["layout"] == "bshd":
         q, k, v = (array.swapaxes(1, 2) for array in (q, k, v))
     return Workload(q, k, v, keywords), {"q, k, v": f"{_described(q)}, built in, unit normal"}

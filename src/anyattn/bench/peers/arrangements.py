@@ -56,7 +56,7 @@ def arrangements(workload: Workload, *, takes_groups: bool) -> Iterator[Arrangem
 
 
 def _plain(workload: Workload) -> Arrangement:
-    q, k, v, options = workload
+    q, k, v, options = workload.q, workload.k, workload.v, workload.options
     call = prepare(q, k, v, **options)
     plain = Arrangement((), q, k, v, False, None, call.problem.out_shape)
     if list(options) == ["causal"] and options["causal"] and q.shape[2] == k.shape[2]:

@@ -48,7 +48,7 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
                 given.form("Attention", "via float32"),
                 partial(_attention, given, _FLOAT32, threads),
             )
-    q, k, v, options = workload
+    q, k, v, options = workload.q, workload.k, workload.v, workload.options
     if "window" in options and "mask" not in options and q.shape[2] == k.shape[2]:
         yield Contender("Attention, own window", partial(_windowed, workload, threads))
     if q.itemsize <= 4 and k.shape == v.shape:
@@ -68,7 +68,7 @@ def _attention(given: Arrangement, precision: np.dtype[Any], threads: int) -> Ru
 
 
 def _windowed(workload: Workload, threads: int) -> Runnable:
-    q, k, v, options = workload
+    q, k, v, options = workload.q, workload.k, workload.v, workload.options
     left, right = (-1 if side is None else side for side in options["window"])
     attributes = {
         "is_causal": int(options.get("causal", False)),

@@ -13,13 +13,18 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from anyattn.bench.contenders import Contender, Runnable
 from anyattn.bench.peers.arrangements import Arrangement, arrangements
-from anyattn.bench.workload import Workload
+from anyattn.bench.variants import Packed
+from anyattn.bench.workload import Workload, aligned
 
 VERSION = str(torch.__version__)
 
 
 def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
     torch.set_num_threads(threads)
+    if isinstance(workload, Packed):
+        yield Contender("SDPA loop over views", partial(_loop, workload, copied=False))
+        yield Contender("SDPA loop over copies", partial(_loop, workload, copied=True))
+        return
     for given in arrangements(workload, takes_groups=True):
         yield Contender(given.form("SDPA"), partial(_set_up, given, widen=False))
         if given.q.itemsize == 2:
@@ -28,11 +33,11 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
 
 
 def _set_up(given: Arrangement, *, widen: bool) -> Runnable:
-    q, k, v = map(_tensor, (given.q, given.k, given.v))
+    q, k, v = map(tensor, (given.q, given.k, given.v))
     options: dict[str, Any] = {}
     mask = given.additive_mask(np.dtype(np.float32) if widen else given.q.dtype)
     if mask is not None:
-        options["attn_mask"] = _tensor(mask)
+        options["attn_mask"] = tensor(mask)
     if given.causal:
         options["is_causal"] = True
     if q.shape[1] != k.shape[1]:
@@ -47,6 +52,19 @@ def _set_up(given: Arrangement, *, widen: bool) -> Runnable:
     )
 
 
-def _tensor(array: NDArray[Any]) -> torch.Tensor:
+def _loop(workload: Packed, *, copied: bool) -> Runnable:
+    """One call for each sequence. Cutting the inputs and joining the results are not timed."""
+    sequences = [
+        [tensor(aligned(array) if copied else array) for array in (it.q, it.k, it.v)]
+        for it in workload.sequences()
+    ]
+    causal = workload.options.get("causal", False)
+    return Runnable(
+        lambda: [scaled_dot_product_attention(q, k, v, is_causal=causal) for q, k, v in sequences],
+        lambda results: torch.cat(results, dim=2)[0].transpose(0, 1).double().numpy(),
+    )
+
+
+def tensor(array: NDArray[Any]) -> torch.Tensor:
     # By way of integers, since PyTorch does not know NumPy's bfloat16.
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
