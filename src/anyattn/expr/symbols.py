@@ -54,13 +54,14 @@ def plain(value: Any, like: Symbol) -> Any:
         return value
     if isinstance(value, np.generic):
         value = np.asarray(value)
-    if not (hasattr(value, "__dlpack__") or hasattr(value, "_whole_array")):
+    is_table = hasattr(value, "_whole_array")
+    if not (is_table or hasattr(value, "__dlpack__")):
         raise InputError(
             f"{recorder.name} computes with a {type(value).__name__}; use numbers, its own "
             "arguments, and arrays indexed through anyattn.table"
         )
-    array = recorder.borrow(getattr(value, "_whole_array", value))
-    if any(length != 1 for length in array.form.shape) or getattr(value, "_indices", None):
+    array = recorder.borrow(value._whole_array if is_table else value)
+    if any(length != 1 for length in array.form.shape) or (is_table and value._indices):
         raise InputError(
             f"{recorder.name} computes with an array of shape {array.form.shape}; "
             "index it down to one number, as in anyattn.table(array)[h, q_idx]"

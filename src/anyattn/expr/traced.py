@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,6 +25,12 @@ _CASTS: dict[str, Kind] = {
 _DTYPE_NAMES = {"bool": "bool", "int": "int64", "float": "float32"}
 _HARMLESS_KEYWORDS = {"inplace": False, "out": None}
 _KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max"}
+
+
+def _new_number(like: Any, number: int, size: Any, dtype: Any = None, device: Any = None) -> Any:
+    if tuple(size):
+        raise InputError(f"{like._recorder.name} makes an array of shape {size}; use the shape ()")
+    return as_kind(number, kind_of(like), like).to(dtype=dtype)
 
 
 class Traced(Symbol):
@@ -103,7 +109,17 @@ class Traced(Symbol):
                 return cast(self, kind)
         raise InputError(f"{self._recorder.name} converts to {name}; use a bool, int or float type")
 
-    to = type_as = astype
+    type_as = astype
+
+    def to(self, target: Any = None, dtype: Any = None, *, device: Any = None) -> Any:
+        """A device changes nothing: the expression runs wherever q is."""
+        if dtype is None and str(target) not in ("None", self.device):
+            dtype = target
+        return self if dtype is None else self.astype(dtype)
+
+    # FlexAttention's and_masks, or_masks and noop_mask start from these.
+    new_zeros = partialmethod(_new_number, 0)
+    new_ones = partialmethod(_new_number, 1)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self._call("floordiv", self, other), self._call("mod", self, other)

@@ -119,13 +119,15 @@ def _check_devices(request: Request) -> None:
 
 
 def _check_shapes(request: Request, q: Form, k: Form, v: Form) -> None:
+    ragged = request.ragged
+    suffix = "_pages" if ragged and ragged.pages_per_sequence is not None else ""
+
     def mismatch(cause: str) -> InputError:
         return InputError(
-            f"{cause}; got q {request.q.shape}, k {request.k.shape} and v {request.v.shape} "
-            f'in layout "{request.layout}"'
+            f"{cause}; got q {request.q.shape}, k{suffix} {request.k.shape} and "
+            f'v{suffix} {request.v.shape} in layout "{request.layout}"'
         )
 
-    ragged = request.ragged
     if not ragged and not q.shape[0] == k.shape[0] == v.shape[0]:
         raise mismatch("q, k and v must have the same batch size")
     if k.shape[0] != v.shape[0]:
@@ -137,7 +139,7 @@ def _check_shapes(request: Request, q: Form, k: Form, v: Form) -> None:
     if k.shape[1] != v.shape[1]:
         raise mismatch("k and v must have the same number of heads")
     if k.shape[2] != v.shape[2]:
-        raise mismatch("k and v must have the same length")
+        raise mismatch(f"k and v must have the same {'page size' if suffix else 'length'}")
     if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
         raise mismatch(f"q's {q.shape[1]} heads must be a multiple of k's {k.shape[1]} heads")
     if q.shape[3] != k.shape[3]:
