@@ -35,7 +35,12 @@ class Tally:
         with repeat() as waiting:
             waiting.only_while(arrived.get() < job.quorum)
             pause()
-        with claimed_units(job, boundary=job.period) as (first, count):
+
+        def segment_of(unit):
+            start = unit - unit % job.period
+            return start, start + job.period
+
+        with claimed_units(job, segment_of) as (first, count):
             Buffer(job.task_sizes, I64).put(first, count)
             with loop(first, first + count) as unit:
                 Atomic(Buffer(job.visits, I64).at(unit)).add(1)

@@ -84,6 +84,8 @@ def _arrays_in(owners):
     elif isinstance(owners, tuple | list):
         for owner in owners:
             yield from _arrays_in(owner)
+    elif type(owners).__module__.startswith("anyattn.backends"):
+        yield from _arrays_in(list(vars(owners).values()))
 
 
 def _bytes_under(array):
