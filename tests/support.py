@@ -10,11 +10,13 @@ import anyattn
 
 bfloat16 = ml_dtypes.bfloat16
 FLOATING = ("float64", "float32", "float16", "bfloat16")
+FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+QUANTISED = ("int8", "int32", *FLOAT8)
 
 FLOAT32_TOLERANCE = 3e-6
 FLOAT64_TOLERANCE = 1e-13
 
-_MEANING = ("scale", "causal", "window", "q_offset", "mask", "kv_lengths", "layout")
+_WITHOUT_MEANING = ("out", "out_dtype", "return_lse", "backend", "tiles")
 
 
 def normal(shape, dtype="float32", seed=0):
@@ -51,15 +53,37 @@ def random_mask(shape, dtype="bool", hidden=0.3, seed=0):
     return np.where(keep, normal(shape, "float64", (seed, 5)), -np.inf).astype(dtype)
 
 
-def visible_keys(shape, *, causal=False, window=None, q_offset=None, mask=None, kv_lengths=None):
-    """Which keys each query sees, for scores of shape `(B, H, Sq, Sk)`."""
+def random_stored(shape, dtype, scale_shape=None, seed=0):
+    """`(stored, scale)` whose product is roughly unit normal. No `scale_shape` gives a number."""
+    spread = {"int8": 30, "int32": 1e8, **dict.fromkeys(FLOAT8, 20)}.get(dtype, 3)
+    stored = (normal(shape, "float64", (seed, 6)).clip(-4, 4) * spread).astype(dtype)
+    scale = np.random.default_rng((seed, 7)).uniform(0.4, 1.2, scale_shape) / spread
+    return stored, scale if scale_shape is None else scale.astype(np.float32)
+
+
+def index_grids(shape):
+    """`b, h, q_idx, kv_idx` for scores of shape `(B, H, Sq, Sk)`."""
+    return np.indices(shape, np.int64, sparse=True)
+
+
+def keys_ahead(shape, q_offset=None, kv_lengths=None):
+    """`j - p`, shaped `(B, 1, Sq, Sk)`."""
     batch, _, queries, keys = shape
     lengths = np.broadcast_to(keys if kv_lengths is None else kv_lengths, batch).astype(np.int64)
     offsets = lengths - queries if q_offset is None else np.broadcast_to(q_offset, batch)
     positions = np.arange(queries)[:, None] + offsets.astype(np.int64).reshape(batch, 1, 1, 1)
-    ahead = np.arange(keys) - positions
+    return np.arange(keys) - positions
+
+
+def visible_keys(
+    shape, *, causal=False, window=None, q_offset=None, mask=None, kv_lengths=None, mask_mod=None
+):
+    """Which keys each query sees, for scores of shape `(B, H, Sq, Sk)`."""
+    ahead = keys_ahead(shape, q_offset, kv_lengths)
     left, right = window or (None, None)
-    visible = np.broadcast_to(np.arange(keys) < lengths.reshape(batch, 1, 1, 1), shape).copy()
+    visible = np.ones(shape, bool)
+    if kv_lengths is not None:
+        visible &= np.arange(shape[3]) < np.reshape(kv_lengths, (-1, 1, 1, 1))
     if causal:
         visible &= ahead <= 0
     if left is not None:
@@ -68,22 +92,64 @@ def visible_keys(shape, *, causal=False, window=None, q_offset=None, mask=None, 
         visible &= ahead <= min(right, 2**62)
     if mask is not None:
         visible &= mask if mask.dtype == bool else mask.astype(np.float64) != -np.inf
+    if mask_mod is not None:
+        with np.errstate(all="ignore"):
+            visible &= mask_mod(*index_grids(shape))
     return visible
 
 
-def exact_attention(q, k, v, *, scale=None, layout="bhsd", **hiding):
+def real_values(stored, scale=None):
+    with np.errstate(all="ignore"):
+        wide = np.asarray(stored).astype(np.float64)
+        return wide if scale is None else wide * real_values(scale)
+
+
+def exact_attention(
+    q,
+    k,
+    v,
+    *,
+    scale=None,
+    softcap=None,
+    alibi_slopes=None,
+    bias=None,
+    score_mod=None,
+    sinks=None,
+    q_scale=None,
+    k_scale=None,
+    v_scale=None,
+    layout="bhsd",
+    **hiding,
+):
     """`(out, lse)` in float64, with all the scores in memory at once."""
     rank = q.ndim
     swap = layout == "bshd" and rank > 2
-    q, k, v = (x.swapaxes(-2, -3) if swap else x for x in (q, k, v))
-    q, k, v = (x.astype(np.float64)[(None,) * (4 - rank)] for x in (q, k, v))
+    q, k, v = real_values(q, q_scale), real_values(k, k_scale), real_values(v, v_scale)
+    q, k, v = ((x.swapaxes(-2, -3) if swap else x)[(None,) * (4 - rank)] for x in (q, k, v))
     k, v = (np.repeat(x, q.shape[1] // max(x.shape[1], 1), axis=1) for x in (k, v))
-    visible = visible_keys((*q.shape[:3], k.shape[2]), **hiding)
-    mask = hiding.get("mask")
+    shape = (*q.shape[:3], k.shape[2])
+    visible = visible_keys(shape, **hiding)
     with np.errstate(all="ignore"):
         scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
-        if mask is not None and mask.dtype != bool:
-            scores += mask.astype(np.float64)
+        if softcap is not None:
+            scores = softcap * np.tanh(scores / softcap)
+        if alibi_slopes is not None:
+            ahead = keys_ahead(shape, hiding.get("q_offset"), hiding.get("kv_lengths"))
+            scores -= real_values(alibi_slopes)[..., None, None] * np.abs(ahead)
+        for added in (bias, hiding.get("mask")):
+            if added is not None and added.dtype != bool:
+                scores += real_values(added)
+                visible &= real_values(added) != -np.inf
+        if score_mod is not None:
+            scores = np.broadcast_to(real_values(score_mod(scores, *index_grids(shape))), shape)
+            visible &= scores != -np.inf
+        if sinks is not None:  # One more key, which every row sees and whose value is zero.
+            column = (*shape[:3], 1)
+            scores = np.append(
+                scores, np.broadcast_to(real_values(sinks)[..., None, None], column), 3
+            )
+            visible = np.append(visible, scores[..., -1:] != -np.inf, 3)
+            v = np.pad(v, [(0, 0), (0, 0), (0, 1), (0, 0)])
         peak = scores.max(axis=3, keepdims=True, where=visible, initial=-np.inf)
         weights = np.where(visible, np.exp(scores - peak), 0)
         total = weights.sum(axis=3, keepdims=True)
@@ -105,35 +171,49 @@ def relative_error(actual, exact):
         return float(difference and difference / np.linalg.norm(exact))
 
 
-def tolerance(exact, dtype, q_dtype=None):
+def tolerance(exact, dtype, q_dtype=None, slack=1):
     """The relative error allowed in a result of `dtype`, for unit normal inputs."""
     wide_sums = np.dtype(dtype if q_dtype is None else q_dtype) == np.float64
     rounding = relative_error(exact.astype(dtype), exact)
-    return max(2 * rounding, FLOAT64_TOLERANCE if wide_sums else FLOAT32_TOLERANCE)
+    return max(2 * rounding, slack * (FLOAT64_TOLERANCE if wide_sums else FLOAT32_TOLERANCE))
 
 
-def assert_accurate(out, exact, q_dtype=None):
+def assert_accurate(out, exact, q_dtype=None, slack=1):
     """`out` is as close as promised, not finite in the same places, and zero in empty rows."""
     assert out.shape == exact.shape
     wide, finite = out.astype(np.float64), np.isfinite(exact)
     np.testing.assert_array_equal(np.isfinite(wide), finite, "finite in different places")
     assert not wide[~exact.any(axis=-1)].any(), "a row that should be zero is not"
     error = relative_error(wide[finite], exact[finite])
-    allowed = tolerance(exact[finite], out.dtype, q_dtype)
+    allowed = tolerance(exact[finite], out.dtype, q_dtype, slack)
     assert error <= allowed, f"relative error {error:.3g}, at most {allowed:.3g} allowed"
+
+
+def meaning_of(options):
+    return {name: value for name, value in options.items() if name not in _WITHOUT_MEANING}
+
+
+def assert_result(result, exact, q_dtype, options):
+    """Checks what a call with `options` returned against the oracle's `(out, lse)`."""
+    out, lse = result if options.get("return_lse") else (result, None)
+    exact_out, exact_lse = exact
+    natural = "float32" if q_dtype.name in QUANTISED else q_dtype
+    assert out.dtype == (natural if options.get("out_dtype") is None else options["out_dtype"])
+    slack = 1
+    if options.get("alibi_slopes") is not None or options.get("score_mod") is not None:
+        # These can move scores far from zero, and a score's rounding error grows with its size.
+        slack = np.abs(exact_lse).max(where=np.isfinite(exact_lse), initial=10) / 10
+    assert_accurate(out, exact_out, q_dtype, slack)
+    if lse is not None:
+        wide_sums = q_dtype == np.float64
+        assert (lse.shape, lse.dtype) == (exact_lse.shape, "float64" if wide_sums else "float32")
+        allowed = FLOAT64_TOLERANCE if wide_sums else FLOAT32_TOLERANCE
+        np.testing.assert_allclose(lse, exact_lse, rtol=allowed, atol=allowed, err_msg="lse")
 
 
 def assert_matches_reference(q, k, v, **options):
     """Checks `attention` on NumPy arrays against the oracle, and returns what it returned."""
-    meaning = {name: options[name] for name in _MEANING if name in options}
-    exact, exact_lse = exact_attention(q, k, v, **meaning)
+    exact = exact_attention(q, k, v, **meaning_of(options))
     result = anyattn.attention(q, k, v, **options)
-    out, lse = result if options.get("return_lse") else (result, None)
-    assert out.dtype == (q.dtype if options.get("out_dtype") is None else options["out_dtype"])
-    assert_accurate(out, exact, q.dtype)
-    if lse is not None:
-        wide_sums = q.dtype == np.float64
-        assert (lse.shape, lse.dtype) == (exact_lse.shape, "float64" if wide_sums else "float32")
-        allowed = FLOAT64_TOLERANCE if wide_sums else FLOAT32_TOLERANCE
-        np.testing.assert_allclose(lse, exact_lse, rtol=allowed, atol=allowed, err_msg="lse")
+    assert_result(result, exact, q.dtype, options)
     return result

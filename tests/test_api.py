@@ -9,7 +9,7 @@ import pytest
 from support import random_qkv
 
 import anyattn
-from anyattn import api
+from anyattn.api.options import Options
 from anyattn.dispatch import BACKENDS
 
 QKV = random_qkv(4, 9)
@@ -20,19 +20,6 @@ KEYWORDS = [
     "seed", "layout", "out", "out_dtype", "return_lse", "backend", "tiles",
 ]  # fmt: skip
 
-RESERVED = {
-    "mask_mod": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx,
-    "softcap": 30.0,
-    "alibi_slopes": np.ones(1),
-    "bias": np.zeros((4, 9)),
-    "score_mod": lambda score, b, h, q_idx, kv_idx: score,
-    "sinks": np.zeros(1),
-    "q_scale": 1.0,
-    "k_scale": 0,
-    "v_scale": np.ones((9, 1)),
-    "dropout_p": 0.1,
-}
-
 
 def test_public_names_are_exactly_all():
     public = [
@@ -40,7 +27,7 @@ def test_public_names_are_exactly_all():
         for name, value in vars(anyattn).items()
         if not name.startswith("_") and not isinstance(value, types.ModuleType)
     ]
-    assert sorted(public) == sorted(anyattn.__all__)
+    assert sorted([*public, "masks"]) == sorted(anyattn.__all__)
 
 
 def test_no_framework_is_imported_by_the_package_or_by_a_numpy_call():
@@ -66,22 +53,18 @@ def test_options_are_keyword_only():
     assert [p.name for p in parameters if p.kind is p.KEYWORD_ONLY] == KEYWORDS
 
 
-def test_explain_has_the_keywords_and_defaults_of_attention():
-    def defaults(function):
-        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
-
-    assert defaults(api.prepare) == defaults(anyattn.attention)
+def test_other_calls_have_the_keywords_and_defaults_of_attention():
+    assert Options()._asdict() == anyattn.attention.__kwdefaults__
     with pytest.raises(TypeError, match="is_causal"):
         anyattn.explain(*QKV, is_causal=True)
 
 
 @pytest.mark.parametrize("function", [anyattn.attention, anyattn.explain])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", RESERVED)
-def test_reserved_keywords_are_refused_rather_than_ignored(function, backend, name):
-    message = f'^the "{backend}" back end does not support {name}; no back end does yet$'
+def test_dropout_is_refused_rather_than_ignored(function, backend):
+    message = f'^the "{backend}" back end does not support dropout_p; no back end does yet$'
     with pytest.raises(anyattn.UnsupportedError, match=message):
-        function(*QKV, backend=backend, **{name: RESERVED[name]})
+        function(*QKV, backend=backend, dropout_p=0.1)
 
 
 @pytest.mark.parametrize("zero", [0, 0.0, np.float32(0)])

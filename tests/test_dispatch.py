@@ -1,4 +1,3 @@
-import ml_dtypes
 import numpy as np
 import pytest
 from support import random_qkv
@@ -40,20 +39,14 @@ def test_lengths_beyond_the_cpu_limit(axis):
         prepare(q, k, k)
 
 
-@pytest.mark.parametrize("backend", dispatch.BACKENDS)
-@pytest.mark.parametrize("name", ["q", "k", "v"])
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, ml_dtypes.float8_e4m3fn])
-def test_quantised_storage_is_not_supported_yet(backend, name, dtype):
-    arrays = dict(zip("qkv", QKV, strict=True))
-    arrays[name] = arrays[name].astype(dtype)
-    message = rf'^the "{backend}" back end .*\({name} is {dtype.__name__}\); no back end does yet'
-    with pytest.raises(anyattn.UnsupportedError, match=message):
-        anyattn.attention(**arrays, backend=backend)
-
-
 def test_calls_that_differ_only_in_data_share_a_plan():
     first = prepare(*QKV, kv_lengths=3, q_offset=1)
     assert prepare(*random_qkv(4, 9, seed=1), kv_lengths=8).plan is first.plan
+
+
+def test_functions_that_differ_only_in_captured_values_share_a_plan():
+    first, second = (prepare(*QKV, mask_mod=lambda b, h, i, j, n=n: j < n) for n in (3, 5))
+    assert first.plan is second.plan
 
 
 @pytest.mark.parametrize(

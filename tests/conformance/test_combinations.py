@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from drawing import seeded, sizes
+from hypothesis import given
 from hypothesis import strategies as st
 from support import random_mask, random_qkv
 
@@ -34,11 +35,6 @@ def test_every_subset_of_the_options(check, queries, mask_dtype):
     }
     for chosen in itertools.product([False, True], repeat=len(options)):
         check(q, k, v, mask=mask, **dict(itertools.compress(options.items(), chosen)))
-
-
-def sizes(largest, *tiles):
-    near_a_tile = st.sampled_from([tile + step for tile in tiles for step in (-1, 0, 1)])
-    return st.integers(0, largest) | near_a_tile
 
 
 @st.composite
@@ -79,16 +75,6 @@ def calls(draw):
     if draw(st.booleans()):
         options["out"] = np.flip(np.full((*q.shape[:3], value_size), np.nan, dtype), 2)
     return q, k, v, options
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=[HealthCheck.too_slow],
-    )
 
 
 @seeded(200)

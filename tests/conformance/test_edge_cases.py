@@ -200,6 +200,14 @@ def test_causal_with_a_mask_and_a_narrower_v(attend, base):
     assert_rows(attend(q, k, v[..., :5], causal=True, mask=np.arange(4) > 0), [0, 2, 2.5, 3])
 
 
+@pytest.mark.parametrize(("keys", "mean"), [(4, 2), (131, 65.5), (1100, 550)])
+def test_softcap_does_not_revive_a_masked_key(attend, base, keys, mean):
+    q, k, v = base(1, keys)
+    v[0, -1] = 1000
+    mask = as_mask(np.arange(keys) < keys - 1, "float32")
+    assert_rows(attend(q, k, v, mask=mask, softcap=1), [mean])
+
+
 def test_no_queries(attend, base):
     q, k, v = base(0, 4)
     out, lse = attend(q, k, v, return_lse=True)

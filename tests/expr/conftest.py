@@ -1,0 +1,13 @@
+import pytest
+
+from anyattn.dispatch import BACKENDS
+
+
+@pytest.fixture(params=list(BACKENDS))
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=[4, 29], ids=["decode", "prefill"])
+def queries(request):
+    return request.param
