@@ -64,15 +64,14 @@ def attention(
         sinks: `(H,)`; one more logit for each head, whose value is zero.
         q_scale, k_scale, v_scale: The real value is the stored one times this: a number, or an
             array that broadcasts to the tensor with a last axis of 1.
+        dropout_p: The chance that a weight is dropped; the others grow by `1 / (1 - dropout_p)`.
+        seed: Fixes dropout's pattern. The default is drawn from the generator of q's framework.
         layout: "bhsd", or "bshd" for `(B, S, H, D)`.
         out: An array to write the result into.
         out_dtype: The result's type, if not q's.
         return_lse: Also return the log of the softmax denominator, `(B, H, Sq)`.
         backend: "cpu", or "reference" for plain float64.
         tiles: Overrides the planner's block sizes.
-
-    The other keywords are reserved, and raise `UnsupportedError` when given; `seed` alone, with
-    no dropout to decide, is ignored.
 
     Returns:
         An array of q's kind, or `(out, lse)`.

@@ -20,7 +20,7 @@ class Options(NamedTuple):
     return_lse: Any = False
     backend: Any = None
     tiles: Any = None
-    # From here on, the fields of `Extras`.
+    # From here on, what plain attention does without.
     bias: Any = None
     q_scale: Any = None
     k_scale: Any = None

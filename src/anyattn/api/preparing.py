@@ -17,6 +17,7 @@ from anyattn.frameworks import framework_of, parse_dtype
 from anyattn.problem import options as checks
 from anyattn.problem import sequences
 from anyattn.problem.aliasing import check_separate
+from anyattn.problem.dropout import Dropout
 from anyattn.problem.model import (
     NO_EXTRAS,
     Extras,
@@ -30,7 +31,7 @@ from anyattn.problem.model import (
 from anyattn.problem.scores import box_of
 from anyattn.problem.sequences import Integers
 
-_FIRST_EXTRA = len(Options._fields) - len(Extras._fields)
+_FIRST_EXTRA = Options._fields.index("bias")
 _SMALLEST_CAP, _LARGEST_CAP = 1e-30, 1e30
 
 
@@ -43,15 +44,18 @@ class Call(NamedTuple):
     out: Array | None
 
 
-def prepare_call(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Call:
+def prepare_call(
+    q: Any, k: Any, v: Any, options: Options, placement: Placement | None, *, training: bool = False
+) -> Call:
     (
-        scale, causal, window, q_offset, mask, kv_lengths, dropout_p, _,
+        scale, causal, window, q_offset, mask, kv_lengths, dropout_p, seed,
         layout, out, out_dtype, return_lse, backend, tiles,
     ) = options[:_FIRST_EXTRA]  # fmt: skip
     if backend is not None:
         backend = dispatch.backend_name(backend)
-    if (type(dropout_p) is not float or dropout_p) and probability("dropout_p", dropout_p):
-        raise dispatch.unsupported("dropout_p", dispatch.backend_name(backend))
+    dropout = None
+    if type(dropout_p) is not float or dropout_p:
+        dropout = _dropout(dropout_p, seed, q)
     if tiles is not None and not isinstance(tiles, Tiles):
         raise InputError(f"tiles must be an anyattn.Tiles, got {checks.shown(tiles)}")
 
@@ -63,8 +67,8 @@ def prepare_call(q: Any, k: Any, v: Any, options: Options, placement: Placement 
         out = framework_of("out", out).borrow_for_writing("out", out)
     variant = None
     for extra in options[_FIRST_EXTRA:]:
-        if extra is not None:
-            variant = _VariantArguments(options)
+        if extra is not None or dropout:
+            variant = _VariantArguments(options, dropout)
             break
     ragged = placement and _RaggedArguments(placement)
     request = Request._make((
@@ -81,6 +85,7 @@ def prepare_call(q: Any, k: Any, v: Any, options: Options, placement: Placement 
         return_lse is not False and checks.flag("return_lse", return_lse),
         variant and variant.structure(),
         ragged and ragged.structure(),
+        training,
     ))  # fmt: skip
     problem, plan = dispatch.prepare(request, backend, tiles)
 
@@ -103,8 +108,26 @@ def _per_batch(name: str, value: Any, problem: Problem, lowest: int, highest: in
     return checks.per_batch(name, on_host(name, value), problem.batch, lowest, highest)
 
 
+def _dropout(dropout_p: Any, seed: Any, q: Any) -> Dropout | None:
+    share = probability("dropout_p", dropout_p)
+    if not share:
+        return None
+    seed = framework_of("q", q).draw_seed() if seed is None else on_host("seed", seed)
+    return Dropout(share, checks.whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64)
+
+
+def traced(name: str, function: Any) -> Function | None:
+    """`score_mod` or `mask_mod` as an expression, unless it is one already."""
+    if function is None or isinstance(function, Function):
+        return function
+    if name == "score_mod":
+        return trace(name, function, SCORE_LEAVES, "float", borrow)
+    return trace(name, function, MASK_LEAVES, "bool", borrow)
+
+
 class _VariantArguments:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, dropout: Dropout | None) -> None:
+        self._dropout = dropout
         self._arrays: dict[str, Any] = {
             name: floats(name, value)
             for name in ("bias", "q_scale", "k_scale", "v_scale", "alibi_slopes", "sinks")
@@ -116,24 +139,19 @@ class _VariantArguments:
                 f"softcap must be positive, from {_SMALLEST_CAP:g} to {_LARGEST_CAP:g}, "
                 f"or None for no cap; got {self._softcap:g}"
             )
-        self._functions: list[Function] = []
-        if options.score_mod is not None:
-            self._functions += [
-                trace("score_mod", options.score_mod, SCORE_LEAVES, "float", borrow)
-            ]
-        if options.mask_mod is not None:
-            self._functions += [trace("mask_mod", options.mask_mod, MASK_LEAVES, "bool", borrow)]
+        functions = (traced(name, getattr(options, name)) for name in ("score_mod", "mask_mod"))
+        self._functions = [function for function in functions if function]
 
     def structure(self) -> Variant:
         parts: dict[str, Any] = {name: array.form for name, array in self._arrays.items()}
         parts |= {function.name: function.expression for function in self._functions}
-        return Variant(softcap=self._softcap is not None, **parts)
+        return Variant(softcap=self._softcap is not None, dropout=bool(self._dropout), **parts)
 
     def data(self, problem: Problem, inputs: Inputs) -> Extras:
         bounded: dict[str, Any] = {
             each.name: bound(each, box_of(problem, inputs)) for each in self._functions
         }
-        return Extras(softcap=self._softcap, **self._arrays | bounded)
+        return Extras(softcap=self._softcap, dropout=self._dropout, **self._arrays | bounded)
 
 
 class _RaggedArguments:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from anyattn.arrays import Array
+from anyattn.dtypes import FLOATING
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.options import whole_number
 
@@ -58,10 +59,39 @@ class Explanation:
         return "\n".join(f"{name:<16}{value}" for name, value in rows.items())
 
 
+class Results(NamedTuple):
+    """What a backward pass starts from. Each has the axes `(B, H, Sq, ...)` of the problem's q."""
+
+    out: Array
+    stats: Array
+    grad_out: Array
+    grad_lse: Array | None
+
+
+class Gradients(NamedTuple):
+    """Zeroed arrays in the type of the sums, with the problem's axes, to add gradients to.
+
+    Those of the mask and the bias may be broadcast, but one with a single sum for all keys is never
+    broadcast along other axes. That of the sinks has one number for each query row.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    mask: Array | None = None
+    bias: Array | None = None
+    sinks: Array | None = None
+
+
 class Plan(Protocol):
     """A back end's way to compute one problem, reusable from many threads at once."""
 
-    def run(self, inputs: Inputs, out: Array, lse: Array | None) -> None: ...
+    def run(
+        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+    ) -> None:
+        """A training problem gets `stats`: two numbers for each row, for this plan's own use."""
+
+    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None: ...
 
     def explain(self, inputs: Inputs) -> Explanation: ...
 
@@ -75,4 +105,15 @@ class Backend(Protocol):
 
 def why_not_on_host(problem: Problem) -> str | None:
     """What the back ends that compute in host memory all lack."""
-    return None if problem.q.device == "cpu" else f"arrays on device {problem.q.device}"
+    if problem.q.device != "cpu":
+        return f"arrays on device {problem.q.device}"
+    return why_not_differentiable(problem) if problem.training else None
+
+
+def why_not_differentiable(problem: Problem) -> str | None:
+    if problem.is_paged:
+        return "gradients through pages"
+    for name, form in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
+        if form.dtype not in FLOATING:
+            return f"gradients with quantised storage ({name} is {form.dtype})"
+    return None

@@ -29,9 +29,9 @@ def widen(stored: Value, dtype: DType, element: Type) -> Value:
 def narrow(value: Value, dtype: DType) -> Value:
     """Rounds to the nearest number of `dtype`, ties to even."""
     if dtype == dtypes.BFLOAT16:
-        return _to_bfloat16(value.to(F32))
+        return _to_bfloat16(_rounded_to_odd(value))
     if dtype == dtypes.FLOAT16:
-        return _to_float16(value.to(F32))
+        return _to_float16(_rounded_to_odd(value))
     return value.to(stored_type(dtype))
 
 
@@ -41,6 +41,15 @@ def _bits(value: Value) -> Value:
 
 def _from_bits(bits: Value) -> Value:
     return bits.reinterpreted(F32.vector(bits.type.lanes))
+
+
+def _rounded_to_odd(value: Value) -> Value:
+    """As a float32 whose last bit says that something was lost, so that it can be rounded again."""
+    near = value.to(F32)
+    if value.type.bits == 32:
+        return near
+    is_beyond, is_inexact = absolute(near.to(F64)) > absolute(value), near.to(F64).differs(value)
+    return _from_bits((_bits(near) - is_beyond.to(I32)) | is_inexact.to(I32))
 
 
 def _rounded_shift(bits: Value, count: int) -> Value:

@@ -41,6 +41,8 @@ def evaluate(function: Function, leaves: Mapping[str, Any], matters: Any) -> NDA
             arguments = [values[position] for position in node.arguments]
             if node.op == "number":
                 value = function.numbers[node.slot]
+            elif node.op == "literal":
+                value = node.slot
             elif node.op == "lookup":
                 value = _look_up(function, node, arguments, matters)
             else:

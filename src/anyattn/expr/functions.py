@@ -116,11 +116,17 @@ def _sign(value: Any) -> Any:
     return _where(value > 0, 1, _where(value < 0, -1, value))
 
 
+def _sigmoid(value: Any) -> Any:
+    # Neither branch overflows, which would make the derivative NaN.
+    small = _exp2(_where(value < 0, value, -value) * _LOG2_E)
+    return _where(value < 0, small, 1.0) / (1 + small)
+
+
 def _log1p(value: Any) -> Any:
-    # The ratio undoes the rounding of 1 + x.
+    # The second term undoes the rounding of 1 + x, and its derivative is zero.
     sum_ = 1.0 + value
-    corrected = _log(sum_) * (value / (sum_ - 1))
-    return _where((sum_ == 1) | (sum_ == math.inf), value, corrected)
+    lost = _where((sum_ > 0) & (sum_ < 2), (value - (sum_ - 1)) / sum_, 0)
+    return _log(sum_) + lost
 
 
 _minimum, _maximum = _extreme("minimum", "and"), _extreme("maximum", "or")
@@ -175,8 +181,8 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "sqrt": _sqrt,
     "rsqrt": lambda x: 1 / _sqrt(x),
     **{op: _primitive(op, "float", 1) for op in ("expm1", "tanh", "sin", "cos")},
-    "sigmoid expit": lambda x: 1 / (1 + _exp2(x * -_LOG2_E)),
-    "relu": lambda x: _maximum(x, 0),
+    "sigmoid expit": _sigmoid,
+    "relu": lambda x: _where(x <= 0, 0, x),
     "softplus": lambda x: _maximum(x, 0) + _log1p(_exp2(abs(x) * -_LOG2_E)),
     "floor": _rounding(_floor),
     "ceil": _rounding(lambda x: -_floor(-x)),

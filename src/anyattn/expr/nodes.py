@@ -27,6 +27,7 @@ class Node(NamedTuple):
     | op | arguments |
     | --- | --- |
     | a name in LEAVES, number | none; `slot` says which number |
+    | literal | none; `slot` is its value. Only derivatives have these |
     | lookup | one int for each axis; `slot` says which table |
     | add sub mul floordiv mod minimum maximum; neg abs | ints or floats, of the node's kind |
     | div pow; exp2 expm1 log tanh sqrt floor round sin cos | floats |

@@ -26,6 +26,11 @@ class Framework(Protocol):
     def allocate(self, dtype: DType, shape: tuple[int, ...]) -> Array:
         """A new contiguous array in host memory."""
 
+    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> Array: ...
+
+    def draw_seed(self) -> int:
+        """A number from the framework's own generator."""
+
     def finish(self, result: Array, like: Any) -> Any:
         """An allocated and filled array, as the kind of object that `like` is."""
 

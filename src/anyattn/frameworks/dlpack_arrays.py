@@ -11,7 +11,6 @@ from typing import Any
 
 from anyattn import dtypes
 from anyattn.arrays import Array, Form
-from anyattn.dtypes import DType
 from anyattn.errors import InputError
 from anyattn.frameworks import numpy_arrays
 
@@ -71,8 +70,7 @@ def needs_gradient(array: Any) -> bool:
     return False
 
 
-def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
-    return numpy_arrays.allocate(dtype, shape)
+allocate, zeros, draw_seed = numpy_arrays.allocate, numpy_arrays.zeros, numpy_arrays.draw_seed
 
 
 def finish(result: Array, like: Any) -> Any:

@@ -48,5 +48,13 @@ def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
     return Array(form, array.ctypes.data, array)
 
 
+def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:
+    return borrow("zeros", np.zeros(shape, dtype.numpy))
+
+
+def draw_seed() -> int:
+    return int(np.random.randint(2**63 - 1, dtype=np.int64))
+
+
 def finish(result: Array, like: Any) -> Any:
     return result.owner

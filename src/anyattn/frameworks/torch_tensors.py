@@ -91,5 +91,13 @@ def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
     return Array(form, address, tensor)
 
 
+def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:
+    return borrow("zeros", torch.zeros(shape, dtype=getattr(torch, dtype.name), device=_HOST))
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device=_HOST))
+
+
 def finish(result: Array, like: Any) -> Any:
     return result.owner

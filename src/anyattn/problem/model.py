@@ -12,6 +12,7 @@ from anyattn.arrays import Array, Form
 from anyattn.dtypes import DType, sum_dtype
 from anyattn.expr.bounds import Bounded
 from anyattn.expr.nodes import Expression
+from anyattn.problem.dropout import Dropout
 
 Window = tuple[int | None, int | None]
 
@@ -28,6 +29,7 @@ class Variant(NamedTuple):
     softcap: bool = False
     score_mod: Expression | None = None
     mask_mod: Expression | None = None
+    dropout: bool = False
 
 
 class Ragged(NamedTuple):
@@ -58,6 +60,7 @@ class Request(NamedTuple):
     return_lse: bool
     variant: Variant | None = None
     ragged: Ragged | None = None
+    training: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class Problem:
     variant: Variant
     """Bias is shaped like the mask, a scale like its tensor, slopes and sinks as `(B, H)`."""
     ragged: Ragged | None
+    training: bool
+    """Whether the forward pass keeps each row's stats, for a backward pass."""
 
     @property
     def is_paged(self) -> bool:
@@ -137,6 +142,7 @@ class Extras(NamedTuple):
     softcap: float | None = None
     score_mod: Bounded | None = None
     mask_mod: Bounded | None = None
+    dropout: Dropout | None = None
 
 
 class Sequences(NamedTuple):

@@ -44,6 +44,7 @@ def validate(request: Request) -> Problem:
         keys=keys,
         variant=validate_variant(request, layouts, scores) if request.variant else PLAIN,
         ragged=request.ragged,
+        training=request.training,
     )
 
 

@@ -96,10 +96,12 @@ def _run_interruptibly(
 
     def work(done: threading.Event, owners: object) -> None:
         # `owners` stays alive here even if a second interrupt ends the wait below.
+        entered.append(done)
         entry(space.address)
         done.set()
 
     running: list[threading.Event] = []
+    entered: list[threading.Event] = []
     try:
         for _ in range(workers):
             done = threading.Event()
@@ -115,6 +117,7 @@ def _run_interruptibly(
                 pass
     except BaseException:
         struct.pack_into("=q", space.bytes, COUNTERS.offsets["cancelled"], 1)
-        for done in running:
+        # A thread that enters later finds the job cancelled, and writes nothing.
+        for done in entered:
             done.wait()
         raise

@@ -6,6 +6,7 @@ import ctypes
 import os
 import threading
 from ctypes import c_int, c_int64, c_ulong, c_void_p
+from functools import cache
 
 from anyattn.codegen.loader import keep_forever, load
 from anyattn.codegen.target import host_target
@@ -32,6 +33,12 @@ def _address_of(function: str) -> int:
     return ctypes.cast(ctypes.pythonapi[function], c_void_p).value or 0
 
 
+@cache
+def nap_fields() -> dict[str, int]:
+    """The values of `waiting.NAP_FIELDS`."""
+    return {"acquire_timed": _address_of("PyThread_acquire_lock_timed"), "held_lock": _held_lock()}
+
+
 class _Pool:
     def __init__(self) -> None:
         self._serve = load(PoolProgram(), host_target(), "serve")
@@ -44,9 +51,8 @@ class _Pool:
         state = dict.fromkeys(POOL.fields, 0) | {
             "helpers": self._address + POOL.size,
             "acquire": _address_of("PyThread_acquire_lock"),
-            "acquire_timed": _address_of("PyThread_acquire_lock_timed"),
             "release": _address_of("PyThread_release_lock"),
-            "held_lock": _held_lock(),
+            **nap_fields(),
         }
         ctypes.memmove(self._address, POOL.pack(state), POOL.size)
 
@@ -71,6 +77,7 @@ _pools: dict[str, _Pool] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pools.clear)
+    os.register_at_fork(after_in_child=nap_fields.cache_clear)
 
 
 def run(entry: int, job: int, workers: int) -> None:

@@ -12,6 +12,7 @@ from anyattn.codegen.flow import Variable, call, define, loop, repeat, when
 from anyattn.codegen.ir import I32, I64, POINTER, Value, constant
 from anyattn.codegen.memory import Fields, Record
 from anyattn.codegen.processor import pause
+from anyattn.runtime.waiting import NAP_FIELDS, SPINS, wait_while
 
 POOL = Record(
     busy=I64,
@@ -20,17 +21,12 @@ POOL = Record(
     entry=POINTER,
     job=POINTER,
     helpers=POINTER,
-    # CPython's portable locks, which work without the GIL, and one that is never released.
+    # CPython's portable locks, which work without the GIL.
     acquire=POINTER,
-    acquire_timed=POINTER,
     release=POINTER,
-    held_lock=POINTER,
+    **NAP_FIELDS,
 )
 HELPER = Record(asleep=I64, lock=POINTER, pool=POINTER)
-
-# A turn takes 15 to 50 ns, so this spans the Python between two calls and little more.
-_SPINS = 8192
-_NAP_MICROSECONDS = 50
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ def _serve(address: Value) -> None:
             idle.set(0)
         pause()
         idle.set(idle.value + 1)
-        with when(idle.value > _SPINS):
+        with when(idle.value > SPINS):
             _sleep(helper, pool)
             idle.set(0)
 
@@ -75,7 +71,8 @@ def _share(address: Value, entry: Value, job: Value, seats: Value) -> None:
         _offer(pool, entry, job, seats)
     call(entry, job)
     with when(has_pool):
-        _wait_for(pool, seats - pool.atomic("seats").exchange(0))
+        seated = seats - pool.atomic("seats").exchange(0)
+        wait_while(lambda: pool.atomic("finished").get() < seated, pool)
         pool.atomic("busy").exchange(0)
 
 
@@ -88,15 +85,3 @@ def _offer(pool: Fields, entry: Value, job: Value, seats: Value) -> None:
         helper = HELPER.at(pool.helpers + index * HELPER.size)
         with when(helper.atomic("asleep").exchange(0).equals(1)):
             call(pool.release, helper.lock)
-
-
-def _wait_for(pool: Fields, seated: Value) -> None:
-    turns = Variable(0)
-    with repeat() as waiting:
-        waiting.only_while(pool.atomic("finished").get() < seated)
-        pause()
-        turns.set(turns.value + 1)
-        with when(turns.value > _SPINS):
-            # The helper may have lost its core, perhaps to this very loop.
-            nap = constant(I64, _NAP_MICROSECONDS)
-            call(pool.acquire_timed, pool.held_lock, nap, constant(I32, 0))

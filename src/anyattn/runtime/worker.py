@@ -77,3 +77,12 @@ def claimed_units(
                 count = (room + pieces - 1) // pieces
                 position.set(first + count)
                 yield first, count
+
+
+@contextmanager
+def units_in_order(job: Fields) -> Iterator[Value]:
+    """Loops over this thread's units, one at a time. Every earlier unit has then been started."""
+    with repeat() as claims:
+        unit = job.atomic("next_unit").add(1)
+        claims.only_while((unit < job.units) & still_wanted(job))
+        yield unit

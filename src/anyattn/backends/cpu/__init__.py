@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyattn.backends.cpu.execution import DensePlan, RaggedPlan
+from anyattn.backends.cpu.execution import CpuPlan
 from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.backends.protocol import Tiles, why_not_on_host
 from anyattn.codegen.target import host_target
@@ -19,5 +19,5 @@ def why_unsupported(problem: Problem) -> str | None:
     return why_not_on_host(problem)
 
 
-def plan(problem: Problem, tiles: Tiles) -> DensePlan | RaggedPlan:
-    return (RaggedPlan if problem.ragged else DensePlan)(problem, tiles, host_target())
+def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
+    return CpuPlan(problem, tiles, host_target())

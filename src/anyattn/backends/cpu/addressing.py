@@ -81,7 +81,7 @@ class HeadGroup:
 
     def query_row(self, tensor: str, head: Value, query: Value) -> Value:
         """Masks are never packed: their rows count from the sequence's start."""
-        is_packed = self._own and tensor in ("q", "q_scale", "out", "lse")
+        is_packed = self._own and not tensor.removeprefix("grad_").startswith(("mask", "bias"))
         row = query + self._own.q_start if self._own and is_packed else query
         return row_address(self.job, tensor, self.entry, head, row)
 

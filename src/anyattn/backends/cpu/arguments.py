@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from anyattn.arrays import Form
 from anyattn.codegen.ir import F64, I64, POINTER, Value
 from anyattn.codegen.memory import Fields, Record
+from anyattn.runtime.waiting import NAP_FIELDS
 from anyattn.runtime.worker import job_fields
 
 AXES = ("batch", "head", "row", "column")
@@ -16,10 +17,11 @@ SCALES = ("q_scale", "k_scale", "v_scale")
 FUNCTIONS = ("adjustment", "score_mod", "mask_mod")
 OPTIONAL = (
     "kv_lengths", "q_offsets", "mask", "mask_spans", "bias", "bias_spans", *SCALES, "sinks",
-    *FUNCTIONS, "block_table", "sequences",
+    *FUNCTIONS, "dropout", "stats", "block_table", "sequences",
 )  # fmt: skip
 STRIDED = (
-    "q", "k", "v", "out", "lse", "mask", "mask_spans", "bias", "bias_spans", *SCALES, "sinks"
+    "q", "k", "v", "out", "lse", "mask", "mask_spans", "bias", "bias_spans", *SCALES, "sinks",
+    "stats",
 )  # fmt: skip
 
 # An address is null where the call has no such array.
@@ -51,6 +53,13 @@ DIVISION = Record(
     partials_size=I64,
 )
 
+DROPOUT = Record(seed=I64, threshold=I64, gain=F64)
+
+# Only a backward job has these.
+GRADIENTS = tuple(f"grad_{name}" for name in ("out", "lse", "q", "k", "v", "mask", "bias", "sinks"))
+BACKWARD = Record(**dict.fromkeys(GRADIENTS, POINTER), units_share_gradients=I64, **NAP_FIELDS)
+GRADIENT_STRIDES = Record(**{f"{tensor}_{axis}": I64 for tensor in GRADIENTS for axis in AXES})
+
 # A ragged job has one of these for each of its sequences, in the order of their units.
 SEQUENCE = Record(
     entry=I64,
@@ -76,7 +85,7 @@ def pack_strides(forms: Iterable[Form | None]) -> bytes:
 
 
 def attention_job(address: Value) -> Fields:
-    return job_fields(address, PER_CALL, SHAPE, STRIDES, DIVISION)
+    return job_fields(address, PER_CALL, SHAPE, STRIDES, DIVISION, BACKWARD, GRADIENT_STRIDES)
 
 
 def row_address(job: Fields, tensor: str, entry: Value, head: Value, row: Value | int) -> Value:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from anyattn.backends.cpu.arguments import DIVISION
 from anyattn.backends.cpu.decode import layout as decode
 from anyattn.backends.cpu.planner import Choice
-from anyattn.codegen.memory import round_up
+from anyattn.codegen.memory import CACHE_LINE, round_up
 from anyattn.problem.model import Problem
 from anyattn.problem.visibility import reach
 from anyattn.runtime.job import Work
@@ -45,17 +45,21 @@ def divide(
         heads = _heads_per_task(problem, head_slots, sum(units) * repeats)
         scratch_size = layout.scratch_size(head_slots * heads)
         if max(units) > 1:
-            partials_start = layout.counters_size(sequences * problem.kv_heads)
+            partials_start = _counters_size(sequences * problem.kv_heads)
             partials_size = layout.partials_size(head_slots * heads)
     else:
         units = [-(-queries * problem.group // size) for queries, _ in sizes]
         scratch_size = layout.size(min(size * choice.most_units, rows))
     segments = problem.kv_heads // heads
     total = sum(units) * repeats * segments
+    seconds = repeats * _seconds(problem, layout.spec.lanes, sizes)
+    if choice.kernel == "backward":
+        # Five products for two, and a counter of progress for each unit.
+        seconds, partials_start = 2.5 * seconds, _counters_size(total)
     work = Work(
         total,
         choice.most_units,
-        repeats * _seconds(problem, layout.spec.lanes, sizes),
+        seconds,
         scratch_size,
         shared_size=partials_start + total * partials_size,
         zeroed_size=partials_start,
@@ -69,6 +73,10 @@ def divide(
         "partials_size": partials_size,
     }
     return Division(work, DIVISION.pack(fields), units, segments)
+
+
+def _counters_size(counters: int) -> int:
+    return round_up(8 * counters, CACHE_LINE)
 
 
 def _heads_per_task(problem: Problem, head_slots: int, units_per_head: int) -> int:

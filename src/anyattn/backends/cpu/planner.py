@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from anyattn.arrays import Form
 from anyattn.backends.cpu.arguments import SCALES
+from anyattn.backends.cpu.backward import layout as backward
+from anyattn.backends.cpu.backward.kernel import BackwardProgram
 from anyattn.backends.cpu.decode import layout as decode
 from anyattn.backends.cpu.decode.kernel import DecodeProgram
 from anyattn.backends.cpu.prefill import layout as prefill
 from anyattn.backends.cpu.prefill.kernel import PrefillProgram
 from anyattn.backends.cpu.spec import Access
-from anyattn.backends.protocol import Tiles
+from anyattn.backends.protocol import Gradients, Results, Tiles
 from anyattn.codegen.memory import round_up
 from anyattn.codegen.target import Target
 from anyattn.problem.model import Problem
@@ -35,7 +37,7 @@ _BLOCK_BYTES = 256 << 10
 
 class Choice(NamedTuple):
     kernel: str
-    program: PrefillProgram | DecodeProgram
+    program: PrefillProgram | DecodeProgram | BackwardProgram
     layout: prefill.Layout | decode.Layout
     unit_size: int
     """Rows in a unit of prefill, or keys in a unit of decode."""
@@ -48,6 +50,9 @@ class Choice(NamedTuple):
 
 def most_decode_queries(problem: Problem) -> int:
     """A sequence with no more queries than this goes to the decode kernel."""
+    # The backward kernel must find the very scores whose peaks were saved, and those are prefill's.
+    if problem.training or problem.variant.dropout:
+        return 0
     group = max(problem.group, 1)
     return max((_DECODE_ROWS - 1) // group, min(_DECODE_QUERIES, decode.MAX_ROWS // group))
 
@@ -56,6 +61,36 @@ def choose(problem: Problem, queries: int, tiles: Tiles, target: Target) -> Choi
     """For sequences of at most `queries` queries."""
     pick = _decode if queries <= most_decode_queries(problem) else _prefill
     return pick(problem, tiles, target, max(queries * problem.group, 1))
+
+
+def choose_backward(
+    problem: Problem, tiles: Tiles, target: Target, results: Results, gradients: Gradients
+) -> Choice:
+    """Here the size of a block changes the bits too, so it is fixed."""
+    forward = _prefill(problem, tiles, target, 1)
+    wanted = {"grad_mask": gradients.mask, "grad_bias": gradients.bias}
+    row_bytes = max(problem.head_size, problem.value_size) * problem.sum_dtype.size
+    changes: dict[str, Any] = {
+        "out": access_of(results.out.form),
+        "block_kv": tiles.block_kv or (128 if row_bytes <= 256 else 64),
+    }
+    spec = backward.BackwardSpec(
+        **vars(forward.program.spec) | changes,
+        grad_out=access_of(results.grad_out.form),
+        grad_lse=results.grad_lse.form.dtype if results.grad_lse else None,
+        grad_masks=tuple((name, it.form.strides[3] != 0) for name, it in wanted.items() if it),
+        grad_sinks=gradients.sinks is not None,
+    )
+    layout = backward.Layout(spec)
+    block_q = tiles.block_q or spec.strip_rows * max(4, min(_BLOCK_BYTES // layout.strip_size, 8))
+    return forward._replace(
+        kernel="backward",
+        program=BackwardProgram(spec),
+        layout=layout,
+        unit_size=block_q,
+        most_units=1,
+        tiles=Tiles(block_q, spec.block_kv),
+    )
 
 
 def access_of(form: Form) -> Access:
@@ -132,6 +167,8 @@ def _common_spec(problem: Problem, target: Target) -> dict[str, Any]:
         "adjustment": adjustment_expression(problem),
         "score_mod": variant.score_mod,
         "mask_mod": variant.mask_mod,
+        "dropout": variant.dropout,
+        "saves_stats": problem.training,
         "is_ragged": problem.ragged is not None,
         "is_paged": problem.is_paged,
         "head_size": problem.head_size,

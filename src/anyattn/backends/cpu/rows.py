@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from anyattn.backends.cpu.addressing import HeadGroup
+from anyattn.backends.cpu.arguments import DROPOUT
 from anyattn.backends.cpu.mask_scan import SPAN
 from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.flow import Variable, loop, when
@@ -21,6 +22,7 @@ from anyattn.codegen.ir import (
     select,
 )
 from anyattn.codegen.memory import Arena, Record
+from anyattn.problem.dropout import row_key
 
 MAX_LENGTH = 1 << 30
 """Key numbers are compared in 32-bit lanes."""
@@ -37,9 +39,8 @@ class RowLayout:
         self.stops = arena.reserve(I32, capacity)
         self.heads = arena.reserve(I32, capacity * spec.has_expressions)
         self.queries = arena.reserve(I32, capacity * spec.has_expressions)
-        tensors = ["q", "out", "lse", *dict(spec.masks)]
-        tensors += ["q_scale"] * bool(spec.scale_of("q")) + ["sinks"] * bool(spec.sinks)
-        self.addresses = {tensor: arena.reserve(POINTER, capacity) for tensor in tensors}
+        self.dropout_keys = [arena.reserve(I32, capacity * spec.dropout) for _ in ("low", "high")]
+        self.addresses = {tensor: arena.reserve(POINTER, capacity) for tensor in spec.row_tensors}
 
 
 class RowTable:
@@ -51,6 +52,7 @@ class RowTable:
         self.stops = layout.stops.within(base)
         self.heads = layout.heads.within(base)
         self.queries = layout.queries.within(base)
+        self.dropout_keys = [half.within(base) for half in layout.dropout_keys]
 
     def address(self, tensor: str, slot: Index) -> Value:
         return self._addresses[tensor].get(slot)
@@ -80,6 +82,10 @@ class RowTable:
             if spec.has_expressions:
                 self.heads.put(slot, head.to(I32))
                 self.queries.put(slot, query.value.to(I32))
+            if spec.dropout:
+                key = row_key(DROPOUT.at(job.dropout).seed, group.entry, head, query.value)
+                for half, bits in zip(self.dropout_keys, (key, key >> 32), strict=True):
+                    half.put(slot, bits.to(I32))
             position = query.value + offset
             start = clamp(position - left, 0, length)
             stop = clamp(position + right + 1, 0, length)

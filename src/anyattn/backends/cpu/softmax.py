@@ -39,8 +39,10 @@ class Softmax:
             highest = maximum(sink, peak)
             kept, sink_weight = self.weights([peak, sink], [highest, highest])
             peak, total = highest, total * kept + sink_weight
-        natural_peak = peak * LN_2 if self._spec.scores_in_base_2 else peak
-        return Totals(select(total.equals(0), 0, kept / total), natural_peak, total)
+        return Totals(select(total.equals(0), 0, kept / total), peak, total)
+
+    def log_sum(self, totals: Totals) -> Value:
+        return totals.peak * (LN_2 if self._spec.scores_in_base_2 else 1) + log(totals.total)
 
 
 class Totals(NamedTuple):
@@ -48,6 +50,3 @@ class Totals(NamedTuple):
     """What the summed values are multiplied by: 0 for a row that saw no key."""
     peak: Value
     total: Value
-
-    def log_sum(self) -> Value:
-        return self.peak + log(self.total)

@@ -33,6 +33,8 @@ class AttentionSpec:
     adjustment: Expression | None
     score_mod: Expression | None
     mask_mod: Expression | None
+    dropout: bool
+    saves_stats: bool
     is_ragged: bool
     is_paged: bool
     head_size: int
@@ -58,6 +60,18 @@ class AttentionSpec:
         """Whether log2(e) is folded into the scale. It would overflow a mask's `finfo.min`."""
         adds = any(access.dtype != BOOL for _, access in self.masks)
         return not (adds or self.sinks or self.adjustment or self.score_mod)
+
+    @property
+    def row_tensors(self) -> list[str]:
+        """The arrays in which each query row has a place of its own."""
+        optional = {"q_scale": self.scale_of("q"), "sinks": self.sinks, "stats": self.saves_stats}
+        return [
+            "q",
+            "out",
+            "lse",
+            *dict(self.masks),
+            *(name for name in optional if optional[name]),
+        ]
 
     def scale_of(self, tensor: str) -> DType | None:
         return dict(self.scales).get(f"{tensor}_scale")

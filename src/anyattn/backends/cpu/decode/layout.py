@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from anyattn.backends.cpu.rows import RowLayout, RowTable
 from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.ir import I64, POINTER, Index, Value
-from anyattn.codegen.memory import CACHE_LINE, Arena, Buffer, Grid, round_up
+from anyattn.codegen.memory import Arena, Buffer, Grid, round_up
 
 MAX_ROWS = 128
 """Of one group of heads."""
@@ -56,10 +56,6 @@ class Layout:
 
     def partials_size(self, slots: int) -> int:
         return slots * self.partial_pitch * self.spec.vector.size
-
-    @staticmethod
-    def counters_size(groups: int) -> int:
-        return round_up(groups * I64.size, CACHE_LINE)
 
 
 class Scratch:

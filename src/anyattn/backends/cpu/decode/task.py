@@ -108,4 +108,4 @@ class Task:
 
         in_runs(0, spec.value_size, spec.lanes, write)
         with when(self.job.lse.differs(0)):
-            store(rows.address("lse", slot), totals.log_sum())
+            store(rows.address("lse", slot), self._softmax.log_sum(totals))

@@ -8,7 +8,7 @@ from functools import partial
 
 from anyattn.backends.cpu.addressing import read_number
 from anyattn.backends.cpu.decode.passes import Pass
-from anyattn.backends.cpu.expressions.lowering import Evaluation, evaluating, keeping_hidden
+from anyattn.backends.cpu.expressions.lowering import Evaluation, evaluating
 from anyattn.backends.cpu.rows import within_range
 from anyattn.backends.cpu.tensors import masked, widen_masks
 from anyattn.codegen.flow import Variable, loop
@@ -75,7 +75,9 @@ def apply_score_mod(step: Pass) -> None:
     def modify(evaluation: Evaluation, row: Value, column: Value) -> None:
         keys = step.keys_at(column)
         old = within_range(scores.get(row, column, step.spec.lanes), keys, *step.range_of(row))
-        scores.put(row, column, keeping_hidden(evaluation, old, keys))
+        visible = old.differs(-math.inf)
+        new = evaluation.given({"score": old, "kv": keys}).result(visible)
+        scores.put(row, column, select(visible, new, old))
 
     _over_scores("score_mod", step, modify)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -105,6 +104,8 @@ class Evaluation:
                 continue
             if node.op in leaves:
                 values[position] = leaves[node.op].to(self._types[node.kind])
+            elif node.op == "literal":
+                values[position] = constant(self._types[node.kind], node.slot)
             elif node.op == "number":
                 values[position] = self._captures.fields[f"number{node.slot}"].to(
                     self._types[node.kind]
@@ -118,6 +119,9 @@ class Evaluation:
         for slot, overrun in self._overruns:
             self._fault.set(select(overrun & matters, slot + 1, self._fault.value))
         return self._values[self._captures.expression.result]
+
+    def step(self, position: int) -> Value:
+        return self._values[position]
 
     def _compute(self, node: Node, arguments: Sequence[Value]) -> Value:
         if node.op == "lookup":
@@ -171,9 +175,3 @@ def evaluating(
     if expression.tables:
         with when(any_lane(fault.value.differs(0))):
             captures.fields.atomic("fault").exchange(fold(fault.value, maximum).to(I64))
-
-
-def keeping_hidden(evaluation: Evaluation, scores: Value, keys: Value) -> Value:
-    """A score function's result, except that a hidden score stays hidden."""
-    visible = scores.differs(-math.inf)
-    return select(visible, evaluation.given({"score": scores, "kv": keys}).result(visible), scores)

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.matmul import RegisterTile
-from anyattn.backends.cpu.prefill.layout import Scratch, Strip
+from anyattn.backends.cpu.prefill.layout import PrefillSpec, Scratch, Strip
 from anyattn.backends.cpu.prefill.lookahead import ComingKeys, fetch_strip_rows
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.codegen.flow import Variable, in_runs, loop
 from anyattn.codegen.ir import Value, constant, fma, maximum
+from anyattn.codegen.memory import Grid
 
 
 def multiply_keys(
     width: int, group: HeadGroup, scratch: Scratch, strip: Strip, first: Value, count: Value
 ) -> None:
     """scores = K Q^T, from row `first` of the key panel."""
-    spec = scratch.layout.spec
+    spec, fetch = scratch.layout.spec, ComingKeys(group.job, scratch).fetch_some
+    keys = scratch.keys.from_row(first)
+    dot_rows(spec, width, (count, spec.head_size), keys, strip.queries, scratch.scores, fetch)
+
+
+def dot_rows(
+    spec: PrefillSpec,
+    width: int,
+    shape: tuple[Value, int],
+    panel: Grid,
+    columns: Grid,
+    result: Grid,
+    between_tiles: Callable[[], None] = lambda: None,
+) -> None:
+    """result = panel x columns, for a panel of that `shape`."""
     rows = spec.tile_rows_at(width)
-    coming = ComingKeys(group.job, scratch)
-    with loop(0, count, rows) as key:
-        coming.fetch_some()
-        keys, scores = scratch.keys.from_row(first + key), scratch.scores.from_row(key)
+    with loop(0, shape[0], rows) as key:
+        between_tiles()
         tile = RegisterTile(spec.vector, rows, width)
-        tile.add_products(spec.head_size, keys, strip.queries, transpose_left=False)
+        tile.add_products(shape[1], panel.from_row(key), columns, transpose_left=False)
         for row, vector, total in tile.cells():
-            scores.put(row, vector, total)
+            result.from_row(key).put(row, vector, total)
 
 
 def weigh_scores(

@@ -6,27 +6,42 @@ import math
 from collections.abc import Callable
 
 from anyattn.backends.cpu.addressing import HeadGroup
-from anyattn.backends.cpu.expressions.lowering import Evaluation, evaluating, keeping_hidden
+from anyattn.backends.cpu.expressions.lowering import Evaluation, evaluating
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
 from anyattn.codegen.flow import Variable, in_runs, loop, repeat
-from anyattn.codegen.ir import I1, I32, Value, constant, select
+from anyattn.codegen.ir import I1, I32, Value, constant, select, splat
+from anyattn.codegen.memory import Grid
 from anyattn.codegen.vectors import any_lane
+from anyattn.expr.derive import derive
+from anyattn.expr.nodes import Expression
 
 _MOST_NODES_UNROLLED = 32
 
 
 def modify_scores(
-    name: str, group: HeadGroup, scratch: Scratch, strip: Strip, start: Value, stop: Value
+    name: str,
+    group: HeadGroup,
+    scratch: Scratch,
+    strip: Strip,
+    start: Value,
+    stop: Value,
+    slopes: Grid | None = None,
 ) -> None:
+    """Applies the adjustment or `score_mod`, and puts its derivative in `slopes` if given."""
+    expression = getattr(group.spec, name)
+
     def modify(evaluation: Evaluation, vector: Value, key: Value, row: Value) -> None:
         scores = scratch.scores.get(row, vector)
-        if name == "score_mod":
-            scores = keeping_hidden(evaluation, scores, key)
-        else:
-            scores = evaluation.given({"score": scores, "kv": key}).result(constant(I1, 0))
-        scratch.scores.put(row, vector, scores)
+        visible = scores.differs(-math.inf) if name == "score_mod" else constant(I1, 1)
+        evaluation = evaluation.given({"score": scores, "kv": key})
+        result = evaluation.result(visible)
+        if slopes:
+            slopes.put(row, vector, splat(result, group.spec.lanes))
+        scratch.scores.put(row, vector, select(visible, evaluation.step(expression.result), scores))
 
-    _over_tile(name, group, strip, start, stop, modify)
+    _over_tile(
+        name, derive(expression) if slopes else expression, group, strip, start, stop, modify
+    )
 
 
 def find_shown_keys(
@@ -51,7 +66,8 @@ def find_shown_keys(
             seen.set(seen.value | scratch.shown.get(key - start, vector))
         return ~any_lane(seen.value < 0)
 
-    _over_tile("mask_mod", group, strip, start, stop, decide)
+    assert spec.mask_mod
+    _over_tile("mask_mod", spec.mask_mod, group, strip, start, stop, decide)
     first, end = Variable(start), Variable(stop)
     for edge, inside, step in ((first, 0, 1), (end, -1, -1)):
         with repeat() as trimming:
@@ -81,6 +97,7 @@ def hide_unshown(scratch: Scratch, strip: Strip, first_shown: Value, count: Valu
 
 def _over_tile(
     name: str,
+    expression: Expression,
     group: HeadGroup,
     strip: Strip,
     start: Value,
@@ -89,7 +106,7 @@ def _over_tile(
 ) -> None:
     """Calls `body(evaluation, vector, key, row of the tile)` with every leaf of the rows given."""
     spec = group.spec
-    expression, lanes = getattr(spec, name), spec.lanes
+    lanes = spec.lanes
 
     def run(evaluation: Evaluation, is_usual: bool) -> None:
         of_call = evaluation.given({"b": group.entry, "offset": group.offset()})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anyattn.backends.cpu.rows import RowLayout, RowTable
 from anyattn.backends.cpu.spec import AttentionSpec
-from anyattn.codegen.ir import I64, POINTER, Value
+from anyattn.codegen.ir import I64, POINTER, Index, Value
 from anyattn.codegen.memory import CACHE_LINE, Arena, Grid, Record, round_up
 
 # What one subroutine leaves for another.
@@ -36,6 +36,11 @@ class PrefillSpec(AttentionSpec):
     def strip_rows(self) -> int:
         return self.strip_vectors * self.lanes
 
+    @property
+    def output_size(self) -> int:
+        """The columns that a strip sums for each row."""
+        return self.value_size
+
     def tile_rows_at(self, width: int) -> int:
         """A strip one vector wide needs more rows to hide the latency of a multiply-add."""
         return max(self.tile_rows, 8) if width == 1 else self.tile_rows
@@ -52,11 +57,9 @@ class Layout:
         self.spec = spec
         overrun = max(spec.tile_rows_at(1), spec.lanes)
         keys = spec.block_kv + overrun
-        self.key_pitch = round_up(spec.head_size, spec.lanes)
-        self.value_columns = round_up(spec.value_size, overrun)
-        # An odd number of cache lines, so that walking down a column uses every cache set.
-        line = CACHE_LINE // spec.scalar.size
-        self.value_pitch = round_up(self.value_columns, line) | line
+        self.panel_rows, self.overrun = keys, overrun
+        self.key_pitch = self._pitch(spec.head_size)
+        self.value_pitch = self._pitch(spec.value_size)
         self.mask_pitch = round_up(keys, spec.lanes)
 
         arena = Arena()
@@ -70,7 +73,6 @@ class Layout:
             spec.vector.as_int, keys * spec.strip_vectors * bool(spec.mask_mod)
         )
         self.notes = arena.reserve(I64, len(_NOTES.fields))
-        self.first_strip = arena.size
 
         strip = Arena()
         self.rows = RowLayout(strip, spec, spec.strip_rows)
@@ -78,9 +80,20 @@ class Layout:
         self.peak = strip.reserve(spec.vector, spec.strip_vectors)
         self.total = strip.reserve(spec.vector, spec.strip_vectors)
         self.correction = strip.reserve(spec.vector, spec.strip_vectors)
-        self.queries = strip.reserve(spec.vector, self.key_pitch * spec.strip_vectors)
-        self.output = strip.reserve(spec.vector, self.value_columns * spec.strip_vectors)
-        self.strip_size = strip.size
+        self.queries = strip.reserve(spec.vector, spec.head_size * spec.strip_vectors)
+        self.output = strip.reserve(
+            spec.vector, round_up(spec.output_size, overrun) * spec.strip_vectors
+        )
+        self._reserve_more(arena, strip)
+        self.first_strip, self.strip_size = arena.size, strip.size
+
+    def _reserve_more(self, shared: Arena, strip: Arena) -> None:
+        """For kernels that build on this one."""
+
+    def _pitch(self, size: int) -> int:
+        """An odd number of cache lines, so that walking down a column uses every cache set."""
+        line = CACHE_LINE // self.spec.scalar.size
+        return round_up(round_up(size, self.overrun), line) | line
 
     def size(self, rows: int) -> int:
         return self.first_strip + self.strip_size * -(-rows // self.spec.strip_rows)
@@ -96,7 +109,7 @@ class Scratch:
         self.shown = Grid(layout.shown.within(address), layout.spec.strip_vectors)
         self.notes = _NOTES.at(layout.notes.within(address).address)
 
-    def strip(self, number: Value) -> Strip:
+    def strip(self, number: Index) -> Strip:
         layout = self.layout
         return Strip(layout, self.address + (layout.first_strip + number * layout.strip_size))
 

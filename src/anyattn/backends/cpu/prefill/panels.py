@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from anyattn.backends.cpu.addressing import HeadGroup, read_number
-from anyattn.backends.cpu.prefill.layout import Scratch, Strip
+from anyattn.backends.cpu.prefill.layout import PrefillSpec, Scratch, Strip
 from anyattn.backends.cpu.tensors import Columns
 from anyattn.codegen.flow import Variable, in_runs, loop, when
 from anyattn.codegen.ir import I64, Value, absolute, constant, select
@@ -21,26 +21,40 @@ _VECTORS_PER_PASS = 16
 
 
 def pack_tile(group: HeadGroup, scratch: Scratch, _: Strip, start: Value, stop: Value) -> None:
-    """Key `start` goes to row 0 of the panels."""
-    spec = scratch.layout.spec
+    not_finite = pack_panels(group, scratch, start, stop, watched="v")
+    scratch.notes.put("values_not_finite", not_finite.to(I64))
+    with when(not_finite):
+        spec = scratch.layout.spec
+        copy_finite(spec, scratch.values, scratch.values, stop - start, spec.value_size)
+
+
+def pack_panels(
+    group: HeadGroup, scratch: Scratch, start: Value, stop: Value, watched: str
+) -> Value:
+    """Key `start` goes to row 0. Says whether the `watched` tensor holds an infinity or a NaN."""
     # x - x has no bit set unless x is infinite or NaN.
-    faults = Variable(constant(spec.vector.as_int, 0))
+    faults = Variable(constant(group.spec.vector.as_int, 0))
 
     def note_faults(values: Value) -> None:
         faults.set(faults.value | (values - values).reinterpreted(faults.type))
 
     with loop(start, stop) as key:
-        _pack_row(group, scratch, "k", key, scratch.keys.from_row(key - start), lambda _: None)
-        _pack_row(group, scratch, "v", key, scratch.values.from_row(key - start), note_faults)
-    not_finite = any_lane(faults.value.differs(0))
-    scratch.notes.put("values_not_finite", not_finite.to(I64))
-    with when(not_finite):
-        with loop(0, stop - start) as row, loop(0, spec.value_size, spec.lanes) as column:
-            values = scratch.values.get(row, column, spec.lanes)
-            scratch.values.put(row, column, select(absolute(values) < math.inf, values, 0))
+        for tensor, panel in (("k", scratch.keys), ("v", scratch.values)):
+            inspect = note_faults if tensor == watched else lambda _: None
+            _pack_row(group, scratch, tensor, key, panel.from_row(key - start), inspect)
+    return any_lane(faults.value.differs(0))
 
 
-def _scaling(group: HeadGroup, tensor: str, key: Value) -> Callable[[Value], Value]:
+def finite_or_zero(values: Value) -> Value:
+    return select(absolute(values) < math.inf, values, 0)
+
+
+def copy_finite(spec: PrefillSpec, source: Grid, copy: Grid, rows: Value, size: int) -> None:
+    with loop(0, rows) as row, loop(0, size, spec.lanes) as column:
+        copy.put(row, column, finite_or_zero(source.get(row, column, spec.lanes)))
+
+
+def scaling(group: HeadGroup, tensor: str, key: Value) -> Callable[[Value], Value]:
     """Turns a row's stored values into real ones."""
     dtype = group.spec.scale_of(tensor)
     if dtype is None:
@@ -60,7 +74,7 @@ def _pack_row(
     spec = scratch.layout.spec
     access, size = (spec.k, spec.head_size) if tensor == "k" else (spec.v, spec.value_size)
     columns, row = Columns(group.job, tensor, access), group.key_rows(tensor).at(key)
-    scaled = _scaling(group, tensor, key)
+    scaled = scaling(group, tensor, key)
 
     def copy(first: Value, count: int) -> None:
         for at in range(0, count, spec.lanes):
@@ -78,7 +92,7 @@ def add_lost_values(
     spec = scratch.layout.spec
     v, rows = Columns(group.job, "v", spec.v), group.key_rows("v")
     with loop(start, stop) as key, loop(0, spec.value_size) as column:
-        value = _scaling(group, "v", key)(v.read(rows.at(key), column, 1, spec.scalar))
+        value = scaling(group, "v", key)(v.read(rows.at(key), column, 1, spec.scalar))
         with when(~(absolute(value) < math.inf)), loop(0, strip.extent.width) as vector:
             sees = scratch.scores.get(key - start, vector).differs(-math.inf)
             sums = strip.output.get(column, vector)

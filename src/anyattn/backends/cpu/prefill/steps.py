@@ -7,7 +7,7 @@ from functools import partial
 
 from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.arguments import attention_job
-from anyattn.backends.cpu.prefill import arithmetic, functions, masking, panels, strips
+from anyattn.backends.cpu.prefill import arithmetic, dropout, functions, masking, panels, strips
 from anyattn.backends.cpu.prefill.layout import Layout, Scratch, Strip
 from anyattn.codegen.flow import subroutine, when
 from anyattn.codegen.ir import Value
@@ -26,6 +26,25 @@ class Steps:
         self, strip: Strip, panel_row: Value, start: Value, stop: Value, shown_from: Value
     ) -> None:
         """Adds the keys `[start, stop)`, which begin at `panel_row` of the packed tile."""
+        count = stop - start
+        self._score(strip, panel_row, start, stop, shown_from)
+        with when(self.scratch.notes.values_not_finite.differs(0)):
+            panels.add_lost_values(self.group, self.scratch, strip, start, stop)
+        self._call_at_width(arithmetic.weigh_scores, strip, count)
+        if self.spec.dropout:
+            self._call(dropout.drop_weights, strip, start, count)
+        self._call_at_width(arithmetic.multiply_values, strip, panel_row, count)
+
+    def begin_block(self, first_key: Value) -> None:
+        """Before a block's first tile."""
+
+    def end_tile(self, strip_count: Value, start: Value, stop: Value) -> None:
+        """After the last strip of a tile that was packed."""
+
+    def _score(
+        self, strip: Strip, panel_row: Value, start: Value, stop: Value, shown_from: Value
+    ) -> None:
+        """The final scores, with -inf for every hidden key."""
         spec, count = self.spec, stop - start
         self._call_at_width(arithmetic.multiply_keys, strip, panel_row, count)
         if spec.adjustment:
@@ -40,10 +59,6 @@ class Steps:
         # After all hiding, so that an index out of range counts only at a visible key.
         if spec.score_mod:
             self._modify_scores("score_mod", strip, start, stop)
-        with when(self.scratch.notes.values_not_finite.differs(0)):
-            panels.add_lost_values(self.group, self.scratch, strip, start, stop)
-        self._call_at_width(arithmetic.weigh_scores, strip, count)
-        self._call_at_width(arithmetic.multiply_values, strip, panel_row, count)
 
     def describe(self, strip: Strip, first_row: Value, count: Value) -> None:
         self._call(strips.describe_strip, strip, first_row, count)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from anyattn.backends.cpu.addressing import HeadGroup, read_number
+from anyattn.backends.cpu.prefill.dropout import with_gain
 from anyattn.backends.cpu.prefill.layout import PrefillSpec, Scratch, Strip
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.backends.cpu.tensors import Columns
@@ -28,9 +31,29 @@ def describe_strip(
     strip.rows.fill(group, first_row, count, (0, width * spec.lanes))
 
 
-def _per_row(spec: PrefillSpec, strip: Strip, tensor: str, dtype: DType, vector: Value) -> Value:
-    addresses = (strip.rows.address(tensor, vector * spec.lanes + at) for at in range(spec.lanes))
+def per_row(spec: PrefillSpec, addresses: Sequence[Value], dtype: DType) -> Value:
     return from_lanes([read_number(spec, address, dtype) for address in addresses])
+
+
+def addresses_of(spec: PrefillSpec, strip: Strip, tensor: str, vector: Value) -> list[Value]:
+    return [strip.rows.address(tensor, vector * spec.lanes + at) for at in range(spec.lanes)]
+
+
+def with_query_scales(spec: PrefillSpec, strip: Strip, vector: Value, factor: Value) -> Value:
+    if dtype := spec.scale_of("q"):
+        return factor * per_row(spec, addresses_of(spec, strip, "q_scale", vector), dtype)
+    return factor
+
+
+def sinks_of(spec: PrefillSpec, strip: Strip, vector: Value) -> Value | None:
+    if spec.sinks:
+        return per_row(spec, addresses_of(spec, strip, "sinks", vector), spec.sinks)
+    return None
+
+
+def store_lanes(addresses: Sequence[Value], values: Value, offset: int = 0) -> None:
+    for at, address in enumerate(addresses):
+        store(address + offset, lane(values, at))
 
 
 def open_strip(group: HeadGroup, scratch: Scratch, strip: Strip) -> None:
@@ -40,10 +63,8 @@ def open_strip(group: HeadGroup, scratch: Scratch, strip: Strip) -> None:
     with loop(0, strip.extent.width) as vector:
         strip.peak.put(vector, softmax.first_peak)
         strip.total.put(vector, 0)
-        scale = softmax.query_scale(job)
-        if dtype := spec.scale_of("q"):
-            scale = scale * _per_row(spec, strip, "q_scale", dtype, vector)
-        rows = [strip.rows.address("q", vector * spec.lanes + at) for at in range(spec.lanes)]
+        scale = with_query_scales(spec, strip, vector, softmax.query_scale(job))
+        rows = addresses_of(spec, strip, "q", vector)
 
         def pack(column: Value, size: int) -> None:
             square = transpose([q.read(row, column, size, spec.vector) for row in rows])
@@ -56,28 +77,35 @@ def open_strip(group: HeadGroup, scratch: Scratch, strip: Strip) -> None:
         for at in range(size * spec.strip_vectors):
             strip.output.put(column, at, 0)
 
-    in_runs(0, spec.value_size, 4, clear)
+    in_runs(0, spec.output_size, 4, clear)
 
 
 def close_strip(group: HeadGroup, scratch: Scratch, strip: Strip) -> None:
     spec, job = scratch.layout.spec, group.job
     softmax = Softmax(spec)
-    out = Columns(job, "out", spec.out)
     with loop(0, strip.extent.width) as vector:
-        slots = [vector * spec.lanes + at for at in range(spec.lanes)]
-        sinks = spec.sinks and _per_row(spec, strip, "sinks", spec.sinks, vector)
+        sinks = sinks_of(spec, strip, vector)
         totals = softmax.finish(strip.peak.get(vector), strip.total.get(vector), sinks)
-        rows = [strip.rows.address("out", slot) for slot in slots]
-
-        def unpack(column: Value, size: int) -> None:
-            sums = strip.output.from_row(column)
-            square = [sums.get(at, vector) * totals.normaliser for at in range(size)]
-            square += [constant(spec.vector, 0)] * (spec.lanes - size)
-            for row, values in zip(rows, transpose(square), strict=True):
-                out.write(row, column, size, values)
-
-        in_runs(0, spec.value_size, spec.lanes, unpack)
+        factor = with_gain(group, totals.normaliser)
+        store_output(spec, strip, vector, factor, Columns(job, "out", spec.out), "out")
         with when(job.lse.differs(0)):
-            log_sums = totals.log_sum()
-            for at, slot in enumerate(slots):
-                store(strip.rows.address("lse", slot), lane(log_sums, at))
+            store_lanes(addresses_of(spec, strip, "lse", vector), softmax.log_sum(totals))
+        if spec.saves_stats:
+            stats = addresses_of(spec, strip, "stats", vector)
+            store_lanes(stats, totals.peak)
+            store_lanes(stats, totals.total, spec.scalar.size)
+
+
+def store_output(
+    spec: PrefillSpec, strip: Strip, vector: Value, factor: Value, columns: Columns, tensor: str
+) -> None:
+    rows = addresses_of(spec, strip, tensor, vector)
+
+    def unpack(column: Value, size: int) -> None:
+        sums = strip.output.from_row(column)
+        square = [sums.get(at, vector) * factor for at in range(size)]
+        square += [constant(spec.vector, 0)] * (spec.lanes - size)
+        for row, values in zip(rows, transpose(square), strict=True):
+            columns.write(row, column, size, values)
+
+    in_runs(0, spec.output_size, spec.lanes, unpack)

@@ -1,0 +1,170 @@
+"""The two halves of a differentiable call, for a framework's autograd to join.
+
+Both are called with the framework's gradient recording off.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from anyattn.api.arguments import borrow, probability
+from anyattn.api.options import Options, Placement
+from anyattn.api.preparing import Call, prepare_call, traced
+from anyattn.arrays import Array
+from anyattn.backends.protocol import Gradients, Results
+from anyattn.dtypes import FLOATING
+from anyattn.errors import InputError
+from anyattn.frameworks import framework_of
+from anyattn.problem.shapes import as_bhsd, broadcast_to_scores
+
+
+def frozen(options: Options, like: Any) -> Options:
+    """Options that will mean the same later: the seed is drawn and the functions are traced."""
+    seed = options.seed
+    if seed is None and probability("dropout_p", options.dropout_p):
+        seed = framework_of("q", like).draw_seed()
+    return options._replace(
+        seed=seed,
+        score_mod=traced("score_mod", options.score_mod),
+        mask_mod=traced("mask_mod", options.mask_mod),
+    )
+
+
+def forward(
+    q: Any, k: Any, v: Any, options: Options, placement: Placement | None
+) -> tuple[Any, Any, Any]:
+    """Returns `(out, lse, stats)`. The stats are each row's peak and total, for `backward`.
+
+    They are kept apart because one log-sum-exp loses the total when the scores are large.
+    """
+    problem, plan, inputs, _ = _prepare(q, k, v, options, placement)
+    framework, rows = framework_of("q", q), problem.lse_shape
+    assert rows
+    out = framework.allocate(problem.out.dtype, problem.out_shape)
+    lse = framework.allocate(problem.sum_dtype, rows)
+    stats = framework.allocate(problem.sum_dtype, (*rows, 2))
+    plan.run(inputs, out, lse, stats)
+    return framework.finish(out, q), framework.finish(lse, q), framework.finish(stats, q)
+
+
+def backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Options,
+    placement: Placement | None,
+    *,
+    out: Any,
+    stats: Any,
+    grad_out: Any,
+    grad_lse: Any = None,
+    wanted: Collection[str] = (),
+) -> dict[str, Any]:
+    """The gradients of q, k and v, and of those of mask, bias and sinks that are `wanted`.
+
+    Each is contiguous, shaped like its input, and in the type of the sums.
+    """
+    call = _prepare(q, k, v, options, placement)
+    problem, layout, rows = call.problem, str(options.layout), call.problem.lse_shape
+    assert rows
+    results = Results(
+        _checked("out", out, problem.out_shape, layout),
+        _checked("stats", stats, (*rows, 2), "bhsd", call),
+        _checked("grad_out", grad_out, problem.out_shape, layout),
+        None if grad_lse is None else _checked("grad_lse", grad_lse[..., None], (*rows, 1), "bhsd"),
+    )
+    sums = _Sums(call, q, layout)
+    parts = {name: sums.for_tensor(name) for name in "qkv"}
+    for name in wanted:
+        parts[name] = sums.for_sinks() if name == "sinks" else sums.for_mask(name)
+    call.plan.backward(call.inputs, results, Gradients(**parts))
+    return sums.finish()
+
+
+def _prepare(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Call:
+    if options.out is not None:
+        raise InputError("out cannot be given to a call that needs gradients")
+    return prepare_call(q, k, v, options._replace(return_lse=True), placement, training=True)
+
+
+def _checked(
+    name: str, value: Any, shape: tuple[int, ...], layout: str, own: Call | None = None
+) -> Array:
+    """With `own`, the array must have that call's type of sums, and a contiguous last axis."""
+    array = borrow(name, value)
+    form = array.form
+    is_right = form.dtype in FLOATING
+    if own:
+        is_right = form.dtype == own.problem.sum_dtype and (
+            0 in shape or form.strides[-1] == form.dtype.size
+        )
+    if form.shape != shape or not is_right:
+        raise InputError(
+            f"{name} must be floating and shaped {shape}, got {form.dtype} {form.shape}"
+        )
+    return array._replace(form=as_bhsd(form, layout))
+
+
+class _Sums:
+    """Zeroed arrays for a back end to add gradients to."""
+
+    def __init__(self, call: Call, like: Any, layout: str) -> None:
+        self._problem, self._inputs = call.problem, call.inputs
+        self._like, self._layout = like, layout
+        self._framework = framework_of("q", like)
+        self._totals: dict[str, Array] = {}
+        self._by_row: dict[str, Array] = {}
+
+    def for_tensor(self, name: str) -> Array:
+        total = self._totals[name] = self._zeros(getattr(self._inputs, name).form.shape)
+        return total._replace(form=as_bhsd(total.form, self._layout))
+
+    def for_mask(self, name: str) -> Array:
+        """Broadcast like the mask itself, unless it is broadcast along the keys."""
+        problem = self._problem
+        shape, scores = self._inputs.dense_mask(name).form.shape, problem.masks[name].shape
+        total = self._totals[name] = self._zeros(shape)
+        if shape[-1:] in ((), (1,)):
+            # Tasks take turns key by key, so here each row needs a sum of its own.
+            total = self._by_row[name] = self._zeros((*scores[:3], 1))
+        cut = problem.ragged is not None
+        return total._replace(form=broadcast_to_scores(name, total.form, scores, cut=cut))
+
+    def for_sinks(self) -> Array:
+        assert self._inputs.extras.sinks
+        self._totals["sinks"] = self._zeros(self._inputs.extras.sinks.form.shape)
+        assert self._problem.lse_shape
+        by_row = self._zeros((*self._problem.lse_shape, 1))
+        self._by_row["sinks"] = by_row._replace(form=as_bhsd(by_row.form, "bhsd"))
+        return self._by_row["sinks"]
+
+    def finish(self) -> dict[str, Any]:
+        for name, by_row in self._by_row.items():
+            rows, total = by_row.to_numpy().astype(np.float64), self._totals[name].to_numpy()
+            if name == "sinks":
+                rows = self._by_sequence(rows[..., 0])
+            _sum_into(total, rows)
+        return {
+            name: self._framework.finish(total, self._like) for name, total in self._totals.items()
+        }
+
+    def _by_sequence(self, rows: Any) -> Any:
+        sequences = self._inputs.sequences
+        if sequences is None:
+            return rows.sum(axis=2)
+        spans = zip(sequences.q_starts, sequences.q_lengths, strict=True)
+        sums = [rows[0, :, start : start + length].sum(axis=1) for start, length in spans]
+        return np.reshape(sums, (len(sums), rows.shape[1]))
+
+    def _zeros(self, shape: tuple[int, ...]) -> Array:
+        return self._framework.zeros(self._problem.sum_dtype, shape)
+
+
+def _sum_into(total: Any, terms: Any) -> None:
+    """Sums over the axes along which `total` is broadcast. It may be longer along the others."""
+    padded = total[(None,) * (terms.ndim - total.ndim)]
+    sums = terms.sum(axis=tuple(np.flatnonzero(np.equal(padded.shape, 1))), keepdims=True)
+    padded[tuple(map(slice, sums.shape))] = sums
