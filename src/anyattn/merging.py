@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from anyattn import host_arrays
 from anyattn.errors import InputError
 from anyattn.problem.options import shown
 
+_Read = Callable[[str, Any], Any]
 
-@host_arrays.uncompiled
+
 def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]:
     """Attention over all the keys, from `return_lse=True` results over disjoint sets of them.
 
     A part whose lse is `-inf` adds nothing to that row, whatever its out holds. Give `sinks` to
-    one part only, or they count once for each.
+    one part only, or they count once for each. PyTorch tensors keep their gradients.
 
     Args:
         outs, lses: The parts, each as a sequence of arrays or stacked along a new first axis.
@@ -29,13 +31,18 @@ def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]
     Returns:
         `(out, lse)`, with the kind, dtype and shape of the first part.
     """
-    first_out, out_parts = _parts("outs", outs)
-    first_lse, lse_parts = _parts("lses", lses)
-    if len(out_parts) != len(lse_parts):
-        raise InputError(
-            f"outs and lses must have as many parts, got {len(out_parts)} and {len(lse_parts)}"
-        )
-    heads_last = _heads_follow_queries(out_parts[0].shape, lse_parts[0].shape, layout)
+    if sys.modules.get("torch") is not None:
+        from anyattn import merging_tensors
+
+        if merging_tensors.is_needed(outs, lses):
+            return merging_tensors.merge(*_checked(outs, lses, layout, merging_tensors.floats))
+    return _merge_on_host(outs, lses, layout)
+
+
+@host_arrays.uncompiled
+def _merge_on_host(outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
+    out_parts, lse_parts, heads_last = _checked(outs, lses, layout, host_arrays.floats)
+    first_out, first_lse = (x if host_arrays.is_array(x) else x[0] for x in (outs, lses))
     with np.errstate(all="ignore"):
         stacked = np.array(lse_parts, np.float64)
         weights, lse = _softmax_over_parts(stacked)
@@ -70,13 +77,20 @@ def _weighted_sum(
     return total
 
 
-def _parts(name: str, value: Any) -> tuple[Any, list[NDArray[Any]]]:
-    """An array of the caller's kind, and the parts in NumPy."""
+def _checked(outs: Any, lses: Any, layout: Any, read: _Read) -> tuple[list[Any], list[Any], bool]:
+    """The parts of each, and whether the outs have their heads after their queries."""
+    outs, lses = _parts("outs", outs, read), _parts("lses", lses, read)
+    if len(outs) != len(lses):
+        raise InputError(f"outs and lses must have as many parts, got {len(outs)} and {len(lses)}")
+    return outs, lses, _heads_follow_queries(tuple(outs[0].shape), tuple(lses[0].shape), layout)
+
+
+def _parts(name: str, value: Any, read: _Read) -> list[Any]:
     if host_arrays.is_array(value):
-        stacked = host_arrays.floats(name, value)
+        stacked = read(name, value)
         parts = list(stacked) if stacked.ndim else []
     elif isinstance(value, Sequence):
-        parts = [host_arrays.floats(f"{name}[{index}]", part) for index, part in enumerate(value)]
+        parts = [read(f"{name}[{index}]", part) for index, part in enumerate(value)]
     else:
         raise InputError(
             f"{name} must be a sequence of arrays or one stacked array, got {type(value).__name__}"
@@ -89,7 +103,7 @@ def _parts(name: str, value: Any) -> tuple[Any, list[NDArray[Any]]]:
                 f"{name}[{index}] must be {parts[0].dtype} of shape {parts[0].shape}, as {name}[0] "
                 f"is; got {part.dtype} of shape {part.shape}"
             )
-    return value if host_arrays.is_array(value) else value[0], parts
+    return parts
 
 
 def _heads_follow_queries(out: tuple[int, ...], lse: tuple[int, ...], layout: Any) -> bool:

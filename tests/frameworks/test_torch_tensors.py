@@ -98,14 +98,10 @@ def test_parameters_without_gradients(mode):
     assert_right(into, q, k, v)
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "mask", "out", "scale"])
-def test_gradients_are_refused_rather_than_dropped(name):
+def test_an_out_that_needs_gradients_is_refused():
     q, k, v = tensors()
-    arguments = {"q": q, "k": k, "v": v, "mask": torch.zeros(4, 9), "out": torch.zeros_like(q)}
-    arguments["scale"] = torch.tensor(0.5)
-    arguments[name].requires_grad_()
-    with pytest.raises(anyattn.UnsupportedError, match=f"^{name} requires gradients"):
-        anyattn.attention(**arguments)
+    with pytest.raises(anyattn.UnsupportedError, match=r"^out cannot be used with gradients"):
+        anyattn.attention(q, k, v, out=torch.zeros_like(q, requires_grad=True))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -167,13 +163,12 @@ def test_a_view_of_freed_storage():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_fake_tensors():
+def test_fake_tensors_give_a_fake_result():
     q, k, v = tensors()
     mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
-    with pytest.raises(anyattn.UnsupportedError, match=r"^v is a tensor with no memory"):
-        anyattn.attention(q, k, mode.from_tensor(v))
-    with mode, pytest.raises(anyattn.UnsupportedError, match="no memory"):
-        anyattn.attention(q, k, v)
+    assert anyattn.attention(q, k, mode.from_tensor(v)).fake_mode is mode
+    with mode:
+        assert anyattn.attention(q, k, v).fake_mode is mode
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize, torch.func.jacrev])
@@ -183,13 +178,18 @@ def test_function_transforms_are_refused(transform):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracers_that_would_miss_the_kernel_are_refused():
+def test_jit_trace_is_refused():
+    for x in (tensors()[0], tensors()[0].requires_grad_()):
+        with pytest.raises(anyattn.UnsupportedError, match=r"^q is being traced"):
+            torch.jit.trace(self_attention, x)
+
+
+def test_make_fx_records_the_kernel_or_refuses():
     make_fx = require("torch.fx.experimental.proxy_tensor").make_fx
     x = tensors()[0]
+    assert torch.equal(make_fx(self_attention)(x)(x * 2), self_attention(x * 2))
     with pytest.raises(anyattn.UnsupportedError, match=r"^q is being traced"):
-        torch.jit.trace(self_attention, x)
-    with pytest.raises(anyattn.UnsupportedError, match=r"^q is being traced"):
-        make_fx(self_attention)(x)
+        make_fx(lambda x: anyattn.attention(x, x, x, mask_mod=lambda b, h, i, j: i > j))(x)
 
 
 def test_a_dispatch_mode_that_only_watches_is_allowed():
@@ -199,15 +199,15 @@ def test_a_dispatch_mode_that_only_watches_is_allowed():
     assert_right(out, q, k, v)
 
 
-def test_torch_compile_runs_the_call_between_two_graphs():
-    graphs = []
+def test_torch_compile_runs_a_call_with_arrays_between_two_graphs():
+    graphs, lengths = [], np.array([4, 2])
 
     def record(graph, example_inputs):
         graphs.append(graph)
         return graph
 
     def layer(x):
-        return anyattn.attention(x * 2, x + 1, x - 1, causal=True, kv_lengths=[4, 2]) + 1
+        return anyattn.attention(x * 2, x + 1, x - 1, causal=True, kv_lengths=lengths) + 1
 
     compiled = torch.compile(layer, backend=record)
     for x in (tensors()[0], tensors()[0] * 3):
@@ -226,9 +226,3 @@ def test_torch_compile_sees_what_was_written_to_out():
 
     x = tensors()[0]
     assert torch.equal(torch.compile(layer, backend="aot_eager")(x), self_attention(x) + 1)
-
-
-def test_torch_compile_cannot_make_one_whole_graph():
-    compiled = torch.compile(self_attention, backend="eager", fullgraph=True)
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        compiled(tensors()[0])

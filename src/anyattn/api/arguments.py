@@ -16,8 +16,8 @@ def borrow(name: str, array: Any) -> Array:
     framework = framework_of(name, array)
     if framework.needs_gradient(array):
         raise UnsupportedError(
-            f"{name} requires gradients, and no back end has a backward pass yet; "
-            "call under torch.no_grad() or detach it"
+            f"{name} requires gradients, which only q, k, v, mask, bias and sinks can have, in "
+            "reverse mode and with a PyTorch q; call under torch.no_grad() or detach it"
         )
     return framework.borrow(name, array)
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
+from anyattn.api.inference import infer
 from anyattn.api.options import Options, Placement, options_from
 from anyattn.api.preparing import Call, prepare_call
 from anyattn.backends.protocol import Explanation, Tiles
-from anyattn.errors import InputError
-from anyattn.frameworks import framework_of, numpy_arrays
-from anyattn.problem.model import NO_EXTRAS, Extras
+from anyattn.errors import InputError, UnsupportedError
 
 
 def attention(
@@ -119,7 +119,9 @@ def paged_attention(
 
 def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     """How `attention` would run with these arguments. Nothing is computed or compiled."""
-    call = prepare(q, k, v, **options)
+    torch = sys.modules.get("torch")
+    with torch.no_grad() if torch else nullcontext():
+        call = prepare(q, k, v, **options)
     return call.plan.explain(call.inputs)
 
 
@@ -135,30 +137,33 @@ def _packed(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attend(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return infer(q, k, v, options, placement)
     # torch.compile would rewrite the code below without seeing what the addresses point to.
-    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-        from anyattn.frameworks.torch_compile import call_eagerly
-
-        return call_eagerly(_attend, q, k, v, options, placement)
-    problem, plan, inputs, out = prepare_call(q, k, v, options, placement)
-    framework = framework_of("q", q)
-    lse = framework.allocate(problem.sum_dtype, problem.lse_shape) if problem.lse_shape else None
-    if out is None:
-        out = framework.allocate(problem.out.dtype, problem.out_shape)
-        plan.run(inputs, out, lse)
-        result = framework.finish(out, q)
-    else:
-        if inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs.extras):
-            # An index out of range must not leave `out` half written.
-            aside = numpy_arrays.allocate(problem.out.dtype, problem.out_shape)
-            call = prepare_call(q, k, v, options._replace(out=None), placement)
-            call.plan.run(call.inputs, aside, lse)
-            out.to_numpy()[...] = aside.owner
-        else:
-            plan.run(inputs, out, lse)
-        result = options.out
-    return (result, framework.finish(lse, q)) if lse else result
+    if torch.compiler.is_dynamo_compiling():
+        return _attend_while_compiling(q, k, v, options, placement)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _pytorch().autocast(q, k, v, options, placement)
+    # Trying first spares inference the cost of asking every argument about gradients.
+    try:
+        return infer(q, k, v, options, placement)
+    except UnsupportedError:
+        if not _pytorch().is_needed(q, k, v, options):
+            raise
+    return _pytorch().attend(q, k, v, options, placement)
 
 
-def _may_fail_midway(extras: Extras) -> bool:
-    return any(mod and not mod.stays_in_range for mod in (extras.score_mod, extras.mask_mod))
+def _attend_while_compiling(
+    q: Any, k: Any, v: Any, options: Options, placement: Placement | None
+) -> Any:
+    from anyattn.frameworks.torch_compile import call_eagerly
+
+    result = _pytorch().attend_in_graph(q, k, v, options, placement)
+    return call_eagerly(_attend, q, k, v, options, placement) if result is None else result
+
+
+def _pytorch() -> Any:
+    import anyattn.api.pytorch as layer
+
+    return layer

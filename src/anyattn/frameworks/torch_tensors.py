@@ -31,11 +31,11 @@ def _new_form(dtype: DType, shape: tuple[int, ...]) -> tuple[Form, torch.dtype]:
 
 
 def borrow(name: str, array: torch.Tensor) -> Array:
-    if _jit_is_tracing() or (_dispatch_modes() and _fx_is_tracing()):
+    if _jit_is_tracing() or (_dispatch_modes() and fx_is_tracing()):
         # The trace would hold the result's allocation and not the kernel that fills it.
         raise UnsupportedError(
-            f"{name} is being traced, as by torch.jit.trace, torch.export or make_fx; "
-            "no back end supports that yet"
+            f"{name} is being traced, and this call cannot be recorded; torch.export and "
+            "make_fx record attention on tensors, with no score_mod or mask_mod"
         )
     if array.is_neg():
         array = array.resolve_neg()
@@ -52,7 +52,7 @@ def borrow(name: str, array: torch.Tensor) -> Array:
     return Array(form, address, array)
 
 
-def _fx_is_tracing() -> bool:
+def fx_is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 

@@ -1,0 +1,35 @@
+"""The way from a call that needs no gradient to its result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyattn.api.options import Options, Placement
+from anyattn.api.preparing import prepare_call
+from anyattn.frameworks import framework_of, numpy_arrays
+from anyattn.problem.model import NO_EXTRAS, Extras
+
+
+def infer(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
+    problem, plan, inputs, out = prepare_call(q, k, v, options, placement)
+    framework = framework_of("q", q)
+    lse = framework.allocate(problem.sum_dtype, problem.lse_shape) if problem.lse_shape else None
+    if out is None:
+        out = framework.allocate(problem.out.dtype, problem.out_shape)
+        plan.run(inputs, out, lse)
+        result = framework.finish(out, q)
+    else:
+        if inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs.extras):
+            # An index out of range must not leave `out` half written.
+            aside = numpy_arrays.allocate(problem.out.dtype, problem.out_shape)
+            call = prepare_call(q, k, v, options._replace(out=None), placement)
+            call.plan.run(call.inputs, aside, lse)
+            out.to_numpy()[...] = aside.owner
+        else:
+            plan.run(inputs, out, lse)
+        result = options.out
+    return (result, framework.finish(lse, q)) if lse else result
+
+
+def _may_fail_midway(extras: Extras) -> bool:
+    return any(mod and not mod.stays_in_range for mod in (extras.score_mod, extras.mask_mod))

@@ -1,0 +1,147 @@
+"""`torch.ops.anyattn.attention` and its backward, on any device that has a back end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn.api import training
+from anyattn.api.inference import infer
+from anyattn.api.pytorch.operands import DIFFERENTIABLE, SCHEMA, TENSORS, Operands
+from anyattn.errors import UnsupportedError
+
+_FLOATING = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`(out, lse, stats)`. An operator cannot return None, so what is not asked for is empty."""
+    operands = Operands(*arguments)
+    lse = stats = None
+    with torch.no_grad():
+        if operands.keep_stats:
+            out, lse, stats = training.forward(*operands.as_call())
+        elif operands.return_lse:
+            out, lse = infer(*operands.as_call())
+        else:
+            out = infer(*operands.as_call())
+    return out, _or_empty(lse, operands.q), _or_empty(stats, operands.q)
+
+
+def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Checks nothing, so that a bad call raises its usual error once the graph runs."""
+    operands = Operands(*arguments)
+    q = operands.q
+    out_dtype = operands.out_dtype or (q.dtype if q.dtype in _FLOATING else torch.float32)
+    out = q.new_empty((*q.shape[:-1], operands.v.shape[-1]), dtype=out_dtype)
+    rows = tuple(q.shape[:-1])
+    if operands.layout == "bshd":
+        rows = (*rows[:-2], *reversed(rows[-2:]))
+    lse = stats = None
+    if operands.return_lse or operands.keep_stats:
+        lse = q.new_empty(rows, dtype=_sum_dtype(q))
+    if operands.keep_stats:
+        stats = q.new_empty((*rows, 2), dtype=_sum_dtype(q))
+    return out, _or_empty(lse, q), _or_empty(stats, q)
+
+
+def _sum_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def _or_empty(result: Tensor | None, q: Tensor) -> Tensor:
+    return q.new_empty(0, dtype=_sum_dtype(q)) if result is None else result
+
+
+def _attention_backward(
+    out: Tensor,
+    stats: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    needed: list[bool],
+    *arguments: Any,
+) -> list[Tensor]:
+    """The gradients of the `DIFFERENTIABLE` operands that `needed` marks."""
+    operands, names = Operands(*arguments), _marked(needed)
+    with torch.no_grad():
+        gradients = training.backward(
+            *operands.as_call(),
+            out=out,
+            stats=stats,
+            grad_out=grad_out,
+            grad_lse=grad_lse,
+            wanted=tuple(name for name in names if name not in ("q", "k", "v")),
+        )
+    return [gradients.pop(name).to(getattr(operands, name).dtype) for name in names]
+
+
+def _fake_attention_backward(
+    out: Tensor,
+    stats: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    needed: list[bool],
+    *arguments: Any,
+) -> list[Tensor]:
+    operands = Operands(*arguments)
+    inputs = [getattr(operands, name) for name in _marked(needed)]
+    return [tensor.new_empty(tensor.shape) for tensor in inputs]
+
+
+def _marked(needed: list[bool]) -> list[str]:
+    return [name for name, is_needed in zip(DIFFERENTIABLE, needed, strict=True) if is_needed]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    operands, (out, _, stats) = Operands(*inputs), output
+    # Autograd refuses to go back through a saved tensor that was changed in place.
+    ctx.save_for_backward(out, stats, *inputs[: len(TENSORS)], *operands.tables)
+    ctx.settings = inputs[len(TENSORS) + 1 :]
+    ctx.mark_non_differentiable(stats)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Tensor | None
+) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            "anyattn has no second derivatives, so its backward pass cannot run with "
+            "create_graph=True"
+        )
+    out, stats, *saved = ctx.saved_tensors
+    operands = Operands._make((*saved[: len(TENSORS)], saved[len(TENSORS) :], *ctx.settings))
+    needed = list(ctx.needs_input_grad[: len(DIFFERENTIABLE)])
+    if not operands.keep_stats or any(ctx.needs_input_grad[len(needed) : len(TENSORS)]):
+        raise UnsupportedError(
+            "this graph recorded anyattn without the gradients that are now asked for; "
+            "trace it again with inputs that require them"
+        )
+    if grad_out is None:
+        grad_out = out.new_zeros(()).expand_as(out)
+    computed = iter(attention_backward(out, stats, grad_out, grad_lse, needed, *operands))
+    gradients: dict[str, Any] = {name: next(computed) for name in _marked(needed)}
+    gradients["tables"] = [None] * len(operands.tables)
+    return tuple(gradients.get(name) for name in Operands._fields)
+
+
+attention = torch.library.custom_op(
+    "anyattn::attention",
+    _attention,
+    mutates_args=(),
+    schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
+)
+attention.register_fake(_fake_attention)
+attention.register_autograd(_differentiate, setup_context=_save)
+
+attention_backward = torch.library.custom_op(
+    "anyattn::attention_backward",
+    _attention_backward,
+    mutates_args=(),
+    schema=(
+        "(Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, bool[] needed, "
+        f"{SCHEMA}) -> Tensor[]"
+    ),
+)
+attention_backward.register_fake(_fake_attention_backward)
