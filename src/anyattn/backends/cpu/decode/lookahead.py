@@ -20,26 +20,34 @@ from anyattn.codegen.memory import prefetch
 
 class Lookahead:
     def __init__(self, step: Pass, *, second_half: bool) -> None:
-        self._step, self._heads = step, step.group.job.task_heads
+        self._heads = step.group.job.task_heads
         size = step.spec.block_kv
         rows_before = step.head * size + (size // 2 if second_half else 0)
         self._key = Variable(step.tile + size + rows_before // self._heads)
         self._head = Variable(rows_before % self._heads)
         self._last_key = step.tile + 2 * size
+        job, spec = step.group.job, step.spec
+        self._tensors = [
+            (
+                Columns(job, tensor, access),
+                step.first_head_rows(tensor),
+                job[f"{tensor}_head"],
+                size,
+            )
+            for tensor, access, size in (
+                ("k", spec.k, spec.head_size),
+                ("v", spec.v, spec.value_size),
+            )
+        ]
 
-    def take(self, rows: int) -> list[Value]:
+    def take(self, count: int) -> list[Value]:
         """The cache lines of the next rows of K and V."""
-        step, spec, lines = self._step, self._step.spec, []
-        for _ in range(rows):
+        lines = []
+        for _ in range(count):
             key, head = self._key.value, self._head.value
             streams = [
-                Columns(step.group.job, tensor, access).lines(
-                    step.key_rows(tensor, head).at(key), size
-                )
-                for tensor, access, size in (
-                    ("k", spec.k, spec.head_size),
-                    ("v", spec.v, spec.value_size),
-                )
+                columns.lines(rows.at(key) + head * head_stride, size)
+                for columns, rows, head_stride, size in self._tensors
             ]
             lines += [line for line in chain(*zip_longest(*streams)) if line is not None]
             wraps = (head + 1).equals(self._heads)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anyattn.backends.cpu.addressing import HeadGroup, KeyRows
+from anyattn.backends.cpu.addressing import HeadGroup, KeyRows, StridedRows
 from anyattn.backends.cpu.decode.layout import DecodeSpec, Partials, Scratch
 from anyattn.codegen.flow import loop
 from anyattn.codegen.ir import I32, Value, maximum, minimum
@@ -49,14 +49,18 @@ class Pass(NamedTuple):
             minimum(rows.stops.get(slot), self.stop.to(I32)),
         )
 
-    def key_rows(self, tensor: str, head: Value | None = None) -> KeyRows:
+    def key_rows(self, tensor: str) -> KeyRows:
+        shift = self.head * self.group.job[f"{tensor}_head"]
+        rows = self.first_head_rows(tensor)
+        if isinstance(rows, StridedRows):
+            return StridedRows(rows.first + shift, rows.stride)
+        return _ShiftedRows(rows, shift)
+
+    def first_head_rows(self, tensor: str) -> KeyRows:
         """Good for the keys of this tile and the next, and one more."""
-        shift = (self.head if head is None else head) * self.group.job[f"{tensor}_head"]
         if self.spec.is_paged:
-            return _ShiftedRows(
-                _LocatedRows(self.scratch.located[tensor].shifted(-self.tile)), shift
-            )
-        return _ShiftedRows(self.group.key_rows(tensor), shift)
+            return _LocatedRows(self.scratch.located[tensor].shifted(-self.tile))
+        return self.group.key_rows(tensor)
 
 
 class _LocatedRows(NamedTuple):

@@ -10,7 +10,7 @@ from anyattn.backends.cpu.prefill.layout import PrefillSpec, Scratch, Strip
 from anyattn.backends.cpu.prefill.lookahead import ComingKeys, fetch_strip_rows
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.codegen.flow import Variable, in_runs, loop
-from anyattn.codegen.ir import Value, constant, fma, maximum
+from anyattn.codegen.ir import Value, constant, fma, maximum, select
 from anyattn.codegen.memory import Grid
 
 
@@ -75,7 +75,8 @@ def weigh_scores(
     in_runs(0, count, {1: 8, 2: 4}.get(width, 2), weigh)
     for vector, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
         correction = softmax.weight(strip.peak.get(vector), peak.value)
-        strip.correction.put(vector, correction)
+        # Before a row's first key its output holds nothing but infinite values, which must stay.
+        strip.correction.put(vector, select(strip.total.get(vector).equals(0), 1, correction))
         strip.peak.put(vector, peak.value)
         strip.total.put(vector, fma(strip.total.get(vector), correction, total.value))
 
