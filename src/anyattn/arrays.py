@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +56,32 @@ class Array(NamedTuple):
         if 0 in form.shape:
             return np.empty(form.shape, form.dtype.numpy)
         return np.asarray(_Exported(self, form)).view(form.dtype.numpy)
+
+
+new_array: Callable[[tuple[Form, int, Any]], Array] = partial(tuple.__new__, Array)
+"""`Array(*fields)` in half the time, for the path of a warm call."""
+
+_word_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def _address_from_struct(array: NDArray[Any]) -> int:
+    """Reads the first field of NumPy's C struct, as compiled extensions do."""
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+def _address_from_ctypes(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def _fastest_address_reader() -> Callable[[NDArray[Any]], int]:
+    probe = np.empty(4)[1:]
+    if sys.implementation.name == "cpython" and _address_from_struct(probe) == probe.ctypes.data:
+        return _address_from_struct
+    return _address_from_ctypes  # Five times as slow.
+
+
+address_of = _fastest_address_reader()
 
 
 class _Exported:

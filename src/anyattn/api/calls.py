@@ -76,7 +76,7 @@ def attention(
     Returns:
         An array of q's kind, or `(out, lse)`.
     """
-    options = Options._make((
+    options = tuple.__new__(Options, (
         scale, causal, window, q_offset, mask, kv_lengths, dropout_p, seed,
         layout, out, out_dtype, return_lse, backend, tiles,
         bias, q_scale, k_scale, v_scale, alibi_slopes, sinks, softcap, score_mod, mask_mod,

@@ -71,7 +71,8 @@ def prepare_call(
             variant = _VariantArguments(options, dropout)
             break
     ragged = placement and _RaggedArguments(placement)
-    request = Request._make((
+    # A warm call makes its tuples directly, which takes half as long as their constructors do.
+    request = tuple.__new__(Request, (
         q.form,
         k.form,
         v.form,
@@ -96,16 +97,17 @@ def prepare_call(
         kv_lengths = _per_batch("kv_lengths", kv_lengths, problem, 0, problem.keys)
     if q_offset is not None:
         q_offset = _per_batch("q_offset", q_offset, problem, -checks.MAX_OFFSET, checks.MAX_OFFSET)
-    inputs = Inputs._make((q, k, v, mask, kv_lengths, q_offset, NO_EXTRAS, located))
+    inputs = tuple.__new__(Inputs, (q, k, v, mask, kv_lengths, q_offset, NO_EXTRAS, located))
     if variant:
         inputs = inputs._replace(extras=variant.data(problem, inputs))
     if out is not None:
         check_separate(out, inputs)
-    return Call._make((problem, plan, inputs, out))
+    return tuple.__new__(Call, (problem, plan, inputs, out))
 
 
 def _per_batch(name: str, value: Any, problem: Problem, lowest: int, highest: int) -> Integers:
-    return checks.per_batch(name, on_host(name, value), problem.batch, lowest, highest)
+    values = value if type(value) is int else on_host(name, value)
+    return checks.per_batch(name, values, problem.batch, lowest, highest)
 
 
 def _dropout(dropout_p: Any, seed: Any, q: Any) -> Dropout | None:

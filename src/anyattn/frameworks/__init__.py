@@ -49,7 +49,7 @@ def _recognise(name: str, array: Any) -> Framework:
 
         _BY_TYPE[type(array)] = torch_tensors
         return torch_tensors
-    if isinstance(array, np.ndarray):
+    if issubclass(type(array), np.ndarray):  # Not a proxy that only claims the class.
         if isinstance(array, np.ma.MaskedArray):
             raise InputError(f"{name} is a masked array; pass its data, and hide keys with mask=")
         return numpy_arrays

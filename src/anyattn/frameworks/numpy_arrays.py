@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn import dtypes
-from anyattn.arrays import Array, Form
+from anyattn.arrays import Array, Form, address_of, new_array
 from anyattn.dtypes import DType
 from anyattn.errors import InputError
 
@@ -29,7 +29,7 @@ def _new_form(dtype: DType, shape: tuple[int, ...]) -> tuple[Form, np.dtype[Any]
 
 
 def borrow(name: str, array: NDArray[Any]) -> Array:
-    return Array(_form(array.dtype, array.shape, array.strides), array.ctypes.data, array)
+    return new_array((_form(array.dtype, array.shape, array.strides), address_of(array), array))
 
 
 def borrow_for_writing(name: str, array: NDArray[Any]) -> Array:
@@ -45,7 +45,7 @@ def needs_gradient(array: Any) -> bool:
 def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
     form, numpy_dtype = _new_form(dtype, shape)
     array = np.empty(shape, numpy_dtype)
-    return Array(form, array.ctypes.data, array)
+    return new_array((form, address_of(array), array))
 
 
 def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from anyattn import dtypes
-from anyattn.arrays import Array, Form
+from anyattn.arrays import Array, Form, new_array
 from anyattn.dtypes import DType
 from anyattn.errors import InputError, UnsupportedError
 
@@ -49,7 +49,7 @@ def borrow(name: str, array: torch.Tensor) -> Array:
     # A view of freed or absent storage has its bare offset for an address.
     if on_host and address == array.storage_offset() * form.dtype.size and array.numel():
         raise _no_memory(name, array)
-    return Array(form, address, array)
+    return new_array((form, address, array))
 
 
 def fx_is_tracing() -> bool:
@@ -88,7 +88,7 @@ def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
     address = tensor.data_ptr()
     if not address and tensor.numel():
         raise _no_memory("the result", tensor)
-    return Array(form, address, tensor)
+    return new_array((form, address, tensor))
 
 
 def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -65,7 +65,7 @@ def window(value: Any) -> Window:
 def per_batch(name: str, value: Any, batch: int, lowest: int, highest: int) -> NDArray[np.int64]:
     """One integer for each batch entry, copied so that it cannot change after this check."""
     if isinstance(value, int):
-        return np.full(batch, whole_number(name, value, lowest, highest), np.int64)
+        return np.array([whole_number(name, value, lowest, highest)], np.int64).repeat(batch)
     try:
         values = np.array(value)
     except (TypeError, ValueError, RuntimeError):

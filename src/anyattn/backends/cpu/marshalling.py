@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn.arrays import Array, Form
+from anyattn.arrays import Array, Form, address_of
 from anyattn.backends.cpu import arguments, mask_scan
 from anyattn.backends.cpu.division import Division
 from anyattn.backends.cpu.expressions import captures
@@ -47,7 +47,7 @@ class OptionalArrays:
     def add(self, name: str, array: Any) -> int:
         if array is not None:
             self._owners.append(array)
-            address = array.address if isinstance(array, Array) else array.ctypes.data
+            address = array.address if isinstance(array, Array) else address_of(array)
             self.addresses[_POSITIONS[name]] = address
         return self.addresses[_POSITIONS[name]]
 
