@@ -1,8 +1,11 @@
 """Exact, fused attention for Python.
 
-The public surface is the names below, the modules of `anyattn.integrations` and the command
-line. Every other module is private and may change in any release.
+The public surface is the names below, `anyattn.distributed`, the modules of `anyattn.integrations`
+and the command line. Every other module is private and may change in any release.
 """
+
+import importlib as _importlib
+import typing as _typing
 
 from anyattn import masks
 from anyattn.api import attention, explain, paged_attention, varlen_attention
@@ -33,3 +36,13 @@ __all__ = [
     "table",
     "varlen_attention",
 ]
+
+if _typing.TYPE_CHECKING:
+    from anyattn import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        # It imports PyTorch, so it waits until it is asked for.
+        if name == "distributed":
+            return _importlib.import_module("anyattn.distributed")
+        raise AttributeError(f"module 'anyattn' has no attribute {name!r}")

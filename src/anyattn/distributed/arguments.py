@@ -1,0 +1,119 @@
+"""One rank's arguments to a sharded attention call, checked as `attention` would check them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyattn.api.arguments import probability
+from anyattn.api.options import Options, options_from
+from anyattn.api.preparing import prepare_call
+from anyattn.arrays import Array
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.problem.options import MAX_OFFSET
+
+_ALWAYS_SUPPORTED = (
+    "scale", "causal", "window", "q_offset", "softcap", "alibi_slopes", "sinks",
+    "layout", "return_lse",
+)  # fmt: skip
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
+
+
+def needs_gradient(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+def within_limits(offset: int) -> int:
+    """A shard's position can push an allowed `q_offset` just past what a kernel takes."""
+    return max(-MAX_OFFSET, min(offset, MAX_OFFSET))
+
+
+class Arguments:
+    def __init__(
+        self,
+        function: str,
+        tensors: tuple[torch.Tensor, ...],
+        keywords: dict[str, Any],
+        also_supported: Collection[str] = (),
+    ) -> None:
+        options = options_from(function, keywords)
+        _check_supported(function, options, (*_ALWAYS_SUPPORTED, *also_supported))
+        for name, tensor in zip("qkv", tensors, strict=True):
+            check_tensor(name, tensor)
+        self.q, self.k, self.v = map(_autocast, tensors)
+        self.options = options
+        with torch.no_grad():
+            self.problem, _, self.inputs, _ = prepare_call(self.q, self.k, self.v, options, None)
+        self.slopes = self._per_head(options.alibi_slopes, self.inputs.extras.alibi_slopes)
+        self.sinks = self._per_head(options.sinks, self.inputs.extras.sinks)
+        self.heads_last = str(options.layout) == "bshd" and self.q.ndim > 2
+        self.sum_dtype: torch.dtype = getattr(torch, self.problem.sum_dtype.name)
+        self.out_dtype: torch.dtype = getattr(torch, self.problem.out.dtype.name)
+
+    def terms(self) -> dict[str, object]:
+        """What every rank must have alike."""
+        problem, offsets = self.problem, self.inputs.q_offsets
+        return {
+            "the number of axes": self.q.ndim,
+            "layout": self.options.layout,
+            "the batch size": problem.batch,
+            "q's heads": problem.heads,
+            "k's heads": problem.kv_heads,
+            "q's head size": problem.head_size,
+            "v's head size": problem.value_size,
+            "the dtypes of q, k and v": f"{problem.q.dtype}, {problem.k.dtype}, {problem.v.dtype}",
+            "the kind of device": self.q.device.type,
+            "scale": problem.scale,
+            "causal": problem.causal,
+            "window": problem.window,
+            "q_offset": None if offsets is None else offsets.tolist(),
+            "softcap": self.inputs.extras.softcap,
+            "alibi_slopes": None if self.slopes is None else self.slopes.tolist(),
+            "sinks": None if self.sinks is None else self.sinks.tolist(),
+        }
+
+    def as_bhsd(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor[(None,) * (4 - tensor.ndim)]
+        return tensor.transpose(1, 2) if self.heads_last else tensor
+
+    def result(self, out: torch.Tensor, lse: torch.Tensor) -> Any:
+        """What the caller gets for a `(B, H, S, D)` result."""
+        out = out.transpose(1, 2) if self.heads_last else out
+        for _ in range(4 - self.q.ndim):
+            out, lse = out.squeeze(0), lse.squeeze(0)
+        return (out, lse) if self.options.return_lse else out
+
+    def _per_head(self, given: Any, borrowed: Array | None) -> torch.Tensor | None:
+        if borrowed is None:
+            return None
+        if isinstance(given, torch.Tensor):
+            return given.clone()
+        return torch.from_numpy(borrowed.to_numpy().astype(np.float64)).to(self.q.device)
+
+
+def _check_supported(function: str, options: Options, supported: Collection[str]) -> None:
+    for name, value in options._asdict().items():
+        given = probability(name, value) if name == "dropout_p" else value is not None
+        if given and name not in supported:
+            raise UnsupportedError(
+                f"{function} does not support {name} on any back end; "
+                f"it takes {', '.join(supported)}"
+            )
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    device = tensor.device.type
+    if (
+        tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and torch.amp.is_autocast_available(device)
+        and torch.is_autocast_enabled(device)
+    ):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

@@ -1,0 +1,96 @@
+"""Attention of the same queries over a cache that is sharded across ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from anyattn.api import attention
+from anyattn.distributed.agreement import Proposal, agree
+from anyattn.distributed.arguments import Arguments, needs_gradient, within_limits
+from anyattn.distributed.partial_results import RunningMerge
+from anyattn.distributed.ranks import Ranks
+from anyattn.errors import UnsupportedError
+from anyattn.host_arrays import uncompiled
+
+_OF_THE_SHARD = ("kv_lengths", "mask", "bias", "k_scale", "v_scale")
+
+
+@uncompiled
+def sharded_decode(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    group: ProcessGroup | None = None,
+    **options: Any,
+) -> Any:
+    """`attention` over the ranks' caches, end to end. Only partial results travel.
+
+    Args:
+        q: The same on every rank.
+        k, v: This rank's part of the cache, of any length.
+        group: The ranks that share the cache. The default is all of them.
+        **options: `attention`'s scale, causal, window, q_offset, softcap, alibi_slopes, sinks,
+            layout and return_lse, which describe the whole cache; and its kv_lengths, mask, bias,
+            k_scale and v_scale, which describe this rank's part.
+
+    Returns:
+        A tensor, or `(out, lse)`, the same on every rank.
+    """
+    ranks = Ranks(group)
+    agreed = agree(ranks, "sharded_decode", lambda: _check((q, k, v), options))
+    given, (capacities, has_lengths) = agreed.checked, agreed.numbers
+    lengths = [[keys] * given.problem.batch for keys in capacities]
+    if any(has_lengths):
+        in_use = given.inputs.kv_lengths
+        own = lengths[ranks.rank] if in_use is None else in_use.tolist()
+        parts = ranks.all_gather(torch.tensor(own, dtype=torch.int64, device=ranks.device))
+        lengths = [part.tolist() for part in parts]
+    own_options: dict[str, Any] = {
+        **options,
+        "q_offset": _offsets_in_shard(given, lengths, ranks.rank),
+        "sinks": None,
+        "out_dtype": given.sum_dtype,
+        "return_lse": True,
+    }
+    out, lse = attention(given.q, given.k, given.v, **own_options)
+    return given.result(*_merge_over_ranks(ranks, given, given.as_bhsd(out), lse))
+
+
+def _check(
+    tensors: tuple[torch.Tensor, ...], options: dict[str, Any]
+) -> tuple[Arguments, Proposal]:
+    given = Arguments("sharded_decode", tensors, options, _OF_THE_SHARD)
+    for name, value in (*zip("qkv", tensors, strict=True), *options.items()):
+        if needs_gradient(value):
+            raise UnsupportedError(
+                f"{name} requires gradients, which sharded_decode does not give; "
+                "call under torch.no_grad(), or train with ring_attention"
+            )
+    terms = given.terms() | {"the number of queries": given.problem.queries}
+    return given, Proposal(terms, (given.problem.keys, given.inputs.kv_lengths is not None))
+
+
+def _offsets_in_shard(given: Arguments, lengths: list[list[int]], rank: int) -> list[int]:
+    offsets = []
+    for entry, by_rank in enumerate(zip(*lengths, strict=True)):
+        offset = sum(by_rank) - given.problem.queries
+        if given.inputs.q_offsets is not None:
+            offset = int(given.inputs.q_offsets[entry])
+        offsets.append(within_limits(offset - sum(by_rank[:rank])))
+    return offsets
+
+
+def _merge_over_ranks(
+    ranks: Ranks, given: Arguments, out: torch.Tensor, lse: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    merged = RunningMerge(tuple(out.shape), out.dtype, out.device, given.heads_last)
+    for part in ranks.all_gather(torch.cat([out, lse.reshape(*out.shape[:3], 1)], dim=3)):
+        merged.add(part[..., :-1], part[..., -1])
+    if given.sinks is not None:
+        merged.add_sinks(given.sinks)
+    out, lse = merged.finish()
+    return out.to(given.out_dtype), lse

@@ -1,0 +1,120 @@
+"""One rank's forward and backward pass around the ring, on `(B, H, S, D)` tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from anyattn.api import training
+from anyattn.api.options import Options
+from anyattn.distributed.arguments import within_limits
+from anyattn.distributed.circulation import GradientRelay, Piece, circulate
+from anyattn.distributed.orders import Span
+from anyattn.distributed.partial_results import RunningMerge
+from anyattn.distributed.ranks import Ranks
+from anyattn.distributed.schedule import Schedule
+
+
+class Softmax(NamedTuple):
+    """All that the backward pass needs of the merged softmax, whatever the number of blocks.
+
+    A row's leading block is the one with its highest lse. Under that block's statistics no weight
+    of any block passes 1, and each is the true weight divided by `leading_share`.
+    """
+
+    leading_stats: torch.Tensor
+    leading_share: torch.Tensor
+    sink_share: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class Ring:
+    ranks: Ranks
+    schedule: Schedule
+    options: Options
+    """Those that every block has alike."""
+    q_offsets: list[int]
+    """Of the whole sequence, for each batch entry."""
+    sum_dtype: torch.dtype
+    heads_last: bool
+
+    def forward(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor, Softmax]:
+        merged = RunningMerge((*q.shape[:3], v.shape[3]), self.sum_dtype, q.device, self.heads_last)
+        leading_stats = merged.peak.new_zeros((*q.shape[:3], 2))
+
+        def attend(queries: Span, keys: Piece) -> None:
+            rows, options = queries.held, self._options_of(queries, keys.span)
+            out, lse, stats = training.forward(q[:, :, rows], keys.k, keys.v, options, None)
+            trails = (lse < merged.peak[:, :, rows])[..., None]
+            leading_stats[:, :, rows] = torch.where(trails, leading_stats[:, :, rows], stats)
+            merged.add(out, lse, rows)
+
+        def compute(step: int, pieces: list[Piece]) -> None:
+            for piece in pieces:
+                for queries, keys in self.schedule.blocks(self.ranks.rank, piece.span):
+                    attend(queries, piece.cut(keys))
+
+        circulate(self.ranks, self.schedule, k, v, compute)
+        leading_lse, sink_share = merged.peak.clone(), None
+        if sinks is not None:
+            merged.add_sinks(sinks)
+            sink_share = merged.share(sinks.to(self.sum_dtype)[..., None])
+        return *merged.finish(), Softmax(leading_stats, merged.share(leading_lse), sink_share)
+
+    def backward(
+        self,
+        inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        out: torch.Tensor,
+        softmax: Softmax,
+        grad_out: torch.Tensor,
+        grad_lse: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        q, k, v = inputs
+        grad_q, grad_k, grad_v = map(self._zeros_like, inputs)
+        grad_out = grad_out * softmax.leading_share[..., None]
+        grad_lse = grad_lse * softmax.leading_share
+        relay = GradientRelay(self.ranks, self.schedule, grad_k, grad_v)
+
+        def differentiate(queries: Span, keys: Piece, share: Piece) -> None:
+            rows = queries.held
+            gradients = training.backward(
+                q[:, :, rows],
+                keys.k,
+                keys.v,
+                self._options_of(queries, keys.span),
+                None,
+                out=out[:, :, rows],
+                stats=softmax.leading_stats[:, :, rows].contiguous(),
+                grad_out=grad_out[:, :, rows],
+                grad_lse=grad_lse[:, :, rows].contiguous(),
+            )
+            grad_q[:, :, rows].add_(gradients["q"])
+            share.add(Piece(keys.span, gradients["k"], gradients["v"]))
+
+        def compute(step: int, pieces: list[Piece]) -> None:
+            shares = [
+                Piece(it.span, self._zeros_like(it.k), self._zeros_like(it.v))
+                if step
+                else Piece(it.span, grad_k, grad_v)
+                for it in pieces
+            ]
+            for piece, share in zip(pieces, shares, strict=True):
+                for queries, keys in self.schedule.blocks(self.ranks.rank, piece.span):
+                    differentiate(queries, piece.cut(keys), share.cut(keys))
+            if step:
+                relay.pass_on(step, shares)
+
+        circulate(self.ranks, self.schedule, k, v, compute)
+        relay.wait()
+        return grad_q, grad_k, grad_v
+
+    def _options_of(self, queries: Span, keys: Span) -> Options:
+        shift = queries.start - keys.start
+        return self.options._replace(q_offset=[within_limits(it + shift) for it in self.q_offsets])
+
+    def _zeros_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_zeros(tensor.shape, dtype=self.sum_dtype)

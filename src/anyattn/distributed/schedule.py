@@ -1,0 +1,70 @@
+"""What each rank computes and how far its keys travel. Every rank works out the same answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from anyattn.distributed.orders import Span, spans_of
+
+
+class Band(NamedTuple):
+    """Query i sees no key outside `i + lowest` to `i + highest`."""
+
+    lowest: int
+    highest: int
+
+    def keys_seen(self, queries: Span, keys: Span) -> Span | None:
+        return keys.clipped(queries.start + self.lowest, queries.stop + self.highest)
+
+    def queries_seeing(self, queries: Span, keys: Span) -> Span | None:
+        return queries.clipped(keys.start - self.highest, keys.stop - self.lowest)
+
+
+class Parcel(NamedTuple):
+    """Keys that other ranks see."""
+
+    keys: Span
+    hops: int
+    """How far along the ring the last rank that sees them is."""
+
+
+class Schedule:
+    def __init__(
+        self, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], order: str, band: Band
+    ) -> None:
+        self._band = band
+        self._queries = spans_of(q_lengths, order)
+        self.keys = spans_of(k_lengths, order)
+        self.parcels = [list(self._parcels_of(owner)) for owner in range(len(k_lengths))]
+        self.steps = 1 + max((it.hops for owned in self.parcels for it in owned), default=0)
+
+    def visiting(self, rank: int, step: int) -> list[Parcel]:
+        """The parcels that a rank holds during a step."""
+        owner = (rank - step) % len(self.parcels)
+        return [parcel for parcel in self.parcels[owner] if parcel.hops >= step]
+
+    def blocks(self, rank: int, keys: Span) -> Iterator[tuple[Span, Span]]:
+        """The rank's queries that see any of `keys`, with the keys that they see."""
+        for queries in self._queries[rank]:
+            seeing = self._band.queries_seeing(queries, keys)
+            seen = self._band.keys_seen(queries, keys)
+            if seeing and seen:
+                yield seeing, seen
+
+    def _parcels_of(self, owner: int) -> Iterator[Parcel]:
+        ranks = len(self.keys)
+        for keys in self.keys[owner]:
+            uses = [
+                Parcel(seen, hops)
+                for hops in range(1, ranks)
+                for _, seen in self.blocks((owner + hops) % ranks, keys)
+            ]
+            if uses:
+                first = min(use.keys for use in uses)
+                yield Parcel(first._replace(stop=max(use.keys.stop for use in uses)), uses[-1].hops)
+
+
+# Planning is quadratic in the ranks, and every layer of a model asks for the same.
+schedule_for = lru_cache(maxsize=32)(Schedule)

@@ -1,0 +1,103 @@
+"""What the ranks run. The tests judge the results, so that a failure leaves no rank waiting."""
+
+import datetime
+import os
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import anyattn
+from anyattn.api import training
+
+
+def call(group, name, arguments, options):
+    return getattr(anyattn.distributed, name)(*arguments, group=group, **options)
+
+
+def train(group, tensors, grad_out, grad_lse, options, wrapper=None):
+    """The results and the gradients of `tensors`, by name."""
+    leaves = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
+
+    def attend():
+        return anyattn.distributed.ring_attention(**leaves, **options, group=group, return_lse=True)
+
+    with torch.autocast("cpu", torch.bfloat16) if wrapper == "autocast" else nullcontext():
+        if wrapper in ("checkpoint", "reentrant"):
+            reentrant = wrapper == "reentrant"
+            out, lse = checkpoint(lambda _: attend(), leaves["q"], use_reentrant=reentrant)
+        elif wrapper == "compile":
+            out, lse = torch.compile(attend, backend="eager")()
+        else:
+            out, lse = attend()
+    torch.autograd.backward((out, lse), (grad_out.to(out.dtype), grad_lse.to(lse.dtype)))
+    results = {"out": out.detach(), "lse": lse.detach()}
+    return results | {name: leaf.grad for name, leaf in leaves.items()}
+
+
+def trace(group, tokens, options):
+    """Each pass's events in order, and the numbers saved between them. A token has 2 x 8."""
+    q, k, v = (torch.randn(1, 1, tokens, 8, requires_grad=True) for _ in "qkv")
+    events, saved = [], []
+    start = dist.batch_isend_irecv
+
+    class Watched:
+        def __init__(self, work):
+            self._work = work
+
+        def wait(self):
+            events.append(("wait", None))
+            self._work.wait()
+
+    def watched_start(operations):
+        events.append(("send", sum(it.tensor.nbytes for it in operations if it.op is dist.isend)))
+        return [Watched(work) for work in start(operations)]
+
+    def watched(kernel):
+        def run(q, k, *arguments, **keywords):
+            events.append(("compute", (q.shape[2], k.shape[2])))
+            return kernel(q, k, *arguments, **keywords)
+
+        return run
+
+    kernels = {name: watched(getattr(training, name)) for name in ("forward", "backward")}
+    with (
+        mock.patch.object(dist, "batch_isend_irecv", watched_start),
+        mock.patch.multiple(training, **kernels),
+    ):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda it: saved.append(it.numel()) or it, lambda it: it
+        ):
+            out = anyattn.distributed.ring_attention(q, k, v, group=group, **options)
+        forward = len(events)
+        out.sum().backward()
+    return {"forward": events[:forward], "backward": events[forward:], "saved": sum(saved)}
+
+
+def differentiate_one_of_two(group, which, create_graph=False):
+    q = torch.ones(4, 8, requires_grad=True)
+    outs = [anyattn.distributed.ring_attention(q, q, q, group=group) for _ in range(2)]
+    return torch.autograd.grad(outs[which].sum(), q, create_graph=create_graph)
+
+
+def gradient_of_shard(group, whole, order):
+    anyattn.distributed.shard(whole.requires_grad_(), 0, group=group, order=order).sum().backward()
+    return whole.grad
+
+
+def lose_a_rank(_, how, kernel):
+    """The last rank dies, or gives up and keeps its connections, on reaching that kernel."""
+
+    def fail(*arguments, **keywords):
+        if how == "dies":
+            os._exit(1)
+        raise MemoryError
+
+    dist.barrier()
+    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    q = torch.ones(4, 8, requires_grad=True)
+    with mock.patch.object(training, kernel, fail) if is_last else nullcontext():
+        anyattn.distributed.ring_attention(q, q, q, group=group).sum().backward()
