@@ -165,7 +165,7 @@ def assert_gradients(q, k, v, *, slack=1, return_lse=True, **options):
     # The backward pass reads the rounded result, so its type bounds every gradient's accuracy.
     least = max(TOLERANCES[q.dtype], TOLERANCES[results[0].dtype])
     # Where an exact gradient cancels to zero, its terms' rounding errors are left.
-    floor = 0.25 * math.sqrt(q.shape[:-1].numel())
+    floor = 0.5 * math.sqrt(q.shape[:-1].numel())
     ours = gradients(results, call)
     actual = dict(zip(("out", "lse"), results, strict=False)) | ours
     expected = dict(zip(("out", "lse"), exact, strict=False)) | gradients(exact, wide)

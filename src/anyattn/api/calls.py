@@ -145,7 +145,11 @@ def _attend(q: Any, k: Any, v: Any, options: Options, placement: Placement | Non
         return _attend_while_compiling(q, k, v, options, placement)
     if torch._C._is_any_autocast_enabled():
         q, k, v = _pytorch().autocast(q, k, v, options, placement)
-    # Trying first spares inference the cost of asking every argument about gradients.
+    # Trying first spares inference the cost of asking every argument about gradients. With
+    # dropout a failed try would draw a seed, and checkpointing would then replay another one.
+    may_draw = type(options.dropout_p) is not float or options.dropout_p
+    if may_draw and _pytorch().is_needed(q, k, v, options):
+        return _pytorch().attend(q, k, v, options, placement)
     try:
         return infer(q, k, v, options, placement)
     except UnsupportedError:
