@@ -1,6 +1,7 @@
 """Tiny random models, against eager attention: caches, windows, masks and refusals."""
 
 import pytest
+from integrations.tiny_models import LENGTH, TOKENS, real_tokens, tiny
 from optional import require
 
 import anyattn
@@ -10,58 +11,8 @@ transformers = require("transformers")
 
 pytestmark = pytest.mark.usefixtures("calls")
 
-LENGTH = 13
-TOKENS = torch.randint(3, 64, (3, LENGTH), generator=torch.Generator().manual_seed(0))
-
-# Weights this large make attention sharp, so that one wrongly visible key shows.
-COMMON = {"vocab_size": 64, "pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.2}
-LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-ENCODER = {**LAYERS, "intermediate_size": 32}
-DECODER = {**ENCODER, "num_key_value_heads": 2, "head_dim": 8}
-MIXED_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-CONFIGS = {
-    "llama": DECODER,
-    "mistral": {**DECODER, "sliding_window": 5},
-    "gemma2": {**DECODER, **MIXED_WINDOWS, "attn_logit_softcapping": None},
-    "gpt2": {**LAYERS, "scale_attn_by_inverse_layer_idx": True},
-    "gpt_oss": {**DECODER, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "llama4_text": {
-        **DECODER,
-        "attention_chunk_size": 4,
-        "no_rope_layers": [1, 0],
-        "intermediate_size_mlp": 32,
-        "num_local_experts": 2,
-    },
-    "doge": DECODER,
-    "bloom": LAYERS,
-    "mpt": LAYERS,
-    "bert": ENCODER,
-    "modernbert": {**ENCODER, "local_attention": 6},
-    "bart": {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.2},
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "decoder_start_token_id": 0},
-}
-
 any_padding = pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
 any_cache = pytest.mark.parametrize("cache", ["dynamic", "static"])
-
-
-def tiny(kind, model_class=transformers.AutoModelForCausalLM, using="anyattn", **changes):
-    config = transformers.AutoConfig.for_model(kind, **{**COMMON, **CONFIGS[kind], **changes})
-    torch.manual_seed(0)
-    return model_class.from_config(config, attn_implementation=using).eval()
-
-
-def real_tokens(padding):
-    mask = torch.ones_like(TOKENS)
-    hidden = {
-        "none": ([], []),
-        "left": (range(7), range(2)),
-        "right": (range(6, LENGTH), [LENGTH - 1]),
-        "holes": ([2, 3], [1, 9]),
-    }
-    for row, columns in enumerate(hidden[padding]):
-        mask[row, list(columns)] = 0
-    return mask
 
 
 def assert_like_eager(run, kind, *model_class, **changes):
@@ -183,6 +134,7 @@ def test_cross_attention_and_position_bias(calls, kind, padding, cache):
     run = generation(padding, cache_implementation=cache, decoder_input_ids=TOKENS[:, :4])
     assert_like_eager(run, kind, transformers.AutoModelForSeq2SeqLM)
     assert any((call.queries, call.keys) == (1, LENGTH) for call in calls)
+    assert_no_dense_masks(calls)
 
 
 @pytest.mark.parametrize("heads", [1, 4])
@@ -233,6 +185,7 @@ def test_models_with_their_own_attention_stay_right(calls, kind, padding):
         ("output_attentions", True),
         ("cu_seq_lens_q", torch.tensor([0, 4, LENGTH])),
         ("indices", torch.zeros(3, LENGTH, 2, dtype=torch.long)),
+        ("sinks", torch.zeros(3, 4, LENGTH, 1)),
         ("never_heard_of", 0),
     ],
 )
@@ -241,27 +194,20 @@ def test_unhandled_keywords_are_refused_by_name(keyword, value):
         tiny("llama")(TOKENS, **{keyword: value})
 
 
+@pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize(
-    ("keyword", "kind", "changes"),
-    [
-        ("softcap", "gemma2", {"attn_logit_softcapping": 50.0}),
-        ("s_aux", "gpt_oss", {}),
-        ("dropout", "llama", {"attention_dropout": 0.1}),
-    ],
+    ("option", "kind", "changes"),
+    [("softcap", "gemma2", {"attn_logit_softcapping": 0.1}), ("sinks", "gpt_oss", {})],
 )
-def test_unhandled_features_are_refused_by_name(keyword, kind, changes):
-    with pytest.raises(anyattn.UnsupportedError, match=f"`{keyword}`"):
-        tiny(kind, **changes).train()(TOKENS)
+def test_softcap_and_sinks_go_to_the_kernel(calls, option, kind, changes, padding):
+    assert_like_eager(generation(padding), kind, **changes)
+    assert_no_dense_masks(calls)
+    assert all(getattr(call, option) is not None for call in calls)
 
 
 def test_harmless_and_unset_keywords_pass():
     run = forward("left", output_hidden_states=True, output_attentions=False, never_heard_of=None)
     assert_like_eager(run, "llama")
-
-
-def test_gradients_are_refused_with_advice():
-    with torch.enable_grad(), pytest.raises(anyattn.UnsupportedError, match=r"torch\.no_grad\(\)"):
-        tiny("llama")(TOKENS)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -18,6 +18,19 @@ class Visibility(NamedTuple):
     q_offset: int | None = None
 
 
+class LazyValues:
+    """Shared by a mask and its detached aliases, as a tensor's memory is."""
+
+    def __init__(self, build: Callable[[], torch.Tensor]) -> None:
+        self._build = build
+        self.built: torch.Tensor | None = None
+
+    def get(self) -> torch.Tensor:
+        if self.built is None:
+            self.built = self._build()
+        return self.built
+
+
 class DeferredMask(torch.Tensor):
     """Eager attention's additive `(B, 1, Sq, Sk)` mask, built only if something reads it.
 
@@ -27,8 +40,7 @@ class DeferredMask(torch.Tensor):
     """
 
     visibility: Visibility
-    _build: Callable[[], torch.Tensor]
-    _dense: torch.Tensor | None
+    _lazy: LazyValues
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -36,29 +48,31 @@ class DeferredMask(torch.Tensor):
     def __new__(
         cls: type[DeferredMask],
         visibility: Visibility,
-        build: Callable[[], torch.Tensor],
-        shape: tuple[int, int, int, int],
+        values: LazyValues,
+        shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device | str,
     ) -> DeferredMask:
         mask = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
-        mask.visibility, mask._build, mask._dense = visibility, build, None
+        mask.visibility, mask._lazy = visibility, values
         return mask
 
     def visibility_for(self, queries: int, keys: int) -> Visibility:
         # Values that have been handed out may have been edited, and other lengths broadcast.
-        if self._dense is None and self.shape[2:] == (queries, keys):
+        if self._lazy.built is None and self.shape[2:] == (queries, keys):
             return self.visibility
         return Visibility(self.dense())
 
     def dense(self) -> torch.Tensor:
-        if self._dense is None:
-            self._dense = self._build()
-        return self._dense
+        return self._lazy.get()
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if operator is torch.ops.aten.detach.default:
+            # Reentrant checkpointing detaches a layer's inputs without reading them.
+            (mask,) = args
+            return cls(mask.visibility, mask._lazy, mask.shape, mask.dtype, mask.device)
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return operator(*args, **kwargs)

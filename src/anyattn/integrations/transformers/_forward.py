@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ import torch
 from anyattn.api import attention
 from anyattn.errors import UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask, Visibility
-from anyattn.integrations.transformers._keywords import check_keywords, refusal
+from anyattn.integrations.transformers._keywords import check_keywords
 
 _EVERY_KEY = Visibility()
 
 
-# Kernels read tensors by address, which a compiled graph's placeholders lack.
+# A deferred mask's structure is chosen from the padding's values, which a graph cannot follow.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def attention_forward(
     module: torch.nn.Module,
@@ -27,11 +26,11 @@ def attention_forward(
     scaling: float | None = None,
     is_causal: bool | None = None,
     position_bias: torch.Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `(B, H, S, D)` tensors, and returns `(B, S, H, D)` with no attention weights."""
-    if dropout:
-        raise refusal("dropout")
     check_keywords(keywords)
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise UnsupportedError("torch.jit.trace cannot record anyattn's kernels")
@@ -58,7 +57,11 @@ def attention_forward(
         causal=causal,
         window=window,
         q_offset=q_offset,
-        mask=mask if position_bias is None else _masked_bias(position_bias, mask),
+        mask=mask,
+        softcap=softcap,
+        bias=position_bias,
+        sinks=s_aux,
+        dropout_p=dropout,
         layout="bshd",
     )
     return out, None
@@ -78,9 +81,3 @@ def _without_mask(
             "with no mask to say how they line up; pass a 4-D attention_mask"
         )
     return Visibility(causal=True)
-
-
-def _masked_bias(bias: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    if mask is None:
-        return bias
-    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask

@@ -21,16 +21,14 @@ _HARMLESS = frozenset(
         "output_router_logits",
         "return_dict",
         "token_type_ids",
-        # Concerns only FlashAttention's backward pass.
+        # Asks for a repeatable backward pass, which anyattn's always is.
         "deterministic",
     }
 )
 
 _FEATURES = {
-    "dropout": "attention dropout, which model.eval() turns off",
-    "softcap": "capped scores",
     "output_attentions": "the attention weights, which a fused kernel never stores",
-    **dict.fromkeys(("s_aux", "sinks"), "attention sinks"),
+    "sinks": "a sink for each query, rather than for each head",
     **dict.fromkeys(("indices", "block_indices"), "sparse attention"),
     **dict.fromkeys(
         ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
@@ -43,10 +41,10 @@ def check_keywords(keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if name in _HARMLESS or value is None or (name == "output_attentions" and not value):
             continue
-        raise refusal(name)
+        raise _refusal(name)
 
 
-def refusal(keyword: str) -> UnsupportedError:
+def _refusal(keyword: str) -> UnsupportedError:
     feature = _FEATURES.get(keyword, "an unknown keyword that might change the result")
     return UnsupportedError(
         f"anyattn does not support `{keyword}` in transformers models ({feature}); "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
-from anyattn.integrations.transformers._deferred_mask import DeferredMask, Visibility
+from anyattn.integrations.transformers._deferred_mask import DeferredMask, LazyValues, Visibility
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -73,7 +73,7 @@ def create_mask(
         return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
     shape = (batch_size, 1, q_length, kv_length)
-    return DeferredMask(visibility, build_additive, shape, dtype, device)
+    return DeferredMask(visibility, LazyValues(build_additive), shape, dtype, device)
 
 
 def _recognise(function: Callable[..., Any], local_size: int | None) -> Visibility | None:

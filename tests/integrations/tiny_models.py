@@ -1,0 +1,56 @@
+"""Tiny random transformers models, and inputs for them."""
+
+from optional import require
+
+torch = require("torch")
+transformers = require("transformers")
+
+LENGTH = 13
+TOKENS = torch.randint(3, 64, (3, LENGTH), generator=torch.Generator().manual_seed(0))
+
+# Weights this large make attention sharp, so that one wrongly visible key shows.
+COMMON = {"vocab_size": 64, "pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.2}
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+ENCODER = {**LAYERS, "intermediate_size": 32}
+DECODER = {**ENCODER, "num_key_value_heads": 2, "head_dim": 8}
+MIXED_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "llama": DECODER,
+    "mistral": {**DECODER, "sliding_window": 5},
+    "gemma2": {**DECODER, **MIXED_WINDOWS, "attn_logit_softcapping": None},
+    "gpt2": {**LAYERS, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_oss": {**DECODER, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "llama4_text": {
+        **DECODER,
+        "attention_chunk_size": 4,
+        "no_rope_layers": [1, 0],
+        "intermediate_size_mlp": 32,
+        "num_local_experts": 2,
+    },
+    "doge": DECODER,
+    "bloom": LAYERS,
+    "mpt": LAYERS,
+    "bert": ENCODER,
+    "modernbert": {**ENCODER, "local_attention": 6},
+    "bart": {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.2},
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "decoder_start_token_id": 0},
+}
+
+
+def tiny(kind, model_class=transformers.AutoModelForCausalLM, using="anyattn", **changes):
+    config = transformers.AutoConfig.for_model(kind, **{**COMMON, **CONFIGS[kind], **changes})
+    torch.manual_seed(0)
+    return model_class.from_config(config, attn_implementation=using).eval()
+
+
+def real_tokens(padding):
+    mask = torch.ones_like(TOKENS)
+    hidden = {
+        "none": ([], []),
+        "left": (range(7), range(2)),
+        "right": (range(6, LENGTH), [LENGTH - 1]),
+        "holes": ([2, 3], [1, 9]),
+    }
+    for row, columns in enumerate(hidden[padding]):
+        mask[row, list(columns)] = 0
+    return mask
