@@ -43,6 +43,9 @@ class Case:
     """If set, a `(B, 1, Sq, Sk)` boolean mask keeps from this many to all of each entry's keys."""
     variant: str | None = None
     """A key of `variants.VARIANTS`."""
+    training: bool = False
+    """Forward and backward, through PyTorch's autograd."""
+    dropout_p: float = 0.0
     rivals: tuple[str, ...] = (PYTORCH, ONNX_RUNTIME, OPENVINO)
 
     @property

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 import anyattn
@@ -21,6 +20,8 @@ class Runnable(NamedTuple):
     """Turns what `call` returned into an array shaped as anyattn's result, for checking."""
     borrowed: object = None
     """Keeps alive the arrays that `call` knows only by address."""
+    without_dropout: Callable[[], Any] | None = None
+    """Checked in place of `call`, where that drops weights by a pattern of its own."""
 
 
 class Contender(NamedTuple):
@@ -39,7 +40,7 @@ class Library(NamedTuple):
 
 def _our_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
     anyattn.set_num_threads(threads)
-    return [Contender("attention", lambda: Runnable(workload.call(), np.asarray))]
+    return [Contender("attention", lambda: Runnable(workload.call(), workload.as_array))]
 
 
 def _plain_contenders(workload: Workload, threads: int) -> Iterable[Contender]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -50,8 +51,11 @@ def race(
     rounds: int,
     after_each_round: Callable[[], None] = lambda: None,
 ) -> list[Outcome]:
-    exact = workload.exact()
-    bound = error_bound(workload.q.dtype, exact)
+    @cache
+    def exact(dropout: bool) -> NDArray[np.float64]:
+        return (workload if dropout else workload.without_dropout()).exact()
+
+    bound = error_bound(workload.q.dtype, exact(True))
     entrants = []
     for library in libraries:
         allowed = bound if library in (OURS, OURS_PLAIN) else bound * _PEER_ALLOWANCE
@@ -73,12 +77,16 @@ def race(
 
 
 def _admit(
-    library: Library, contender: Contender, exact: NDArray[np.float64], allowed: float
+    library: Library,
+    contender: Contender,
+    exact: Callable[[bool], NDArray[np.float64]],
+    allowed: float,
 ) -> _Entrant:
     entrant = _Entrant(library.name, contender.form)
     try:
         runnable = contender.set_up()
-        error = relative_error(runnable.read(runnable.call()), exact)
+        checked = runnable.without_dropout or runnable.call
+        error = relative_error(runnable.read(checked()), exact(checked is runnable.call))
     except Exception as exception:  # Each library has error types of its own.
         entrant.fail(_failure(exception))
         return entrant

@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 from anyattn.bench.cases import Case
 from anyattn.bench.contenders import OURS
 from anyattn.bench.results import CaseResult, GroupResult
+from anyattn.bench.ring import RingTimings
 from anyattn.bench.startup import NewVariant, Startup
-from anyattn.bench.timing import format_seconds
+from anyattn.bench.timing import Timing, format_seconds
 
 _SHAPE_TITLE = "B,Hq,Hkv,Sq,Sk,D"
 _TIME_WIDTH = 14
@@ -73,9 +74,13 @@ class Table:
 def _time_cell(result: CaseResult, library: str) -> str:
     best = result.best_of(library)
     if best:
-        return f"{format_seconds(best.timing.seconds)} {f'~{best.timing.spread:.0%}':>4}"
+        return _timing_text(best.timing)
     faults = [it.fault for it in result.outcomes if it.library == library and it.fault]
     return faults[0].partition(":")[0] if faults else "-"
+
+
+def _timing_text(timing: Timing) -> str:
+    return f"{format_seconds(timing.seconds)} {f'~{timing.spread:.0%}':>4}"
 
 
 def summary_text(groups: Sequence[GroupResult]) -> str:
@@ -109,6 +114,18 @@ def new_variant_text(measured: NewVariant) -> str:
         "another, in the same process": format_seconds(measured.next_seconds),
     }
     return _listing("compile", rows)
+
+
+def ring_text(measured: RingTimings) -> str:
+    def line(name: str, alone: str, ring: str, ratio: str) -> str:
+        return f"{name:<38}{alone:>{_TIME_WIDTH}}  {ring:>{_TIME_WIDTH}}  {ratio:>6}"
+
+    rows = [
+        line(name, _timing_text(alone), _timing_text(ring), f"{alone.seconds / ring.seconds:.2f}x")
+        for name, (alone, ring) in measured.passes.items()
+    ]
+    title = f"ring, causal, {measured.tokens:,} tokens"
+    return "\n".join([line(title, "one rank", "two ranks", "ratio"), *rows])
 
 
 def _listing(title: str, rows: dict[str, str]) -> str:

@@ -10,7 +10,7 @@ from anyattn.dtypes import BFLOAT16, FLOAT16
 from anyattn.errors import InputError
 from anyattn.problem.options import shown
 
-STARTUP, COMPILE = "startup", "compile"
+STARTUP, COMPILE, RING = "startup", "compile", "ring"
 
 
 class Suite(NamedTuple):
@@ -23,6 +23,8 @@ def _case(group: str, name: str, shape: tuple[int, int, int, int, int, int], **m
     """`shape` is batch, heads, key/value heads, queries, keys, head size."""
     return Case(group, name, *shape, shape[-1], **more)
 
+
+_TRAIN: dict[str, Any] = {"causal": True, "training": True, "rivals": (PYTORCH,)}
 
 _MODELS = (
     _case("prefill", "single-head-4k", (1, 1, 1, 4096, 4096, 64)),
@@ -41,6 +43,8 @@ _MODELS = (
     _case("overhead", "tiny", (1, 1, 1, 8, 8, 8)),
     _case("sparse", "causal-window", (1, 8, 8, 4096, 4096, 64), causal=True, window=(255, 0)),
     _case("sparse", "padded-batch", (16, 12, 12, 256, 256, 32), shortest_padded=16),
+    _case("train", "smollm-train", (1, 9, 3, 1024, 1024, 64), **_TRAIN),
+    _case("train", "gpt2-dropout", (2, 12, 12, 512, 512, 64), dropout_p=0.1, **_TRAIN),
 )
 
 # Shapes near the models', to show that no plan is keyed to those.
@@ -81,7 +85,7 @@ _VARIANTS = (
 )
 
 SUITES = {
-    "models": Suite(_MODELS, (STARTUP,)),
+    "models": Suite(_MODELS, (STARTUP, RING)),
     "neighbours": Suite(_NEIGHBOURS),
     "variants": Suite(_VARIANTS, (COMPILE,)),
 }
@@ -96,6 +100,13 @@ def select(suite: Suite, groups: Sequence[str], names: Sequence[str]) -> Suite:
     _check_known("case", names, [case.name for case in suite.cases])
     cases = tuple(case for case in suite.cases if case.group in groups or case.name in names)
     return Suite(cases, tuple(group for group in suite.fresh_groups if group in groups))
+
+
+def without_pytorch(suite: Suite) -> Suite:
+    return Suite(
+        tuple(case for case in suite.cases if not case.training),
+        tuple(group for group in suite.fresh_groups if group != RING),
+    )
 
 
 def _check_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:

@@ -79,7 +79,12 @@ class Paged(Restated):
 
 def workload_of(case: Case) -> Workload:
     plain = make_workload(case)
-    return VARIANTS[case.variant](plain) if case.variant else plain
+    workload = VARIANTS[case.variant](plain) if case.variant else plain
+    if case.training:
+        from anyattn.bench.training import training_step  # It needs PyTorch.
+
+        return training_step(workload)
+    return workload
 
 
 def _softcap(plain: Workload) -> Workload:

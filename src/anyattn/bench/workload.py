@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,13 @@ class Workload:
         result: NDArray[np.float64] = anyattn.attention(self.q, self.k, self.v, **options)
         return result
 
+    def as_array(self, result: Any) -> NDArray[Any]:
+        """What a call returned, shaped as `exact`."""
+        return np.asarray(result)
+
+    def without_dropout(self) -> Workload:
+        return replace(self, options={**self.options, "dropout_p": 0.0})
+
     def flops_and_bytes(self) -> tuple[int, int]:
         call = prepare(self.q, self.k, self.v, **self.options)
         return counts.flops(call.problem, call.inputs), counts.bytes_moved(call.problem)
@@ -58,6 +65,8 @@ def make_workload(case: Case) -> Workload:
         options["causal"] = True
     if case.window:
         options["window"] = case.window
+    if case.dropout_p:
+        options |= {"dropout_p": case.dropout_p, "seed": 0}
     if case.shortest_padded is not None:
         lengths = random.integers(case.shortest_padded, case.keys + 1, (case.batch, 1, 1, 1))
         options["mask"] = aligned(np.repeat(np.arange(case.keys) < lengths, case.queries, axis=2))

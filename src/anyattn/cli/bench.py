@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import sys
 from collections.abc import Sequence
 
 from anyattn.bench.cases import Case, parse_problem
 from anyattn.bench.contenders import OURS, OURS_PLAIN, Library
 from anyattn.bench.peers import load_peers
-from anyattn.bench.report import new_variant_text, startup_text, summary_text, tables_text
+from anyattn.bench.report import (
+    new_variant_text,
+    ring_text,
+    startup_text,
+    summary_text,
+    tables_text,
+)
 from anyattn.bench.results import CaseResult, measure, summarise, with_best_peak
+from anyattn.bench.ring import measure_ring
 from anyattn.bench.startup import ProbeError, measure_new_variant, measure_startup
-from anyattn.bench.suites import STARTUP, SUITES, Suite, select
+from anyattn.bench.suites import RING, STARTUP, SUITES, Suite, select, without_pytorch
 from anyattn.cli.arguments import add_threads, count, fix_threads
 from anyattn.codegen.target import host_target
 from anyattn.errors import InputError
@@ -51,6 +59,9 @@ def execute(options: argparse.Namespace) -> int:
     print(f"{target.cpu} ({target.name}), threads: {threads}, rounds: {options.rounds}")
     for name, reason in missing.items():
         print(f"{name} is left out: {reason}")
+    if suite != without_pytorch(suite) and not importlib.util.find_spec("torch"):
+        print("train and ring are left out: torch is not installed (pip install 'anyattn[torch]')")
+        suite = without_pytorch(suite)
     sound = not suite.cases or _run_cases(
         suite.cases, [*peers, OURS_PLAIN], threads, options.rounds
     )
@@ -106,4 +117,6 @@ def _show_progress(text: str) -> None:
 def _fresh_group_text(group: str, threads: int, rounds: int) -> str:
     if group == STARTUP:
         return startup_text(measure_startup(threads, rounds))
+    if group == RING:
+        return ring_text(measure_ring(rounds))
     return new_variant_text(measure_new_variant(threads, rounds))

@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from anyattn.bench.contenders import Contender, Runnable
 from anyattn.bench.peers.arrangements import Arrangement, arrangements
+from anyattn.bench.training import TrainingStep
 from anyattn.bench.variants import Packed
 from anyattn.bench.workload import Workload, aligned
 
@@ -24,6 +25,11 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
     if isinstance(workload, Packed):
         yield Contender("SDPA loop over views", partial(_loop, workload, copied=False))
         yield Contender("SDPA loop over copies", partial(_loop, workload, copied=True))
+        return
+    if isinstance(workload, TrainingStep):
+        yield Contender("SDPA", partial(_train, workload, repeat=False))
+        if workload.q.shape[1] != workload.k.shape[1]:
+            yield Contender("SDPA, K and V repeated", partial(_train, workload, repeat=True))
         return
     for given in arrangements(workload, takes_groups=True):
         yield Contender(given.form("SDPA"), partial(_set_up, given, widen=False))
@@ -49,6 +55,25 @@ def _set_up(given: Arrangement, *, widen: bool) -> Runnable:
     return Runnable(
         widened if widen else partial(scaled_dot_product_attention, q, k, v, **options),
         lambda result: result.double().numpy().reshape(given.out_shape),
+    )
+
+
+def _train(workload: TrainingStep, *, repeat: bool) -> Runnable:
+    """Repeating heads is timed, since their gradients have to be summed again."""
+    group = workload.q.shape[1] // workload.k.shape[1]
+    causal, dropout_p = workload.options.get("causal", False), workload.options.get("dropout_p", 0)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout_p: float) -> torch.Tensor:
+        if repeat:
+            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+        return scaled_dot_product_attention(
+            q, k, v, dropout_p=dropout_p, is_causal=causal, enable_gqa=group > 1 and not repeat
+        )
+
+    return Runnable(
+        workload.through(partial(attend, dropout_p=dropout_p)),
+        workload.as_array,
+        without_dropout=workload.through(partial(attend, dropout_p=0.0)) if dropout_p else None,
     )
 
 
