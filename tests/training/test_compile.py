@@ -248,6 +248,11 @@ def test_export(strict):
         exported(x.requires_grad_()).sum().backward()
 
 
+def test_a_program_exported_with_gradients_trains():
+    exported = torch.export.export(Layer(), (learned(2, 5, 8),)).module()
+    assert_like_eager(exported, Layer(), learned(2, 5, 8))
+
+
 def test_fake_tensors():
     with torch._subclasses.FakeTensorMode():
         q, k, v = qkv(5, 9, batch=2, heads=4, kv_heads=2, value_size=3, dtype=torch.bfloat16)

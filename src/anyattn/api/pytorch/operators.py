@@ -97,14 +97,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     operands, (out, _, stats) = Operands(*inputs), output
     # Autograd refuses to go back through a saved tensor that was changed in place.
     ctx.save_for_backward(out, stats, *inputs[: len(TENSORS)], *operands.tables)
-    ctx.settings = inputs[len(TENSORS) + 1 :]
+    ctx.table_count, ctx.settings = len(operands.tables), inputs[len(TENSORS) + 1 :]
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(
-    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Tensor | None
-) -> tuple[Any, ...]:
+def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> dict[str, Any]:
     if torch.is_grad_enabled():
         raise UnsupportedError(
             "anyattn has no second derivatives, so its backward pass cannot run with "
@@ -121,9 +119,29 @@ def _differentiate(
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
     computed = iter(attention_backward(out, stats, grad_out, grad_lse, needed, *operands))
-    gradients: dict[str, Any] = {name: next(computed) for name in _marked(needed)}
-    gradients["tables"] = [None] * len(operands.tables)
-    return tuple(gradients.get(name) for name in Operands._fields)
+    return {name: next(computed) for name in _marked(needed)}
+
+
+def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+    gradients = _gradients(ctx, *upstream[:2]) | {"tables": [None] * ctx.table_count}
+    return tuple(map(gradients.get, Operands._fields))
+
+
+class EagerAttention(torch.autograd.Function):
+    """The operator and its formula, less the 0.4 ms that `register_autograd` spends on each call.
+
+    Tracers must not see this: they would record the forward pass without its formula.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Any:
+        results = attention(*operands)
+        _save(ctx, operands, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+        return tuple(map(_gradients(ctx, *upstream[:2]).get, Operands._fields))
 
 
 attention = torch.library.custom_op(

@@ -64,7 +64,9 @@ def attend_in_graph(q: Any, k: Any, v: Any, options: Options, placement: Placeme
 
 def _run(operands: Operands) -> Any:
     keep_stats = _needs_gradients(*operands[: len(DIFFERENTIABLE)])
-    out, lse, _ = operators.attention(*operands._replace(keep_stats=keep_stats))
+    is_traced = torch.compiler.is_compiling() or torch_tensors.fx_is_tracing()
+    run: Any = operators.attention if is_traced else operators.EagerAttention.apply
+    out, lse, _ = run(*operands._replace(keep_stats=keep_stats))
     return (out, lse) if operands.return_lse else out
 
 
