@@ -1,6 +1,6 @@
 """Runs SmolLM2 and MiniLM on anyattn: checks them against eager, then times them beside sdpa.
 
-Needs `pip install "anyattn[transformers]"`, and downloads both models on its first run.
+Needs `pip install ".[transformers]"`, and downloads both models on its first run.
 """
 
 from __future__ import annotations
