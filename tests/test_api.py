@@ -128,3 +128,9 @@ def test_an_explanation_as_text():
         "vector widths   q 8, mask 1",
         "blocks skipped  45.7%",
     ]
+
+
+def test_explain_draws_no_seed():
+    np.random.seed(0)
+    anyattn.explain(*random_qkv(4, 5), dropout_p=0.5)
+    assert np.random.random() == np.random.RandomState(0).random()

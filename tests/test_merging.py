@@ -173,3 +173,11 @@ def test_dlpack():
 def test_bad_arguments(outs, lses, layout, cause):
     with pytest.raises(InputError, match=cause):
         merge(outs, lses, layout=layout)
+
+
+def test_three_axes_with_as_many_heads_as_queries_need_a_layout():
+    q, k, v = (x[0].swapaxes(0, 1) for x in random_qkv(4, 10, heads=4))
+    outs, lses = split_attention(q, k, v, [3], layout="bshd")
+    with pytest.raises(InputError, match="layout"):
+        merge(outs, lses)
+    assert_accurate(merge(outs, lses, layout="bshd")[0], exact_attention(q, k, v, layout="bshd")[0])

@@ -15,7 +15,7 @@ from anyattn.dtypes import FLOATING
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks import framework_of
 from anyattn.frameworks.numpy_arrays import dtype_of
-from anyattn.problem.options import shown
+from anyattn.problem.options import copied, shown
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -63,13 +63,7 @@ def floats(name: str, array: Any) -> NDArray[Any]:
 
 def integers(name: str, value: Any) -> NDArray[Any]:
     """An integer array in place, or a new one from an int or nested lists."""
-    if is_array(value):
-        values = view(name, value)
-    else:
-        try:
-            values = np.array(value)
-        except (TypeError, ValueError, RuntimeError):
-            values = np.array(None)
+    values = view(name, value) if is_array(value) else copied(value)
     if not values.size:
         return np.empty(values.shape, np.int64)
     if values.dtype.kind not in "iu":

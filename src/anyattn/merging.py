@@ -114,6 +114,11 @@ def _heads_follow_queries(out: tuple[int, ...], lse: tuple[int, ...], layout: An
     rows = out[:-1]
     shapes = {"bhsd": rows, "bshd": (*rows[:-2], *reversed(rows[-2:]))}
     allowed = {name: shape for name, shape in shapes.items() if layout in (None, name)}
+    if len(rows) == 2 and rows[0] > 1 and list(allowed.values()) == [lse, lse]:
+        raise InputError(
+            f"outs of shape {out} could be (heads, queries, size) or (tokens, heads, size); "
+            'pass layout="bhsd" for the first, or "bshd" for packed results'
+        )
     for name, shape in allowed.items():
         if lse == shape:
             return name == "bshd" and len(rows) > 1

@@ -206,3 +206,10 @@ class TestAutocast:
             assert anyattn.attention(q.double(), k, v).dtype == torch.float64
             assert anyattn.attention(q, k.numpy(), v).dtype == torch.float32
             assert anyattn.attention(q, k, v, out=torch.empty_like(q)).dtype == torch.float32
+
+
+def test_explain_names_the_kernel_that_a_training_call_uses():
+    tensors = qkv(1, 40)
+    assert anyattn.explain(*tensors).kernel == "prefill"
+    with torch.no_grad():
+        assert anyattn.explain(*tensors).kernel == "decode"

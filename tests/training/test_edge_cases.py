@@ -132,3 +132,18 @@ def test_a_nan_in_a_query_reaches_its_values_and_only_its_keys(attend):
     computed = gradients(attend(**call, causal=True), call)
     assert torch.equal(computed["k"][0, 0].isnan().any(1), torch.arange(300) <= 100)
     assert computed["v"][0, 0, :101].isnan().all()
+
+
+@pytest.mark.parametrize("poisoned", [0, 1, 2])
+def test_a_nan_in_one_document_reaches_no_gradient_of_another(attend, poisoned):
+    document = torch.arange(16) // 8
+    clean = qkv(16, 16)
+    dirty = [x.detach().clone() for x in clean]
+    dirty[poisoned][..., 0, :] = math.nan
+    found = []
+    for tensors in (clean, [x.requires_grad_() for x in dirty]):
+        out = attend(*tensors, mask=document[:, None] == document)
+        found.append(torch.autograd.grad(out, tensors, torch.ones_like(out)))
+    for expected, actual in zip(*found, strict=True):
+        torch.testing.assert_close(actual[..., 8:, :], expected[..., 8:, :])
+    assert found[1][0][..., 0, :].isnan().all()

@@ -99,3 +99,16 @@ def test_the_backward_pass_uses_the_numbers_of_the_forward_pass(attend):
     out = attend(**call, **options)
     captured |= {"gain": -1.0, "limit": 3}
     assert_same(gradients(out, call), expected)
+
+
+def test_a_flat_step_before_a_vertical_one_has_a_zero_slope(check):
+    def score_mod(s, b, h, i, j):
+        return (s - 9).relu().sqrt() + (s - 9).clamp(min=0) ** 0.5 + s
+
+    check(*qkv(20, 30), score_mod=score_mod)
+
+
+def test_a_score_at_the_bound_of_a_clamp_keeps_its_whole_slope(check):
+    q, k, v = qkv(20, 30)
+    zeros = torch.zeros_like(q).requires_grad_()
+    check(zeros, k, v, score_mod=lambda s, b, h, i, j: s.clamp(min=0) + s.clamp_max(0))

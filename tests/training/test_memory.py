@@ -43,3 +43,21 @@ def print_growth(with_options):
 @pytest.mark.parametrize("with_options", [False, True])
 def test_peak_memory(with_options):
     assert int(run_isolated(print_growth, with_options)) < 2000 * LENGTH
+
+
+def step_over_many_sequences(count):
+    q, k, v = (learned(4 * count, 2, 8) for _ in "qkv")
+    offsets = np.arange(count + 1) * 4
+    anyattn.varlen_attention(q, k, v, offsets, offsets, bias=learned(2, 1, 1)).sum().backward()
+
+
+def print_growth_over_many_sequences():
+    step_over_many_sequences(8)
+    before = peak_bytes()
+    step_over_many_sequences(2048)
+    print(peak_bytes() - before)
+
+
+@linux_only
+def test_a_bias_for_each_head_takes_no_memory_of_sequences_times_tokens():
+    assert int(run_isolated(print_growth_over_many_sequences)) < 30e6

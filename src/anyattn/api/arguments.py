@@ -52,10 +52,7 @@ def floats(name: str, value: Any) -> Array:
         return borrow(name, value)
     if not isinstance(value, (list, tuple)):
         return borrow(name, np.array(number(name, value)))
-    try:
-        values = np.array(value)
-    except (TypeError, ValueError, RuntimeError):
-        values = np.array(None)
+    values = checks.copied(value)
     if values.dtype.kind not in "iuf":
         raise InputError(f"{name} must hold numbers, got {checks.shown(value)}")
     return borrow(name, values.astype(np.float64))

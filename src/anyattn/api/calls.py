@@ -119,9 +119,14 @@ def paged_attention(
 
 def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     """How `attention` would run with these arguments. Nothing is computed or compiled."""
-    torch = sys.modules.get("torch")
+    given, torch = options_from("attention", options), sys.modules.get("torch")
+    trains = bool(torch and torch.is_grad_enabled()) and any(
+        getattr(each, "requires_grad", False) is True for each in (q, k, v, *given)
+    )
+    if given.seed is None:  # Drawing one would move the user's generator.
+        given = given._replace(seed=0)
     with torch.no_grad() if torch else nullcontext():
-        call = prepare(q, k, v, **options)
+        call = prepare_call(q, k, v, given, None, training=trains)
     return call.plan.explain(call.inputs)
 
 

@@ -9,9 +9,10 @@ from anyattn.api.arguments import borrow, floats, number, on_host, probability
 from anyattn.api.options import Options, Placement
 from anyattn.arrays import Array
 from anyattn.backends.protocol import Plan, Tiles
+from anyattn.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from anyattn.errors import InputError
 from anyattn.expr.bounds import bound
-from anyattn.expr.nodes import Function
+from anyattn.expr.nodes import Function, Kind
 from anyattn.expr.trace import MASK_LEAVES, SCORE_LEAVES, trace
 from anyattn.frameworks import framework_of, parse_dtype
 from anyattn.problem import options as checks
@@ -59,6 +60,7 @@ def prepare_call(
     if tiles is not None and not isinstance(tiles, Tiles):
         raise InputError(f"tiles must be an anyattn.Tiles, got {checks.shown(tiles)}")
 
+    given_q = q
     q, k, v = borrow("q", q), borrow("k", k), borrow("v", v)
     if mask is not None:
         mask = borrow("mask", mask)
@@ -68,7 +70,7 @@ def prepare_call(
     variant = None
     for extra in options[_FIRST_EXTRA:]:
         if extra is not None or dropout:
-            variant = _VariantArguments(options, dropout)
+            variant = _VariantArguments(options, dropout, given_q)
             break
     ragged = placement and _RaggedArguments(placement)
     # A warm call makes its tuples directly, which takes half as long as their constructors do.
@@ -118,17 +120,22 @@ def _dropout(dropout_p: Any, seed: Any, q: Any) -> Dropout | None:
     return Dropout(share, checks.whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64)
 
 
-def traced(name: str, function: Any) -> Function | None:
+def traced(name: str, function: Any, q: Any) -> Function | None:
     """`score_mod` or `mask_mod` as an expression, unless it is one already."""
     if function is None or isinstance(function, Function):
         return function
+
+    def dtype_of(kind: Kind) -> Any:
+        floating = FLOAT64 if "float64" in str(getattr(q, "dtype", "")) else FLOAT32
+        return framework_of("q", q).own_dtype({"bool": BOOL, "int": INT64, "float": floating}[kind])
+
     if name == "score_mod":
-        return trace(name, function, SCORE_LEAVES, "float", borrow)
-    return trace(name, function, MASK_LEAVES, "bool", borrow)
+        return trace(name, function, SCORE_LEAVES, "float", borrow, dtype_of)
+    return trace(name, function, MASK_LEAVES, "bool", borrow, dtype_of)
 
 
 class _VariantArguments:
-    def __init__(self, options: Options, dropout: Dropout | None) -> None:
+    def __init__(self, options: Options, dropout: Dropout | None, q: Any) -> None:
         self._dropout = dropout
         self._arrays: dict[str, Any] = {
             name: floats(name, value)
@@ -141,7 +148,7 @@ class _VariantArguments:
                 f"softcap must be positive, from {_SMALLEST_CAP:g} to {_LARGEST_CAP:g}, "
                 f"or None for no cap; got {self._softcap:g}"
             )
-        functions = (traced(name, getattr(options, name)) for name in ("score_mod", "mask_mod"))
+        functions = (traced(name, getattr(options, name), q) for name in ("score_mod", "mask_mod"))
         self._functions = [function for function in functions if function]
 
     def structure(self) -> Variant:

@@ -28,8 +28,8 @@ def frozen(options: Options, like: Any) -> Options:
         seed = framework_of("q", like).draw_seed()
     return options._replace(
         seed=seed,
-        score_mod=traced("score_mod", options.score_mod),
-        mask_mod=traced("mask_mod", options.mask_mod),
+        score_mod=traced("score_mod", options.score_mod, like),
+        mask_mod=traced("mask_mod", options.mask_mod, like),
     )
 
 
@@ -127,11 +127,18 @@ class _Sums:
         problem = self._problem
         shape, scores = self._inputs.dense_mask(name).form.shape, problem.masks[name].shape
         total = self._totals[name] = self._zeros(shape)
-        if shape[-1:] in ((), (1,)):
-            # Tasks take turns key by key, so here each row needs a sum of its own.
-            total = self._by_row[name] = self._zeros((*scores[:3], 1))
-        cut = problem.ragged is not None
-        return total._replace(form=broadcast_to_scores(name, total.form, scores, cut=cut))
+        if shape[-1:] not in ((), (1,)):
+            cut = problem.ragged is not None
+            return total._replace(form=broadcast_to_scores(name, total.form, scores, cut=cut))
+        # Tasks take turns key by key, so here each row needs a sum of its own.
+        sequences = self._inputs.sequences
+        rows = int(sequences.q_lengths.max(initial=0)) if sequences else problem.queries
+        by_row = self._by_row[name] = self._zeros((*scores[:2], rows, 1))
+        return by_row._replace(
+            form=by_row.form._replace(
+                shape=(*scores[:2], rows, scores[3]), strides=(*by_row.form.strides[:3], 0)
+            )
+        )
 
     def for_sinks(self) -> Array:
         assert self._inputs.extras.sinks

@@ -95,13 +95,14 @@ class ReferencePlan:
                 if results.grad_lse:
                     grad_lse = results.grad_lse.to_numpy()[rows.q_place].astype(np.float64)
                     delta -= np.where(is_empty, 0, grad_lse)
+                kept_weights = np.where(visible, weights * rows.gains, 0)
                 of_final = weights * (rows.gains * (upstream @ rows.values.T) - delta)
                 of_addend = np.where(visible, of_final * rows.slopes[1], 0)
                 of_product = np.where(visible, of_addend * rows.slopes[0], 0) * self.problem.scale
                 for name, place, real in (
                     ("q", rows.q_place, _product(of_product, rows.keys, visible)),
                     ("k", rows.k_place, _product(of_product.T, rows.queries, visible.T)),
-                    ("v", rows.k_place, _product((weights * rows.gains).T, upstream, visible.T)),
+                    ("v", rows.k_place, _product(kept_weights.T, upstream, visible.T)),
                 ):
                     scale = self._scale(inputs, name, place)
                     totals[name][place] += np.where(real == 0, 0, real * scale)

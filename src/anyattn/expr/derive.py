@@ -6,6 +6,8 @@ from functools import lru_cache
 
 from anyattn.expr.nodes import Expression, Kind, Node
 
+_MAY_BE_VERTICAL = ("div", "log", "sqrt", "pow", "power", "exp2", "expm1")
+
 
 @lru_cache(maxsize=256)
 def derive(expression: Expression) -> Expression:
@@ -41,7 +43,7 @@ class _Chain:
         if node.op in ("minimum", "maximum"):
             return self._slope_of_extreme(node, *map(self.or_zero, slopes))
         terms = [
-            self._op("mul", self._partial(node, result, index), slope)
+            self._chained(node, self._partial(node, result, index), slope)
             for index, slope in enumerate(slopes)
             if slope is not None
         ]
@@ -49,6 +51,11 @@ class _Chain:
 
     def or_zero(self, slope: int | None) -> int:
         return self._literal(0) if slope is None else slope
+
+    def _chained(self, node: Node, partial: int, slope: int) -> int:
+        """What is flat stays flat even where the next step is vertical, as in sqrt(relu(x))."""
+        product = self._op("mul", partial, slope)
+        return self._unless_zero(slope, product) if node.op in _MAY_BE_VERTICAL else product
 
     def _partial(self, node: Node, result: int, index: int) -> int:
         """The derivative of one operation by its argument number `index`."""

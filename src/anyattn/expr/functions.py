@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from anyattn.errors import InputError
@@ -14,6 +15,7 @@ from anyattn.expr.nodes import Kind
 from anyattn.expr.symbols import Symbol, as_kind, first_symbol, kind_of, plain, promoted, record
 
 _LOG2_E = math.log2(math.e)
+_INT64_LIMIT = 2**63 - 1
 
 
 def _primitive(op: str, least: Kind, arity: int, result: Kind | None = None) -> Callable[..., Any]:
@@ -25,7 +27,7 @@ def _primitive(op: str, least: Kind, arity: int, result: Kind | None = None) -> 
         if kind == "float" and least == "bool":
             raise InputError(
                 f"{name} applies &, |, ^ or ~ to a float; put comparisons in parentheses, "
-                "as in (score > 0) & (q_idx > 0)"
+                "as in (score > 0) & (q_idx > 0), and write 1 << n for a whole 2 ** n"
             )
         if op in ("floordiv", "mod") and kind == "int" and _is_zero(operands[1], symbols[0]):
             raise InputError(f"{name} divides an integer by zero")
@@ -71,8 +73,16 @@ def _shift(value: Any, count: Any, *, left: bool) -> Any:
 def _clip(value: Any, min: Any = None, max: Any = None) -> Any:
     if not isinstance(value, Symbol):
         value = promoted((value,), "int", first_symbol((min, max)))[1][0]
-    value = value if min is None else _maximum(value, min)
-    return value if max is None else _minimum(value, max)
+    for bound, extreme, is_past in ((min, _maximum, _less), (max, _minimum, _greater)):
+        if bound is not None:
+            kind, (value, bound) = promoted((value, bound), "bool")
+            # A float at the bound keeps its whole slope, which minimum and maximum would halve.
+            value = (
+                _where(is_past(value, bound), bound, value)
+                if kind == "float"
+                else extreme(value, bound)
+            )
+    return value
 
 
 def _divide(value: Any, divisor: Any, *, rounding_mode: str | None = None) -> Any:
@@ -104,12 +114,50 @@ def _rounding(on_floats: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: on_floats(value) if kind_of(value) == "float" else value
 
 
-def _extreme(op: str, on_bools: str) -> Callable[[Any, Any], Any]:
+def _or_on_bools(op: str, on_bools: str) -> Callable[[Any, Any], Any]:
+    """As in NumPy and PyTorch, two booleans give a boolean."""
+
     def apply(first: Any, second: Any) -> Any:
         kind, symbols = promoted((first, second), "bool")
         return record(on_bools if kind == "bool" else op, kind, *symbols)
 
     return apply
+
+
+def _ordering(op: str, *roundings: Callable[[float], int]) -> Callable[[Any, Any], Any]:
+    """An integer meets a plain float as the whole number with the same outcome.
+
+    Intervals do not follow floats, so `abs(q - kv) <= width / 2` would otherwise skip nothing.
+    """
+
+    def whole(value: Any, side: int) -> Any:
+        if not isinstance(value, float):
+            return value
+        if math.isnan(value):
+            return (_INT64_LIMIT, -_INT64_LIMIT)[side]
+        return roundings[side](max(-_INT64_LIMIT, min(value, _INT64_LIMIT)))
+
+    def apply(left: Any, right: Any) -> Any:
+        like = first_symbol((left, right))
+        left, right = plain(left, like), plain(right, like)
+        if kind_of(like) == "int":
+            left, right = whole(left, 0), whole(right, 1)
+        return _primitive(op, "int", 2, "bool")(left, right)
+
+    return apply
+
+
+def _greater(x: Any, y: Any) -> Any:
+    return _less(y, x)
+
+
+def _softplus(value: Any) -> Any:
+    return _maximum(value, 0) + _log1p(_exp2(abs(value) * -_LOG2_E))
+
+
+def _filled(like: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Any:
+    kind = kind_of(like if dtype is None else like.astype(dtype))
+    return as_kind(plain(fill_value, like), kind, like)
 
 
 def _sign(value: Any) -> Any:
@@ -129,15 +177,18 @@ def _log1p(value: Any) -> Any:
     return _log(sum_) + lost
 
 
-_minimum, _maximum = _extreme("minimum", "and"), _extreme("maximum", "or")
-_less, _less_equal = (_primitive(op, "int", 2, "bool") for op in ("less", "less_equal"))
+_minimum, _maximum = _or_on_bools("minimum", "and"), _or_on_bools("maximum", "or")
+_less, _less_equal = (
+    _ordering("less", math.floor, math.ceil),
+    _ordering("less_equal", math.ceil, math.floor),
+)
 _equal = _primitive("equal", "int", 2, "bool")
 _exp2, _log, _sqrt, _floor = (_primitive(op, "float", 1) for op in ("exp2", "log", "sqrt", "floor"))
 
 _BY_NAMES: dict[str, Callable[..., Any]] = {
-    "add": _primitive("add", "int", 2),
+    "add": _or_on_bools("add", "or"),
     "sub subtract": _primitive("sub", "int", 2),
-    "mul multiply": _primitive("mul", "int", 2),
+    "mul multiply": _or_on_bools("mul", "and"),
     "div divide true_divide truediv": _divide,
     "floor_divide floordiv": _primitive("floordiv", "int", 2),
     "mod remainder": _primitive("mod", "int", 2),
@@ -152,13 +203,13 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "minimum min": _minimum,
     "maximum max": _maximum,
     "clip clamp": _clip,
-    "clamp_min": _maximum,
-    "clamp_max": _minimum,
+    "clamp_min": lambda x, min: _clip(x, min=min),
+    "clamp_max": lambda x, max: _clip(x, max=max),
     "where": _where,
     "masked_fill": lambda x, mask, value: _where(mask, value, x),
     "lt less": _less,
     "le less_equal": _less_equal,
-    "gt greater": lambda x, y: _less(y, x),
+    "gt greater": _greater,
     "ge greater_equal": lambda x, y: _less_equal(y, x),
     "eq equal": _equal,
     "ne not_equal": lambda x, y: ~_equal(x, y),
@@ -183,14 +234,16 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     **{op: _primitive(op, "float", 1) for op in ("expm1", "tanh", "sin", "cos")},
     "sigmoid expit": _sigmoid,
     "relu": lambda x: _where(x <= 0, 0, x),
-    "softplus": lambda x: _maximum(x, 0) + _log1p(_exp2(abs(x) * -_LOG2_E)),
+    "softplus": _softplus,
+    "logsigmoid log_sigmoid": lambda x: -_softplus(-x),
+    "silu": lambda x: x * _sigmoid(x),
     "floor": _rounding(_floor),
     "ceil": _rounding(lambda x: -_floor(-x)),
     "trunc": _rounding(lambda x: _where(x < 0, -_floor(-x), _floor(x))),
     "round rint around": _rounding(_primitive("round", "float", 1)),
-    "zeros_like": lambda x: as_kind(0, kind_of(x), x),
-    "ones_like": lambda x: as_kind(1, kind_of(x), x),
-    "full_like": lambda x, fill_value: as_kind(plain(fill_value, x), kind_of(x), x),
+    "zeros_like": partial(_filled, fill_value=0),
+    "ones_like": partial(_filled, fill_value=1),
+    "full_like": _filled,
 }
 
 FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}

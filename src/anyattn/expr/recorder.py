@@ -7,14 +7,16 @@ from typing import Any
 
 from anyattn.arrays import Array
 from anyattn.errors import InputError
-from anyattn.expr.nodes import MAX_OPERATIONS, Expression, Function, Node, TableType
+from anyattn.expr.nodes import MAX_OPERATIONS, Expression, Function, Kind, Node, TableType
 
 Borrow = Callable[[str, Any], Array]
 
 
 class Recorder:
-    def __init__(self, name: str, borrow: Borrow) -> None:
+    def __init__(self, name: str, borrow: Borrow, dtype_of: Callable[[Kind], Any]) -> None:
         self.name = name
+        self.dtype_of = dtype_of
+        """What `.dtype` gives, so that the function can pass it to its own framework."""
         self.nodes: list[Node] = []
         self._borrow = borrow
         self._positions: dict[Node, int] = {}

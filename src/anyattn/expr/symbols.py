@@ -79,8 +79,8 @@ def as_kind(value: Any, kind: Kind, like: Symbol) -> Any:
     """A plain value as a symbol of that kind."""
     if isinstance(value, Symbol):
         return value if kind_of(value) == kind else record("cast", kind, value)
-    recorder = like._recorder
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+    recorder, limit = like._recorder, 2**63 if kind == "int" else 2**1023
+    if isinstance(value, int) and not -limit <= value < limit:
         raise InputError(f"{recorder.name} uses an integer that does not fit in 64 bits")
     slot = recorder.capture_number(_NUMBER_TYPES[kind](value))
     return type(like)(recorder, recorder.add(Node("number", kind, slot=slot)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anyattn.errors import InputError
@@ -17,10 +17,15 @@ SCORE_LEAVES = ("score", *MASK_LEAVES)
 
 
 def trace(
-    name: str, function: Any, leaves: Sequence[str], result: Kind, borrow: Borrow
+    name: str,
+    function: Any,
+    leaves: Sequence[str],
+    result: Kind,
+    borrow: Borrow,
+    dtype_of: Callable[[Kind], Any] = str,
 ) -> Function:
     """Every call traces again, so that nothing which the function captured can be stale."""
-    recorder = Recorder(name, borrow)
+    recorder = Recorder(name, borrow, dtype_of)
     arguments = [Traced(recorder, recorder.add(Node(leaf, LEAVES[leaf]))) for leaf in leaves]
     try:
         returned = function(*arguments)

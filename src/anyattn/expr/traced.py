@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import partial, partialmethod
 from typing import Any, NoReturn
@@ -22,7 +23,6 @@ _CASTS: dict[str, Kind] = {
     **dict.fromkeys(("int", "long"), "int"),
     "bool": "bool",
 }
-_DTYPE_NAMES = {"bool": "bool", "int": "int64", "float": "float32"}
 _HARMLESS_KEYWORDS = {"inplace": False, "out": None}
 _KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max"}
 
@@ -97,19 +97,19 @@ class Traced(Symbol):
         return partial(self._call, name, self)
 
     @property
-    def dtype(self) -> str:
-        return _DTYPE_NAMES[kind_of(self)]
+    def dtype(self) -> Any:
+        return self._recorder.dtype_of(kind_of(self))
 
     def astype(self, dtype: Any) -> Any:
         """Only the kind counts: every float has the type of the scores, and every int 64 bits."""
-        dtype = getattr(dtype, "dtype", dtype) if not isinstance(dtype, type) else dtype
+        dtype = getattr(dtype, "dtype", dtype) if not inspect.isclass(dtype) else dtype
         name = getattr(dtype, "__name__", str(dtype))
         for word, kind in _CASTS.items():
             if word in name:
                 return cast(self, kind)
         raise InputError(f"{self._recorder.name} converts to {name}; use a bool, int or float type")
 
-    type_as = astype
+    type = type_as = astype
 
     def to(self, target: Any = None, dtype: Any = None, *, device: Any = None) -> Any:
         """A device changes nothing: the expression runs wherever q is."""
@@ -182,6 +182,13 @@ class Table:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._whole_array.shape)[len(self._indices) :]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _UnknownAttributeError(
+            f"a table has no {name}; index it down to one number first: table[h, q_idx].{name}"
+        )
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -28,6 +28,8 @@ class Framework(Protocol):
 
     def zeros(self, dtype: DType, shape: tuple[int, ...]) -> Array: ...
 
+    def own_dtype(self, dtype: DType) -> Any: ...
+
     def draw_seed(self) -> int:
         """A number from the framework's own generator."""
 

@@ -70,7 +70,8 @@ def needs_gradient(array: Any) -> bool:
     return False
 
 
-allocate, zeros, draw_seed = numpy_arrays.allocate, numpy_arrays.zeros, numpy_arrays.draw_seed
+allocate, zeros = numpy_arrays.allocate, numpy_arrays.zeros
+own_dtype, draw_seed = numpy_arrays.own_dtype, numpy_arrays.draw_seed
 
 
 def finish(result: Array, like: Any) -> Any:

@@ -52,6 +52,10 @@ def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:
     return borrow("zeros", np.zeros(shape, dtype.numpy))
 
 
+def own_dtype(dtype: DType) -> Any:
+    return dtype.numpy
+
+
 def draw_seed() -> int:
     return int(np.random.randint(2**63 - 1, dtype=np.int64))
 

@@ -27,7 +27,7 @@ def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], devic
 
 @lru_cache(maxsize=256)
 def _new_form(dtype: DType, shape: tuple[int, ...]) -> tuple[Form, torch.dtype]:
-    return Form.contiguous(dtype, shape), getattr(torch, dtype.name)
+    return Form.contiguous(dtype, shape), own_dtype(dtype)
 
 
 def borrow(name: str, array: torch.Tensor) -> Array:
@@ -92,7 +92,11 @@ def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
 
 
 def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:
-    return borrow("zeros", torch.zeros(shape, dtype=getattr(torch, dtype.name), device=_HOST))
+    return borrow("zeros", torch.zeros(shape, dtype=own_dtype(dtype), device=_HOST))
+
+
+def own_dtype(dtype: DType) -> Any:
+    return getattr(torch, dtype.name)
 
 
 def draw_seed() -> int:

@@ -25,6 +25,14 @@ def shown(value: object) -> str:
     return " ".join(reprlib.repr(value).split())
 
 
+def copied(value: Any) -> NDArray[Any]:
+    """A new array of the value. What forms none, such as uneven rows, gets the dtype object."""
+    try:
+        return np.array(value)
+    except (TypeError, ValueError, RuntimeError):
+        return np.array(None)
+
+
 def flag(name: str, value: Any) -> bool:
     if isinstance(value, (bool, np.bool_)) or (isinstance(value, int) and value in (0, 1)):
         return bool(value)
@@ -66,10 +74,7 @@ def per_batch(name: str, value: Any, batch: int, lowest: int, highest: int) -> N
     """One integer for each batch entry, copied so that it cannot change after this check."""
     if isinstance(value, int):
         return np.array([whole_number(name, value, lowest, highest)], np.int64).repeat(batch)
-    try:
-        values = np.array(value)
-    except (TypeError, ValueError, RuntimeError):
-        values = np.array(None)
+    values = copied(value)
     if values.dtype.kind not in "iu" and values.size:
         raise InputError(
             f"{name} must hold integers from {lowest} to {highest}, got {shown(value)}"

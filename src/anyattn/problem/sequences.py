@@ -9,22 +9,19 @@ from numpy.typing import NDArray
 
 from anyattn.errors import InputError
 from anyattn.problem.model import Problem, Sequences
-from anyattn.problem.options import per_batch, shown
+from anyattn.problem.options import copied, per_batch, shown
 
 Integers = NDArray[np.int64]
 
 
 def integer_array(name: str, value: Any, axes: tuple[str, ...]) -> Integers:
     """A private copy, which cannot change after it has been checked."""
-    try:
-        values = np.asarray(value)
-    except (TypeError, ValueError):
-        values = np.array(None)
+    values = copied(value)
     if values.dtype.kind not in "iu" and values.size:
-        raise InputError(f"{name} must hold integers, got {shown(value)}")
+        raise InputError(f"{name} must hold integers, in rows of one length; got {shown(value)}")
     if values.ndim != len(axes):
         raise InputError(f"{name} must be shaped ({', '.join(axes)}), got shape {values.shape}")
-    return values.astype(np.int64, order="C")
+    return values.astype(np.int64, order="C", copy=False)
 
 
 def offsets(name: str, value: Any) -> Integers:

@@ -6,6 +6,7 @@ from support import random_qkv
 from targets import FOREIGN, program_of, use_target
 
 import anyattn
+from anyattn.api import prepare
 
 
 def blank(*shape, dtype="float32"):
@@ -75,3 +76,20 @@ def test_threads_are_used_where_one_head_is_worth_them(queries, keys, threads):
 def test_the_share_of_blocks_skipped(options, share):
     x = blank(1, 1, 4096, 64)
     assert anyattn.explain(x, x, x, **options).skipped == pytest.approx(share, abs=0.03)
+
+
+def test_a_mask_of_whole_rows_is_scanned_once_for_each_row():
+    x, rows = blank(50_000, 8), np.ones((50_000, 1), bool)
+    (scan,) = prepare(x, x, x, mask=rows).plan._scans.values()
+    assert scan.work.seconds < 1e-3
+
+
+def test_a_heavy_function_counts_towards_a_call_worth_interrupting():
+    def heavy(score, b, h, q_idx, kv_idx):
+        for _ in range(100):
+            score = np.sin(score)
+        return score
+
+    x = blank(4096, 16)
+    plain, modified = (prepare(x, x, x, score_mod=mod).plan.job.work for mod in (None, heavy))
+    assert modified.seconds > 20 * plain.seconds

@@ -102,6 +102,8 @@ def _seconds(problem: Problem, lanes: int, sizes: Sequence[tuple[int, int]]) -> 
         queries * problem.heads + min(keys, span + queries) * problem.kv_heads
         for queries, keys in sizes
     )
-    # Softmax costs a score about as much as 16 more columns.
-    arithmetic = 2 * scores * (columns + 16) / (lanes * _VECTOR_FLOPS_PER_SECOND)
+    # Softmax costs a score about as much as 16 more columns, and so does a step of a function.
+    functions = (problem.variant.score_mod, problem.variant.mask_mod)
+    steps = 1 + sum(bool(node.arguments) for each in functions if each for node in each.nodes)
+    arithmetic = 2 * scores * (columns + 16 * steps) / (lanes * _VECTOR_FLOPS_PER_SECOND)
     return arithmetic + rows * columns * problem.k.dtype.size / _BYTES_PER_SECOND

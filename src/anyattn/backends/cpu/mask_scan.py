@@ -26,7 +26,9 @@ from anyattn.runtime.worker import claimed_units, define_worker, job_fields
 SPAN = Record(start=I64, stop=I64, irregular=I64)
 
 _PER_CALL = Record(mask=POINTER, spans=POINTER)
-_FIXED = Record(heads=I64, queries=I64, keys=I64, **{f"mask_{axis}": I64 for axis in AXES})
+_FIXED = Record(
+    heads=I64, queries=I64, keys=I64, repeats=I64, **{f"mask_{axis}": I64 for axis in AXES}
+)
 _BYTES_PER_SECOND = 20e9
 _BYTES_PER_TASK = 1 << 18
 
@@ -40,11 +42,16 @@ def spans_form(mask: Form) -> Form:
 
 def scan_job(mask: Form, access: Access, target: Target) -> Job:
     """Its `run` takes the addresses of the mask and of the spans."""
-    batch, heads, queries, _ = mask.without_repeats().shape
-    rows, keys = batch * heads * queries, mask.shape[3]
+    batch, heads, queries, keys = mask.without_repeats().shape
+    rows = batch * heads * queries
     row_bytes = max(1, keys * mask.dtype.size)
     work = Work(rows, max(1, _BYTES_PER_TASK // row_bytes), rows * row_bytes / _BYTES_PER_SECOND)
-    fixed = {"heads": heads, "queries": queries, "keys": keys}
+    fixed = {
+        "heads": heads,
+        "queries": queries,
+        "keys": keys,
+        "repeats": mask.shape[3] // max(keys, 1),
+    }
     fixed |= {f"mask_{axis}": step for axis, step in zip(AXES, mask.strides, strict=True)}
     width = target.vector_bytes // mask.dtype.size if access.contiguous else 1
     return Job(MaskScan(access, width), target, work, _PER_CALL, _FIXED.pack(fixed))
@@ -71,8 +78,8 @@ class MaskScan:
             )
             plain_until = self._skip(start, stop, lambda at, n: mask.alters(row, at, n))
             span = SPAN.at(job.spans + index * SPAN.size)
-            span.put("start", start)
-            span.put("stop", stop)
+            span.put("start", start * job.repeats)
+            span.put("stop", stop * job.repeats)
             span.put("irregular", (plain_until < stop).to(I64))
 
     def _skip(self, start: Index, stop: Value, found: Callable[[Value, int], Value]) -> Value:

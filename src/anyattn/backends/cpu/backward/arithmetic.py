@@ -34,6 +34,7 @@ def differentiate_scores(
     spec, own = tile.spec, StripGradients(tile.layout, strip)
     with loop(0, strip.extent.width) as vector:
         peak, delta = strip.peak.get(vector), own.delta.get(vector)
+        poison = own.poison.get(vector)
         keep = keeping(group, strip, vector)
 
         def differentiate(first: Value, keys: int) -> None:
@@ -53,7 +54,7 @@ def differentiate_scores(
                 if spec.adjustment:
                     gradient = gradient * tile.slopes["adjustment"].get(row, vector)
                 tile.scores.put(row, vector, select(hidden, 0, gradient))
-                scratch.scores.put(row, vector, kept)
+                scratch.scores.put(row, vector, select(hidden, 0, kept + poison))
 
         in_runs(0, count, 4, differentiate)
         # The sums by key take whole register tiles.

@@ -58,6 +58,7 @@ class Layout(prefill.Layout):
         self.value_vectors = -(-spec.value_size // spec.lanes)
         self.held = strip.reserve(I64, len(_HELD.fields))
         self.delta = strip.reserve(spec.vector, spec.strip_vectors)
+        self.poison = strip.reserve(spec.vector, spec.strip_vectors)
         self.upstream = strip.reserve(spec.vector, spec.value_size * spec.strip_vectors)
         self.upstream_rows = strip.reserve(spec.vector, spec.strip_rows * self.value_vectors)
         self.query_rows = strip.reserve(spec.vector, spec.strip_rows * self.query_vectors)
@@ -88,13 +89,15 @@ class StripGradients:
     """A strip's further state. Its `output` sums the gradients of the queries.
 
     `upstream`, the gradient of the output, and `delta` are already divided by the row's total, so
-    that the weights need not be.
+    that the weights need not be. `upstream_rows` is kept finite, or a zero weight would pass a NaN
+    to keys that its row does not see; `poison` is NaN for such a row, and else zero.
     """
 
     def __init__(self, layout: Layout, strip: prefill.Strip) -> None:
         address, width = strip.address, layout.spec.strip_vectors
         self.held = _HELD.at(layout.held.within(address).address)
         self.delta = layout.delta.within(address)
+        self.poison = layout.poison.within(address)
         self.upstream = Grid(layout.upstream.within(address), width)
         self.upstream_rows = Grid(layout.upstream_rows.within(address), layout.value_vectors)
         self.query_rows = Grid(layout.query_rows.within(address), layout.query_vectors)

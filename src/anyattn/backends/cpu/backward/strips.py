@@ -34,7 +34,7 @@ def open_gradients(group: HeadGroup, scratch: Scratch, strip: Strip) -> None:
         strip.peak.put(vector, peak)
         is_empty, factor = total.equals(0), with_gain(group, 1 / total)
         rows = {name: addresses_of(spec, strip, name, vector) for name in ("grad_out", "out")}
-        dot = Variable(constant(spec.vector, 0))
+        dot, poison = (Variable(constant(spec.vector, 0)) for _ in range(2))
 
         def pack(column: Value, size: int) -> None:
             upstream, results = (
@@ -44,11 +44,15 @@ def open_gradients(group: HeadGroup, scratch: Scratch, strip: Strip) -> None:
             scaled = [select(is_empty, 0, values * factor) for values in upstream]
             for at in range(size):
                 dot.set(fma(upstream[at], results[at], dot.value))
+                poison.set(fma(scaled[at], 0, poison.value))
                 own.upstream.from_row(column).put(at, vector, scaled[at])
             for at, row in enumerate(transpose(scaled)):
-                own.upstream_rows.put(vector * spec.lanes + at, column // spec.lanes, row)
+                own.upstream_rows.put(
+                    vector * spec.lanes + at, column // spec.lanes, finite_or_zero(row)
+                )
 
         in_runs(0, spec.value_size, spec.lanes, pack)
+        own.poison.put(vector, poison.value)
         delta = dot.value
         if spec.grad_lse:
             delta = delta - per_row(

@@ -1,0 +1,65 @@
+"""Functions written for eager arrays mean the same when they are traced."""
+
+import math
+
+import numpy as np
+import pytest
+from optional import require
+from support import assert_matches_reference, random_qkv
+
+import anyattn
+from anyattn.api import prepare
+from anyattn.expr.bounds import _Exact
+from anyattn.expr.intervals import Interval, intervals
+
+
+def test_products_and_sums_of_booleans_are_booleans(backend, queries):
+    assert_matches_reference(
+        *random_qkv(queries, 30),
+        score_mod=lambda s, b, h, i, j: (
+            np.where(~((i >= j) * (i - j < 4)), s - 2, s) + 3.0 * ((i >= j) + (j < 4))
+        ),
+        mask_mod=lambda b, h, i, j: (j != 7) * (j != 9),
+        backend=backend,
+    )
+
+
+@pytest.mark.parametrize("limit", [2.5, -2.5, 3.0, math.inf, -math.inf, math.nan, 1e300])
+def test_integers_compare_with_floats(backend, queries, limit):
+    def score_mod(s, b, h, i, j):
+        gap = j - i
+        return s + (gap < limit) + 2 * (gap <= limit) - (gap > limit) * 0.5 - (gap >= limit) * 0.25
+
+    assert_matches_reference(*random_qkv(queries, 30), score_mod=score_mod, backend=backend)
+
+
+def test_a_float_width_still_proves_blocks_hidden():
+    call = prepare(*random_qkv(64, 900), mask_mod=lambda b, h, i, j: abs(i - j) <= 65 / 2)
+    function = call.inputs.extras.mask_mod.function
+    box = dict.fromkeys("bh", Interval(0, 0)) | {"q": Interval(0, 63), "kv": Interval(96, 899)}
+    found = intervals(function.expression, box, _Exact(function, ()))
+    assert found[function.expression.result] == (0, 0)
+
+
+def test_a_traced_dtype_belongs_to_the_framework_of_q():
+    torch = require("torch")
+    slopes = torch.tensor([0.5], dtype=torch.float64)
+
+    def score_mod(s, b, h, i, j):
+        everywhere = torch.ones_like(j, dtype=torch.bool)
+        s = torch.nn.functional.silu(s) + torch.nn.functional.logsigmoid(s) / 10**20
+        s = s - slopes.to(s.dtype)[h] * j.type(s.dtype)
+        return torch.where((i >= j) & everywhere, s, torch.finfo(s.dtype).min)
+
+    q, k, v = map(torch.from_numpy, random_qkv(20, 20))
+    positions = torch.arange(20)
+    scores = score_mod(q @ k.mT / 8**0.5, 0, 0, positions[:, None], positions)
+    torch.testing.assert_close(
+        anyattn.attention(q, k, v, score_mod=score_mod), scores.softmax(-1) @ v
+    )
+
+
+def test_a_method_of_a_partly_indexed_table_says_what_to_do():
+    values = anyattn.table(np.ones((1, 5)))
+    with pytest.raises(anyattn.InputError, match="index it down"):
+        anyattn.attention(*random_qkv(4, 5), score_mod=lambda s, b, h, i, j: values[h].float()[j])
