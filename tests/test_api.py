@@ -59,12 +59,13 @@ def test_other_calls_have_the_keywords_and_defaults_of_attention():
         anyattn.explain(*QKV, is_causal=True)
 
 
-@pytest.mark.parametrize("function", [anyattn.attention, anyattn.explain])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_dropout_is_refused_rather_than_ignored(function, backend):
-    message = f'^the "{backend}" back end does not support dropout_p; no back end does yet$'
-    with pytest.raises(anyattn.UnsupportedError, match=message):
-        function(*QKV, backend=backend, dropout_p=0.1)
+def test_dropout_on_numpy_arrays_follows_their_global_generator():
+    def dropped(seed):
+        np.random.seed(seed)
+        return anyattn.attention(*QKV, dropout_p=0.5)
+
+    np.testing.assert_array_equal(dropped(1), dropped(1))
+    assert not np.array_equal(dropped(1), dropped(2))
 
 
 @pytest.mark.parametrize("zero", [0, 0.0, np.float32(0)])

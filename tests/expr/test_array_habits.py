@@ -47,7 +47,7 @@ def test_a_traced_dtype_belongs_to_the_framework_of_q():
 
     def score_mod(s, b, h, i, j):
         everywhere = torch.ones_like(j, dtype=torch.bool)
-        s = torch.nn.functional.silu(s) + torch.nn.functional.logsigmoid(s) / 10**20
+        s = torch.nn.functional.silu(s) + torch.nn.functional.logsigmoid(s) / 4
         s = s - slopes.to(s.dtype)[h] * j.type(s.dtype)
         return torch.where((i >= j) & everywhere, s, torch.finfo(s.dtype).min)
 

@@ -138,8 +138,8 @@ def test_out_may_not_overlap_the_pages():
     [(anyattn.varlen_attention, VARLEN), (anyattn.paged_attention, PAGED)],
     ids=["varlen", "paged"],
 )
-def test_unknown_and_reserved_options_are_not_ignored(function, arguments):
+def test_unknown_and_wrong_options_are_not_ignored(function, arguments):
     with pytest.raises(TypeError, match="is_causal"):
         function(**arguments, is_causal=True)
-    with pytest.raises(anyattn.UnsupportedError, match="dropout_p"):
-        function(**arguments, dropout_p=0.1)
+    with pytest.raises(anyattn.InputError, match="dropout_p"):
+        function(**arguments, dropout_p=1.1)

@@ -126,12 +126,12 @@ def test_a_nan_in_a_later_token_reaches_only_the_queries_that_see_it(attend, nam
     assert torch.equal(rows, torch.arange(300) >= 290)
 
 
-def test_a_nan_in_a_query_reaches_its_values_and_only_its_keys(attend):
+def test_a_nan_in_a_query_reaches_only_the_keys_and_values_that_it_sees(attend):
     call = dict(zip("qkv", qkv(300, 300), strict=True))
     call["q"].detach()[0, 0, 100, 3] = math.nan
     computed = gradients(attend(**call, causal=True), call)
-    assert torch.equal(computed["k"][0, 0].isnan().any(1), torch.arange(300) <= 100)
-    assert computed["v"][0, 0, :101].isnan().all()
+    for name in "kv":
+        assert torch.equal(computed[name][0, 0].isnan().any(1), torch.arange(300) <= 100)
 
 
 @pytest.mark.parametrize("poisoned", [0, 1, 2])

@@ -76,12 +76,11 @@ def _clip(value: Any, min: Any = None, max: Any = None) -> Any:
     for bound, extreme, is_past in ((min, _maximum, _less), (max, _minimum, _greater)):
         if bound is not None:
             kind, (value, bound) = promoted((value, bound), "bool")
-            # A float at the bound keeps its whole slope, which minimum and maximum would halve.
-            value = (
-                _where(is_past(value, bound), bound, value)
-                if kind == "float"
-                else extreme(value, bound)
-            )
+            if kind == "float":
+                # At the bound a value keeps its whole slope, which `extreme` would halve.
+                value = _where(is_past(value, bound) | (bound != bound), bound, value)
+            else:
+                value = extreme(value, bound)
     return value
 
 
