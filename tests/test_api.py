@@ -135,3 +135,8 @@ def test_explain_draws_no_seed():
     np.random.seed(0)
     anyattn.explain(*random_qkv(4, 5), dropout_p=0.5)
     assert np.random.random() == np.random.RandomState(0).random()
+
+
+def test_the_integrations_need_no_import_of_their_own():
+    script = "import anyattn; assert callable(anyattn.integrations.transformers.register)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

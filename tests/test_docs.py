@@ -8,16 +8,16 @@ import pytest
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
 
 
-def blocks():
+def blocks(page):
     """Each block's code under its heading, padded so that a traceback gives the page's line."""
-    text = PAGE.read_text(encoding="utf-8")
+    text = page.read_text(encoding="utf-8")
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         before = text[: block.start(1)]
         heading = ["set-up", *re.findall(r"^##+ (.*)", before, re.MULTILINE)][-1]
         yield heading, "\n" * before.count("\n") + block[1]
 
 
-(_, SET_UP), *RECIPES = blocks()
+(_, SET_UP), *RECIPES = blocks(PAGE)
 
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=heading) for heading, code in RECIPES])
@@ -26,3 +26,10 @@ def test_recipe(code):
     names = {}
     for source in (SET_UP, code):
         exec(compile(source, str(PAGE), "exec"), names)
+
+
+def test_the_readme_example(capsys):
+    readme = PAGE.parents[1] / "README.md"
+    ((_, code),) = blocks(readme)
+    exec(compile(code, str(readme), "exec"), {})
+    assert "prefill" in capsys.readouterr().out

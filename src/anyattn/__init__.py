@@ -39,10 +39,11 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from anyattn import distributed as distributed
+    from anyattn import integrations as integrations
 else:
 
     def __getattr__(name: str) -> object:
-        # It imports PyTorch, so it waits until it is asked for.
-        if name == "distributed":
-            return _importlib.import_module("anyattn.distributed")
+        # These wait until they are asked for: the first imports PyTorch.
+        if name in ("distributed", "integrations"):
+            return _importlib.import_module(f"anyattn.{name}")
         raise AttributeError(f"module 'anyattn' has no attribute {name!r}")
