@@ -1,0 +1,59 @@
+"""Fused kernels for NVIDIA and AMD GPUs, written in Triton. Importing this does not import it."""
+
+from __future__ import annotations
+
+import os
+from importlib.util import find_spec
+
+from anyattn.arrays import Form
+from anyattn.backends.protocol import Plan, Tiles, why_not_differentiable
+from anyattn.backends.triton.devices import gpu_of
+from anyattn.dtypes import FLOAT64
+from anyattn.problem.model import Problem
+
+MAX_HEAD_SIZE = 256
+MAX_LENGTH = 2**29
+"""Positions are 32-bit, with room to add two of them and a block."""
+MAX_ROWS = 2**31 - 2**16
+
+
+def why_unsupported(problem: Problem) -> str | None:
+    return _why_not_here(problem.q.device) or _missing_feature(problem)
+
+
+def plan(problem: Problem, tiles: Tiles) -> Plan:
+    from anyattn.backends.triton.execution import TritonPlan
+
+    return TritonPlan(problem, tiles, gpu_of(problem.q.device))
+
+
+def _why_not_here(device: str) -> str | None:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if device == "cpu" and not interpreted:
+        return "arrays in host memory, unless TRITON_INTERPRET=1"
+    if device != "cpu" and not device.startswith("cuda:"):
+        return f"arrays on device {device}"
+    if device != "cpu" and interpreted:
+        return f"arrays on device {device} while TRITON_INTERPRET=1"
+    if not (find_spec("triton") and find_spec("torch")):
+        return "any call until `pip install 'anyattn[triton]'` has been run"
+    return None
+
+
+def _missing_feature(problem: Problem) -> str | None:
+    if problem.q.dtype == FLOAT64:
+        return "float64"
+    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
+        return f"head sizes above {MAX_HEAD_SIZE}"
+    if max(problem.q.shape[2] * problem.group, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
+        return f"more than {MAX_LENGTH:,} keys, or queries in a group of heads"
+    if (problem.q.shape[0] * problem.q.shape[2] + problem.batch) * problem.heads > MAX_ROWS:
+        return f"more than {MAX_ROWS:,} rows in the result"
+    for form in (problem.q, problem.k, problem.v, problem.out, problem.mask, *problem.variant):
+        if isinstance(form, Form) and any(stride % form.dtype.size for stride in form.strides):
+            return "misaligned arrays"
+    if not problem.training:
+        return None
+    if problem.variant.q_scale or problem.variant.k_scale or problem.variant.v_scale:
+        return "gradients with q_scale, k_scale or v_scale"
+    return why_not_differentiable(problem)

@@ -1,0 +1,139 @@
+"""Lowers an expression to a Triton function.
+
+The source is made of this module's templates and of node numbers alone. Captured numbers and tables
+are arguments, so a new value compiles nothing.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import triton
+
+from anyattn.arrays import Array
+from anyattn.backends.triton.kernels import operators
+from anyattn.backends.triton.records import View, Wide
+from anyattn.expr.bounds import Bounded
+from anyattn.expr.derive import derive
+from anyattn.expr.nodes import LEAVES, Expression, Node
+
+_KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
+# A key with a kind takes precedence over the bare name.
+_TEMPLATES = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "floordiv": "int_floordiv({0}, {1})",
+    "floordiv float": "float_floordiv({0}, {1})",
+    "mod": "int_mod({0}, {1})",
+    "mod float": "float_mod({0}, {1})",
+    "minimum": "tl.minimum({0}, {1})",
+    "minimum float": f"tl.minimum({{0}}, {{1}}, {_KEEP_NAN})",
+    "maximum": "tl.maximum({0}, {1})",
+    "maximum float": f"tl.maximum({{0}}, {{1}}, {_KEEP_NAN})",
+    "neg": "-{0}",
+    "abs": "tl.abs({0})",
+    "pow": "float_pow({0}, {1})",
+    "power": "whole_power({0}, {1})",
+    "exp2": "tl.exp2({0})",
+    "expm1": "expm1({0})",
+    "log": "tl.log({0})",
+    "tanh": "tanh({0})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "floor": "tl.floor({0})",
+    "round": "nearest({0})",
+    "sin": "tl.sin({0})",
+    "cos": "tl.cos({0})",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "not": "~{0}",
+    "where": "tl.where({0}, {1}, {2})",
+}
+_WITHIN_32_BITS = 2**31
+
+
+def lower(bounded: Bounded) -> Any:
+    """A function of `(captured, matters, score, b, h, q, kv, offset)`."""
+    return _define(bounded.function.expression, bounded.magnitude < _WITHIN_32_BITS)
+
+
+def lower_slope(bounded: Bounded) -> Any:
+    """The derivative by the score, which takes the same arguments."""
+    return _define(derive(bounded.function.expression), bounded.magnitude < _WITHIN_32_BITS)
+
+
+def captured(bounded: Bounded, view: Callable[[Array], View], fault: View | None) -> Any:
+    """The fault's place, the numbers, then each table followed by its shape, then a None."""
+    function = bounded.function
+    values: list[Any] = [fault]
+    values += [number if type(number) is float else Wide(number) for number in function.numbers]
+    for table in function.tables:
+        values += [view(table), *map(Wide, table.form.shape)]
+    return (*values, None)
+
+
+@cache
+def _define(expression: Expression, narrow: bool) -> Any:
+    body = "".join(f"    {line}\n" for line in _lines(expression, narrow))
+    name = f"expression_{hashlib.sha256(body.encode()).hexdigest()[:24]}"
+    source = f"def {name}(captured, matters, {', '.join(LEAVES)}):\n{body}"
+    # Triton compiles a function from its source, which it finds through this cache.
+    path = f"<{name}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    names = dict(vars(operators))
+    exec(compile(source, path, "exec"), names)
+    return triton.jit(names[name])
+
+
+def _lines(expression: Expression, narrow: bool) -> Iterator[str]:
+    types = {"bool": "tl.int1", "int": "tl.int32" if narrow else "tl.int64", "float": "tl.float32"}
+    place = 1 + sum(node.op == "number" for node in expression.nodes)
+    tables = []
+    for table in expression.tables:
+        tables.append(place)
+        place += 1 + table.rank
+    for position, node in enumerate(expression.nodes):
+        arguments = [f"x{argument}" for argument in node.arguments]
+        if node.op == "lookup":
+            value = _converted(_lookup(node, arguments, tables[node.slot]), node, types)
+        elif node.op == "cast":
+            from_float = expression.nodes[node.arguments[0]].kind == "float"
+            truncates = from_float and node.kind == "int"
+            value = _converted(
+                f"truncated({arguments[0]})" if truncates else arguments[0], node, types
+            )
+        elif node.op == "literal":
+            value = f"tl.full((1, 1), {node.slot}, {types[node.kind]})"
+        elif arguments:
+            template = _TEMPLATES.get(f"{node.op} {node.kind}") or _TEMPLATES[node.op]
+            value = template.format(*arguments)
+        else:
+            source = f"captured[{1 + node.slot}]" if node.op == "number" else node.op
+            value = f"as_tile({_converted(source, node, types)})"
+        yield f"x{position} = {value}"
+    result = f"x{expression.result}"
+    is_score = expression.nodes[expression.result].kind == "float"
+    yield f"return tl.broadcast_to({result}, score.shape)" if is_score else f"return {result}"
+
+
+def _converted(value: str, node: Node, types: dict[str, str]) -> str:
+    return f"({value} != 0)" if node.kind == "bool" else f"tl.cast({value}, {types[node.kind]})"
+
+
+def _lookup(node: Node, indices: list[str], place: int) -> str:
+    table = f"captured[{place}]"
+    steps = (
+        f"checked_index({index}, captured[{place + 1 + axis}], matters, captured[0], {node.slot})"
+        f" * {table}.strides[{axis}]"
+        for axis, index in enumerate(indices)
+    )
+    return f"decoded(tl.load({table}.base + {' + '.join(steps)}), {table}.stored)"

@@ -1,0 +1,1 @@
+"""Code in Triton's language."""

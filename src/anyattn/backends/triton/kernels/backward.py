@@ -1,0 +1,249 @@
+"""The backward pass, as two kernels, so that each gradient of q, k and v has one owner.
+
+With weights P, `dS = P * (dO V^T - delta)`, where `delta` is a row's `dO . O` less the gradient of
+its log-sum-exp. `query_gradients` sums `dS K`, and leaves each row's terms for `key_gradients`,
+which works on transposed tiles and sums `dS^T Q` and `P^T dO` over a group of heads.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyattn.backends.triton.kernels.dropout import is_kept
+from anyattn.backends.triton.kernels.elements import (
+    INFINITY,
+    LOG2_E,
+    load_float32,
+    load_rows,
+    operand,
+    row_at,
+    store_rows,
+    sum_product,
+)
+from anyattn.backends.triton.kernels.positions import (
+    find_block,
+    find_sequence,
+    in_reach,
+    partial_block,
+    partial_count,
+    walk,
+)
+from anyattn.backends.triton.kernels.scores import final_scores, load_keys, sink_of
+
+
+class Terms(NamedTuple):
+    """What the forward pass and the result say about a row."""
+
+    peak: Any
+    log2_total: Any
+    delta: Any
+
+
+@triton.jit
+def differentiate(
+    products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j
+):
+    """The weights, the gradient of what masks add, and that of the scaled products."""
+    b, offset = sequence.b, sequence.offset
+    to_base_2 = sizes.scale * LOG2_E if spec.raw_scores else LOG2_E
+    scaled = products if spec.raw_scores else products * sizes.scale
+    scores, unmodified = final_scores(scaled, visible, present, arrays, spec, sequence, h, i, j)
+    weights = tl.exp2((scores - terms.peak) * to_base_2 - terms.log2_total)
+    applied = weights
+    if arrays.dropout is not None:
+        gains = tl.where(is_kept(arrays.dropout, b, h, i, j), arrays.dropout.gain, 0.0)
+        applied, of_weights = weights * gains, of_weights * gains
+    of_addend = weights * (of_weights - terms.delta)
+    if spec.score_mod is not None:
+        of_addend *= spec.score_mod_slope(arrays.score_mod, visible, unmodified, b, h, i, j, offset)
+    of_scaled = of_addend
+    if spec.adjustment is not None:
+        of_scaled *= spec.adjustment_slope(arrays.adjustment, visible, scaled, b, h, i, j, offset)
+    if not spec.raw_scores:  # A hidden score's slope may be NaN.
+        of_addend = tl.where(scores == -INFINITY, 0.0, of_addend)
+        of_scaled = tl.where(scores == -INFINITY, 0.0, of_scaled)
+    return applied, of_addend, of_scaled
+
+
+@triton.jit
+def add_to_mask(view, values, present, b, h, i, j):
+    """A broadcast mask has many owners, so its sums come in no fixed order."""
+    if view is not None:
+        addresses = row_at(view, b, h, i) + j.to(tl.int64) * view.strides[3]
+        tl.atomic_add(addresses, values, present & (values != 0), sem="relaxed")
+
+
+@triton.jit
+def add_key_tile(
+    sums, q, upstream, terms, h, i, live, first, arrays, flow, k_tiles, v_tiles, sizes, spec,
+    sequence, full: tl.constexpr,
+):  # fmt: skip
+    j = first + tl.arange(0, spec.block_kv)[None, :]
+    kv_head = h // sizes.group
+    k = load_keys(
+        arrays.k, k_tiles, arrays, sizes, spec, sequence, kv_head, first,
+        spec.head_size, spec.head_block, spec.score_operands, full,
+    )  # fmt: skip
+    v = load_keys(
+        arrays.v, v_tiles, arrays, sizes, spec, sequence, kv_head, first,
+        spec.value_size, spec.value_block, spec.value_operands, full,
+    )  # fmt: skip
+    present = tl.full((1, 1), 1, tl.int1) if full else j < sequence.keys
+    visible = present if full else in_reach(spec, sequence, i, j)
+    products = tl.dot(q, tl.trans(k), input_precision="ieee")
+    of_weights = tl.dot(upstream, tl.trans(v), input_precision="ieee")
+    _, of_addend, of_scaled = differentiate(
+        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j
+    )
+    add_to_mask(flow.grad_mask, of_addend, live & present, sequence.b, h, i, j)
+    add_to_mask(flow.grad_bias, of_addend, live & present, sequence.b, h, i, j)
+    return sum_product(sums, operand(of_scaled, spec.score_operands), k)
+
+
+@triton.jit
+def query_gradients(arrays, flow, k_tiles, v_tiles, sizes, grid, spec):
+    b, h, block = find_block(
+        grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads, 1, spec.block_q, True
+    )
+    sequence = find_sequence(arrays, sizes, b)
+    first = block * spec.block_q
+    if block < 0 or first >= sequence.queries:
+        return
+    i = first + tl.arange(0, spec.block_q)[:, None]
+    live, i = i < sequence.queries, tl.minimum(i, sequence.queries - 1)
+    entry, token, always = sequence.q_entry, sequence.q_start + i, tl.full((1, 1), 1, tl.int1)
+    q_rows, out_rows = row_at(arrays.q, entry, h, token), row_at(flow.out, entry, h, token)
+    q = load_rows(arrays.q, q_rows, always, spec.head_size, spec.head_block)
+    out = load_rows(flow.out, out_rows, always, spec.value_size, spec.value_block)
+    upstream_rows = row_at(flow.grad_out, entry, h, token)
+    upstream = load_rows(flow.grad_out, upstream_rows, always, spec.value_size, spec.value_block)
+    delta = tl.sum(upstream.to(tl.float32) * out.to(tl.float32), 1)[:, None]
+    if flow.grad_lse is not None:
+        delta -= load_float32(row_at(flow.grad_lse, entry, h, token), always)
+    stats = row_at(flow.stats, entry, h, token)
+    peak, total = tl.load(stats), tl.load(stats + flow.stats.strides[3])
+    terms = Terms(
+        peak, tl.where(total == 0, INFINITY, tl.log2(total)), tl.where(total == 0, 0.0, delta)
+    )
+    for field in tl.static_range(3):
+        tl.store(row_at(flow.terms, entry, h, field) + token, terms[field], live)
+    if flow.grad_sinks is not None:
+        weight = tl.exp2((sink_of(arrays.sinks, b, h, i) - peak) * LOG2_E - terms.log2_total)
+        tl.store(row_at(flow.grad_sinks, entry, h, token), -weight * terms.delta, live)
+
+    q, upstream = operand(q, spec.score_operands), operand(upstream, spec.value_operands)
+    last = tl.minimum(first + spec.block_q, sequence.queries) - 1
+    blocks = walk(first, last, sequence.low, sequence.high, sequence.keys, spec.block_kv)
+    sums = tl.zeros((spec.block_q, spec.head_block), tl.float32)
+    for index in range(blocks.full_start, blocks.full_stop):
+        sums = add_key_tile(
+            sums, q, upstream, terms, h, i, live, index * spec.block_kv,
+            arrays, flow, k_tiles, v_tiles, sizes, spec, sequence, True,
+        )  # fmt: skip
+    for step in range(partial_count(blocks)):
+        sums = add_key_tile(
+            sums, q, upstream, terms, h, i, live, partial_block(blocks, step) * spec.block_kv,
+            arrays, flow, k_tiles, v_tiles, sizes, spec, sequence, False,
+        )  # fmt: skip
+    sums = tl.where(total == 0, 0.0, sums * sizes.scale)
+    store_rows(flow.grad_q, row_at(flow.grad_q, entry, h, token), live, sums, spec.head_size)
+
+
+@triton.jit
+def load_queries(
+    view, descriptor, arrays, spec, sequence, h, first,
+    size: tl.constexpr, block: tl.constexpr, dtype: tl.constexpr, full: tl.constexpr,
+):  # fmt: skip
+    """A tile of q or of the result's gradient, with zeros past the sequence's rows."""
+    if descriptor is not None and (full or arrays.cu_seqlens_q is None):
+        tile = descriptor.load([sequence.q_entry, h, sequence.q_start + first, 0])
+        tile = tile.reshape(spec.block_q, block)
+    else:
+        i = first + tl.arange(0, spec.block_q)[:, None]
+        present = tl.full((1, 1), 1, tl.int1) if full else i < sequence.queries
+        rows = row_at(view, sequence.q_entry, h, sequence.q_start + i)
+        tile = load_rows(view, rows, present, size, block)
+    return operand(tile, dtype)
+
+
+@triton.jit
+def add_query_tile(
+    k_sums, v_sums, k, v, h, j, first, arrays, flow, q_tiles, upstream_tiles, sizes, spec,
+    sequence, full: tl.constexpr,
+):  # fmt: skip
+    q = load_queries(
+        arrays.q, q_tiles, arrays, spec, sequence, h, first,
+        spec.head_size, spec.head_block, spec.score_operands, full,
+    )  # fmt: skip
+    upstream = load_queries(
+        flow.grad_out, upstream_tiles, arrays, spec, sequence, h, first,
+        spec.value_size, spec.value_block, spec.value_operands, full,
+    )  # fmt: skip
+    i = first + tl.arange(0, spec.block_q)[None, :]
+    has_row = tl.full((1, 1), 1, tl.int1) if full else i < sequence.queries
+    addresses = row_at(flow.terms, sequence.q_entry, h, 0) + sequence.q_start + i
+    terms = Terms(
+        tl.load(addresses, has_row, 0.0),
+        tl.load(addresses + flow.terms.strides[2], has_row, 0.0),
+        tl.load(addresses + 2 * flow.terms.strides[2], has_row, 0.0),
+    )
+    if not full or spec.has_holes:
+        # A row that sees no key passes nothing on, even if it holds NaN.
+        is_empty = tl.trans(terms.log2_total) == INFINITY
+        q = tl.where(is_empty, tl.zeros_like(q), q)
+        upstream = tl.where(is_empty, tl.zeros_like(upstream), upstream)
+    # In a full tile, keys past the end spoil only their own sums, which are not stored.
+    visible = has_row if full else has_row & in_reach(spec, sequence, i, j)
+    present = has_row & (j < sequence.keys)
+    products = tl.dot(k, tl.trans(q), input_precision="ieee")
+    of_weights = tl.dot(v, tl.trans(upstream), input_precision="ieee")
+    weights, _, of_scaled = differentiate(
+        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j
+    )
+    v_sums = sum_product(v_sums, operand(weights, spec.value_operands), upstream)
+    return sum_product(k_sums, operand(of_scaled, spec.score_operands), q), v_sums
+
+
+@triton.jit
+def key_gradients(arrays, flow, q_tiles, upstream_tiles, sizes, grid, spec):
+    b, kv_head, block = find_block(
+        grid, sizes, arrays.cu_seqlens_k, sizes.k_tokens, sizes.heads // sizes.group,
+        1, spec.block_kv, False,
+    )  # fmt: skip
+    sequence = find_sequence(arrays, sizes, b)
+    first = block * spec.block_kv
+    if block < 0 or first >= sequence.keys:
+        return
+    k = load_keys(
+        arrays.k, None, arrays, sizes, spec, sequence, kv_head, first,
+        spec.head_size, spec.head_block, spec.score_operands, False,
+    )  # fmt: skip
+    v = load_keys(
+        arrays.v, None, arrays, sizes, spec, sequence, kv_head, first,
+        spec.value_size, spec.value_block, spec.value_operands, False,
+    )  # fmt: skip
+    j = first + tl.arange(0, spec.block_kv)[:, None]
+    last = tl.minimum(first + spec.block_kv, sequence.keys) - 1
+    blocks = walk(first, last, -sequence.high, -sequence.low, sequence.queries, spec.block_q)
+    k_sums = tl.zeros((spec.block_kv, spec.head_block), tl.float32)
+    v_sums = tl.zeros((spec.block_kv, spec.value_block), tl.float32)
+    for member in range(sizes.group):
+        h = kv_head * sizes.group + member
+        for index in range(blocks.full_start, blocks.full_stop):
+            k_sums, v_sums = add_query_tile(
+                k_sums, v_sums, k, v, h, j, index * spec.block_q,
+                arrays, flow, q_tiles, upstream_tiles, sizes, spec, sequence, True,
+            )  # fmt: skip
+    for member in range(sizes.group):
+        h = kv_head * sizes.group + member
+        for step in range(partial_count(blocks)):
+            k_sums, v_sums = add_query_tile(
+                k_sums, v_sums, k, v, h, j, partial_block(blocks, step) * spec.block_q,
+                arrays, flow, q_tiles, upstream_tiles, sizes, spec, sequence, False,
+            )  # fmt: skip
+    entry, token, live = sequence.k_entry, sequence.k_start + j, j < sequence.keys
+    k_rows = row_at(flow.grad_k, entry, kv_head, token)
+    v_rows = row_at(flow.grad_v, entry, kv_head, token)
+    store_rows(flow.grad_k, k_rows, live, k_sums * sizes.scale, spec.head_size)
+    store_rows(flow.grad_v, v_rows, live, v_sums, spec.value_size)

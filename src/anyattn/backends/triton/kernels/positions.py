@@ -1,0 +1,151 @@
+"""Where a program's sequence lies, and which of its blocks are hidden, partial or full.
+
+Every length, offset and page number is clamped as it is read, since none need have been checked.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyattn.backends.triton.kernels.elements import row_at
+from anyattn.problem.options import MAX_OFFSET
+
+FARTHEST = tl.constexpr(MAX_OFFSET)
+
+
+class Sequence(NamedTuple):
+    """Row i sees the keys from `low + i` to `high + i`."""
+
+    b: Any
+    q_entry: Any
+    q_start: Any
+    queries: Any
+    k_entry: Any
+    k_start: Any
+    keys: Any
+    offset: Any
+    low: Any
+    high: Any
+
+
+class Walk(NamedTuple):
+    """The blocks from `start` to `stop`. Nothing is hidden from `full_start` to `full_stop`."""
+
+    start: Any
+    full_start: Any
+    full_stop: Any
+    stop: Any
+
+
+@triton.jit
+def clamp(value, lowest, highest):
+    return tl.minimum(tl.maximum(value, lowest), highest)
+
+
+@triton.jit
+def read(view, index, lowest, highest):
+    value = tl.load(view.base + tl.cast(index, tl.int64) * view.strides[0])
+    return clamp(value.to(tl.int64), lowest, highest)
+
+
+@triton.jit
+def find_block(
+    grid, sizes, bounds, tokens, heads,
+    fold: tl.constexpr, block: tl.constexpr, last_first: tl.constexpr,
+):  # fmt: skip
+    """This program's batch entry, head and block. Those with the most work should start first."""
+    program = tl.program_id(0)
+    first_lane = program // (grid.bundle * grid.blocks) * grid.bundle
+    width = tl.minimum(grid.bundle, grid.lanes - first_lane)
+    within = program - first_lane * grid.blocks
+    lane = first_lane + within % width
+    index = grid.blocks - 1 - within // width if last_first else within // width
+    b = lane // heads
+    if bounds is not None:
+        # Packed sequence b owns the blocks from `start // block + b`: enough, whatever its length.
+        after = sizes.batch
+        while after - b > 1:
+            middle = (b + after) // 2
+            reached = read(bounds, middle, 0, tokens) * fold // block + middle <= index
+            b, after = tl.where(reached, middle, b), tl.where(reached, after, middle)
+        index = (index - read(bounds, b, 0, tokens) * fold // block - b).to(tl.int32)
+    return b, lane % heads, index
+
+
+@triton.jit
+def find_sequence(arrays, sizes, b):
+    q_entry, q_start, queries = b, b * 0, sizes.queries
+    k_entry, k_start, keys = b, b * 0, sizes.keys
+    if arrays.cu_seqlens_q is not None:
+        q_entry, q_start = b * 0, read(arrays.cu_seqlens_q, b, 0, sizes.q_tokens).to(tl.int32)
+        q_stop = read(arrays.cu_seqlens_q, b + 1, q_start, sizes.q_tokens).to(tl.int32)
+        queries = tl.minimum(queries, q_stop - q_start)
+    if arrays.cu_seqlens_k is not None:
+        k_entry, k_start = b * 0, read(arrays.cu_seqlens_k, b, 0, sizes.k_tokens).to(tl.int32)
+        k_stop = read(arrays.cu_seqlens_k, b + 1, k_start, sizes.k_tokens).to(tl.int32)
+        keys = tl.minimum(keys, k_stop - k_start)
+    if arrays.kv_lengths is not None:
+        keys = read(arrays.kv_lengths, b, 0, keys).to(tl.int32)
+    if arrays.q_offsets is not None:
+        offset = read(arrays.q_offsets, b, -FARTHEST, FARTHEST)
+    else:
+        offset = (keys - queries).to(tl.int64)
+    low = clamp(offset - sizes.left, -queries, keys).to(tl.int32)
+    high = clamp(offset + sizes.right, -queries, keys).to(tl.int32)
+    return Sequence(b, q_entry, q_start, queries, k_entry, k_start, keys, offset, low, high)
+
+
+@triton.jit
+def walk(first, last, low, high, length, block: tl.constexpr):
+    """The blocks that meet positions `first` to `last`, if p meets `low + p` to `high + p`."""
+    begin, end = clamp(low + first, 0, length), clamp(high + last + 1, 0, length)
+    start = begin // block
+    stop = tl.where(begin < end, (end + block - 1) // block, start)
+    full_start = clamp((clamp(low + last, 0, length) + block - 1) // block, start, stop)
+    full_stop = clamp(clamp(high + first + 1, 0, length) // block, full_start, stop)
+    return Walk(start, full_start, full_stop, stop)
+
+
+@triton.jit
+def share_of(whole, part, parts):
+    each = (whole.stop - whole.start + parts - 1) // parts
+    start = tl.minimum(whole.start + part * each, whole.stop)
+    stop = tl.minimum(start + each, whole.stop)
+    full_start = clamp(whole.full_start, start, stop)
+    return Walk(start, full_start, clamp(whole.full_stop, full_start, stop), stop)
+
+
+@triton.jit
+def partial_count(blocks):
+    return blocks.stop - blocks.start - (blocks.full_stop - blocks.full_start)
+
+
+@triton.jit
+def partial_block(blocks, step):
+    """One loop takes the partial blocks on both sides of the full ones."""
+    index = blocks.start + step
+    return tl.where(index < blocks.full_start, index, index + blocks.full_stop - blocks.full_start)
+
+
+@triton.jit
+def in_reach(spec, sequence, i, j):
+    visible = j < sequence.keys
+    if spec.bounds_left:
+        visible = visible & (j >= i + sequence.low)
+    if spec.bounds_right:
+        visible = visible & (j <= i + sequence.high)
+    return visible
+
+
+@triton.jit
+def key_rows(view, arrays, sizes, spec, sequence, head, j, present):
+    """The addresses of keys `j` in k, v or a scale of theirs."""
+    if arrays.block_table is not None:
+        table = arrays.block_table
+        entries = table.base + sequence.b.to(tl.int64) * table.strides[0]
+        page = tl.load(entries + (j // spec.page_size).to(tl.int64) * table.strides[1], present, 0)
+        rows = row_at(view, clamp(page, 0, sizes.k_entries - 1), head, j % spec.page_size)
+    else:
+        rows = row_at(view, sequence.k_entry, head, sequence.k_start + j)
+    return rows

@@ -1,0 +1,126 @@
+"""What a kernel is given. A `Spec` changes its code, and the rest is read at run time."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+STORED = (
+    *("float64", "float32", "float16", "bfloat16", "bool"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+
+
+class View(NamedTuple):
+    """An array. Strides are in elements."""
+
+    base: Any
+    strides: tuple[int, ...]
+    stored: int
+    """Its dtype's place in `STORED`: a pointer to bytes does not tell what they hold."""
+
+
+class Wide(int):
+    """An integer that a kernel takes in 64 bits."""
+
+
+class Dropping(NamedTuple):
+    seed: Wide
+    threshold: int
+    gain: float
+
+
+class Arrays(NamedTuple):
+    """Tensors and their scales are `(B, H, S, ...)`, as in `Problem`."""
+
+    q: View
+    k: View
+    v: View
+    mask: View | None = None
+    bias: View | None = None
+    q_scale: View | None = None
+    k_scale: View | None = None
+    v_scale: View | None = None
+    sinks: View | None = None
+    kv_lengths: View | None = None
+    q_offsets: View | None = None
+    cu_seqlens_q: View | None = None
+    cu_seqlens_k: View | None = None
+    block_table: View | None = None
+    adjustment: tuple[Any, ...] | None = None
+    """Like the next two, the values that an expression captured."""
+    score_mod: tuple[Any, ...] | None = None
+    mask_mod: tuple[Any, ...] | None = None
+    dropout: Dropping | None = None
+
+
+class Flow(NamedTuple):
+    """What the backward pass reads and writes besides."""
+
+    out: View
+    stats: View
+    grad_out: View
+    grad_lse: View | None
+    grad_q: View
+    grad_k: View
+    grad_v: View
+    grad_mask: View | None
+    grad_bias: View | None
+    grad_sinks: View | None
+    terms: View
+    """`(B, H, 3, Sq)`, from its first kernel to its second."""
+    end: None = None
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    group: int
+    queries: int
+    keys: int
+    q_entries: int
+    q_tokens: int
+    k_entries: int
+    k_tokens: int
+    left: Wide
+    right: Wide
+    scale: float
+
+
+class Grid(NamedTuple):
+    """Programs are `lanes` (batch entries times heads) by `blocks`, by `splits` of the keys."""
+
+    lanes: int
+    blocks: int
+    bundle: int
+    """Lanes that run side by side, and so share the cache."""
+    splits: int
+
+
+class Spec(NamedTuple):
+    block_q: int
+    block_kv: int
+    head_size: int
+    value_size: int
+    head_block: int
+    value_block: int
+    score_operands: str
+    """The dtype in which q and k are multiplied."""
+    value_operands: str
+    fold: int
+    """Query heads that share a block's rows."""
+    page_size: int
+    bounds_left: bool
+    bounds_right: bool
+    has_holes: bool
+    """Whether anything but positions can hide a key."""
+    raw_scores: bool
+    """Nothing but a positive scale acts on the scores, so it can wait for the exponent."""
+    v_scale_by_key: bool
+    split: bool
+    adjustment: Any = None
+    """Like the rest, a lowered expression."""
+    score_mod: Any = None
+    mask_mod: Any = None
+    adjustment_slope: Any = None
+    score_mod_slope: Any = None
