@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from anyattn.backends import cpu, reference
+from anyattn.backends import cpu, reference, triton
 from anyattn.backends.protocol import Backend, Plan, Tiles
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.problem.model import Problem, Request
 from anyattn.problem.options import shown
 from anyattn.problem.validate import validate
 
-BACKENDS: dict[str, Backend] = {"cpu": cpu, "reference": reference}
+BACKENDS: dict[str, Backend] = {"cpu": cpu, "reference": reference, "triton": triton}
 
-_RESERVED_NAMES = ("triton", "webgpu", "iree")
+_RESERVED_NAMES = ("webgpu", "iree")
 _DEFAULT_TILES = Tiles()
 
 
 @lru_cache(maxsize=256)
 def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple[Problem, Plan]:
     problem = validate(request)
-    name = backend_name(backend)
+    name = backend_name(backend, problem.q.device)
     missing = BACKENDS[name].why_unsupported(problem)
     if missing:
         able = [other for other, it in BACKENDS.items() if not it.why_unsupported(problem)]
@@ -28,9 +28,9 @@ def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple
     return problem, BACKENDS[name].plan(problem, tiles or _DEFAULT_TILES)
 
 
-def backend_name(backend: object) -> str:
+def backend_name(backend: object, device: str = "cpu") -> str:
     if backend is None:
-        return "cpu"
+        return "triton" if device.startswith("cuda:") else "cpu"
     if isinstance(backend, str) and backend in BACKENDS:
         return backend
     names = " or ".join(f'"{name}"' for name in BACKENDS)

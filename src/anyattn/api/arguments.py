@@ -27,6 +27,8 @@ def on_host(name: str, value: Any) -> Any:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return value
     array = borrow(name, value)
+    if getattr(value, "is_cuda", False):
+        array = borrow(name, value.cpu())
     if array.form.device != "cpu" or array.form.dtype.kind == "other":
         raise InputError(
             f"{name} must hold real numbers in host memory, "

@@ -41,6 +41,7 @@ def attention(
     return_lse: bool = False,
     backend: str | None = None,
     tiles: Tiles | None = None,
+    validate: bool = True,
 ) -> Any:
     """Exact attention, `softmax(scale * q k^T + mask) v`, in memory linear in the lengths.
 
@@ -70,15 +71,17 @@ def attention(
         out: An array to write the result into.
         out_dtype: The result's type, if not q's.
         return_lse: Also return the log of the softmax denominator, `(B, H, Sq)`.
-        backend: "cpu", or "reference" for plain float64.
+        backend: "cpu", "triton", or "reference" for plain float64. The default follows q's device.
         tiles: Overrides the planner's block sizes.
+        validate: False leaves lengths, offsets, page numbers and table indices that are on a GPU
+            unchecked, so that the call never waits for it. The kernels clamp them instead.
 
     Returns:
         An array of q's kind, or `(out, lse)`.
     """
     options = tuple.__new__(Options, (
         scale, causal, window, q_offset, mask, kv_lengths, dropout_p, seed,
-        layout, out, out_dtype, return_lse, backend, tiles,
+        layout, out, out_dtype, return_lse, backend, tiles, validate,
         bias, q_scale, k_scale, v_scale, alibi_slopes, sinks, softcap, score_mod, mask_mod,
     ))  # fmt: skip
     return _attend(q, k, v, options, None)

@@ -13,13 +13,14 @@ from anyattn.problem.model import NO_EXTRAS, Extras
 def infer(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
     problem, plan, inputs, out = prepare_call(q, k, v, options, placement)
     framework = framework_of("q", q)
-    lse = framework.allocate(problem.sum_dtype, problem.lse_shape) if problem.lse_shape else None
+    device, lse_shape = problem.q.device, problem.lse_shape
+    lse = framework.allocate(problem.sum_dtype, lse_shape, device) if lse_shape else None
     if out is None:
-        out = framework.allocate(problem.out.dtype, problem.out_shape)
+        out = framework.allocate(problem.out.dtype, problem.out_shape, device)
         plan.run(inputs, out, lse)
         result = framework.finish(out, q)
     else:
-        if inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs.extras):
+        if inputs.extras is not NO_EXTRAS and device == "cpu" and _may_fail_midway(inputs.extras):
             # An index out of range must not leave `out` half written.
             aside = numpy_arrays.allocate(problem.out.dtype, problem.out_shape)
             call = prepare_call(q, k, v, options._replace(out=None), placement)

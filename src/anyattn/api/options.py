@@ -20,6 +20,7 @@ class Options(NamedTuple):
     return_lse: Any = False
     backend: Any = None
     tiles: Any = None
+    validate: Any = True
     # From here on, what plain attention does without.
     bias: Any = None
     q_scale: Any = None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from anyattn import dispatch
 from anyattn.api.arguments import borrow, floats, number, on_host, probability
 from anyattn.api.options import Options, Placement
+from anyattn.api.unchecked import Unchecked
 from anyattn.arrays import Array
 from anyattn.backends.protocol import Plan, Tiles
 from anyattn.dtypes import BOOL, FLOAT32, FLOAT64, INT64
@@ -50,7 +51,7 @@ def prepare_call(
 ) -> Call:
     (
         scale, causal, window, q_offset, mask, kv_lengths, dropout_p, seed,
-        layout, out, out_dtype, return_lse, backend, tiles,
+        layout, out, out_dtype, return_lse, backend, tiles, validate,
     ) = options[:_FIRST_EXTRA]  # fmt: skip
     if backend is not None:
         backend = dispatch.backend_name(backend)
@@ -72,7 +73,11 @@ def prepare_call(
         if extra is not None or dropout:
             variant = _VariantArguments(options, dropout, given_q)
             break
-    ragged = placement and _RaggedArguments(placement)
+    unchecked = None
+    trusts = validate is not True and not checks.flag("validate", validate)
+    if trusts and dispatch.backend_name(backend, q.form.device) == "triton":
+        unchecked = Unchecked(q.form.device, placement)
+    ragged = placement and not unchecked and _RaggedArguments(placement)
     # A warm call makes its tuples directly, which takes half as long as their constructors do.
     request = tuple.__new__(Request, (
         q.form,
@@ -87,19 +92,25 @@ def prepare_call(
         str(layout),
         return_lse is not False and checks.flag("return_lse", return_lse),
         variant and variant.structure(),
-        ragged and ragged.structure(),
+        ragged.structure() if ragged else unchecked and unchecked.ragged,
         training,
     ))  # fmt: skip
     problem, plan = dispatch.prepare(request, backend, tiles)
 
     located = None
+    if unchecked and unchecked.keeps("q_offset", "q_offsets", q_offset, problem.batch):
+        q_offset = None
     if ragged:
         located, kv_lengths = ragged.locate(problem, on_host("kv_lengths", kv_lengths))
-    elif kv_lengths is not None:
+    elif unchecked and unchecked.keeps("kv_lengths", "kv_lengths", kv_lengths, problem.batch):
+        kv_lengths = None
+    elif kv_lengths is not None or (unchecked and problem.is_paged):
         kv_lengths = _per_batch("kv_lengths", kv_lengths, problem, 0, problem.keys)
     if q_offset is not None:
         q_offset = _per_batch("q_offset", q_offset, problem, -checks.MAX_OFFSET, checks.MAX_OFFSET)
-    inputs = tuple.__new__(Inputs, (q, k, v, mask, kv_lengths, q_offset, NO_EXTRAS, located))
+    inputs = tuple.__new__(Inputs, (
+        q, k, v, mask, kv_lengths, q_offset, NO_EXTRAS, located, unchecked and unchecked.arrays,
+    ))  # fmt: skip
     if variant:
         inputs = inputs._replace(extras=variant.data(problem, inputs))
     if out is not None:
@@ -157,6 +168,13 @@ class _VariantArguments:
         return Variant(softcap=self._softcap is not None, dropout=bool(self._dropout), **parts)
 
     def data(self, problem: Problem, inputs: Inputs) -> Extras:
+        for function in self._functions:
+            for table in function.tables:
+                if table.form.device not in ("cpu", problem.q.device):
+                    raise InputError(
+                        f"an array in {function.name} is on device {table.form.device} and q on "
+                        f"{problem.q.device}; move them to one"
+                    )
         bounded: dict[str, Any] = {
             each.name: bound(each, box_of(problem, inputs)) for each in self._functions
         }

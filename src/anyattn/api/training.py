@@ -6,6 +6,7 @@ Both are called with the framework's gradient recording off.
 from __future__ import annotations
 
 from collections.abc import Collection
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from anyattn.api.options import Options, Placement
 from anyattn.api.preparing import Call, prepare_call, traced
 from anyattn.arrays import Array
 from anyattn.backends.protocol import Gradients, Results
-from anyattn.dtypes import FLOATING
+from anyattn.dtypes import FLOATING, DType
 from anyattn.errors import InputError
 from anyattn.frameworks import framework_of
 from anyattn.problem.shapes import as_bhsd, broadcast_to_scores
@@ -43,9 +44,9 @@ def forward(
     problem, plan, inputs, _ = _prepare(q, k, v, options, placement)
     framework, rows = framework_of("q", q), problem.lse_shape
     assert rows
-    out = framework.allocate(problem.out.dtype, problem.out_shape)
-    lse = framework.allocate(problem.sum_dtype, rows)
-    stats = framework.allocate(problem.sum_dtype, (*rows, 2))
+    out = framework.allocate(problem.out.dtype, problem.out_shape, problem.q.device)
+    lse = framework.allocate(problem.sum_dtype, rows, problem.q.device)
+    stats = framework.allocate(problem.sum_dtype, (*rows, 2), problem.q.device)
     plan.run(inputs, out, lse, stats)
     return framework.finish(out, q), framework.finish(lse, q), framework.finish(stats, q)
 
@@ -65,7 +66,8 @@ def backward(
 ) -> dict[str, Any]:
     """The gradients of q, k and v, and of those of mask, bias and sinks that are `wanted`.
 
-    Each is contiguous, shaped like its input, and in the type of the sums.
+    Each is contiguous, shaped like its input, and in the type of the sums. On a GPU those of q, k
+    and v are written once, and so have their inputs' types.
     """
     call = _prepare(q, k, v, options, placement)
     problem, layout, rows = call.problem, str(options.layout), call.problem.lse_shape
@@ -119,7 +121,8 @@ class _Sums:
         self._by_row: dict[str, Array] = {}
 
     def for_tensor(self, name: str) -> Array:
-        total = self._totals[name] = self._zeros(getattr(self._inputs, name).form.shape)
+        dtype, shape, _, device = getattr(self._inputs, name).form
+        total = self._totals[name] = self._zeros(shape, None if device == "cpu" else dtype)
         return total._replace(form=as_bhsd(total.form, self._layout))
 
     def for_mask(self, name: str) -> Array:
@@ -150,24 +153,36 @@ class _Sums:
 
     def finish(self) -> dict[str, Any]:
         for name, by_row in self._by_row.items():
-            rows, total = by_row.to_numpy().astype(np.float64), self._totals[name].to_numpy()
+            rows, total = _on_host(by_row).astype(np.float64), _on_host(self._totals[name])
             if name == "sinks":
                 rows = self._by_sequence(rows[..., 0])
             _sum_into(total, rows)
+            if self._problem.q.device != "cpu":
+                tensor = self._totals[name].owner
+                tensor.copy_(tensor.new_tensor(total))
         return {
             name: self._framework.finish(total, self._like) for name, total in self._totals.items()
         }
 
     def _by_sequence(self, rows: Any) -> Any:
         sequences = self._inputs.sequences
-        if sequences is None:
+        if self._problem.ragged is None:
             return rows.sum(axis=2)
-        spans = zip(sequences.q_starts, sequences.q_lengths, strict=True)
-        sums = [rows[0, :, start : start + length].sum(axis=1) for start, length in spans]
+        if sequences is None:
+            assert self._inputs.unchecked
+            bounds = _on_host(self._inputs.unchecked["cu_seqlens_q"])
+        else:
+            bounds = np.append(sequences.q_starts, rows.shape[2])
+        sums = [rows[0, :, start:stop].sum(axis=1) for start, stop in pairwise(bounds)]
         return np.reshape(sums, (len(sums), rows.shape[1]))
 
-    def _zeros(self, shape: tuple[int, ...]) -> Array:
-        return self._framework.zeros(self._problem.sum_dtype, shape)
+    def _zeros(self, shape: tuple[int, ...], dtype: DType | None = None) -> Array:
+        problem = self._problem
+        return self._framework.zeros(dtype or problem.sum_dtype, shape, problem.q.device)
+
+
+def _on_host(array: Array) -> Any:
+    return array.to_numpy() if array.form.device == "cpu" else array.owner.cpu().numpy()
 
 
 def _sum_into(total: Any, terms: Any) -> None:

@@ -71,6 +71,8 @@ class Results(NamedTuple):
 class Gradients(NamedTuple):
     """Zeroed arrays in the type of the sums, with the problem's axes, to add gradients to.
 
+    On a GPU, those of q, k and v have their inputs' types.
+
     Those of the mask and the bias may be broadcast, but one with a single sum for all keys is never
     broadcast along other axes. That of the sinks has one number for each query row.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,9 +43,10 @@ def _value_range(table: Array) -> Interval:
     dtype = table.form.dtype
     if dtype.kind != "int" or 0 in table.form.shape:
         return Interval(0, 1)
-    values = table.to_numpy(table.form.without_repeats())
-    if values.size > _LARGEST_TABLE_SCANNED:
+    form = table.form.without_repeats()
+    if form.device != "cpu" or math.prod(form.shape) > _LARGEST_TABLE_SCANNED:
         return _within_64_bits(Interval(-(256**dtype.size), 256**dtype.size))
+    values = table.to_numpy(form)
     return _within_64_bits(Interval(int(values.min()), int(values.max())))
 
 

@@ -52,10 +52,10 @@ class Recorder:
     def borrow(self, array: Any) -> Array:
         table = self._borrow(f"an array in {self.name}", array)
         dtype = table.form.dtype
-        if dtype.kind == "other" or table.form.device != "cpu":
+        if dtype.kind == "other" or not table.form.device.startswith(("cpu", "cuda")):
             raise InputError(
-                f"an array in {self.name} must hold booleans, integers or floats in host memory, "
-                f"got {dtype} on device {table.form.device}"
+                f"an array in {self.name} must hold booleans, integers or floats in host memory "
+                f"or on q's GPU, got {dtype} on device {table.form.device}"
             )
         return table
 

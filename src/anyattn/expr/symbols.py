@@ -66,7 +66,8 @@ def plain(value: Any, like: Symbol) -> Any:
             f"{recorder.name} computes with an array of shape {array.form.shape}; "
             "index it down to one number, as in anyattn.table(array)[h, q_idx]"
         )
-    return _NUMBER_TYPES[element_kind(array)](array.to_numpy().reshape(()).item())
+    values = array.to_numpy() if array.form.device == "cpu" else array.owner
+    return _NUMBER_TYPES[element_kind(array)](values.reshape(()).item())
 
 
 def element_kind(array: Array) -> Kind:

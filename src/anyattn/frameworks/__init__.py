@@ -23,10 +23,10 @@ class Framework(Protocol):
 
     def needs_gradient(self, array: Any) -> bool: ...
 
-    def allocate(self, dtype: DType, shape: tuple[int, ...]) -> Array:
-        """A new contiguous array in host memory."""
+    def allocate(self, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+        """A new contiguous array."""
 
-    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> Array: ...
+    def zeros(self, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array: ...
 
     def own_dtype(self, dtype: DType) -> Any: ...
 

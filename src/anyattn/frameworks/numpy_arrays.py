@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from anyattn import dtypes
 from anyattn.arrays import Array, Form, address_of, new_array
 from anyattn.dtypes import DType
-from anyattn.errors import InputError
+from anyattn.errors import InputError, UnsupportedError
 
 
 def dtype_of(dtype: np.dtype[Any]) -> DType:
@@ -42,13 +42,17 @@ def needs_gradient(array: Any) -> bool:
     return False
 
 
-def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
+def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+    if device != "cpu":
+        raise UnsupportedError(
+            f"no back end takes DLPack arrays on device {device}; pass torch.from_dlpack(q)"
+        )
     form, numpy_dtype = _new_form(dtype, shape)
     array = np.empty(shape, numpy_dtype)
     return new_array((form, address_of(array), array))
 
 
-def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:
+def zeros(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
     return borrow("zeros", np.zeros(shape, dtype.numpy))
 
 

@@ -13,8 +13,6 @@ from anyattn.arrays import Array, Form, new_array
 from anyattn.dtypes import DType
 from anyattn.errors import InputError, UnsupportedError
 
-_HOST = torch.device("cpu")
-
 _jit_is_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -26,8 +24,10 @@ def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], devic
 
 
 @lru_cache(maxsize=256)
-def _new_form(dtype: DType, shape: tuple[int, ...]) -> tuple[Form, torch.dtype]:
-    return Form.contiguous(dtype, shape), own_dtype(dtype)
+def _new_form(
+    dtype: DType, shape: tuple[int, ...], device: str
+) -> tuple[Form, torch.dtype, torch.device]:
+    return Form.contiguous(dtype, shape, device), own_dtype(dtype), torch.device(device)
 
 
 def borrow(name: str, array: torch.Tensor) -> Array:
@@ -47,7 +47,11 @@ def borrow(name: str, array: torch.Tensor) -> Array:
     except (RuntimeError, TypeError):
         raise _no_memory(name, array) from None
     # A view of freed or absent storage has its bare offset for an address.
-    if on_host and address == array.storage_offset() * form.dtype.size and array.numel():
+    if (
+        (on_host or array.is_cuda)
+        and address == array.storage_offset() * form.dtype.size
+        and array.numel()
+    ):
         raise _no_memory(name, array)
     return new_array((form, address, array))
 
@@ -82,17 +86,17 @@ def needs_gradient(array: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def allocate(dtype: DType, shape: tuple[int, ...]) -> Array:
-    form, torch_dtype = _new_form(dtype, shape)
-    tensor = torch.empty(*shape, dtype=torch_dtype, device=_HOST)
+def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+    form, torch_dtype, torch_device = _new_form(dtype, shape, device)
+    tensor = torch.empty(*shape, dtype=torch_dtype, device=torch_device)
     address = tensor.data_ptr()
     if not address and tensor.numel():
         raise _no_memory("the result", tensor)
     return new_array((form, address, tensor))
 
 
-def zeros(dtype: DType, shape: tuple[int, ...]) -> Array:
-    return borrow("zeros", torch.zeros(shape, dtype=own_dtype(dtype), device=_HOST))
+def zeros(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+    return borrow("zeros", torch.zeros(shape, dtype=own_dtype(dtype), device=device))
 
 
 def own_dtype(dtype: DType) -> Any:
@@ -100,7 +104,7 @@ def own_dtype(dtype: DType) -> Any:
 
 
 def draw_seed() -> int:
-    return int(torch.randint(2**63 - 1, (), device=_HOST))
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def finish(result: Array, like: Any) -> Any:

@@ -169,6 +169,8 @@ class Inputs(NamedTuple):
     extras: Extras = NO_EXTRAS
     sequences: Sequences | None = None
     """If present, so are `kv_lengths`."""
+    unchecked: dict[str, Array] | None = None
+    """Under `validate=False`, the lengths, offsets and block table that stay on the device."""
 
     def dense_mask(self, name: str) -> Array:
         """The array of one of the problem's `masks`."""

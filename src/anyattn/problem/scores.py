@@ -11,6 +11,7 @@ from anyattn.expr.nodes import Expression, Function
 from anyattn.expr.trace import SCORE_LEAVES, trace
 from anyattn.expr.traced import Table
 from anyattn.problem.model import Inputs, Problem
+from anyattn.problem.options import MAX_OFFSET
 
 
 def box_of(problem: Problem, inputs: Inputs) -> dict[str, Interval]:
@@ -25,6 +26,8 @@ def box_of(problem: Problem, inputs: Inputs) -> dict[str, Interval]:
         offset = Interval(
             int(inputs.q_offsets.min(initial=0)), int(inputs.q_offsets.max(initial=0))
         )
+    if "q_offsets" in (inputs.unchecked or ()):
+        offset = Interval(-MAX_OFFSET, MAX_OFFSET)
     sizes = {"b": problem.batch, "h": problem.heads, "q": queries, "kv": keys}
     return {"offset": offset} | {leaf: Interval(0, max(n - 1, 0)) for leaf, n in sizes.items()}
 

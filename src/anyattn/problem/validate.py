@@ -15,6 +15,8 @@ from anyattn.problem.validate_variant import validate_variant
 _AXES = {"bhsd": "(B, H, S, D), (H, S, D) or (S, D)", "bshd": "(B, S, H, D), (S, H, D) or (S, D)"}
 _FLOATING_NAMES = "float64, float32, float16 or bfloat16"
 _LARGEST_FLOAT32_SCALE = 1e38
+# Numbers and lists become host arrays, which a back end copies to its device.
+_MAY_BE_NUMBERS = ("q_scale", "k_scale", "v_scale", "alibi_slopes", "sinks")
 
 
 def validate(request: Request) -> Problem:
@@ -114,6 +116,8 @@ def _check_dtypes(request: Request) -> None:
 def _check_devices(request: Request) -> None:
     for name, form in (request._asdict() | (request.variant or PLAIN)._asdict()).items():
         if isinstance(form, Form) and form.device != request.q.device:
+            if form.device == "cpu" and name in _MAY_BE_NUMBERS:
+                continue
             raise InputError(
                 f"{name} is on device {form.device} and q on {request.q.device}; move them to one"
             )

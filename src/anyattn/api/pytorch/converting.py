@@ -48,6 +48,7 @@ def operands_of(
         layout=str(options.layout),
         out_dtype=call.problem.out.dtype.name,
         return_lse=checks.flag("return_lse", options.return_lse),
+        validate=checks.flag("validate", options.validate),
     )
     if placement:
         placement = placement._replace(

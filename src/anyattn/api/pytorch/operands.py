@@ -46,6 +46,7 @@ class Operands(NamedTuple):
     block_q: int | None
     block_kv: int | None
     return_lse: bool
+    validate: bool
     keep_stats: bool
     """Whether to keep what the backward pass needs, which rules out the decode kernels."""
 

@@ -33,6 +33,7 @@ def is_plain(q: Any, k: Any, v: Any, options: Options, placement: Placement | No
         and _is_number(options.dropout_p)
         and (options.seed is None or _is_int(options.seed, end=2 * _INT64_END))
         and all(isinstance(flag, bool) for flag in (options.causal, options.return_lse))
+        and isinstance(options.validate, bool)
         and (options.window is None or _is_window(options.window))
         and isinstance(options.layout, str)
         and (options.out_dtype is None or _is_dtype(options.out_dtype))
@@ -78,6 +79,7 @@ def operands_of(
         block_q=None if tiles is None else tiles.block_q,
         block_kv=None if tiles is None else tiles.block_kv,
         return_lse=options.return_lse,
+        validate=options.validate,
         keep_stats=False,
     )
 

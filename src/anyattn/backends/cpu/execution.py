@@ -44,7 +44,7 @@ class CpuPlan:
     ) -> None:
         if self._is_empty:
             return
-        q, k, v, mask, kv_lengths, q_offsets, extras, _ = inputs
+        q, k, v, mask, kv_lengths, q_offsets, extras, _, _ = inputs
         tensors = (q.address, k.address, v.address, out.address, lse.address if lse else 0)
         job, owners = self.job, (inputs, out, lse)
         is_plain = mask is None and kv_lengths is None and q_offsets is None and extras is NO_EXTRAS

@@ -1,0 +1,65 @@
+"""Lengths, offsets and page numbers under `validate=False`, which stay where they are.
+
+Only their shapes and dtypes are checked. The kernels clamp the values.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyattn.api.arguments import borrow
+from anyattn.api.options import Placement
+from anyattn.arrays import Array
+from anyattn.errors import InputError
+from anyattn.problem.model import Ragged
+from anyattn.problem.shapes import broadcast
+
+
+class Unchecked:
+    def __init__(self, device: str, placement: Placement | None) -> None:
+        self._device = device
+        self.arrays: dict[str, Array] = {}
+        self.ragged = placement and self._place(placement)
+
+    def keeps(self, name: str, field: str, value: Any, batch: int) -> bool:
+        """Takes one integer for each batch entry, if they are on the device."""
+        if not self._is_on_device(name, value):
+            return False
+        array = self._integers(name, value)
+        self.arrays[field] = array._replace(form=broadcast(name, array.form, "(B,)", (batch,)))
+        return True
+
+    def _place(self, placement: Placement) -> Ragged:
+        cu_seqlens_q, cu_seqlens_k, block_table, is_paged = placement
+        width = None
+        if is_paged:
+            count, width = self._require("block_table", block_table, "(B, max_pages)", 2)
+        else:
+            count = self._require("cu_seqlens_k", cu_seqlens_k, "(sequences + 1,)", 1)[0] - 1
+        packed = cu_seqlens_q is not None or not is_paged
+        if packed:
+            (entries,) = self._require("cu_seqlens_q", cu_seqlens_q, "(sequences + 1,)", 1)
+            if count < 0 or entries != count + 1:
+                raise InputError(
+                    f"cu_seqlens_q must have {max(count, 0) + 1} entries, one more than there are "
+                    f"sequences of keys; got {entries}"
+                )
+        return Ragged(count, packed, width)
+
+    def _require(self, name: str, value: Any, axes: str, rank: int) -> tuple[int, ...]:
+        if not self._is_on_device(name, value):
+            raise InputError(f"with validate=False, {name} must be an array on {self._device}")
+        self.arrays[name] = self._integers(name, value)
+        shape = self.arrays[name].form.shape
+        if len(shape) != rank:
+            raise InputError(f"{name} must be shaped {axes}, got shape {shape}")
+        return shape
+
+    def _is_on_device(self, name: str, value: Any) -> bool:
+        return hasattr(value, "__dlpack__") and borrow(name, value).form.device == self._device
+
+    def _integers(self, name: str, value: Any) -> Array:
+        array = borrow(name, value)
+        if array.form.dtype.kind != "int":
+            raise InputError(f"{name} must hold integers, got dtype {array.form.dtype}")
+        return array
