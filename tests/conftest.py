@@ -1,6 +1,7 @@
 import os
 import tempfile
 
+import gpu_runs
 import pytest
 
 import anyattn
@@ -10,7 +11,20 @@ import anyattn
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="anyattn-tests-")
     os.environ["ANYATTN_CACHE_DIR"] = _cache.name
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(_cache.name, "triton"))
 os.environ.pop("ANYATTN_NUM_THREADS", None)
+if gpu_runs.INTERPRETED:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
+
+
+def pytest_collection_modifyitems(config, items):
+    gpu_runs.deselect(config, items)
+
+
+@pytest.fixture(autouse=True)
+def arrays_on_the_back_ends_device(request, monkeypatch):
+    if gpu_runs.is_on_triton(request.node):
+        gpu_runs.route_calls(monkeypatch, request.node.originalname)
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ def test_a_named_back_end_is_used(name):
     assert anyattn.explain(*QKV, backend=name).backend == name
 
 
-@pytest.mark.parametrize("name", ["triton", "webgpu", "iree"])
+@pytest.mark.parametrize("name", ["webgpu", "iree"])
 def test_a_reserved_back_end_names_those_that_exist(name):
     with pytest.raises(anyattn.UnsupportedError, match=f'no "{name}" back end; use "cpu" or "ref'):
         anyattn.attention(*QKV, backend=name)

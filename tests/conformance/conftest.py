@@ -20,7 +20,8 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def attend(backend):
-    return partial(anyattn.attention, backend=backend)
+    # Looked up on each call: for "triton" it is wrapped, to move the arrays to the device.
+    return lambda *arrays, **options: anyattn.attention(*arrays, backend=backend, **options)
 
 
 @pytest.fixture(scope="session")

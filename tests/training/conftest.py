@@ -9,14 +9,14 @@ from optional import require
 import anyattn
 
 
-@pytest.fixture(params=["cpu", "reference"], scope="session")
+@pytest.fixture(params=["cpu", "reference", "triton"], scope="session")
 def backend(request):
     return request.param
 
 
 @pytest.fixture(scope="session")
 def attend(backend):
-    return partial(anyattn.attention, backend=backend)
+    return lambda *tensors, **options: anyattn.attention(*tensors, backend=backend, **options)
 
 
 @pytest.fixture(scope="session")
