@@ -6,7 +6,7 @@ WORKERS ?= 2
 CORE := build/core-venv
 DEV := .venv
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
@@ -23,6 +23,13 @@ lint: $(DEV)/.installed
 
 bench: $(DEV)/.installed
 	$(DEV)/bin/anyattn bench --suite models --peers
+
+# For a GPU machine whose Python already has PyTorch, Triton, pytest-xdist, Hypothesis and our
+# dependencies. It installs nothing.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto -k triton \
+		tests/backends/triton tests/conformance tests/expr tests/training
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m anyattn bench --suite gpu
 
 # An interrupted pip can leave a package that looks installed and is not, so the marker makes the
 # next attempt start from an empty environment.

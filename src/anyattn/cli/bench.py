@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from anyattn.bench.cases import Case, parse_problem
 from anyattn.bench.contenders import OURS, OURS_PLAIN, Library
@@ -37,7 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a name such as attention_20x4096x64x64x4096xf16: batch times heads, queries, "
         "V's head size, Q's head size, keys, dtype",
     )
-    add("--suite", choices=SUITES, help="a set of cases (default: models, if there is no PROBLEM)")
+    add(
+        "--suite",
+        choices=[*SUITES, "gpu"],
+        help="a set of cases (default: models, if there is no PROBLEM)",
+    )
     add("--group", action="append", default=[], metavar="G", help="only this group; repeatable")
     add("--case", action="append", default=[], metavar="NAME", help="only this case; repeatable")
     add("--peers", action="store_true", help="also time the other libraries installed")
@@ -50,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.suite == "gpu":
+        return 0 if _run_on_gpu(options) else 1
     suite = _chosen_suite(options)
     threads = fix_threads(options)
     rivals = {name for case in suite.cases for name in case.rivals}
@@ -72,6 +79,16 @@ def execute(options: argparse.Namespace) -> int:
             print(f"\n{group} failed: {error}")
             sound = False
     return 0 if sound else 1
+
+
+def _run_on_gpu(options: argparse.Namespace) -> bool:
+    if options.problems or options.causal or options.heads or options.kv_heads:
+        raise InputError("the gpu suite takes no PROBLEM; choose from it with --group or --case")
+    if not find_spec("torch"):
+        raise InputError("the gpu suite needs PyTorch: pip install 'anyattn[triton]'")
+    from anyattn.bench.gpu.running import run
+
+    return run(options.group, options.case, options.rounds)
 
 
 def _chosen_suite(options: argparse.Namespace) -> Suite:
