@@ -13,9 +13,9 @@ def test_host_arrays_go_to_the_cpu_back_end():
     assert anyattn.explain(*QKV).backend == "cpu"
 
 
-@pytest.mark.parametrize("name", dispatch.BACKENDS)
-def test_a_named_back_end_is_used(name):
-    assert anyattn.explain(*QKV, backend=name).backend == name
+@pytest.mark.parametrize("backend", dispatch.BACKENDS)
+def test_a_named_back_end_is_used(backend):
+    assert anyattn.explain(*QKV, backend=backend).backend == backend
 
 
 @pytest.mark.parametrize("name", ["webgpu", "iree"])
