@@ -1,7 +1,7 @@
 """Fine-tunes SmolLM2 for a few steps on anyattn and on sdpa, and compares them.
 
 With no dropout their losses must match. Each run has a process of its own, so that the peak memory
-is its own. Needs `pip install "anyattn[transformers]"`, and downloads the model on its first run.
+is its own. Needs `pip install ".[transformers]"`, and downloads the model on its first run.
 """
 
 from __future__ import annotations

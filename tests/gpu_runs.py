@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from functools import wraps
+from functools import partial, wraps
 
 import hypothesis
 import numpy as np
@@ -71,7 +71,9 @@ def deselect(config, items):
         if is_on_triton(item):
             cases[item.function].append(item)
             if reason := reasons.get(item.originalname):
-                item.add_marker(pytest.mark.skip(reason=reason))
+                lacks_gpu = item.originalname in NOT_INTERPRETABLE
+                mark = pytest.mark.skip if lacks_gpu else partial(pytest.mark.xfail, run=False)
+                item.add_marker(mark(reason=reason))
     dropped = set()
     for function, found in () if EVERY_CASE else cases.items():
         runnable = [item for item in found if "float64" not in item.name] or found
@@ -106,10 +108,11 @@ def to_numpy(tensor):
     return bits.cpu().numpy().view(str(tensor.dtype).removeprefix("torch."))
 
 
-def leave_out(reason):
+def leave_out(reason, outcome=pytest.xfail):
+    """What the back end cannot do is an expected failure. Only the lack of a GPU skips."""
     if hypothesis.currently_in_test_context():
         hypothesis.reject()
-    pytest.skip(reason)
+    outcome(reason)
 
 
 def _may_hide_nan(arguments, options):
@@ -170,10 +173,10 @@ def _within_budget(start):
         _, spec, grid = plan.choice
         tiles = grid.lanes * grid.blocks * (2 + plan.problem.keys // spec.block_kv)
         if tiles > TILES_OF_A_TEST:
-            leave_out(f"a call of over {TILES_OF_A_TEST} tiles is too slow to interpret")
+            leave_out(f"a call of over {TILES_OF_A_TEST} tiles needs a GPU", pytest.skip)
         spent += tiles
         if spent > TILES_OF_A_TEST:
-            pytest.skip(f"passed as far as the first {TILES_OF_A_TEST} tiles, then stopped")
+            pytest.skip(f"passed as far as the first {TILES_OF_A_TEST} tiles, and the rest needs a GPU")
         start(plan, launches)
 
     return start_if_affordable

@@ -17,7 +17,7 @@ from anyattn.problem.options import MAX_OFFSET
 
 _ALWAYS_SUPPORTED = (
     "scale", "causal", "window", "q_offset", "softcap", "alibi_slopes", "sinks",
-    "layout", "return_lse",
+    "layout", "return_lse", "validate",
 )  # fmt: skip
 
 
