@@ -188,7 +188,10 @@ def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     first, second = (
         splat(value, max(lanes, value.type.lanes)) for value in matched(chosen, otherwise)
     )
-    return emit(first.type, f"select {condition}, {first}, {second}")
+    result = emit(first.type, f"select {condition}, {first}, {second}")
+    if result.type.kind == "float" and result.type.lanes > 1:
+        current().selections.add(result.name)
+    return result
 
 
 def maximum(first: Operand, second: Operand) -> Value:
@@ -238,6 +241,8 @@ class Module:
         self.functions: dict[str, str] = {}
         self.body: list[str] = []
         self.stack_slots: list[str] = []
+        self.selections: set[str] = set()
+        """The names of the vectors of floats that `select` made."""
         self._declarations: dict[str, str] = {}
         # Names are unique in the module, so a value used outside its function fails to parse.
         self._numbers = itertools.count()

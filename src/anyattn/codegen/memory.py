@@ -17,8 +17,10 @@ from anyattn.codegen.ir import (
     Value,
     as_value,
     constant,
+    current,
     emit,
     emit_void,
+    intrinsic,
     void_intrinsic,
 )
 
@@ -67,6 +69,9 @@ class Buffer(NamedTuple):
         value = as_value(value, self.type)
         if value.type.element != self.type.element:
             raise TypeError(f"a buffer of {self.type} cannot hold {value.type}")
+        if value.name in current().selections:
+            # LLVM would fuse "load, select, store" into a masked store, which is slow on AMD.
+            value = intrinsic(f"llvm.arithmetic.fence.{value.type.suffix}", value.type, value)
         store(self.at(index), value, self.type.element.size)
 
 
