@@ -176,7 +176,9 @@ def _within_budget(start):
             leave_out(f"a call of over {TILES_OF_A_TEST} tiles needs a GPU", pytest.skip)
         spent += tiles
         if spent > TILES_OF_A_TEST:
-            pytest.skip(f"passed as far as the first {TILES_OF_A_TEST} tiles, and the rest needs a GPU")
+            pytest.skip(
+                f"passed as far as the first {TILES_OF_A_TEST} tiles, and the rest needs a GPU"
+            )
         start(plan, launches)
 
     return start_if_affordable

@@ -1,10 +1,8 @@
 """Keeps K and V streaming in while the kernel computes.
 
-Each of the two products fetches half of the next tile, one line at a time between its multiply-adds
-and from both tensors in turn. Bursts of prefetches fill the miss queue and stall the arithmetic.
-
-The tile is fetched key by key, and head by head within a key. A task has several heads only where
-they lie side by side, as in pages, so this is the order of the memory.
+Each of the two products fetches half of what the next head or tile needs, a line at a time between
+its multiply-adds and from both tensors in turn. Bursts of prefetches would fill the miss queue and
+stall the arithmetic.
 """
 
 from __future__ import annotations
@@ -14,27 +12,21 @@ from itertools import chain, zip_longest
 from anyattn.backends.cpu.decode.passes import Pass
 from anyattn.backends.cpu.tensors import Columns
 from anyattn.codegen.flow import Variable
-from anyattn.codegen.ir import I64, Value, minimum, select
-from anyattn.codegen.memory import prefetch
+from anyattn.codegen.ir import Value, minimum, select
+from anyattn.codegen.memory import CACHE_LINE, prefetch
 
 
 class Lookahead:
     def __init__(self, step: Pass, *, second_half: bool) -> None:
-        self._heads = step.group.job.task_heads
-        size = step.spec.block_kv
-        rows_before = step.head * size + (size // 2 if second_half else 0)
-        self._key = Variable(step.tile + size + rows_before // self._heads)
-        self._head = Variable(rows_before % self._heads)
-        self._last_key = step.tile + 2 * size
-        job, spec = step.group.job, step.spec
+        job, spec, size = step.group.job, step.spec, step.spec.block_kv
+        is_last = (step.head + 1).equals(job.task_heads)
+        coming = step._replace(head=select(is_last, 0, step.head + 1))
+        first_key = select(is_last, step.tile + size, step.tile)
+        self._key = Variable(first_key + (size // 2 if second_half else 0))
+        self._last_key = first_key + size
         self._tensors = [
-            (
-                Columns(job, tensor, access),
-                step.first_head_rows(tensor),
-                job[f"{tensor}_head"],
-                size,
-            )
-            for tensor, access, size in (
+            (Columns(job, tensor, access), coming.key_rows(tensor), columns)
+            for tensor, access, columns in (
                 ("k", spec.k, spec.head_size),
                 ("v", spec.v, spec.value_size),
             )
@@ -44,15 +36,14 @@ class Lookahead:
         """The cache lines of the next rows of K and V."""
         lines = []
         for _ in range(count):
-            key, head = self._key.value, self._head.value
+            key = self._key.value
+            # A row that starts within a line shares it with the row before, which has fetched it.
             streams = [
-                columns.lines(rows.at(key) + head * head_stride, size)
-                for columns, rows, head_stride, size in self._tensors
+                columns.lines(rows.at(key) + (CACHE_LINE - 1), size)
+                for columns, rows, size in self._tensors
             ]
             lines += [line for line in chain(*zip_longest(*streams)) if line is not None]
-            wraps = (head + 1).equals(self._heads)
-            self._head.set(select(wraps, 0, head + 1))
-            self._key.set(minimum(key + wraps.to(I64), self._last_key))
+            self._key.set(minimum(key + 1, self._last_key))
         return lines
 
 

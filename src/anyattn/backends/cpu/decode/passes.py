@@ -50,32 +50,20 @@ class Pass(NamedTuple):
         )
 
     def key_rows(self, tensor: str) -> KeyRows:
+        """Good for the keys of this tile and the next, and one more."""
         shift = self.head * self.group.job[f"{tensor}_head"]
-        rows = self.first_head_rows(tensor)
+        rows = self.group.key_rows(tensor)
         if isinstance(rows, StridedRows):
             return StridedRows(rows.first + shift, rows.stride)
-        return _ShiftedRows(rows, shift)
-
-    def first_head_rows(self, tensor: str) -> KeyRows:
-        """Good for the keys of this tile and the next, and one more."""
-        if self.spec.is_paged:
-            return _LocatedRows(self.scratch.located[tensor].shifted(-self.tile))
-        return self.group.key_rows(tensor)
+        return _LocatedRows(self.scratch.located[tensor].shifted(-self.tile), shift)
 
 
 class _LocatedRows(NamedTuple):
     addresses: Buffer
-
-    def at(self, key: Value) -> Value:
-        return self.addresses.get(key)
-
-
-class _ShiftedRows(NamedTuple):
-    rows: KeyRows
     shift: Value
 
     def at(self, key: Value) -> Value:
-        return self.rows.at(key) + self.shift
+        return self.addresses.get(key) + self.shift
 
 
 def locate_keys(group: HeadGroup, scratch: Scratch, tile: Value) -> None:
