@@ -37,7 +37,7 @@ def test_a_guard_page_ends_the_process():
 def guard_what_anyattn_allocates(side):
     """Results, and scratch memory of just the size asked for, full of NaN."""
 
-    def allocate(dtype, shape):
+    def allocate(dtype, shape, device):
         return numpy_arrays.borrow("out", guarded(np.zeros(shape, dtype.numpy), side))
 
     def take(size):
