@@ -24,7 +24,8 @@ def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple
     missing = BACKENDS[name].why_unsupported(problem)
     if missing:
         able = [other for other, it in BACKENDS.items() if not it.why_unsupported(problem)]
-        raise unsupported(missing, name, able)
+        others = f"back ends that do: {', '.join(able)}" if able else "no back end does yet"
+        raise UnsupportedError(f'the "{name}" back end does not support {missing}; {others}')
     return problem, BACKENDS[name].plan(problem, tiles or _DEFAULT_TILES)
 
 
@@ -37,8 +38,3 @@ def backend_name(backend: object, device: str = "cpu") -> str:
     if isinstance(backend, str) and backend in _RESERVED_NAMES:
         raise UnsupportedError(f'this release has no "{backend}" back end; use {names}')
     raise InputError(f"backend must be {names}, got {shown(backend)}")
-
-
-def unsupported(feature: str, backend: str, able: list[str] | None = None) -> UnsupportedError:
-    others = f"back ends that do: {', '.join(able)}" if able else "no back end does yet"
-    return UnsupportedError(f'the "{backend}" back end does not support {feature}; {others}')

@@ -36,6 +36,7 @@ UNSIGNED = tuple(DType(f"uint{8 * size}", size, "int") for size in (1, 2, 4, 8))
 BOOL = DType("bool", 1, "bool")
 
 FLOATING = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
+FLOATING_NAMES = "float64, float32, float16 or bfloat16"
 QUANTISED = (INT8, INT32, FLOAT8_E4M3FN, FLOAT8_E4M3FNUZ, FLOAT8_E5M2)
 
 _BY_NAME = {dtype.name: dtype for dtype in (*FLOATING, *QUANTISED, *UNSIGNED, INT16, INT64, BOOL)}

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.arrays import Array
-from anyattn.dtypes import FLOATING
+from anyattn.dtypes import FLOATING, FLOATING_NAMES
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks import framework_of
 from anyattn.frameworks.numpy_arrays import dtype_of
@@ -55,9 +55,7 @@ def view(name: str, array: Any, *, writing: bool = False) -> NDArray[Any]:
 def floats(name: str, array: Any) -> NDArray[Any]:
     values = view(name, array)
     if dtype_of(values.dtype) not in FLOATING:
-        raise InputError(
-            f"{name} must be float64, float32, float16 or bfloat16, got dtype {values.dtype}"
-        )
+        raise InputError(f"{name} must be {FLOATING_NAMES}, got dtype {values.dtype}")
     return values
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn.dtypes import FLOATING_NAMES
 from anyattn.errors import InputError
-
-_FLOATING = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+from anyattn.frameworks.torch_tensors import FLOATING_DTYPES
 
 
 def is_needed(outs: Any, lses: Any) -> bool:
@@ -25,10 +25,8 @@ def is_needed(outs: Any, lses: Any) -> bool:
 
 
 def floats(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype not in _FLOATING:
-        raise InputError(
-            f"{name} must be float64, float32, float16 or bfloat16, got dtype {tensor.dtype}"
-        )
+    if tensor.dtype not in FLOATING_DTYPES:
+        raise InputError(f"{name} must be {FLOATING_NAMES}, got dtype {tensor.dtype}")
     return tensor
 
 

@@ -13,9 +13,7 @@ from anyattn.dtypes import FLOATING, QUANTISED
 from anyattn.errors import InputError
 from anyattn.frameworks.numpy_arrays import dtype_of
 from anyattn.problem import options as checks
-
-# Deciding overlap exactly is NP-hard; slices of one buffer take only a few steps.
-_MAX_OVERLAP_WORK: Any = 100_000
+from anyattn.problem.aliasing import share_memory
 
 _Slots = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The page of each new token, and its place in that page."""
@@ -241,7 +239,7 @@ def _without_repeats(array: NDArray[Any]) -> NDArray[Any]:
 
 def _check_separate(writes: list[_Write]) -> None:
     for first, second in itertools.combinations(writes, 2):
-        if np.may_share_memory(first.target, second.target, _MAX_OVERLAP_WORK):
+        if share_memory(first.target, second.target):
             raise InputError(f"{first.name} overlaps {second.name} in memory; pass separate arrays")
 
 

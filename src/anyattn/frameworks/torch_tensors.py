@@ -13,6 +13,8 @@ from anyattn.arrays import Array, Form, new_array
 from anyattn.dtypes import DType
 from anyattn.errors import InputError, UnsupportedError
 
+FLOATING_DTYPES = tuple(getattr(torch, dtype.name) for dtype in dtypes.FLOATING)
+
 _jit_is_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anyattn.arrays import Array
 from anyattn.errors import InputError
@@ -20,7 +22,11 @@ def check_separate(out: Array, inputs: Inputs) -> None:
     for name, array in _named_arrays(inputs):
         if isinstance(array, Array):
             other_start, other_stop = _extent(array)
-            if start < other_stop and other_start < stop and _share_memory(out, array):
+            if (
+                start < other_stop
+                and other_start < stop
+                and share_memory(out.to_numpy(), array.to_numpy())
+            ):
                 raise InputError(f"out overlaps {name} in memory; pass a separate array")
 
 
@@ -42,5 +48,5 @@ def _extent(array: Array) -> tuple[int, int]:
     return start, stop + array.form.dtype.size
 
 
-def _share_memory(first: Array, second: Array) -> bool:
-    return bool(np.may_share_memory(first.to_numpy(), second.to_numpy(), _MAX_WORK))  # type: ignore[arg-type]
+def share_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return bool(np.may_share_memory(first, second, _MAX_WORK))  # type: ignore[arg-type]

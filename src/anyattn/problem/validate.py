@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from anyattn.arrays import Form
-from anyattn.dtypes import BOOL, FLOAT32, FLOATING, QUANTISED, DType, sum_dtype
+from anyattn.dtypes import BOOL, FLOAT32, FLOATING, FLOATING_NAMES, QUANTISED, DType, sum_dtype
 from anyattn.errors import InputError
 from anyattn.problem.model import PLAIN, Problem, Request
 from anyattn.problem.options import shown
@@ -13,7 +13,6 @@ from anyattn.problem.shapes import as_bhsd, broadcast_to_scores
 from anyattn.problem.validate_variant import validate_variant
 
 _AXES = {"bhsd": "(B, H, S, D), (H, S, D) or (S, D)", "bshd": "(B, S, H, D), (S, H, D) or (S, D)"}
-_FLOATING_NAMES = "float64, float32, float16 or bfloat16"
 _LARGEST_FLOAT32_SCALE = 1e38
 # Numbers and lists become host arrays, which a back end copies to its device.
 _MAY_BE_NUMBERS = ("q_scale", "k_scale", "v_scale", "alibi_slopes", "sinks")
@@ -95,7 +94,7 @@ def _check_dtypes(request: Request) -> None:
     for name, form in (("q", request.q), ("k", request.k), ("v", request.v)):
         if form.dtype not in FLOATING and form.dtype not in QUANTISED:
             raise InputError(
-                f"{name} must be {_FLOATING_NAMES}, or quantised as "
+                f"{name} must be {FLOATING_NAMES}, or quantised as "
                 f"{', '.join(map(str, QUANTISED))}; got dtype {form.dtype}"
             )
         widest = request.q.dtype if request.q.dtype in FLOATING else FLOAT32
@@ -110,7 +109,7 @@ def _check_dtypes(request: Request) -> None:
             f"got dtype {request.mask.dtype}; for a mask of ones and zeros pass `mask != 0`"
         )
     if request.out_dtype and request.out_dtype not in FLOATING:
-        raise InputError(f"out_dtype must be {_FLOATING_NAMES}, got {request.out_dtype}")
+        raise InputError(f"out_dtype must be {FLOATING_NAMES}, got {request.out_dtype}")
 
 
 def _check_devices(request: Request) -> None:

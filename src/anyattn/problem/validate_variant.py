@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anyattn.arrays import Form
-from anyattn.dtypes import FLOATING
+from anyattn.dtypes import FLOATING, FLOATING_NAMES
 from anyattn.errors import InputError
 from anyattn.problem.model import Request, Variant
 from anyattn.problem.shapes import as_bhsd, broadcast, broadcast_to_scores
@@ -14,9 +14,7 @@ def validate_variant(request: Request, layouts: dict[str, str], scores: tuple[in
     assert variant
     for name, form in variant._asdict().items():
         if isinstance(form, Form) and form.dtype not in FLOATING:
-            raise InputError(
-                f"{name} must be float64, float32, float16 or bfloat16, got dtype {form.dtype}"
-            )
+            raise InputError(f"{name} must be {FLOATING_NAMES}, got dtype {form.dtype}")
 
     def scale(tensor: str, form: Form | None) -> Form | None:
         target = (*getattr(request, tensor).shape[:-1], 1)

@@ -11,8 +11,7 @@ from anyattn.api import training
 from anyattn.api.inference import infer
 from anyattn.api.pytorch.operands import DIFFERENTIABLE, SCHEMA, TENSORS, Operands
 from anyattn.errors import UnsupportedError
-
-_FLOATING = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+from anyattn.frameworks.torch_tensors import FLOATING_DTYPES
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,7 +32,7 @@ def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Checks nothing, so that a bad call raises its usual error once the graph runs."""
     operands = Operands(*arguments)
     q = operands.q
-    out_dtype = operands.out_dtype or (q.dtype if q.dtype in _FLOATING else torch.float32)
+    out_dtype = operands.out_dtype or (q.dtype if q.dtype in FLOATING_DTYPES else torch.float32)
     out = q.new_empty((*q.shape[:-1], operands.v.shape[-1]), dtype=out_dtype)
     rows = tuple(q.shape[:-1])
     if operands.layout == "bshd":
