@@ -49,6 +49,6 @@ $(CORE)/.installed: pyproject.toml
 # PyTorch comes first: the extras' open range would take its newest release.
 $(DEV)/.installed: pyproject.toml
 	$(start_install)
-	$(@D)/bin/pip install --quiet '$(TORCH)'
-	$(@D)/bin/pip install --quiet --editable '.[dev]'
+	$(@D)/bin/pip install --quiet '$(TORCH)' uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --editable '.[dev]'
 	$(finish_install)

@@ -18,12 +18,6 @@ def test_a_named_back_end_is_used(backend):
     assert anyattn.explain(*QKV, backend=backend).backend == backend
 
 
-@pytest.mark.parametrize("name", ["webgpu", "iree"])
-def test_a_reserved_back_end_names_those_that_exist(name):
-    with pytest.raises(anyattn.UnsupportedError, match=f'no "{name}" back end; use "cpu" or "ref'):
-        anyattn.attention(*QKV, backend=name)
-
-
 @pytest.mark.parametrize("sizes", [{"head_size": 1025}, {"value_size": 1025}], ids=str)
 def test_a_missing_feature_names_the_back_ends_that_have_it(sizes):
     message = r'^the "cpu" back end does not support .*1024.*; back ends that do: reference$'

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from anyattn.backends import cpu, reference, triton
+from anyattn.backends import cpu, iree, reference, triton, webgpu
 from anyattn.backends.protocol import Backend, Plan, Tiles
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.problem.model import Problem, Request
 from anyattn.problem.options import shown
 from anyattn.problem.validate import validate
 
-BACKENDS: dict[str, Backend] = {"cpu": cpu, "reference": reference, "triton": triton}
+BACKENDS: dict[str, Backend] = {
+    "cpu": cpu,
+    "reference": reference,
+    "triton": triton,
+    "webgpu": webgpu,
+    "iree": iree,
+}
 
-_RESERVED_NAMES = ("webgpu", "iree")
 _DEFAULT_TILES = Tiles()
 
 
@@ -35,6 +40,4 @@ def backend_name(backend: object, device: str = "cpu") -> str:
     if isinstance(backend, str) and backend in BACKENDS:
         return backend
     names = " or ".join(f'"{name}"' for name in BACKENDS)
-    if isinstance(backend, str) and backend in _RESERVED_NAMES:
-        raise UnsupportedError(f'this release has no "{backend}" back end; use {names}')
     raise InputError(f"backend must be {names}, got {shown(backend)}")

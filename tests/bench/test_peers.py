@@ -5,10 +5,10 @@ import sys
 import pytest
 from optional import require
 
-from anyattn.bench.cases import Case
 from anyattn.bench.peers import load_peers
 from anyattn.bench.race import race
 from anyattn.bench.workload import make_workload
+from anyattn.cases import Case
 from anyattn.dtypes import BFLOAT16, FLOAT16
 
 CASES = [

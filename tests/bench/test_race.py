@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from anyattn.bench import race, timing
-from anyattn.bench.cases import Case
 from anyattn.bench.contenders import Contender, Library, Runnable
 from anyattn.bench.workload import make_workload
+from anyattn.cases import Case
 
 WORKLOAD = make_workload(Case("g", "n", 1, 1, 1, 8, 8, 8, 8))
 

@@ -1,9 +1,9 @@
-from anyattn.bench.cases import Case
 from anyattn.bench.race import Outcome
 from anyattn.bench.report import Table, startup_text, summary_text
 from anyattn.bench.results import CaseResult, summarise
 from anyattn.bench.startup import Startup
 from anyattn.bench.timing import Timing
+from anyattn.cases import Case
 
 
 def result(name, *outcomes, group="prefill"):

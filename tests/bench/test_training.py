@@ -4,12 +4,12 @@ import pytest
 from optional import require
 
 import anyattn
-from anyattn.bench.cases import PYTORCH
 from anyattn.bench.contenders import OURS
 from anyattn.bench.peers import load_peers
 from anyattn.bench.race import race
 from anyattn.bench.suites import SUITES
 from anyattn.bench.variants import workload_of
+from anyattn.cases import PYTORCH
 
 torch = require("torch")
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from optional import require, require_program
 
-from anyattn.bench.cases import FLEX_ATTENTION, PYTORCH
 from anyattn.bench.contenders import OURS, OURS_PLAIN
 from anyattn.bench.peers import load_peers
 from anyattn.bench.race import race
 from anyattn.bench.suites import SUITES
 from anyattn.bench.variants import workload_of
+from anyattn.cases import FLEX_ATTENTION, PYTORCH
 
 pytestmark = pytest.mark.usefixtures("single_call_turns")
 

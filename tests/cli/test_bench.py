@@ -4,8 +4,8 @@ import pytest
 
 import anyattn
 from anyattn.bench import limits, race, startup
-from anyattn.bench.cases import PLAIN, Case
 from anyattn.bench.suites import SUITES, Suite
+from anyattn.cases import PLAIN, Case
 
 
 def test_problems_and_cases_get_a_row_each(command):

@@ -33,7 +33,7 @@ def test_info(command):
     assert finished.status == 0
     assert finished.row("threads").startswith("7 ")
     assert os.environ["ANYATTN_CACHE_DIR"] in finished.row("cache")
-    assert finished.row("back ends") == "cpu (default), reference, triton"
+    assert finished.row("back ends") == "cpu (default), reference, triton, webgpu, iree"
     assert f"numpy {np.__version__}" in finished.row("requires")
 
 

@@ -59,6 +59,22 @@ class Explanation:
         return "\n".join(f"{name:<16}{value}" for name, value in rows.items())
 
 
+@dataclass(frozen=True, kw_only=True)
+class KernelReport:
+    """One kernel as it is built for a target. A figure that the target does not tell is None."""
+
+    backend: str
+    target: str
+    kernel: str
+    plan: Mapping[str, str]
+    registers: int | None = None
+    spills: int | None = None
+    """Registers or bytes, as `plan["spills in"]` says."""
+    shared_bytes: int | None = None
+    code: Mapping[str, str]
+    """Its text in each language, from the source down to the assembly."""
+
+
 class Results(NamedTuple):
     """What a backward pass starts from. Each has the axes `(B, H, Sq, ...)` of the problem's q."""
 

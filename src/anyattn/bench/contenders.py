@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 import anyattn
-from anyattn.bench.cases import PLAIN
 from anyattn.bench.variants import Restated
 from anyattn.bench.workload import Workload
+from anyattn.cases import PLAIN
 
 
 class Runnable(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from anyattn.bench.cases import Case
 from anyattn.bench.contenders import OURS
 from anyattn.bench.results import CaseResult, GroupResult
 from anyattn.bench.ring import RingTimings
 from anyattn.bench.startup import NewVariant, Startup
 from anyattn.bench.timing import Timing, format_seconds
+from anyattn.cases import Case
 
 _SHAPE_TITLE = "B,Hq,Hkv,Sq,Sk,D"
 _TIME_WIDTH = 14

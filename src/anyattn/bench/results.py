@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anyattn.bench import limits
-from anyattn.bench.cases import Case
 from anyattn.bench.contenders import OURS, Library
 from anyattn.bench.race import Outcome, race
 from anyattn.bench.timing import Timing, wait_until_idle
 from anyattn.bench.variants import workload_of
+from anyattn.cases import Case
 from anyattn.dtypes import FLOAT32, sum_dtype
 
 

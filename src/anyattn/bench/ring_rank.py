@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 import anyattn
 from anyattn.bench.accuracy import error_bound, relative_error
-from anyattn.bench.cases import Case
 from anyattn.bench.ring import RANKS
 from anyattn.bench.timing import time_once
 from anyattn.bench.training import Step, TrainingStep, step_of, training_step
 from anyattn.bench.workload import make_workload
+from anyattn.cases import Case
 from anyattn.distributed import gather, ring_attention, shard
 
 _HEADS, _HEAD_SIZE = 2, 64

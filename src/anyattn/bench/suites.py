@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anyattn.bench.cases import FLEX_ATTENTION, PLAIN, PYTORCH, Case
+from anyattn.cases import FLEX_ATTENTION, PLAIN, PYTORCH, Case
 from anyattn.dtypes import BFLOAT16, FLOAT16
 from anyattn.errors import InputError
 from anyattn.problem.options import shown

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 import anyattn
 from anyattn import masks
-from anyattn.bench.cases import Case
 from anyattn.bench.workload import Workload, aligned, make_workload
+from anyattn.cases import Case
 from anyattn.quantising import quantise
 
 _SOFTCAP = 30.0

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import anyattn
 from anyattn.api import prepare
-from anyattn.bench.cases import Case
+from anyattn.cases import Case
 from anyattn.problem import counts
 
 _CACHE_LINE = 64

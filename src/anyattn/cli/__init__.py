@@ -8,11 +8,19 @@ import sys
 from collections.abc import Sequence
 
 import anyattn
-from anyattn.cli import bench, info, run
+from anyattn.cli import bench, export, info, inspect, roofline, run, tune
 from anyattn.cli.arguments import Parser
 from anyattn.errors import InputError, UnsupportedError
 
-_COMMANDS = {"run": run, "info": info, "bench": bench}
+_COMMANDS = {
+    "run": run,
+    "info": info,
+    "bench": bench,
+    "roofline": roofline,
+    "tune": tune,
+    "inspect": inspect,
+    "export": export,
+}
 
 _BAD_INPUT = 2
 # What a shell reports for a process ended by SIGINT and SIGPIPE.
@@ -51,8 +59,10 @@ def _dispatch(arguments: Sequence[str]) -> int:
         if not arguments or arguments[0] not in _COMMANDS:
             parser.parse_args(arguments)
             parser.error(f"give a command: {', '.join(_COMMANDS)}")
+        command = commands.choices[arguments[0]]
         # Asked directly, since only so can flags stand between a command's other arguments.
-        options = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+        parse = command.parse_args if arguments[0] == "export" else command.parse_intermixed_args
+        options = parse(arguments[1:])
     except SystemExit:  # After --help or --version.
         sys.stdout.flush()
         return 0

@@ -6,8 +6,14 @@ import argparse
 from typing import Any, NoReturn
 
 import anyattn
+from anyattn.cases import Case, parse_problem
 from anyattn.errors import InputError
 from anyattn.problem.options import shown
+
+PROBLEM_HELP = (
+    "a name such as attention_20x4096x64x64x4096xf16: batch times heads, queries, "
+    "V's head size, Q's head size, keys, dtype"
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +30,20 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {shown(text)}")
     return int(text)
+
+
+def add_problem_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("options of each PROBLEM").add_argument
+    add("--causal", action="store_true", help="hide the keys after each query")
+    add("--heads", type=count, metavar="H", help="query heads (default: the whole first size)")
+    add("--kv-heads", type=count, metavar="H", help="key/value heads (default: as --heads)")
+
+
+def case_of(name: str, options: argparse.Namespace) -> Case:
+    """The PROBLEM of that name, with the flags of `add_problem_options`."""
+    return parse_problem(
+        name, heads=options.heads, kv_heads=options.kv_heads, causal=options.causal
+    )
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:

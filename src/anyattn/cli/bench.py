@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from anyattn.bench.cases import Case, parse_problem
 from anyattn.bench.contenders import OURS, OURS_PLAIN, Library
 from anyattn.bench.peers import load_peers
 from anyattn.bench.report import (
@@ -22,7 +21,15 @@ from anyattn.bench.results import CaseResult, measure, summarise, with_best_peak
 from anyattn.bench.ring import measure_ring
 from anyattn.bench.startup import ProbeError, measure_new_variant, measure_startup
 from anyattn.bench.suites import RING, STARTUP, SUITES, Suite, select, without_pytorch
-from anyattn.cli.arguments import add_threads, count, fix_threads
+from anyattn.cases import Case
+from anyattn.cli.arguments import (
+    PROBLEM_HELP,
+    add_problem_options,
+    add_threads,
+    case_of,
+    count,
+    fix_threads,
+)
 from anyattn.codegen.target import host_target
 from anyattn.errors import InputError
 
@@ -31,13 +38,7 @@ HELP = "measure speed against this machine's limits and other libraries"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "problems",
-        nargs="*",
-        metavar="PROBLEM",
-        help="a name such as attention_20x4096x64x64x4096xf16: batch times heads, queries, "
-        "V's head size, Q's head size, keys, dtype",
-    )
+    add("problems", nargs="*", metavar="PROBLEM", help=PROBLEM_HELP)
     add(
         "--suite",
         choices=[*SUITES, "gpu"],
@@ -48,10 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", action="store_true", help="also time the other libraries installed")
     add("--rounds", type=count, default=5, metavar="N", help="turns for each (default: 5)")
     add_threads(parser)
-    add = parser.add_argument_group("options of each PROBLEM").add_argument
-    add("--causal", action="store_true", help="hide the keys after each query")
-    add("--heads", type=count, metavar="H", help="query heads (default: the whole first size)")
-    add("--kv-heads", type=count, metavar="H", help="key/value heads (default: as --heads)")
+    add_problem_options(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -92,10 +90,7 @@ def _run_on_gpu(options: argparse.Namespace) -> bool:
 
 
 def _chosen_suite(options: argparse.Namespace) -> Suite:
-    problems = tuple(
-        parse_problem(name, heads=options.heads, kv_heads=options.kv_heads, causal=options.causal)
-        for name in options.problems
-    )
+    problems = tuple(case_of(name, options) for name in options.problems)
     if not problems and (options.causal or options.heads or options.kv_heads):
         raise InputError("--causal, --heads and --kv-heads apply to a PROBLEM, and none is given")
     if problems and not options.suite:

@@ -13,18 +13,19 @@ from numpy.typing import NDArray
 import anyattn
 from anyattn.api import prepare
 from anyattn.bench.accuracy import error_bound, relative_error
-from anyattn.bench.cases import parse_problem
 from anyattn.bench.timing import format_seconds, time_turn
 from anyattn.bench.workload import Workload, make_workload
+from anyattn.cases import parse_problem
 from anyattn.cli.arguments import add_threads, fix_threads
 from anyattn.cli.files import open_arrays
-from anyattn.cli.files.output import check_writable, write_npy
+from anyattn.cli.files.output import write_npy
 from anyattn.cli.masks import usable_mask
 from anyattn.cli.names import assign_roles, listed
 from anyattn.cli.text import print_rows
 from anyattn.dispatch import BACKENDS, backend_name
 from anyattn.errors import InputError
 from anyattn.problem.options import MAX_OFFSET, shown, whole_number
+from anyattn.whole_files import check_writable
 
 HELP = "compute attention on the arrays in a file, or on a built-in problem"
 

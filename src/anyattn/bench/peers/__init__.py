@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection
 
-from anyattn.bench.cases import FLEX_ATTENTION, ONNX_RUNTIME, OPENVINO, PYTORCH
 from anyattn.bench.contenders import Library
+from anyattn.cases import FLEX_ATTENTION, ONNX_RUNTIME, OPENVINO, PYTORCH
 
 _MODULES = {
     PYTORCH: "pytorch",

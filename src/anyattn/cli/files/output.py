@@ -1,40 +1,14 @@
-"""Writes a result whole or not at all."""
+"""Writes a result."""
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.dtypes import BFLOAT16
-from anyattn.errors import InputError
-
-
-def check_writable(path: str, inputs: str | None) -> None:
-    """Raises now, before any work is spent, what writing to `path` would raise later."""
-    target = os.path.realpath(path)
-    with _as_input_error(path):
-        if not os.path.basename(path) or os.path.isdir(target):
-            raise OSError("it names a folder, not a file")
-        # Unlike `exists`, `stat` reports a name that is too long or a loop of links.
-        with suppress(FileNotFoundError):
-            os.stat(path)
-            if inputs and os.path.exists(inputs) and os.path.samefile(inputs, path):
-                raise OSError("it is the input file")
-            if not os.path.isfile(target):
-                raise OSError("it is not a regular file")
-            if not os.access(target, os.W_OK):
-                raise OSError("it is read-only")
-        if not os.path.isdir(os.path.dirname(target)):
-            raise OSError("its folder does not exist")
-        tempfile.TemporaryFile(dir=os.path.dirname(target)).close()
+from anyattn.whole_files import whole_file
 
 
 def write_npy(path: str, array: NDArray[Any]) -> np.dtype[Any]:
@@ -44,30 +18,3 @@ def write_npy(path: str, array: NDArray[Any]) -> np.dtype[Any]:
     with whole_file(path) as file:
         np.save(file, array, allow_pickle=False)
     return array.dtype
-
-
-@contextmanager
-def whole_file(path: str) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` only once it is complete."""
-    target = os.path.realpath(path)
-    unfinished = os.path.join(os.path.dirname(target), f".anyattn-{uuid.uuid4().hex}.part")
-    try:
-        with _as_input_error(path):
-            with open(unfinished, "xb") as file:
-                with suppress(OSError):
-                    shutil.copymode(target, unfinished)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(unfinished, target)
-    finally:
-        with suppress(OSError):
-            os.unlink(unfinished)
-
-
-@contextmanager
-def _as_input_error(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None

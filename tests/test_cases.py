@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from anyattn import InputError
-from anyattn.bench.cases import Case, parse_problem
 from anyattn.bench.suites import SUITES, select
 from anyattn.bench.workload import make_workload
+from anyattn.cases import Case, parse_problem
 
 
 def test_a_problem_name_gives_each_size_its_place():

@@ -1,4 +1,4 @@
-"""What to measure: shapes and options, with no data."""
+"""Problems as the command line names them: shapes and options, with no data."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import re
 from dataclasses import dataclass
 
 from anyattn import dtypes
+from anyattn.arrays import Form
 from anyattn.dtypes import DType
 from anyattn.errors import InputError
-from anyattn.problem.model import Window
+from anyattn.problem.model import Request, Window
 from anyattn.problem.options import shown
 
-_DTYPES = {
+DTYPES = {
     "f64": dtypes.FLOAT64,
     "f32": dtypes.FLOAT32,
     "f16": dtypes.FLOAT16,
     "bf16": dtypes.BFLOAT16,
+    "f8E4M3FNUZ": dtypes.FLOAT8_E4M3FNUZ,
+    "f8E4M3FN": dtypes.FLOAT8_E4M3FN,
+    "f8E5M2": dtypes.FLOAT8_E5M2,
+    "i8": dtypes.INT8,
+    "i32": dtypes.INT32,
 }
+_BY_LOWER_CASE = {name.lower(): dtype for name, dtype in DTYPES.items()}
 _PROBLEM_NAME = re.compile(r"(?:attention_)?" + r"([0-9]{1,9})x" * 5 + r"([a-z]\w*)")
 
 PYTORCH, ONNX_RUNTIME, OPENVINO = "PyTorch", "ONNX Runtime", "OpenVINO"
@@ -54,6 +61,20 @@ class Case:
         text = ",".join(map(str, sizes))
         return text if self.value_size == self.head_size else f"{text}/{self.value_size}"
 
+    def request(self, device: str = "cpu") -> Request:
+        """A plain call on contiguous arrays of these shapes, which needs no memory."""
+
+        def form(heads: int, length: int, size: int) -> Form:
+            return Form.contiguous(self.dtype, (self.batch, heads, length, size), device)
+
+        return Request(
+            q=form(self.heads, self.queries, self.head_size),
+            k=form(self.kv_heads, self.keys, self.head_size),
+            v=form(self.kv_heads, self.keys, self.value_size),
+            mask=None, out=None, out_dtype=None, scale=None, causal=self.causal,
+            window=self.window, layout="bhsd", return_lse=False,
+        )  # fmt: skip
+
 
 def parse_problem(
     name: str, *, heads: int | None = None, kv_heads: int | None = None, causal: bool = False
@@ -69,8 +90,8 @@ def parse_problem(
     all_heads, queries, value_size, head_size, keys = map(int, sizes)
     if 0 in (all_heads, queries, value_size, head_size, keys):
         raise InputError(f"every size in {name} must be at least 1")
-    if dtype not in _DTYPES:
-        raise InputError(f"the dtype of {name} must be one of {', '.join(_DTYPES)}")
+    if dtype not in _BY_LOWER_CASE:
+        raise InputError(f"the dtype of {name} must be one of {', '.join(DTYPES)}")
     heads = heads or all_heads
     kv_heads = kv_heads or heads
     if all_heads % heads:
@@ -79,5 +100,5 @@ def parse_problem(
         raise InputError(f"--kv-heads {kv_heads} must divide the {heads} heads of {name}")
     return Case(
         "problems", name, all_heads // heads, heads, kv_heads, queries, keys, head_size,
-        value_size, _DTYPES[dtype], causal,
+        value_size, _BY_LOWER_CASE[dtype], causal,
     )  # fmt: skip
