@@ -1,5 +1,12 @@
-"""Adapters that let other libraries call anyattn. Each imports its library when used."""
+"""Adapters that let other libraries call anyattn. Each is imported when it is first named."""
 
-from anyattn.integrations import transformers
+import importlib as _importlib
+import typing as _typing
 
-__all__ = ["transformers"]
+_NAMES = ("flash_attn", "jax", "max", "onnx", "torch", "transformers")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _NAMES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
