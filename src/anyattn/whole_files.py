@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Writes files whole or not at all."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import BinaryIO
 
 from anyattn.errors import InputError
@@ -50,6 +51,50 @@ def whole_file(path: str) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             os.unlink(unfinished)
+
+
+def whole_files(directory: str | os.PathLike[str], contents: Mapping[str, bytes]) -> None:
+    """Files of these names in a folder, which is made if need be and may hold others.
+
+    None takes its place until all are on the disk.
+    """
+    with _folder(os.fspath(directory)), ExitStack() as unfinished:
+        for name, content in contents.items():
+            path = os.path.join(directory, name)
+            check_writable(path)
+            file = unfinished.enter_context(whole_file(path))
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def check_writable_folder(directory: str | os.PathLike[str]) -> None:
+    """Raises now what `whole_files` would raise about the folder, and leaves nothing behind."""
+    with _folder(os.fspath(directory), keep=False), _as_input_error(os.fspath(directory)):
+        tempfile.TemporaryFile(dir=directory).close()
+
+
+@contextmanager
+def _folder(path: str, *, keep: bool = True) -> Iterator[None]:
+    """Makes a folder with its parents, and takes them away again after a failure."""
+    with ExitStack() as undo:
+        with _as_input_error(path or '""'):
+            if not path or "\0" in path:
+                raise OSError("it is not a folder's name")
+            for folder in (*reversed(Path(path).parents), Path(path)):
+                if not folder.exists():
+                    folder.mkdir(exist_ok=True)
+                    undo.callback(_remove_if_empty, folder)
+            if not os.path.isdir(path):
+                raise OSError("it is not a folder")
+        yield
+        if keep:
+            undo.pop_all()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Writes kernels as files for other stacks."""
