@@ -3,6 +3,7 @@ import tempfile
 
 import gpu_runs
 import pytest
+from backend_rules.triton import INTERPRETED
 
 import anyattn
 
@@ -13,7 +14,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["ANYATTN_CACHE_DIR"] = _cache.name
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(_cache.name, "triton"))
 os.environ.pop("ANYATTN_NUM_THREADS", None)
-if gpu_runs.INTERPRETED:
+if INTERPRETED:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
 
 
@@ -22,9 +23,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def arrays_on_the_back_ends_device(request, monkeypatch):
-    if gpu_runs.is_on_triton(request.node):
-        gpu_runs.route_calls(monkeypatch, request.node.originalname)
+def rules_of_the_back_end(request, monkeypatch):
+    gpu_runs.route_calls(monkeypatch, request.node)
 
 
 @pytest.fixture(autouse=True)

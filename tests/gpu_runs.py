@@ -1,39 +1,32 @@
-"""Runs tests written for NumPy arrays on the "triton" back end: on a GPU, or else interpreted.
+"""Runs the suites that take a `backend` on the back ends that are slow or partial.
 
-A call is left out, with its reason in the report, only by the rules below.
+Such a back end has a file `backend_rules/NAME.py` that sets `RULES = Rules("NAME", ...)`. A test or
+a call is left out, with its reason in the report, only by those rules. To write one:
+
+- List what the back end lacks in `lacks`, and the promises that it does not make in `not_promised`
+  and `keeps_out_hidden_nan`. These become expected failures.
+- Make it fit CI's time with `one_test_in` and `within_budget`. Unless ANYATTN_TEST_ALL=1, each test
+  runs only one of its cases.
+- Ask for its tools in `set_up`, never on import. In CI, only missing hardware may skip a test.
 """
 
+import importlib
 import os
 import re
 import zlib
 from collections import defaultdict
-from functools import partial, wraps
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, wraps
+from pathlib import Path
 
 import hypothesis
 import numpy as np
 import pytest
-from optional import require
 
 import anyattn
 
-_HAS_GPU = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd")))
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" or not _HAS_GPU
-DEVICE = "cpu" if INTERPRETED else "cuda"
-
-LACKS = "float64|head sizes above 256|misaligned arrays|gradients with q_scale, .*"
-"""Any other `UnsupportedError` fails its test."""
-
-# The interpreter takes about 10 ms for a tile. ANYATTN_TEST_ALL=1 gives it every case
-# and more tiles.
-EVERY_CASE = not INTERPRETED or os.environ.get("ANYATTN_TEST_ALL") == "1"
-TILES_OF_A_TEST = 200 if EVERY_CASE else 60
-
-NOT_PROMISED = {
-    "test_16_bit_results_are_rounded_to_nearest": "matrix instructions take 16-bit weights",
-}
-NOT_INTERPRETABLE = {
-    "test_huge_scores": "equal keys need not tie in NumPy's matmul, which the interpreter uses",
-}
+TEST_ALL = os.environ.get("ANYATTN_TEST_ALL") == "1"
 
 # Only the CPU promises that a hidden NaN within kv_lengths never meets a weight of zero. These
 # tests keep their other calls.
@@ -60,52 +53,92 @@ TESTS_OF_HIDDEN_NAN = {
 }
 
 
-def is_on_triton(item):
-    return hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton"
+@dataclass(frozen=True)
+class Rules:
+    backend: str
+    lacks: str
+    """Matches what follows "does not support". Any other `UnsupportedError` fails its test."""
+    not_promised: dict[str, str] = field(default_factory=dict)
+    """Names of tests, each with the reason why it is not run."""
+    needs_hardware: dict[str, str] = field(default_factory=dict)
+    """Likewise, for tests that an emulator gets wrong. These are skipped."""
+    keeps_out_hidden_nan: bool = False
+    every_case: bool = TEST_ALL
+    avoided_cases: str = "float64"
+    """A case whose name matches is chosen only if its test has no other."""
+    one_test_in: int = 1
+    """Unless `every_case`, thins the tests out by a hash of their names."""
+    set_up: Callable = lambda monkeypatch: None
+    """Runs before each test."""
+    adapt: Callable = lambda function: function
+    """Wraps a public call, for a back end that does not take the tests' NumPy arrays."""
+
+    def route(self, function, test_name=None):
+        """`function`, under these rules whenever it is called for this back end."""
+        adapted = self.adapt(function)
+        tests_hidden_nan = test_name in TESTS_OF_HIDDEN_NAN and not self.keeps_out_hidden_nan
+
+        @wraps(function)
+        def call(*arguments, **options):
+            if options.get("backend") != self.backend:
+                return function(*arguments, **options)
+            if tests_hidden_nan and _may_hide_nan(arguments, options):
+                leave_out(f'on "{self.backend}", a hidden NaN within kv_lengths may spread')
+            try:
+                return adapted(*arguments, **options)
+            except anyattn.UnsupportedError as error:
+                if lacking := re.search(f"does not support ({self.lacks})(;|$)", str(error)):
+                    leave_out(f'the "{self.backend}" back end lacks {lacking[1]}')
+                raise
+
+        return call
+
+
+@cache
+def all_rules():
+    files = sorted(Path(__file__).with_name("backend_rules").glob("*.py"))
+    return {it.stem: importlib.import_module(f"backend_rules.{it.stem}").RULES for it in files}
+
+
+def rules_of(item):
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    return all_rules().get(backend) if isinstance(backend, str) else None
 
 
 def deselect(config, items):
-    """Under the interpreter, keeps one case of each test, chosen by a hash of its name."""
-    cases, reasons = defaultdict(list), NOT_PROMISED | (NOT_INTERPRETABLE if INTERPRETED else {})
+    """Marks the tests that the rules leave out, and keeps one case of each where they say so."""
+    cases = defaultdict(list)
     for item in items:
-        if is_on_triton(item):
-            cases[item.function].append(item)
-            if reason := reasons.get(item.originalname):
-                lacks_gpu = item.originalname in NOT_INTERPRETABLE
-                mark = pytest.mark.skip if lacks_gpu else partial(pytest.mark.xfail, run=False)
-                item.add_marker(mark(reason=reason))
+        if rules := rules_of(item):
+            cases[rules.backend, item.function].append(item)
+            if reason := rules.needs_hardware.get(item.originalname):
+                item.add_marker(pytest.mark.skip(reason=reason))
+            elif reason := rules.not_promised.get(item.originalname):
+                item.add_marker(pytest.mark.xfail(reason=reason, run=False))
     dropped = set()
-    for function, found in () if EVERY_CASE else cases.items():
-        runnable = [item for item in found if "float64" not in item.name] or found
-        kept = runnable[zlib.crc32(function.__name__.encode()) % len(runnable)]
-        dropped |= set(found) - {kept}
+    for (backend, function), found in cases.items():
+        dropped |= set(found) - set(_chosen(all_rules()[backend], function.__name__, found))
     if dropped:
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
 
 
-def to_tensor(array):
-    """With the same strides, if PyTorch can express them."""
-    torch = require("torch")
-    if not isinstance(array, np.ndarray):
-        return array.to(DEVICE) if isinstance(array, torch.Tensor) else array
-    size = array.itemsize
-    if not array.size or any(stride < 0 or stride % size for stride in array.strides):
-        if INTERPRETED:
-            return array
-        array = array.copy()
-    strides = [stride // size for stride in array.strides]
-    span = array.size and 1 + sum((n - 1) * s for n, s in zip(array.shape, strides, strict=True))
-    run = np.lib.stride_tricks.as_strided(array.view(f"u{size}"), (span,), (size,))
-    data = torch.from_numpy(run.copy().view(f"i{size}")).to(DEVICE)
-    return data.view(getattr(torch, array.dtype.name)).as_strided(array.shape, strides)
+def _chosen(rules, test_name, cases):
+    if rules.every_case:
+        return cases
+    lot = zlib.crc32(test_name.encode())
+    if (lot >> 16) % rules.one_test_in:
+        return []
+    runnable = [item for item in cases if not re.search(rules.avoided_cases, item.name)] or cases
+    return [runnable[lot % len(runnable)]]
 
 
-def to_numpy(tensor):
-    if isinstance(tensor, np.ndarray):
-        return tensor
-    bits = tensor.view(getattr(require("torch"), f"int{8 * tensor.element_size()}"))
-    return bits.cpu().numpy().view(str(tensor.dtype).removeprefix("torch."))
+def route_calls(monkeypatch, item):
+    if rules := rules_of(item):
+        rules.set_up(monkeypatch)
+        for name in ("attention", "varlen_attention", "paged_attention", "explain"):
+            routed = rules.route(getattr(anyattn, name), item.originalname)
+            monkeypatch.setattr(anyattn, name, routed)
 
 
 def leave_out(reason, outcome=pytest.xfail):
@@ -113,6 +146,22 @@ def leave_out(reason, outcome=pytest.xfail):
     if hypothesis.currently_in_test_context():
         hypothesis.reject()
     outcome(reason)
+
+
+def within_budget(method, cost, limit, unit, outcome=pytest.skip, rest="needs a GPU"):
+    """A plan's `method`, which ends its test once the `cost(plan)` of its calls passes `limit`."""
+    spent = 0
+
+    def call_if_affordable(plan, *arguments):
+        nonlocal spent
+        if cost(plan) > limit:
+            leave_out(f"a call of over {limit} {unit} {rest}", outcome)
+        spent += cost(plan)
+        if spent > limit:
+            outcome(f"passed as far as the first {limit} {unit}, and the rest {rest}")
+        return method(plan, *arguments)
+
+    return call_if_affordable
 
 
 def _may_hide_nan(arguments, options):
@@ -125,80 +174,8 @@ def _may_hide_nan(arguments, options):
     return not all(np.isfinite(np.asarray(x, np.float64)).all() for x in values if x is not None)
 
 
-def on_device(function, tests_hidden_nan=False):
-    @wraps(function)
-    def call(*arguments, **options):
-        if options.get("backend") != "triton":
-            return function(*arguments, **options)
-        if tests_hidden_nan and _may_hide_nan(arguments, options):
-            leave_out("on a GPU, a hidden NaN within kv_lengths may spread")
-        moved = {name: to_tensor(value) for name, value in options.items()}
-        try:
-            result = function(*map(to_tensor, arguments), **moved)
-        except anyattn.UnsupportedError as error:
-            if lacking := re.search(f"does not support ({LACKS});", str(error)):
-                leave_out(f'the "triton" back end lacks {lacking[1]}')
-            raise
-        if isinstance(result, anyattn.Explanation):
-            return result
-        q = arguments[0] if arguments else options["q"]
-        back = to_numpy if isinstance(q, np.ndarray) else lambda tensor: tensor.cpu()
-        out, *others = map(back, result if isinstance(result, tuple) else (result,))
-        if options.get("out") is not None:
-            options["out"][...] = out
-            out = options["out"]
-        return (out, *others) if others else out
-
-    return call
-
-
-def route_calls(monkeypatch, test_name):
-    require("torch")
-    require("triton")
-    from anyattn.backends.triton.execution import TritonPlan
-
-    for name in ("attention", "varlen_attention", "paged_attention", "explain"):
-        moving = on_device(getattr(anyattn, name), test_name in TESTS_OF_HIDDEN_NAN)
-        monkeypatch.setattr(anyattn, name, moving)
-    speed_up_interpreter(monkeypatch)
-    if INTERPRETED:
-        monkeypatch.setattr(TritonPlan, "_start", _within_budget(TritonPlan._start))
-
-
-def _within_budget(start):
-    spent = 0
-
-    def start_if_affordable(plan, launches):
-        nonlocal spent
-        _, spec, grid = plan.choice
-        tiles = grid.lanes * grid.blocks * (2 + plan.problem.keys // spec.block_kv)
-        if tiles > TILES_OF_A_TEST:
-            leave_out(f"a call of over {TILES_OF_A_TEST} tiles needs a GPU", pytest.skip)
-        spent += tiles
-        if spent > TILES_OF_A_TEST:
-            pytest.skip(
-                f"passed as far as the first {TILES_OF_A_TEST} tiles, and the rest needs a GPU"
-            )
-        start(plan, launches)
-
-    return start_if_affordable
-
-
-def speed_up_interpreter(monkeypatch):
-    """It patches its language anew on each call of a function, which takes half of its time."""
-    if not INTERPRETED:
-        return
-    from triton.runtime import interpreter
-
-    from anyattn.backends.triton import execution
-
-    patch, start, patched = interpreter._patch_lang, execution.start, {}
-
-    def patch_once(function):
-        is_tritons_own = function.__module__.startswith("triton")
-        if is_tritons_own not in patched:
-            patched[is_tritons_own] = patch(function)
-        return patched[is_tritons_own]
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(execution, "start", lambda *launch: patched.clear() or start(*launch))
+def __getattr__(name):
+    """Triton's own tests take its helpers from here."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("backend_rules.triton"), name)
