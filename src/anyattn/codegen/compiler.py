@@ -36,6 +36,14 @@ def assembly(program: Program, target: Target) -> str:
     return str(machine.emit_assembly(_optimised(program, target, machine)))
 
 
+def listings(program: Program, target: Target) -> tuple[str, str]:
+    """The optimised LLVM IR, and assembly whose comments mark the loops and the spills."""
+    machine = _machine(target)
+    machine.set_asm_verbosity(True)
+    module = _optimised(program, target, machine)
+    return str(module), str(machine.emit_assembly(module))
+
+
 @cache
 def initialise() -> None:
     llvm.initialize_all_targets()
