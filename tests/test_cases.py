@@ -58,5 +58,5 @@ def test_filters_add_up():
     chosen = select(models, ["sparse"], ["bert"])
     assert [case.name for case in chosen.cases] == ["bert", "causal-window", "padded-batch"]
     assert not chosen.fresh_groups
-    assert select(models, ["startup"], []) == ((), ("startup",))
+    assert select(models, ["startup"], [])[:2] == ((), ("startup",))
     assert select(models, [], []) == models

@@ -30,6 +30,8 @@ PYTORCH, ONNX_RUNTIME, OPENVINO = "PyTorch", "ONNX Runtime", "OpenVINO"
 FLEX_ATTENTION = "FlexAttention"
 PLAIN = "anyattn, plain"
 """anyattn itself, computing the same result without the feature that is measured."""
+ONE_THREAD = "one thread"
+"""anyattn itself, on a single thread."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,27 @@ class Case:
     """Forward and backward, through PyTorch's autograd."""
     dropout_p: float = 0.0
     rivals: tuple[str, ...] = (PYTORCH, ONNX_RUNTIME, OPENVINO)
+    strided: bool = False
+    """q, k and v are views of `(B, S, H, D)` memory, as a model's projections leave them."""
+    score_deviation: float = 1.0
+    """Well above 1, a few keys take nearly all of each row's weight."""
+
+    @property
+    def rough_flops(self) -> int:
+        """For budgets: it takes no time at any size, and ignores masks."""
+        scores = self.queries * self.keys
+        if self.causal:
+            side = min(self.queries, self.keys)
+            scores = side * self.keys - side * (side - 1) // 2
+        if self.window and None not in self.window:
+            scores = min(scores, self.queries * (1 + sum(side or 0 for side in self.window)))
+        return 2 * self.batch * self.heads * scores * (self.head_size + self.value_size)
+
+    @property
+    def elements(self) -> int:
+        """Of q, k, v and the output together."""
+        rows = self.heads * self.queries + self.kv_heads * self.keys
+        return self.batch * rows * (self.head_size + self.value_size)
 
     @property
     def shape_text(self) -> str:
@@ -74,6 +97,10 @@ class Case:
             mask=None, out=None, out_dtype=None, scale=None, causal=self.causal,
             window=self.window, layout="bhsd", return_lse=False,
         )  # fmt: skip
+
+
+def dtype_name(dtype: DType) -> str:
+    return next(name for name, it in DTYPES.items() if it == dtype)
 
 
 def parse_problem(

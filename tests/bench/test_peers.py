@@ -22,6 +22,7 @@ CASES = [
     Case("g", "bfloat16", 1, 4, 2, 20, 20, 8, 8, BFLOAT16, causal=True),
     Case("g", "window", 1, 2, 2, 20, 20, 8, 8, causal=True, window=(3, 0)),
     Case("g", "padded", 3, 2, 2, 20, 20, 8, 8, shortest_padded=2),
+    Case("g", "strided", 2, 4, 2, 5, 20, 8, 8, strided=True, score_deviation=8),
 ]
 
 

@@ -49,7 +49,7 @@ def test_turns_alternate_and_only_a_librarys_own_slow_forms_drop_out(monkeypatch
     seconds = {"a": iter([1, 4, 2]), "b": iter([9, 9]), "c": iter([50, 50, 50])}
     turns = []
 
-    def scripted_turn(call):
+    def scripted_turn(call, share):
         (name,) = [name for name in calls if calls[name] is call]
         turns.append(name)
         return next(seconds[name])

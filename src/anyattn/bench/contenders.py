@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 import anyattn
 from anyattn.bench.variants import Restated
 from anyattn.bench.workload import Workload
-from anyattn.cases import PLAIN
+from anyattn.cases import ONE_THREAD, PLAIN
 
 
 class Runnable(NamedTuple):
@@ -22,6 +23,7 @@ class Runnable(NamedTuple):
     """Keeps alive the arrays that `call` knows only by address."""
     without_dropout: Callable[[], Any] | None = None
     """Checked in place of `call`, where that drops weights by a pattern of its own."""
+    before_turn: Callable[[], None] = lambda: None
 
 
 class Contender(NamedTuple):
@@ -39,8 +41,11 @@ class Library(NamedTuple):
 
 
 def _our_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
-    anyattn.set_num_threads(threads)
-    return [Contender("attention", lambda: Runnable(workload.call(), workload.as_array))]
+    def set_up() -> Runnable:
+        before_turn = partial(anyattn.set_num_threads, threads)
+        return Runnable(workload.call(), workload.as_array, before_turn=before_turn)
+
+    return [Contender("attention", set_up)]
 
 
 def _plain_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
@@ -53,3 +58,7 @@ def _plain_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
 
 OURS = Library("anyattn", anyattn.__version__, _our_contenders)
 OURS_PLAIN = Library(PLAIN, anyattn.__version__, _plain_contenders)
+OURS_ALONE = Library(
+    ONE_THREAD, anyattn.__version__, lambda workload, _: _our_contenders(workload, 1)
+)
+OWN_NAMES = (OURS.name, PLAIN, ONE_THREAD)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from anyattn.bench import timing
 from anyattn.codegen.flow import Variable, loop
 from anyattn.codegen.ir import F32, I32, I64, POINTER, Value, constant, current, fma
 from anyattn.codegen.memory import Buffer, Record, round_up
@@ -17,23 +18,22 @@ from anyattn.runtime.threads import get_num_threads
 from anyattn.runtime.worker import claimed_units, define_worker, job_fields
 
 _ARGUMENTS = Record(data=POINTER, unit_size=I64)
-_SECONDS = 0.1
 # Long enough to be worth every thread, and short enough to run the way short calls do.
 _NOMINAL_SECONDS = 0.1
 _STREAMS = 4
 
 
-def fma_peak() -> float:
+def fma_peak(share: float = 1.0) -> float:
     """Float32 FLOP/s of a loop that touches only registers."""
-    target, steps, units = host_target(), 20_000, 128 * get_num_threads()
+    target, steps, units = host_target(), 4_000, 128 * get_num_threads()
     work = Work(units, 8, _NOMINAL_SECONDS, scratch_size=target.registers * target.vector_bytes)
     job = Job(_Arithmetic(), target, work, _ARGUMENTS, b"")
     data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
     flops = units * steps * _chains(target.registers) * 2 * (target.vector_bytes // 4)
-    return flops / _best_time(lambda: job.run(data, data.ctypes.data, steps))
+    return flops / _best_time(lambda: job.run(data, data.ctypes.data, steps), share)
 
 
-def read_bandwidth(nbytes: int) -> float:
+def read_bandwidth(nbytes: int, share: float = 1.0) -> float:
     """Bytes per second of repeated streaming reads of that much memory."""
     units = 16 * get_num_threads()
     unit_size = round_up(max(1, nbytes // units), 256 * _STREAMS)
@@ -41,13 +41,14 @@ def read_bandwidth(nbytes: int) -> float:
     job = Job(_Reading(), host_target(), work, _ARGUMENTS, b"")
     data = np.ones(units * unit_size + 64, np.uint8)
     start = round_up(data.ctypes.data, 64)
-    return units * unit_size / _best_time(lambda: job.run(data, start, unit_size))
+    return units * unit_size / _best_time(lambda: job.run(data, start, unit_size), share)
 
 
-def _best_time(run: Callable[[], None]) -> float:
+def _best_time(run: Callable[[], None], share: float) -> float:
+    """The best among the runs that fit in that share of a turn."""
     run()
     times: list[float] = []
-    while len(times) < 3 or sum(times) < _SECONDS:
+    while len(times) < 3 or sum(times) < timing.TURN_SECONDS * share:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from anyattn.bench.accuracy import error_bound, relative_error
-from anyattn.bench.contenders import OURS, OURS_PLAIN, Contender, Library, Runnable
+from anyattn.bench.checking import Check
+from anyattn.bench.contenders import OWN_NAMES, Contender, Library, Runnable
 from anyattn.bench.timing import Timing, time_turn
 from anyattn.bench.workload import Workload
 
@@ -29,6 +28,9 @@ class Outcome(NamedTuple):
     form: str
     timing: Timing | None
     fault: str | None
+    error: float | None = None
+    sampled: bool = False
+    rounds: int = 0
 
 
 @dataclass
@@ -38,10 +40,17 @@ class _Entrant:
     runnable: Runnable | None = None
     """None once it is out of the race."""
     fault: str | None = None
+    error: float | None = None
     rounds: list[float] = field(default_factory=list)
 
     def fail(self, fault: str) -> None:
         self.runnable, self.fault, self.rounds = None, fault, []
+
+    def outcome(self, sampled: bool) -> Outcome:
+        timing = Timing.of(self.rounds) if self.rounds else None
+        return Outcome(
+            self.library, self.form, timing, self.fault, self.error, sampled, len(self.rounds)
+        )
 
 
 def race(
@@ -50,43 +59,49 @@ def race(
     threads: int,
     rounds: int,
     after_each_round: Callable[[], None] = lambda: None,
+    *,
+    turn_share: float = 1.0,
+    most_seconds: float = math.inf,
 ) -> list[Outcome]:
-    @cache
-    def exact(dropout: bool) -> NDArray[np.float64]:
-        return (workload if dropout else workload.without_dropout()).exact()
+    """No further round starts once the rounds have taken `most_seconds`."""
 
-    bound = error_bound(workload.q.dtype, exact(True))
+    @cache
+    def check(dropout: bool) -> Check:
+        return Check(workload if dropout else workload.without_dropout())
+
+    bound, sampled = check(True).bound, check(True).is_sampled
     entrants = []
     for library in libraries:
-        allowed = bound if library in (OURS, OURS_PLAIN) else bound * _PEER_ALLOWANCE
+        allowed = bound if library.name in OWN_NAMES else bound * _PEER_ALLOWANCE
         try:
             for contender in library.contenders(workload, threads):
-                entrants.append(_admit(library, contender, exact, allowed))
+                entrants.append(_admit(library, contender, check, allowed))
         except Exception as error:
             entrants.append(_Entrant(library.name, "set-up", fault=_failure(error)))
+    deadline = time.perf_counter() + most_seconds
     for finished in range(1, rounds + 1):
         for entrant in entrants:
-            _take_turn(entrant)
+            _take_turn(entrant, turn_share)
         after_each_round()
         if finished >= _ROUNDS_BEFORE_DROPPING:
             _drop_hopeless(entrants)
-    return [
-        Outcome(it.library, it.form, Timing.of(it.rounds) if it.rounds else None, it.fault)
-        for it in entrants
-    ]
+        if time.perf_counter() > deadline:
+            break
+    return [it.outcome(sampled) for it in entrants]
 
 
 def _admit(
     library: Library,
     contender: Contender,
-    exact: Callable[[bool], NDArray[np.float64]],
+    check: Callable[[bool], Check],
     allowed: float,
 ) -> _Entrant:
     entrant = _Entrant(library.name, contender.form)
     try:
         runnable = contender.set_up()
         checked = runnable.without_dropout or runnable.call
-        error = relative_error(runnable.read(checked()), exact(checked is runnable.call))
+        runnable.before_turn()
+        error = entrant.error = check(checked is runnable.call).error(runnable.read(checked()))
     except Exception as exception:  # Each library has error types of its own.
         entrant.fail(_failure(exception))
         return entrant
@@ -97,17 +112,18 @@ def _admit(
     return entrant
 
 
-def _take_turn(entrant: _Entrant) -> None:
+def _take_turn(entrant: _Entrant, share: float) -> None:
     if entrant.runnable:
         try:
-            entrant.rounds.append(time_turn(entrant.runnable.call))
+            entrant.runnable.before_turn()
+            entrant.rounds.append(time_turn(entrant.runnable.call, share))
         except Exception as error:
             entrant.fail(_failure(error))
 
 
 def _drop_hopeless(entrants: list[_Entrant]) -> None:
     for entrant in entrants:
-        times = [time for it in entrants if it.library == entrant.library for time in it.rounds]
+        times = [each for it in entrants if it.library == entrant.library for each in it.rounds]
         if entrant.rounds and min(entrant.rounds) > _HOPELESS * min(times):
             entrant.runnable = None
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+import statistics
 from collections.abc import Collection, Sequence
 
-from anyattn.bench.contenders import OURS
+from anyattn.bench.contenders import OURS, OWN_NAMES
 from anyattn.bench.results import CaseResult, GroupResult
 from anyattn.bench.ring import RingTimings
 from anyattn.bench.startup import NewVariant, Startup
@@ -14,6 +16,10 @@ from anyattn.cases import Case
 
 _SHAPE_TITLE = "B,Hq,Hkv,Sq,Sk,D"
 _TIME_WIDTH = 14
+_FEWEST_FOR_DISTRIBUTION = 20
+# Below this, a call's time is mostly Python's.
+_NOTABLE_SECONDS = 100e-6
+_RATIO_EDGES = (0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 5.0)
 
 
 def tables_text(results: Sequence[CaseResult], libraries: Collection[str]) -> str:
@@ -92,6 +98,34 @@ def summary_text(groups: Sequence[GroupResult]) -> str:
             f"{it.worst_case}{partial}"
         )
     return "\n".join(lines)
+
+
+def distribution_text(results: Sequence[CaseResult]) -> str:
+    """How the ratios are spread, if they are many, and the notable cases that a peer wins."""
+    ratios = sorted(it.ratio for it in results if it.ratio)
+    lines = []
+    if len(ratios) >= _FEWEST_FOR_DISTRIBUTION:
+        lower, median, upper = statistics.quantiles(ratios)
+        lines.append(
+            f"{len(ratios)} ratios: geometric mean {statistics.geometric_mean(ratios):.2f}x, "
+            f"worst {ratios[0]:.2f}x, quartiles {lower:.2f}x {median:.2f}x {upper:.2f}x, "
+            f"best {ratios[-1]:.2f}x"
+        )
+        bins = [bisect.bisect(_RATIO_EDGES, ratio) for ratio in ratios]
+        labels = [f"under {_RATIO_EDGES[0]:.2f}x", *(f"from {it:.2f}x" for it in _RATIO_EDGES)]
+        for index, label in enumerate(labels):
+            lines.append(f"{label:>13} {bins.count(index):>3} {'#' * bins.count(index)}".rstrip())
+    losses = [
+        f"  {it.ratio:.2f}x  {it.case.name} ({it.case.shape_text}): "
+        f"{format_seconds(ours.timing.seconds)}, against {peer.library} {peer.form}"
+        for it in sorted(results, key=lambda it: it.ratio or 0)
+        if (ours := it.ours) and (peer := it.fastest_peer) and peer.library not in OWN_NAMES
+        if ours.timing.seconds > max(peer.timing.seconds, _NOTABLE_SECONDS)
+    ]
+    if losses or lines:
+        count = len(losses) or "none"
+        lines.append(f"Cases above {format_seconds(_NOTABLE_SECONDS)} that a peer wins: {count}")
+    return "\n".join(lines + losses)
 
 
 def startup_text(startup: Startup) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import anyattn
 from anyattn.bench import limits
 from anyattn.bench.contenders import OURS, Library
 from anyattn.bench.race import Outcome, race
@@ -69,7 +70,9 @@ class GroupResult(NamedTuple):
     cases: int
 
 
-def measure(case: Case, peers: Sequence[Library], threads: int, rounds: int) -> CaseResult:
+def measure(
+    case: Case, peers: Sequence[Library], threads: int, rounds: int, turn_share: float
+) -> CaseResult:
     workload = workload_of(case)
     flops, bytes_moved = workload.flops_and_bytes()
     peaks, bandwidths = [], []
@@ -77,10 +80,13 @@ def measure(case: Case, peers: Sequence[Library], threads: int, rounds: int) -> 
     # A busy neighbour can halve one reading of a limit, and nothing can raise it.
     def measure_limits() -> None:
         wait_until_idle()
-        peaks.append(limits.fma_peak())
-        bandwidths.append(limits.read_bandwidth(bytes_moved))
+        anyattn.set_num_threads(threads)
+        peaks.append(limits.fma_peak(turn_share / 2))
+        bandwidths.append(limits.read_bandwidth(bytes_moved, turn_share / 2))
 
-    outcomes = race(workload, [OURS, *peers], threads, rounds, measure_limits)
+    outcomes = race(
+        workload, [OURS, *peers], threads, rounds, measure_limits, turn_share=turn_share
+    )
     return CaseResult(case, flops, bytes_moved, max(peaks), max(bandwidths), outcomes)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anyattn.cases import FLEX_ATTENTION, PLAIN, PYTORCH, Case
+from anyattn.bench.sweep import sweep_cases
+from anyattn.cases import FLEX_ATTENTION, ONE_THREAD, PLAIN, PYTORCH, Case
 from anyattn.dtypes import BFLOAT16, FLOAT16
 from anyattn.errors import InputError
 from anyattn.problem.options import shown
@@ -17,6 +18,9 @@ class Suite(NamedTuple):
     cases: tuple[Case, ...]
     fresh_groups: tuple[str, ...] = ()
     """The groups that are measured in fresh processes and have no cases."""
+    rounds: int = 5
+    turn_share: float = 1.0
+    """Less than 1 shortens the turns, for a suite of many cases."""
 
 
 def _case(group: str, name: str, shape: tuple[int, int, int, int, int, int], **more: Any) -> Case:
@@ -84,10 +88,33 @@ _VARIANTS = (
     _case("cost", "llama-decode-int8", _LLAMA_DECODE, variant="int8", **_COST),
 )
 
+_ALONE: dict[str, Any] = {"rivals": (ONE_THREAD,)}
+_NONE: dict[str, Any] = {"rivals": ()}
+
+_SCALING = (
+    _case("threads", "single-head-4k", (1, 1, 1, 4096, 4096, 64), **_ALONE),
+    _case("threads", "single-head-causal", (1, 1, 1, 4096, 4096, 64), causal=True, **_ALONE),
+    _case("threads", "single-head-1k", (1, 1, 1, 1000, 1000, 64), **_ALONE),
+    _case("threads", "bert", (8, 12, 12, 384, 384, 64), **_ALONE),
+    _case("threads", "llama-prefill", (1, 32, 8, 1024, 1024, 128), causal=True, **_ALONE),
+    _case("threads", "single-head-decode", (1, 1, 1, 1, 65536, 128), **_ALONE),
+    _case("threads", "one-group-decode", (1, 8, 1, 1, 16384, 128), **_ALONE),
+    _case("threads", "llama-decode", _LLAMA_DECODE, **_ALONE),
+    # Each cache takes 512 MiB.
+    _case("memory", "grouped-f32", (2, 32, 8, 1, 32768, 128), **_NONE),
+    _case("memory", "grouped-f16", (4, 32, 8, 1, 32768, 128), dtype=FLOAT16, **_NONE),
+    _case("memory", "grouped-bf16", (4, 32, 8, 1, 32768, 128), dtype=BFLOAT16, **_NONE),
+    _case("memory", "ungrouped-f32", (8, 16, 16, 1, 8192, 64), **_NONE),
+    _case("memory", "ungrouped-f16", (16, 16, 16, 1, 8192, 64), dtype=FLOAT16, **_NONE),
+    _case("memory", "ungrouped-bf16", (16, 16, 16, 1, 8192, 64), dtype=BFLOAT16, **_NONE),
+)
+
 SUITES = {
     "models": Suite(_MODELS, (STARTUP, RING)),
     "neighbours": Suite(_NEIGHBOURS),
     "variants": Suite(_VARIANTS, (COMPILE,)),
+    "sweep": Suite(sweep_cases(), rounds=3, turn_share=0.25),
+    "scaling": Suite(_SCALING),
 }
 
 
@@ -99,13 +126,14 @@ def select(suite: Suite, groups: Sequence[str], names: Sequence[str]) -> Suite:
     _check_known("group", groups, known_groups)
     _check_known("case", names, [case.name for case in suite.cases])
     cases = tuple(case for case in suite.cases if case.group in groups or case.name in names)
-    return Suite(cases, tuple(group for group in suite.fresh_groups if group in groups))
+    fresh_groups = tuple(group for group in suite.fresh_groups if group in groups)
+    return suite._replace(cases=cases, fresh_groups=fresh_groups)
 
 
 def without_pytorch(suite: Suite) -> Suite:
-    return Suite(
-        tuple(case for case in suite.cases if not case.training),
-        tuple(group for group in suite.fresh_groups if group != RING),
+    return suite._replace(
+        cases=tuple(case for case in suite.cases if not case.training),
+        fresh_groups=tuple(group for group in suite.fresh_groups if group != RING),
     )
 
 

@@ -34,14 +34,14 @@ def time_once(call: Callable[[], object], repeats: int = 1) -> float:
     return max(time.perf_counter() - start, 1e-9) / repeats
 
 
-def time_turn(call: Callable[[], object]) -> float:
-    """The median time of one call, among those that fit in a turn."""
+def time_turn(call: Callable[[], object], share: float = 1.0) -> float:
+    """The median time of one call, among those that fit in that share of a turn."""
     wait_until_idle()
     first = time_once(call)
-    if first >= TURN_SECONDS:
+    if first >= TURN_SECONDS * share:
         return first
     # The first call woke the workers and filled the caches, so it is not a sample.
-    deadline = time.perf_counter() + TURN_SECONDS
+    deadline = time.perf_counter() + TURN_SECONDS * share
     samples = [time_once(call)]
     while time.perf_counter() < deadline:
         samples.append(time_once(call, math.ceil(_SHORTEST_SAMPLE_SECONDS / samples[-1])))

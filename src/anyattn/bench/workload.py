@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,13 @@ from numpy.typing import NDArray
 import anyattn
 from anyattn.api import prepare
 from anyattn.cases import Case
+from anyattn.dtypes import QUANTISED
 from anyattn.problem import counts
+from anyattn.quantising import quantise
 
 _CACHE_LINE = 64
+# A larger array repeats its values. The period is a prime, so no two nearby rows are alike.
+_PERIOD = 2_097_143
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Workload:
     v: NDArray[Any]
     options: dict[str, Any]
     """The call's keywords."""
+    score_deviation: float = field(default=1.0, kw_only=True)
 
     def call(self) -> Callable[[], Any]:
         return partial(anyattn.attention, self.q, self.k, self.v, **self.options)
@@ -48,19 +52,28 @@ class Workload:
 
 
 def make_workload(case: Case) -> Workload:
-    """Unit normal inputs, the same on every run."""
+    """Normal inputs, the same on every run."""
     random = np.random.default_rng(0)
 
-    def normal(heads: int, length: int, size: int) -> NDArray[Any]:
-        shape = (case.batch, heads, length, size)
-        if math.prod(shape) * 8 > np.iinfo(np.intp).max:
-            raise MemoryError
-        return aligned(random.standard_normal(shape, np.float32), case.dtype.numpy)
-
-    q = normal(case.heads, case.queries, case.head_size)
-    k = normal(case.kv_heads, case.keys, case.head_size)
-    v = normal(case.kv_heads, case.keys, case.value_size)
     options: dict[str, Any] = {}
+
+    def normal(name: str, heads: int, length: int, size: int, deviation: float) -> NDArray[Any]:
+        count = case.batch * heads * length * size
+        values = random.standard_normal(min(count, _PERIOD), np.float32) * np.float32(deviation)
+        if case.dtype in QUANTISED:
+            stored, scale = quantise(values[None], case.dtype.name, per="tensor")
+            values, options[f"{name}_scale"] = stored[0], scale.item()
+        values = values.astype(case.dtype.numpy, copy=False)
+        memory = _aligned_memory(count, values.dtype)
+        for start in range(0, count, _PERIOD):
+            memory[start : start + _PERIOD] = values[: count - start]
+        if case.strided:
+            return memory.reshape(case.batch, length, heads, size).swapaxes(1, 2)
+        return memory.reshape(case.batch, heads, length, size)
+
+    q = normal("q", case.heads, case.queries, case.head_size, case.score_deviation)
+    k = normal("k", case.kv_heads, case.keys, case.head_size, 1)
+    v = normal("v", case.kv_heads, case.keys, case.value_size, 1)
     if case.causal:
         options["causal"] = True
     if case.window:
@@ -70,15 +83,20 @@ def make_workload(case: Case) -> Workload:
     if case.shortest_padded is not None:
         lengths = random.integers(case.shortest_padded, case.keys + 1, (case.batch, 1, 1, 1))
         options["mask"] = aligned(np.repeat(np.arange(case.keys) < lengths, case.queries, axis=2))
-    return Workload(q, k, v, options)
+    return Workload(q, k, v, options, score_deviation=case.score_deviation)
 
 
 def aligned(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
     """A contiguous copy that starts on a cache line, as the frameworks' own tensors do."""
-    dtype = array.dtype if dtype is None else dtype
-    size = array.size * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    copy = memory[start : start + size].view(dtype).reshape(array.shape)
+    copy = _aligned_memory(array.size, array.dtype if dtype is None else dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def _aligned_memory(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    size = count * dtype.itemsize
+    if size + _CACHE_LINE > np.iinfo(np.intp).max:
+        raise MemoryError
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype)

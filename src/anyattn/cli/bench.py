@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from anyattn.bench.contenders import OURS, OURS_PLAIN, Library
+from anyattn.bench.contenders import OURS, OURS_ALONE, OURS_PLAIN, OWN_NAMES, Library
 from anyattn.bench.peers import load_peers
 from anyattn.bench.report import (
+    distribution_text,
     new_variant_text,
     ring_text,
     startup_text,
@@ -21,7 +22,6 @@ from anyattn.bench.results import CaseResult, measure, summarise, with_best_peak
 from anyattn.bench.ring import measure_ring
 from anyattn.bench.startup import ProbeError, measure_new_variant, measure_startup
 from anyattn.bench.suites import RING, STARTUP, SUITES, Suite, select, without_pytorch
-from anyattn.cases import Case
 from anyattn.cli.arguments import (
     PROBLEM_HELP,
     add_problem_options,
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--group", action="append", default=[], metavar="G", help="only this group; repeatable")
     add("--case", action="append", default=[], metavar="NAME", help="only this case; repeatable")
     add("--peers", action="store_true", help="also time the other libraries installed")
-    add("--rounds", type=count, default=5, metavar="N", help="turns for each (default: 5)")
+    add("--rounds", type=count, metavar="N", help="turns for each (default: 5; sweep: 3)")
     add_threads(parser)
     add_problem_options(parser)
 
@@ -56,6 +56,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.suite == "gpu":
         return 0 if _run_on_gpu(options) else 1
     suite = _chosen_suite(options)
+    options.rounds = options.rounds or suite.rounds
     threads = fix_threads(options)
     rivals = {name for case in suite.cases for name in case.rivals}
     peers, missing = load_peers(rivals if options.peers else ())
@@ -68,7 +69,7 @@ def execute(options: argparse.Namespace) -> int:
         print("train and ring are left out: torch is not installed (pip install 'anyattn[torch]')")
         suite = without_pytorch(suite)
     sound = not suite.cases or _run_cases(
-        suite.cases, [*peers, OURS_PLAIN], threads, options.rounds
+        suite, [*peers, OURS_PLAIN, OURS_ALONE], threads, options.rounds
     )
     for group in suite.fresh_groups:
         try:
@@ -86,7 +87,7 @@ def _run_on_gpu(options: argparse.Namespace) -> bool:
         raise InputError("the gpu suite needs PyTorch: pip install 'anyattn[triton]'")
     from anyattn.bench.gpu.running import run
 
-    return run(options.group, options.case, options.rounds)
+    return run(options.group, options.case, options.rounds or 5)
 
 
 def _chosen_suite(options: argparse.Namespace) -> Suite:
@@ -101,15 +102,16 @@ def _chosen_suite(options: argparse.Namespace) -> Suite:
     return suite._replace(cases=problems + suite.cases)
 
 
-def _run_cases(cases: Sequence[Case], peers: Sequence[Library], threads: int, rounds: int) -> bool:
+def _run_cases(suite: Suite, peers: Sequence[Library], threads: int, rounds: int) -> bool:
     """Prints the tables, and returns whether all of our own results were right."""
     print("Times are medians; ~ is half of the range between rounds.", flush=True)
     results: list[CaseResult] = []
+    cases = suite.cases
     try:
         for number, case in enumerate(cases, 1):
             _show_progress(f"measuring {number} of {len(cases)}: {case.name}")
             rivals = [peer for peer in peers if peer.name in case.rivals]
-            results.append(measure(case, rivals, threads, rounds))
+            results.append(measure(case, rivals, threads, rounds, suite.turn_share))
     finally:
         # The rows wait for the whole run's FMA peak, but Ctrl-C does not lose them.
         _show_progress("")
@@ -117,8 +119,11 @@ def _run_cases(cases: Sequence[Case], peers: Sequence[Library], threads: int, ro
             print(f"\n{tables_text(with_best_peak(results), [peer.name for peer in peers])}")
     if groups := summarise(results):
         print(f"\n{summary_text(groups)}")
-    ours = (OURS.name, OURS_PLAIN.name)
-    return not any(it.fault for result in results for it in result.outcomes if it.library in ours)
+    if text := distribution_text(results):
+        print(f"\n{text}")
+    return not any(
+        it.fault for result in results for it in result.outcomes if it.library in OWN_NAMES
+    )
 
 
 def _show_progress(text: str) -> None:

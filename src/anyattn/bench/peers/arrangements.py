@@ -39,9 +39,14 @@ class Arrangement(NamedTuple):
         return aligned(np.where(self.mask, np.float32(0), np.float32(-np.inf)), dtype)
 
 
-def arrangements(workload: Workload, *, takes_groups: bool) -> Iterator[Arrangement]:
+def arrangements(
+    workload: Workload, *, takes_groups: bool, takes_strides: bool = False
+) -> Iterator[Arrangement]:
     """The promising arrangements for an operator that has, or lacks, grouped heads."""
     plain = _plain(workload)
+    if not takes_strides and not all(it.flags.c_contiguous for it in (plain.q, plain.k, plain.v)):
+        q, k, v = map(aligned, (plain.q, plain.k, plain.v))
+        plain = plain._replace(notes=("on contiguous copies",), q=q, k=k, v=v)
     if plain.q.shape[1] == plain.k.shape[1]:
         yield plain
         return
@@ -59,7 +64,11 @@ def _plain(workload: Workload) -> Arrangement:
     q, k, v, options = workload.q, workload.k, workload.v, workload.options
     call = prepare(q, k, v, **options)
     plain = Arrangement((), q, k, v, False, None, call.problem.out_shape)
-    if list(options) == ["causal"] and options["causal"] and q.shape[2] == k.shape[2]:
+    if (
+        options.get("causal")
+        and not options.keys() & {"window", "mask"}
+        and q.shape[2] == k.shape[2]
+    ):
         return plain._replace(causal=True)
     starts, stops = key_ranges(call.problem, call.inputs, 0)
     if "mask" not in options and not starts.any() and (stops == k.shape[2]).all():
@@ -75,7 +84,7 @@ def _folded(plain: Arrangement) -> Arrangement:
     kv_heads = plain.k.shape[1]
     mask = None if plain.mask is None else aligned(np.tile(plain.mask, (heads // kv_heads, 1)))
     return plain._replace(
-        notes=("folded",), q=plain.q.reshape(batch, kv_heads, -1, size), mask=mask
+        notes=(*plain.notes, "folded"), q=plain.q.reshape(batch, kv_heads, -1, size), mask=mask
     )
 
 

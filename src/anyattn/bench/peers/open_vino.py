@@ -1,11 +1,11 @@
-"""OpenVINO's `ScaledDotProductAttention`, at float32 precision."""
+"""OpenVINO's `ScaledDotProductAttention`, at float32 precision or that of its inputs."""
 
 from __future__ import annotations
 
 import importlib
 import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -45,22 +45,36 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
     for given in arrangements(workload, takes_groups=False):
         additive = given.additive_mask(np.dtype(np.float32))
         yield Contender(given.form("SDPA"), partial(_set_up, given, additive, threads))
+        if given.q.itemsize == 2 and _computes_in(own := _TYPE_NAMES[given.q.dtype.name]):
+            mask = given.additive_mask(given.q.dtype)
+            yield Contender(
+                given.form("SDPA", f"in {own}"), partial(_set_up, given, mask, threads, own)
+            )
         if given.mask is not None:
             yield Contender(
                 given.form("SDPA", "boolean mask"), partial(_set_up, given, given.mask, threads)
             )
 
 
-def _set_up(given: Arrangement, mask: NDArray[Any] | None, threads: int) -> Runnable:
+@cache
+def _computes_in(precision: str) -> bool:
+    capabilities = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return {"f16": "FP16", "bf16": "BF16"}[precision] in capabilities
+
+
+def _set_up(
+    given: Arrangement, mask: NDArray[Any] | None, threads: int, precision: str = "f32"
+) -> Runnable:
     arrays = [given.q, given.k, given.v] + ([] if mask is None else [mask])
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         # Without this it takes at most one thread a core, whatever the number above.
         "ENABLE_HYPER_THREADING": True,
     }
-    compiled = openvino.Core().compile_model(_model(arrays, given.causal), "CPU", settings)
+    model = _model(arrays, given.causal, widen=precision == "f32")
+    compiled = openvino.Core().compile_model(model, "CPU", settings)
     request = compiled.create_infer_request()
     for index, array in enumerate(arrays):
         request.set_input_tensor(index, _shared_tensor(array))
@@ -73,15 +87,15 @@ def _set_up(given: Arrangement, mask: NDArray[Any] | None, threads: int) -> Runn
     )
 
 
-def _model(arrays: list[NDArray[Any]], causal: bool) -> Any:
+def _model(arrays: list[NDArray[Any]], causal: bool, *, widen: bool) -> Any:
     ops = openvino.opset13
     parameters = [ops.parameter(list(array.shape), _type(array)) for array in arrays]
     inputs = [
-        ops.convert(parameter, openvino.Type.f32) if array.itemsize == 2 else parameter
+        ops.convert(parameter, openvino.Type.f32) if widen and array.itemsize == 2 else parameter
         for parameter, array in zip(parameters, arrays, strict=True)
     ]
     result = ops.scaled_dot_product_attention(*inputs, causal=causal)
-    if arrays[0].itemsize == 2:
+    if widen and arrays[0].itemsize == 2:
         result = ops.convert(result, _type(arrays[0]))
     return openvino.Model([result], parameters)
 

@@ -31,7 +31,7 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
         if workload.q.shape[1] != workload.k.shape[1]:
             yield Contender("SDPA, K and V repeated", partial(_train, workload, repeat=True))
         return
-    for given in arrangements(workload, takes_groups=True):
+    for given in arrangements(workload, takes_groups=True, takes_strides=True):
         yield Contender(given.form("SDPA"), partial(_set_up, given, widen=False))
         if given.q.itemsize == 2:
             # Faster on processors without 16-bit arithmetic, conversions included.

@@ -1,0 +1,80 @@
+"""Holds results against float64: whole where that is quick, otherwise at sampled rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn.bench.accuracy import error_bound, relative_error
+from anyattn.bench.workload import Workload
+from anyattn.dtypes import FLOATING, by_name
+
+MOST_SCORES = 1 << 22
+
+_ROWS = 32
+_FEWEST_PLACES = 6
+_MOST_PLACES = 64
+_OPTIONS_OF_ANY_ROW = {"causal", "window", "mask", "q_scale", "k_scale", "v_scale"}
+
+_Place = tuple[slice, slice, slice]
+
+
+class Check:
+    def __init__(self, workload: Workload) -> None:
+        self._places = _sampled_places(workload)
+        if self._places:
+            self._shape = (*workload.q.shape[:3], workload.v.shape[3])
+            self._exact = _joined([_part(workload, place).exact() for place in self._places])
+        else:
+            self._exact = workload.exact()
+        dtype = workload.q.dtype
+        out = dtype if by_name(dtype.name) in FLOATING else np.dtype(np.float32)
+        # Rounding a score moves its weight in proportion to the score's size.
+        growth = workload.score_deviation if out.itemsize > 2 else 1
+        self.bound = error_bound(out, self._exact) * growth
+
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self._places)
+
+    def error(self, result: NDArray[Any]) -> float:
+        if not self._places:
+            return relative_error(result, self._exact)
+        if result.shape != self._shape or not np.isfinite(result).all():
+            return math.inf
+        return relative_error(_joined([result[place] for place in self._places]), self._exact)
+
+
+def _sampled_places(workload: Workload) -> list[_Place]:
+    """Runs of rows, each in one head, from the very first to the very last; none to check all."""
+    if type(workload) is not Workload or workload.options.keys() - _OPTIONS_OF_ANY_ROW:
+        return []
+    (batch, heads, queries, _), keys = workload.q.shape, workload.k.shape[2]
+    # Widening a head's K and V costs about as much as a run of rows does.
+    if batch * heads * keys * (queries + _ROWS) <= MOST_SCORES:
+        return []
+    count = min(max(MOST_SCORES // (2 * _ROWS * keys), _FEWEST_PLACES), _MOST_PLACES)
+    last = (batch - 1, heads - 1, max(queries - _ROWS, 0))
+    drawn = np.random.default_rng(0).integers(0, last, (count - 2, 3), endpoint=True).tolist()
+    return [
+        (slice(b, b + 1), slice(h, h + 1), slice(row, row + _ROWS))
+        for b, h, row in sorted({(0, 0, 0), last, *map(tuple, drawn)})
+    ]
+
+
+def _part(workload: Workload, place: _Place) -> Workload:
+    (entry, head, rows), q, k, v = place, workload.q, workload.k, workload.v
+    kv_head = head.start // (q.shape[1] // k.shape[1])
+    kv_place = (entry, slice(kv_head, kv_head + 1))
+    options = {**workload.options, "q_offset": k.shape[2] - q.shape[2] + rows.start}
+    if "mask" in options:
+        options["mask"] = np.broadcast_to(options["mask"], (*q.shape[:3], k.shape[2]))[place]
+    return replace(workload, q=q[place], k=k[kv_place], v=v[kv_place], options=options)
+
+
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate([part.ravel() for part in parts])
