@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -31,11 +32,19 @@ class Form(NamedTuple):
             step *= length
         return cls(dtype, shape, tuple(reversed(strides)), device)
 
-    def vector_width(self, widest: int) -> int:
-        """The elements that one access along the last axis moves: a power of two up to `widest`."""
-        if self.strides[-1] != self.dtype.size:
+    def vector_width(self, widest: int, *, aligned: bool = False) -> int:
+        """The elements that one access along the last axis moves: a power of two up to `widest`.
+
+        Where accesses must be `aligned`, it also divides each row and the steps between rows.
+        """
+        size = self.dtype.size
+        if self.strides[-1] != size:
             return 1
-        return min(widest, 1 << (max(self.shape[-1], 1).bit_length() - 1))
+        width = min(widest, 1 << (max(self.shape[-1], 1).bit_length() - 1))
+        if not aligned:
+            return width
+        steps = (step for n, step in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
+        return max(math.gcd(width * size, self.shape[-1] * size, *steps) // size, 1)
 
     def without_repeats(self) -> Form:
         """This form with every broadcast axis cut to one element."""

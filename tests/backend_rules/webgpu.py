@@ -1,5 +1,45 @@
-"""What the shared suites leave out on the "webgpu" back end."""
+"""What the shared suites leave out on the "webgpu" back end. CI's adapter is Mesa's lavapipe."""
 
-from gpu_runs import Rules
+import os
 
-RULES = Rules("webgpu", lacks="any call in this release")
+import pytest
+from gpu_runs import TEST_ALL, Rules, within_budget
+from optional import require
+
+import anyattn
+
+# lavapipe takes about a second for each kernel, and a few seconds for 1,000 MFLOP.
+MFLOP_OF_A_TEST = 2500 if TEST_ALL else 300
+
+
+def require_adapter():
+    require("wgpu")
+    from anyattn.backends.webgpu.device import the_device
+
+    try:
+        return the_device()
+    except anyattn.UnsupportedError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+def _set_up(monkeypatch):
+    if require_adapter().is_software:
+        from anyattn.backends.webgpu.execution import WebGpuPlan
+
+        run = within_budget(WebGpuPlan.run, _mflop, MFLOP_OF_A_TEST, "MFLOP")
+        monkeypatch.setattr(WebGpuPlan, "run", run)
+
+
+def _mflop(plan):
+    problem = plan.problem
+    rows = problem.q.shape[0] * problem.heads * problem.q.shape[2]
+    return 2e-6 * rows * problem.keys * (problem.head_size + problem.value_size)
+
+
+RULES = Rules(
+    "webgpu",
+    lacks="float64|head sizes above 256|integers that may pass 32 bits .*",
+    avoided_cases="float64|102[34]",
+    one_test_in=1,
+    set_up=_set_up,
+)

@@ -1,0 +1,37 @@
+// A workgroup serves one block of rows (x), one fold of query heads (y) and one split of the keys
+// (z). Row n is query n / fold of the fold's head n % fold, so that a block's queries lie close.
+
+// The fields of `work.BLOCK_FIELDS`. Query i sees the keys from i + left to i + right.
+struct Block {
+    b: i32, q_entry: i32, q_start: i32, k_entry: i32, k_start: i32,
+    left: i32, right: i32, offset_low: i32, offset_high: i32,
+    first_row: i32, rows: i32, key_start: i32, key_stop: i32,
+}
+
+struct Row { h: i32, i: i32 }
+
+var<private> block: Block;
+var<private> first_head: i32;
+var<private> block_number: i32;
+
+fn enter_block(workgroup: vec3u) {
+    block = blocks[workgroup.x];
+    first_head = args.first_head + i32(workgroup.y) * args.fold;
+    block_number = i32(workgroup.x) * args.folds + i32(workgroup.y);
+}
+
+// Rows past the block's end repeat its last, so that every read is of real data.
+fn row_at(r: i32) -> Row {
+    let n = block.first_row + min(r, block.rows - 1);
+    return Row(first_head + n % args.fold, n / args.fold);
+}
+
+// A row's part is its weighted sum of values, then one quad that holds its peak and its total.
+fn part_at(split: i32, r: i32) -> i32 {
+    return ((block_number * args.splits + split) * args.block_q + r) * (VALUE_QUADS + 1);
+}
+
+// What sums taken against an old peak are multiplied by. Were exp(0) not exactly 1, they would drift.
+fn rescaling(old_peak: vec4f, peak: vec4f) -> vec4f {
+    return select(exp(old_peak - peak), vec4f(1), old_peak == peak);
+}

@@ -1,0 +1,144 @@
+// Decode, for up to four rows. K and V go straight from memory to registers: a team of LANES threads
+// takes four keys of each tile, with its lanes side by side along the head. Each team keeps a softmax
+// of its own, and they are merged at the end.
+
+const TEAMS = BLOCK_KV / 4;
+const PART_QUADS = VALUE_QUADS + 1;
+
+var<workgroup> merged: array<vec4f, BLOCK_Q * PART_QUADS>;
+
+// This lane's share of each product. A matrix has one column for each row.
+fn products_with_keys(j: i32, lane: i32) -> mat4x4f {
+    var at: vec4i;
+#unroll c 4
+    at[c] = k_row(key_at(j + c).x, kv_head, key_at(j + c).y);
+#end
+    var products = mat4x4f();
+    for (var quad = lane * K_QUADS; quad < HEAD_QUADS; quad += LANES * K_QUADS) {
+        let pieces = array(
+            k_read(at.x, 4 * quad), k_read(at.y, 4 * quad),
+            k_read(at.z, 4 * quad), k_read(at.w, 4 * quad),
+        );
+#unroll c K_QUADS
+        let keys = mat4x4f(pieces[0][c], pieces[1][c], pieces[2][c], pieces[3][c]);
+#unroll r BLOCK_Q
+        products[r] += vec4f(q_tile[(quad + c) * BLOCK_Q + r]) * keys;
+#end
+#end
+    }
+    return products;
+}
+
+// The first quad of a lane's nth piece of the result.
+fn own_quad(n: i32, lane: i32) -> i32 { return (n * LANES + lane) * V_QUADS; }
+
+@compute @workgroup_size(THREADS)
+fn main(place: Place) {
+    enter(place);
+    let team = thread / LANES;
+    let lane = thread % LANES;
+    let part = part_at(i32(place.workgroup.z), 0);
+    var rows: array<Row, BLOCK_Q>;
+    var peak = vec4f(LOWEST);
+    var total = vec4f();
+    var sums: array<array<vec4f, OWN_PIECES * V_QUADS>, BLOCK_Q>;
+#unroll r BLOCK_Q
+    rows[r] = row_at(r);
+#end
+
+    for (var tile = key_start; tile < key_stop; tile += BLOCK_KV) {
+        let j = tile + 4 * team;
+        var scores: mat4x4f;
+        var sees_any = false;
+#unroll r BLOCK_Q
+        scores[r] = addends_of(rows[r], j);
+        sees_any |= !all(is_hidden(scores[r]));
+#end
+        var products = mat4x4f();
+        if sees_any {
+            products = products_with_keys(j, lane);
+        }
+#unroll r BLOCK_Q
+        products[r] = across_lanes(place, products[r], true);
+#end
+        if sees_any {
+            var highest = peak;
+#unroll r BLOCK_Q
+            scores[r] = final_scores(rows[r], j, products[r], scores[r]);
+            highest[r] = max(highest[r], largest(scores[r]));
+#end
+            let correction = rescaling(peak, highest);
+            peak = highest;
+            var weights: mat4x4f;
+#unroll r BLOCK_Q
+            weights[r] = exp(scores[r] - peak[r]);
+            total[r] = total[r] * correction[r] + sum_of(weights[r]);
+            weights[r] *= value_gains(r, j);
+#end
+            var at: vec4i;
+#unroll c 4
+            at[c] = v_row(key_at(j + c).x, kv_head, key_at(j + c).y);
+#end
+#unroll n OWN_PIECES
+            let column = 4 * min(own_quad(n, lane), VALUE_QUADS - V_QUADS);
+            let pieces = array(
+                v_read(at.x, column), v_read(at.y, column), v_read(at.z, column), v_read(at.w, column),
+            );
+#unroll c V_QUADS
+            let values = mat4x4f(pieces[0][c], pieces[1][c], pieces[2][c], pieces[3][c]);
+#unroll r BLOCK_Q
+            sums[r][n * V_QUADS + c] = sums[r][n * V_QUADS + c] * correction[r] + values * weights[r];
+#end
+#end
+#end
+        }
+    }
+
+    var earlier_peak = vec4f(LOWEST);
+    if args.resumes != 0 {
+#unroll r BLOCK_Q
+        earlier_peak[r] = parts[part + r * PART_QUADS + VALUE_QUADS].x;
+#end
+    }
+    // wgpu does not zero workgroup memory.
+    for (var n = thread; n < BLOCK_Q * PART_QUADS; n += THREADS) {
+        merged[n] = vec4f();
+    }
+    workgroupBarrier();
+    exchange[thread] = peak;
+    workgroupBarrier();
+    var highest = earlier_peak;
+    for (var other = 0; other < TEAMS; other++) {
+        highest = max(highest, exchange[other * LANES]);
+    }
+    let correction = rescaling(peak, highest);
+    for (var turn = 0; turn < TEAMS; turn++) {
+        if turn == team {
+#unroll r BLOCK_Q
+            if lane == 0 {
+                merged[r * PART_QUADS + VALUE_QUADS].y += total[r] * correction[r];
+            }
+#unroll n OWN_PIECES
+            if own_quad(n, lane) < VALUE_QUADS {
+#unroll c V_QUADS
+                merged[r * PART_QUADS + own_quad(n, lane) + c] += sums[r][n * V_QUADS + c] * correction[r];
+#end
+            }
+#end
+#end
+        }
+        workgroupBarrier();
+    }
+    storageBarrier();
+    let earlier_correction = rescaling(earlier_peak, highest);
+    for (var n = thread; n < BLOCK_Q * PART_QUADS; n += THREADS) {
+        var quad = merged[n];
+        if args.resumes != 0 {
+            quad += parts[part + n] * earlier_correction[n / PART_QUADS];
+        }
+        if n % PART_QUADS == VALUE_QUADS {
+            quad.x = highest[n / PART_QUADS];
+        }
+        parts[part + n] = quad;
+    }
+}

@@ -1,0 +1,160 @@
+// Prefill. A thread holds the scores of 4 rows x 4 keys, and for the same rows OWN_QUADS quads of the
+// result; a matrix has one column for each row. The LANES threads of a team share their rows.
+// K passes through workgroup memory in chunks of its columns, and V in slabs of its keys.
+
+const TEAMS = BLOCK_Q / 4;
+// The extra quad spreads the writes of a key over the memory's banks.
+const CHUNK_STRIDE = BLOCK_KV + 1;
+
+var<workgroup> kv_tile: array<vec4<KeyElement>, KV_TILE_QUADS>;
+var<workgroup> weight_tile: array<vec4f, 4 * THREADS>;
+#if HAS_HOLES
+var<workgroup> last_tile_seen: i32;
+#end
+
+fn stage_keys(tile: i32, chunk: i32) {
+    const PIECES = CHUNK_QUADS / K_QUADS;
+    for (var n = thread; n < BLOCK_KV * PIECES; n += THREADS) {
+        let key = n / PIECES;
+        let quad = n % PIECES * K_QUADS;
+        if chunk + quad < HEAD_QUADS {
+            let at = key_at(tile + key);
+            let piece = k_read(k_row(at.x, kv_head, at.y), 4 * (chunk + quad));
+#unroll c K_QUADS
+            kv_tile[(quad + c) * CHUNK_STRIDE + key % 4 * LANES + key / 4] = vec4<KeyElement>(piece[c]);
+#end
+        }
+    }
+}
+
+fn stage_values(first: i32) {
+    const PIECES = VALUE_QUADS / V_QUADS;
+    for (var n = thread; n < SLAB_KEYS * PIECES; n += THREADS) {
+        let at = key_at(first + n / PIECES);
+        let piece = v_read(v_row(at.x, kv_head, at.y), 4 * (n % PIECES * V_QUADS));
+#unroll c V_QUADS
+        kv_tile[n * V_QUADS + c] = vec4<KeyElement>(piece[c]);
+#end
+    }
+}
+
+fn staged(first: i32, step: i32) -> mat4x4f {
+    return mat4x4f(
+        vec4f(kv_tile[first]), vec4f(kv_tile[first + step]),
+        vec4f(kv_tile[first + 2 * step]), vec4f(kv_tile[first + 3 * step]),
+    );
+}
+
+fn products_with_keys(tile: i32, team: i32, lane: i32) -> mat4x4f {
+    var products = mat4x4f();
+    for (var chunk = 0; chunk < HEAD_QUADS; chunk += CHUNK_QUADS) {
+        workgroupBarrier();
+        stage_keys(tile, chunk);
+        workgroupBarrier();
+        for (var quad = 0; quad < min(CHUNK_QUADS, HEAD_QUADS - chunk); quad++) {
+            let keys = staged(quad * CHUNK_STRIDE + lane, LANES);
+#unroll r 4
+            products[r] += vec4f(q_tile[(chunk + quad) * BLOCK_Q + r * TEAMS + team]) * keys;
+#end
+        }
+    }
+    return products;
+}
+
+// Each tile is summed from zero, or the error would grow with the number of keys.
+fn products_with_values(tile: i32, team: i32, lane: i32) -> array<mat4x4f, OWN_QUADS> {
+    var products: array<mat4x4f, OWN_QUADS>;
+    for (var slab = 0; slab < BLOCK_KV; slab += SLAB_KEYS) {
+        workgroupBarrier();
+        stage_values(tile + slab);
+        workgroupBarrier();
+        for (var key = 0; key < SLAB_KEYS; key += 4) {
+            var weights: mat4x4f;
+#unroll r 4
+            weights[r] = weight_tile[r * THREADS + (slab + key) / 4 * TEAMS + team];
+#end
+#unroll n OWN_QUADS
+            let quad = min(n * LANES + lane, VALUE_QUADS - 1);
+            products[n] += staged(key * VALUE_QUADS + quad, VALUE_QUADS) * weights;
+#end
+        }
+    }
+    return products;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(place: Place) {
+#if HAS_HOLES
+    last_tile_seen = 0;
+#end
+    enter(place);
+    let team = thread / LANES;
+    let lane = thread % LANES;
+    var rows: array<Row, 4>;
+    var peak = vec4f(LOWEST);
+    var total = vec4f();
+    var sums: array<mat4x4f, OWN_QUADS>;
+#unroll r 4
+    rows[r] = row_at(r * TEAMS + team);
+    if args.resumes != 0 {
+        let part = part_at(i32(place.workgroup.z), r * TEAMS + team);
+        peak[r] = parts[part + VALUE_QUADS].x;
+        total[r] = select(0.0, parts[part + VALUE_QUADS].y, lane == 0);
+#unroll n OWN_QUADS
+        sums[n][r] = parts[part + min(n * LANES + lane, VALUE_QUADS - 1)];
+#end
+    }
+#end
+
+    for (var tile = key_start; tile < key_stop; tile += BLOCK_KV) {
+        let j = tile + 4 * lane;
+        var scores: mat4x4f;
+        var sees_any = false;
+#unroll r 4
+        scores[r] = addends_of(rows[r], j);
+        sees_any |= !all(is_hidden(scores[r]));
+#end
+#if HAS_HOLES
+        if sees_any {
+            last_tile_seen = tile + 1;
+        }
+        if workgroupUniformLoad(&last_tile_seen) != tile + 1 {
+            continue;
+        }
+#end
+        let products = products_with_keys(tile, team, lane);
+        var highest = peak;
+#unroll r 4
+        scores[r] = final_scores(rows[r], j, products[r], scores[r]);
+        highest[r] = max(highest[r], largest(scores[r]));
+#end
+        highest = across_lanes(place, highest, false);
+        let correction = rescaling(peak, highest);
+        peak = highest;
+#unroll r 4
+        let weights = exp(scores[r] - peak[r]);
+        total[r] = total[r] * correction[r] + sum_of(weights);
+        weight_tile[r * THREADS + lane * TEAMS + team] = weights * value_gains(r * TEAMS + team, j);
+#end
+        let added = products_with_values(tile, team, lane);
+#unroll n OWN_QUADS
+#unroll r 4
+        sums[n][r] = sums[n][r] * correction[r] + added[n][r];
+#end
+#end
+    }
+
+    total = across_lanes(place, total, true);
+    storageBarrier();
+#unroll r 4
+    let part = part_at(i32(place.workgroup.z), r * TEAMS + team);
+    if lane == 0 {
+        parts[part + VALUE_QUADS] = vec4f(peak[r], total[r], 0, 0);
+    }
+#unroll n OWN_QUADS
+    if n * LANES + lane < VALUE_QUADS {
+        parts[part + n * LANES + lane] = sums[n][r];
+    }
+#end
+#end
+}
