@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -55,6 +55,9 @@ def _recognise(name: str, array: Any) -> Framework:
         if isinstance(array, np.ma.MaskedArray):
             raise InputError(f"{name} is a masked array; pass its data, and hide keys with mask=")
         return numpy_arrays
+    webgpu_arrays = sys.modules.get(f"{__name__}.webgpu_arrays")
+    if webgpu_arrays is not None and isinstance(array, webgpu_arrays.DeviceArray):
+        return cast(Framework, webgpu_arrays)
     if hasattr(array, "__dlpack__"):
         return dlpack_arrays
     raise InputError(

@@ -107,7 +107,7 @@ class Operand:
         size = self.storage.dtype.size
         if self.is_resident:
             binding = self._span(window)
-            base = (self.array.address - self.array.owner.address - binding.offset) // size
+            base = (self.array.address - self._allocation.address - binding.offset) // size
             strides = [stride // size for stride in self.array.form.strides]
         else:
             shape, order = self._packed_shape(window), self._order
@@ -124,8 +124,14 @@ class Operand:
         arguments = {f"{self.name}_stride{axis}": stride for axis, stride in enumerate(strides)}
         return Bound(binding, arguments | {f"{self.name}_base": base})
 
+    @property
+    def _allocation(self) -> Allocation:
+        """The owner is a `frameworks.webgpu_arrays.DeviceArray`."""
+        allocation: Allocation = self.array.owner._allocation
+        return allocation
+
     def _span(self, window: Window) -> Binding:
-        allocation: Allocation = self.array.owner
+        allocation = self._allocation
         if not all(window):
             return allocation.binding._replace(size=padded(0))
         start = stop = self.array.address - allocation.address
