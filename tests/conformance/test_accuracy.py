@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support import FLOATING, exact_attention, random_qkv, relative_error
 
+import anyattn
+
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dtype", FLOATING)
@@ -57,11 +59,15 @@ def test_out_dtype(check, queries, dtype, out_dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_16_bit_results_are_rounded_to_nearest(attend, queries, dtype):
+def test_16_bit_results_are_rounded_to_nearest(backend, attend, queries, dtype):
     """Truncation stays within about twice the rounding error, so the bound alone would miss it."""
     q, k, v = random_qkv(queries, 200, heads=4, head_size=64, dtype=dtype)
-    rounded = exact_attention(q, k, v)[0].astype(dtype)
-    assert (attend(q, k, v) == rounded).mean() > 0.95
+    exact, out = exact_attention(q, k, v)[0], attend(q, k, v)
+    growth = np.abs(out.astype("float64")) - np.abs(exact)
+    assert abs(growth.mean()) < 0.2 * np.abs(growth).mean()
+    # Products in bfloat16 round the weights too.
+    if "products" not in anyattn.explain(q, k, v, backend=backend).details:
+        assert (out == exact.astype(dtype)).mean() > 0.95
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

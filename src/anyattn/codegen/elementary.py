@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anyattn.codegen import avx512
 from anyattn.codegen.ir import (
     F64,
     Type,
@@ -14,6 +15,7 @@ from anyattn.codegen.ir import (
     absolute,
     clamp,
     constant,
+    current,
     fma,
     intrinsic,
     maximum,
@@ -80,8 +82,14 @@ def _split_powers(exponents: Sequence[Value]) -> tuple[list[Value], list[Value]]
 
 def exp2_each(exponents: Sequence[Value]) -> list[Value]:
     """2**x for x below the type's overflow. It is exactly 0 below the normal range; NaN stays."""
+    type = exponents[0].type
+    if avx512.scales(current().target, type):
+        wholes = [intrinsic(f"llvm.roundeven.{type.suffix}", type, x) for x in exponents]
+        fractions = [x - whole for x, whole in zip(exponents, wholes, strict=True)]
+        factors = polynomials(fractions, _EXP2[type.bits])
+        return list(map(avx512.times_power_of_two, factors, wholes))
     powers, fractions = _split_powers(exponents)
-    factors = polynomials(fractions, _EXP2[exponents[0].type.bits])
+    factors = polynomials(fractions, _EXP2[type.bits])
     return [factor * power for factor, power in zip(factors, powers, strict=True)]
 
 

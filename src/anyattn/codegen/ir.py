@@ -18,7 +18,7 @@ from anyattn.codegen.target import Target
 
 
 class Type(NamedTuple):
-    kind: Literal["float", "int", "pointer"]
+    kind: Literal["float", "bfloat", "int", "pointer"]
     bits: int
     lanes: int = 1
 
@@ -26,7 +26,7 @@ class Type(NamedTuple):
         if self.kind == "float":
             element = {16: "half", 32: "float", 64: "double"}[self.bits]
         else:
-            element = f"i{self.bits}" if self.kind == "int" else "ptr"
+            element = {"int": f"i{self.bits}", "bfloat": "bfloat", "pointer": "ptr"}[self.kind]
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
     def vector(self, lanes: int) -> Type:

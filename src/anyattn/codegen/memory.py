@@ -45,6 +45,11 @@ def prefetch(address: Value, *, level: int = 1) -> None:
     void_intrinsic("llvm.prefetch.p0", address, read, locality, data)
 
 
+def keep_order() -> None:
+    """Stops LLVM from moving loads, stores and prefetches past this point. It costs nothing."""
+    emit_void('fence syncscope("singlethread") seq_cst')
+
+
 class Buffer(NamedTuple):
     """An array of scalars or vectors, aligned to its elements."""
 

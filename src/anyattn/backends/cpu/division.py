@@ -96,7 +96,8 @@ def _heads_per_task(problem: Problem, head_slots: int, units_per_head: int) -> i
 
 def _seconds(problem: Problem, lanes: int, sizes: Sequence[tuple[int, int]]) -> float:
     """An upper estimate of the time on one thread, with no knowledge of the masks."""
-    span, columns = sum(reach(problem)), problem.head_size + problem.value_size
+    span = sum(reach(problem))
+    columns = round_up(problem.head_size, lanes) + round_up(problem.value_size, lanes)
     scores = sum(queries * min(keys, span + 1) for queries, keys in sizes) * problem.heads
     rows = sum(
         queries * problem.heads + min(keys, span + queries) * problem.kv_heads

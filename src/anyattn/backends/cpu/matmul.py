@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from anyattn.codegen.avx512 import add_pair_products
 from anyattn.codegen.flow import Variable, in_runs
 from anyattn.codegen.ir import Index, Type, Value, constant, fma
 from anyattn.codegen.memory import Grid
@@ -15,7 +16,8 @@ _UNROLL = 4
 class RegisterTile:
     """`rows` x `columns` vectors of sums, which start from zero and stay in registers."""
 
-    def __init__(self, vector: Type, rows: int, columns: int) -> None:
+    def __init__(self, vector: Type, rows: int, columns: int, *, in_pairs: bool = False) -> None:
+        self._multiply_add = add_pair_products if in_pairs else fma
         self.sums = [[Variable(constant(vector, 0)) for _ in range(columns)] for _ in range(rows)]
 
     def add_product(self, left: Callable[[int], Value], right: Sequence[Value]) -> None:
@@ -23,12 +25,25 @@ class RegisterTile:
         for row, sums in enumerate(self.sums):
             factor = left(row)
             for total, other in zip(sums, right, strict=True):
-                total.set(fma(factor, other, total.value))
+                total.set(self._multiply_add(factor, other, total.value))
 
-    def add_products(self, steps: Index, left: Grid, right: Grid, *, transpose_left: bool) -> None:
-        """Adds a matrix product, step by step in order. `left` holds scalars, to be broadcast."""
+    def add_products(
+        self,
+        steps: Index,
+        left: Grid,
+        right: Grid,
+        *,
+        transpose_left: bool,
+        meanwhile: Callable[[Value], None] | None = None,
+    ) -> None:
+        """Adds a matrix product, step by step in order. `left` holds scalars, to be broadcast.
+
+        `meanwhile` gets the number of every few steps.
+        """
 
         def add_steps(first: Value, count: int) -> None:
+            if meanwhile and count == _UNROLL:
+                meanwhile(first)
             for step in (first + offset for offset in range(count)):
                 self.add_product(
                     partial(left.get, step) if transpose_left else partial(left.get, column=step),

@@ -18,20 +18,23 @@ from anyattn.backends.cpu.prefill import layout as prefill
 from anyattn.backends.cpu.prefill.kernel import PrefillProgram
 from anyattn.backends.cpu.spec import Access
 from anyattn.backends.protocol import Gradients, Results, Tiles
+from anyattn.codegen.avx512 import multiplies_pairs
 from anyattn.codegen.memory import round_up
 from anyattn.codegen.target import Target
+from anyattn.dtypes import BFLOAT16
 from anyattn.problem.model import Problem
 from anyattn.problem.scores import adjustment_expression
 
 # Rows x vectors of sums. Each leaves room for one step's operands, and for a product without FMA.
-_REGISTER_TILES = {"avx512": (8, 3), "neon": (8, 3), "avx2": (4, 3), "plain": (4, 2)}
+# With a third vector, AVX-512's scores would overflow the first-level cache.
+_REGISTER_TILES = {"avx512": (8, 2), "neon": (8, 3), "avx2": (4, 3), "plain": (4, 2)}
 
 _DECODE_ROWS = 16
 _DECODE_QUERIES = 4
 _SPLIT_KEYS = 512
 _DECODE_TILE_BYTES = 8 << 10
 """Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
-_BLOCK_BYTES = 256 << 10
+_BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plain": 256 << 10}
 """A task's queries and outputs, which should stay in the second-level cache."""
 
 
@@ -82,7 +85,7 @@ def choose_backward(
         grad_sinks=gradients.sinks is not None,
     )
     layout = backward.Layout(spec)
-    block_q = tiles.block_q or spec.strip_rows * max(4, min(_BLOCK_BYTES // layout.strip_size, 8))
+    block_q = tiles.block_q or spec.strip_rows * _strips_of_a_task(layout, target, most=8)
     return forward._replace(
         kernel="backward",
         program=BackwardProgram(spec),
@@ -109,7 +112,7 @@ def _prefill(problem: Problem, tiles: Tiles, target: Target, rows: int) -> Choic
     if tiles.block_q:
         unit_size, most_units = tiles.block_q, 1
     else:
-        unit_size, most_units = spec.strip_rows, max(4, min(_BLOCK_BYTES // layout.strip_size, 32))
+        unit_size, most_units = spec.strip_rows, _strips_of_a_task(layout, target, most=32)
     return Choice(
         "prefill",
         PrefillProgram(spec),
@@ -118,8 +121,15 @@ def _prefill(problem: Problem, tiles: Tiles, target: Target, rows: int) -> Choic
         most_units,
         Tiles(min(unit_size * most_units, round_up(rows, unit_size)), spec.block_kv),
         skip_rows=min(unit_size, spec.strip_rows),
-        details={"register tile": f"{tile_rows} x {strip_vectors} vectors of {spec.lanes}"},
+        details={
+            "register tile": f"{tile_rows} x {strip_vectors} vectors of {spec.lanes}",
+            **({"products": "bfloat16 pairs"} if spec.in_pairs else {}),
+        },
     )
+
+
+def _strips_of_a_task(layout: prefill.Layout, target: Target, most: int) -> int:
+    return max(4, min(_BLOCK_BYTES[target.name] // layout.strip_size, most))
 
 
 def _decode(problem: Problem, tiles: Tiles, target: Target, rows: int) -> Choice:
@@ -154,6 +164,16 @@ def _power_of_two_within(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
 
 
+def _multiplies_pairs(problem: Problem, target: Target) -> bool:
+    """Weights are then rounded as the result will be. The backward kernel has no such products."""
+    forms, variant = (problem.q, problem.k, problem.v, problem.out), problem.variant
+    return (
+        multiplies_pairs(target)
+        and all(form.dtype == BFLOAT16 for form in forms)
+        and not (problem.training or any(getattr(variant, name) for name in SCALES))
+    )
+
+
 def _common_spec(problem: Problem, target: Target) -> dict[str, Any]:
     variant = problem.variant
     return {
@@ -171,6 +191,7 @@ def _common_spec(problem: Problem, target: Target) -> dict[str, Any]:
         "saves_stats": problem.training,
         "is_ragged": problem.ragged is not None,
         "is_paged": problem.is_paged,
+        "in_pairs": _multiplies_pairs(problem, target),
         "head_size": problem.head_size,
         "value_size": problem.value_size,
         "lanes": target.vector_bytes // problem.sum_dtype.size,

@@ -37,6 +37,8 @@ class AttentionSpec:
     saves_stats: bool
     is_ragged: bool
     is_paged: bool
+    in_pairs: bool
+    """Whether products take two bfloat16 in each lane, and so come before the scale."""
     head_size: int
     value_size: int
     lanes: int
@@ -50,6 +52,16 @@ class AttentionSpec:
     @property
     def vector(self) -> Type:
         return self.scalar.vector(self.lanes)
+
+    @property
+    def per_lane(self) -> int:
+        """The elements of Q or K in one lane."""
+        return 2 if self.in_pairs else 1
+
+    @property
+    def key_words(self) -> int:
+        """The lanes that a row of Q or K takes."""
+        return -(-self.head_size // self.per_lane)
 
     @property
     def has_expressions(self) -> bool:

@@ -35,6 +35,12 @@ class Columns:
         stored = resized(self.raw(row, column, count), result.lanes)
         return widen(stored, self.dtype, result.element)
 
+    def factors(self, row: Value, column: Index, count: int, spec: AttentionSpec) -> Value:
+        """`count` elements of Q or K as their product takes them, `spec.per_lane` to a lane."""
+        if spec.in_pairs:
+            return resized(self.raw(row, column, count), 2 * spec.lanes).reinterpreted(spec.vector)
+        return self.read(row, column, count, spec.vector)
+
     def write(self, row: Value, column: Index, count: int, values: Value) -> None:
         """Stores the first `count` lanes."""
         start, stored = row + column * self._step, narrow(values, self.dtype)

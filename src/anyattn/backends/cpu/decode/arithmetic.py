@@ -23,22 +23,22 @@ def multiply_keys(step: Pass) -> None:
     scratch, spec = step.scratch, step.spec
     k, key_rows = Columns(step.group.job, "k", spec.k), step.key_rows("k")
     queries = scratch.queries.from_row(step.first_row)
-    unrolled = spec.lanes * (_UNROLL if spec.k.contiguous else 1)
+    width = spec.lanes * spec.per_lane
+    unrolled = width * (_UNROLL if spec.k.contiguous else 1)
+    scale = Softmax(spec).query_scale(step.group.job)
     lookahead = Lookahead(step, second_half=False)
     with loop(step.start, step.stop, spec.pass_keys) as key:
         rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
-        tile = RegisterTile(spec.vector, spec.pass_rows, spec.pass_keys)
-        vectors = -(-min(spec.head_size, unrolled) // spec.lanes)
+        tile = RegisterTile(spec.vector, spec.pass_rows, spec.pass_keys, in_pairs=spec.in_pairs)
+        vectors = -(-min(spec.head_size, unrolled) // width)
         coming = lookahead.take(spec.pass_keys // 2)
 
         def add_columns(first: Value, count: int) -> None:
-            for at in range(0, count, spec.lanes):
-                fetch_share(coming, at // spec.lanes, vectors)
-                keys = [
-                    k.read(row, first + at, min(spec.lanes, count - at), spec.vector)
-                    for row in rows
-                ]
-                tile.add_product(partial(queries.get, column=first + at, lanes=spec.lanes), keys)
+            for at in range(0, count, width):
+                fetch_share(coming, at // width, vectors)
+                keys = [k.factors(row, first + at, min(width, count - at), spec) for row in rows]
+                column = first // spec.per_lane + at // spec.per_lane
+                tile.add_product(partial(queries.get, column=column, lanes=spec.lanes), keys)
 
         in_runs(0, spec.head_size, unrolled, add_columns)
         cells = tile.cells()
@@ -46,6 +46,7 @@ def multiply_keys(step: Pass) -> None:
         for first in range(0, len(cells), spec.lanes):
             batch = cells[first : first + spec.lanes]
             scores = sum_each([total for _, _, total in batch])
+            scores = scores * scale if spec.in_pairs else scores
             for at in range(0, len(batch), run):
                 row, column, _ = batch[at]
                 scratch.scores.put(row, key - step.tile + column, part(scores, at, run))

@@ -28,7 +28,7 @@ class DecodeSpec(AttentionSpec):
 class Layout:
     def __init__(self, spec: DecodeSpec) -> None:
         self.spec = spec
-        self.query_pitch = round_up(spec.head_size, spec.lanes)
+        self.query_pitch = round_up(spec.key_words, spec.lanes)
         self.score_pitch = round_up(spec.block_kv + spec.pass_keys, spec.lanes) + spec.lanes
         self.value_vectors = -(-spec.value_size // spec.lanes)
         # One row's result over one split: its peak, its total by lanes, and its summed values.

@@ -13,7 +13,7 @@ from anyattn.backends.cpu.decode.passes import Pass
 from anyattn.backends.cpu.tensors import Columns
 from anyattn.codegen.flow import Variable
 from anyattn.codegen.ir import Value, minimum, select
-from anyattn.codegen.memory import CACHE_LINE, prefetch
+from anyattn.codegen.memory import CACHE_LINE, keep_order, prefetch
 
 
 class Lookahead:
@@ -48,5 +48,6 @@ class Lookahead:
 
 
 def fetch_share(lines: list[Value], share: int, shares: int) -> None:
+    keep_order()  # Or LLVM gathers a loop's prefetches into one burst.
     for line in lines[len(lines) * share // shares : len(lines) * (share + 1) // shares]:
         prefetch(line, level=2)

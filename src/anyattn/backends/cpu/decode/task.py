@@ -43,9 +43,11 @@ class Task:
                 scale = scale * read_number(spec, scratch.rows.address("q_scale", slot), dtype)
 
             def pack(column: Value, count: int) -> None:
-                scratch.queries.put(slot, column, q.read(row, column, count, spec.vector) * scale)
+                factors = q.factors(row, column, count, spec)
+                scaled = factors if spec.in_pairs else factors * scale
+                scratch.queries.put(slot, column // spec.per_lane, scaled)
 
-            in_runs(0, spec.head_size, spec.lanes, pack)
+            in_runs(0, spec.head_size, spec.lanes * spec.per_lane, pack)
 
     def partials(self, split: Value) -> Partials:
         job = self.job

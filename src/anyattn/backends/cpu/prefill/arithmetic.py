@@ -7,7 +7,7 @@ from collections.abc import Callable
 from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.matmul import RegisterTile
 from anyattn.backends.cpu.prefill.layout import PrefillSpec, Scratch, Strip
-from anyattn.backends.cpu.prefill.lookahead import ComingKeys, fetch_strip_rows
+from anyattn.backends.cpu.prefill.lookahead import ComingRows, fetch_strip_rows
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.codegen.flow import Variable, in_runs, loop
 from anyattn.codegen.ir import Value, constant, fma, maximum, select
@@ -18,9 +18,11 @@ def multiply_keys(
     width: int, group: HeadGroup, scratch: Scratch, strip: Strip, first: Value, count: Value
 ) -> None:
     """scores = K Q^T, from row `first` of the key panel."""
-    spec, fetch = scratch.layout.spec, ComingKeys(group.job, scratch).fetch_some
+    spec, fetch = scratch.layout.spec, ComingRows(group.job, scratch, "k").fetch_at
     keys = scratch.keys.from_row(first)
-    dot_rows(spec, width, (count, spec.head_size), keys, strip.queries, scratch.scores, fetch)
+    scale = Softmax(spec).query_scale(group.job) if spec.in_pairs else None
+    shape = (count, spec.key_words)
+    dot_rows(spec, width, shape, keys, strip.queries, scratch.scores, fetch, scale)
 
 
 def dot_rows(
@@ -30,16 +32,18 @@ def dot_rows(
     panel: Grid,
     columns: Grid,
     result: Grid,
-    between_tiles: Callable[[], None] = lambda: None,
+    meanwhile: Callable[[Value], None] | None = None,
+    scale: Value | None = None,
 ) -> None:
     """result = panel x columns, for a panel of that `shape`."""
     rows = spec.tile_rows_at(width)
     with loop(0, shape[0], rows) as key:
-        between_tiles()
-        tile = RegisterTile(spec.vector, rows, width)
-        tile.add_products(shape[1], panel.from_row(key), columns, transpose_left=False)
+        tile = RegisterTile(spec.vector, rows, width, in_pairs=spec.in_pairs)
+        tile.add_products(
+            shape[1], panel.from_row(key), columns, transpose_left=False, meanwhile=meanwhile
+        )
         for row, vector, total in tile.cells():
-            result.from_row(key).put(row, vector, total)
+            result.from_row(key).put(row, vector, total if scale is None else total * scale)
 
 
 def weigh_scores(
@@ -87,12 +91,13 @@ def multiply_values(
     """output = output * correction + V^T weights, from row `first` of the value panel."""
     spec = scratch.layout.spec
     rows = spec.tile_rows_at(width)
+    fetch = ComingRows(group.job, scratch, "v").fetch_at
     with loop(0, spec.value_size, rows) as column:
         fetch_strip_rows(group.job, scratch, column // rows, -(-spec.value_size // rows))
         values = scratch.values.from_row(first).from_column(column)
         output = strip.output.from_row(column)
-        tile = RegisterTile(spec.vector, rows, width)
-        tile.add_products(count, values, scratch.scores, transpose_left=True)
+        tile = RegisterTile(spec.vector, rows, width, in_pairs=spec.in_pairs)
+        tile.add_products(count, values, scratch.scores, transpose_left=True, meanwhile=fetch)
         corrections = [strip.correction.get(vector) for vector in range(width)]
         for row, vector, total in tile.cells():
             output.put(row, vector, fma(output.get(row, vector), corrections[vector], total))

@@ -30,6 +30,7 @@ class Block:
             self._narrow_strips()
         start, stop = self._keys_in_sight()
         self.steps.begin_block(start)
+        notes.put("coming_share", (self.strips + (size - 1)) // self.strips)
         self._close_blind_strips()
         # Tiles lie at fixed keys, whatever the block.
         with loop(start - start % size, stop, size) as tile, when(still_wanted(group.job)):
@@ -38,7 +39,8 @@ class Block:
                 next_start = select(next_group.equals(group.number), start, 0)
                 coming = select(is_last, next_start, tile + size)
                 notes.put("coming_group", select(is_last, next_group, group.number))
-                notes.put("coming_start", coming)
+                notes.put("coming_k", coming)
+                notes.put("coming_v", coming)
                 notes.put("coming_stop", coming + size)
                 self._attend_tile(maximum(tile, start), minimum(tile + size, stop))
 

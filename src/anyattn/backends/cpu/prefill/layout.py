@@ -16,8 +16,10 @@ _NOTES = Record(
     shown_stop=I64,
     values_not_finite=I64,
     coming_group=I64,
-    coming_start=I64,
+    coming_k=I64,
+    coming_v=I64,
     coming_stop=I64,
+    coming_share=I64,
     strip_to_open=POINTER,
     strip_to_close=POINTER,
 )
@@ -58,7 +60,7 @@ class Layout:
         overrun = max(spec.tile_rows_at(1), spec.lanes)
         keys = spec.block_kv + overrun
         self.panel_rows, self.overrun = keys, overrun
-        self.key_pitch = self._pitch(spec.head_size)
+        self.key_pitch = self._pitch(spec.key_words)
         self.value_pitch = self._pitch(spec.value_size)
         self.mask_pitch = round_up(keys, spec.lanes)
 
@@ -80,7 +82,7 @@ class Layout:
         self.peak = strip.reserve(spec.vector, spec.strip_vectors)
         self.total = strip.reserve(spec.vector, spec.strip_vectors)
         self.correction = strip.reserve(spec.vector, spec.strip_vectors)
-        self.queries = strip.reserve(spec.vector, spec.head_size * spec.strip_vectors)
+        self.queries = strip.reserve(spec.vector, spec.key_words * spec.strip_vectors)
         self.output = strip.reserve(
             spec.vector, round_up(spec.output_size, overrun) * spec.strip_vectors
         )

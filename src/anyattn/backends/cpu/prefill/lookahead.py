@@ -8,29 +8,42 @@ from __future__ import annotations
 from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
 from anyattn.backends.cpu.tensors import Columns
-from anyattn.codegen.flow import loop, when
+from anyattn.codegen.flow import Variable, loop, when
 from anyattn.codegen.ir import Value, minimum
 from anyattn.codegen.memory import Fields
 
 _LEVEL = 2
 
 
-class ComingKeys:
-    """The next tile of K and V, from the notes' `coming_start` to `coming_stop`."""
+class ComingRows:
+    """The next tile's rows of K or V, from the notes' `coming_k` or `coming_v` on.
 
-    def __init__(self, job: Fields, scratch: Scratch) -> None:
-        self._job, self._scratch = job, scratch
-        group = HeadGroup(scratch.layout.spec, job, scratch.notes.coming_group)
-        self._stop = minimum(scratch.notes.coming_stop, group.length())
-        self._keys, self._values = group.key_rows("k"), group.key_rows("v")
+    Each strip fetches its share, a row at a time: in a burst, the processor drops most prefetches.
+    """
 
-    def fetch_some(self) -> None:
-        spec, notes = self._scratch.layout.spec, self._scratch.notes
-        key = notes.coming_start
-        with when(key < self._stop):
-            Columns(self._job, "k", spec.k).prefetch(self._keys.at(key), spec.head_size, _LEVEL)
-            Columns(self._job, "v", spec.v).prefetch(self._values.at(key), spec.value_size, _LEVEL)
-            notes.put("coming_start", key + 1)
+    def __init__(self, job: Fields, scratch: Scratch, tensor: str) -> None:
+        spec, self._notes, self._note = scratch.layout.spec, scratch.notes, f"coming_{tensor}"
+        group = HeadGroup(spec, job, self._notes.coming_group)
+        self._rows, self._columns = (
+            group.key_rows(tensor),
+            Columns(job, tensor, getattr(spec, tensor)),
+        )
+        self._size = spec.head_size if tensor == "k" else spec.value_size
+        first = self._notes[self._note]
+        self._key = Variable(first)
+        self._stop = minimum(
+            first + self._notes.coming_share, minimum(self._notes.coming_stop, group.length())
+        )
+        self._notes.put(self._note, self._stop)
+        # A product has this many steps for each key of a tile.
+        steps = max(1, self._size // (spec.tile_rows * spec.per_lane))
+        self._period = 1 << (steps.bit_length() - 1)
+
+    def fetch_at(self, step: Value) -> None:
+        key = self._key.value
+        with when((key < self._stop) & (step & (self._period - 1)).equals(0)):
+            self._columns.prefetch(self._rows.at(key), self._size, _LEVEL)
+            self._key.set(key + 1)
 
 
 def fetch_strip_rows(job: Fields, scratch: Scratch, part: Value, parts: int) -> None:

@@ -7,7 +7,15 @@ from functools import partial
 
 from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.arguments import attention_job
-from anyattn.backends.cpu.prefill import arithmetic, dropout, functions, masking, panels, strips
+from anyattn.backends.cpu.prefill import (
+    arithmetic,
+    dropout,
+    functions,
+    masking,
+    pairs,
+    panels,
+    strips,
+)
 from anyattn.backends.cpu.prefill.layout import Layout, Scratch, Strip
 from anyattn.codegen.flow import subroutine, when
 from anyattn.codegen.ir import Value
@@ -33,6 +41,9 @@ class Steps:
         self._call_at_width(arithmetic.weigh_scores, strip, count)
         if self.spec.dropout:
             self._call(dropout.drop_weights, strip, start, count)
+        if self.spec.in_pairs:
+            self._call(pairs.pair_weights, strip, start, count)
+            panel_row, count = pairs.between(start - panel_row, start), pairs.covering(start, stop)
         self._call_at_width(arithmetic.multiply_values, strip, panel_row, count)
 
     def begin_block(self, first_key: Value) -> None:
@@ -70,7 +81,7 @@ class Steps:
         self._call(strips.close_strip, strip)
 
     def pack_tile(self, strip: Strip, start: Value, stop: Value) -> None:
-        self._call(panels.pack_tile, strip, start, stop)
+        self._call((pairs if self.spec.in_pairs else panels).pack_tile, strip, start, stop)
 
     def read_masks(self, strip: Strip, start: Value, stop: Value) -> None:
         self._call(masking.read_masks, strip, start, stop)

@@ -67,11 +67,12 @@ def open_strip(group: HeadGroup, scratch: Scratch, strip: Strip) -> None:
         rows = addresses_of(spec, strip, "q", vector)
 
         def pack(column: Value, size: int) -> None:
-            square = transpose([q.read(row, column, size, spec.vector) for row in rows])
-            for at in range(size):
-                strip.queries.from_row(column).put(at, vector, square[at] * scale)
+            square = transpose([q.factors(row, column, size, spec) for row in rows])
+            queries = strip.queries.from_row(column // spec.per_lane)
+            for at in range(-(-size // spec.per_lane)):
+                queries.put(at, vector, square[at] if spec.in_pairs else square[at] * scale)
 
-        in_runs(0, spec.head_size, spec.lanes, pack)
+        in_runs(0, spec.head_size, spec.lanes * spec.per_lane, pack)
 
     def clear(column: Value, size: int) -> None:
         for at in range(size * spec.strip_vectors):

@@ -1,0 +1,51 @@
+"""Products that take two bfloat16 in each lane, where keys meet in pairs."""
+
+import numpy as np
+import pytest
+from support import assert_accurate, assert_matches_reference, exact_attention, random_qkv
+
+import anyattn
+from anyattn.codegen.avx512 import multiplies_pairs
+from anyattn.codegen.target import host_target
+
+pytestmark = pytest.mark.skipif(
+    not multiplies_pairs(host_target()), reason="needs an AMD processor with AVX512-BF16"
+)
+
+SIZES = {"heads": 2, "head_size": 33, "value_size": 19, "dtype": "bfloat16"}
+
+
+def test_only_a_call_wholly_in_bfloat16_uses_them():
+    q, k, v = random_qkv(77, 100, **SIZES)
+    assert anyattn.explain(q, k, v).details["products"] == "bfloat16 pairs"
+    for options in ({"out_dtype": "float32"}, {"k_scale": 2.0}):
+        assert "products" not in anyattn.explain(q, k, v, **options).details
+    assert "products" not in anyattn.explain(q, k, v.astype("float16")).details
+
+
+@pytest.mark.parametrize("keys", [1, 2, 3, 127, 128, 129, 300])
+def test_ranges_that_start_and_stop_within_a_pair(queries, keys):
+    inputs = random_qkv(queries, keys, **SIZES)
+    for options in ({}, {"causal": True}, {"window": (0, 0)}, {"window": (37, 2), "scale": -0.3}):
+        assert_matches_reference(*inputs, return_lse=True, **options)
+
+
+@pytest.mark.parametrize("block_kv", [None, 33])
+def test_bits_do_not_depend_on_where_a_strip_starts(block_kv):
+    inputs = random_qkv(150, 300, **SIZES)
+    first, *others = (
+        anyattn.attention(*inputs, window=(101, 0), tiles=anyattn.Tiles(block_q, block_kv))
+        for block_q in (None, 1, 7, 32)
+    )
+    assert_accurate(first, exact_attention(*inputs, window=(101, 0))[0])
+    for other in others:
+        np.testing.assert_array_equal(other.view("uint16"), first.view("uint16"))
+
+
+@pytest.mark.parametrize("key", [40, 41])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_value_reaches_no_row_that_sees_only_its_partner(key, poison):
+    q, k, v = random_qkv(77, 77, **SIZES)
+    v[..., key, 3] = poison
+    out = anyattn.attention(q, k, v, window=(0, 0))
+    np.testing.assert_array_equal(out.astype("float32"), v.astype("float32"))
