@@ -99,7 +99,7 @@ def speed_up_interpreter(monkeypatch):
 
 RULES = Rules(
     "triton",
-    lacks="float64|head sizes above 256|misaligned arrays|gradients with q_scale, .*",
+    lacks="float64|head sizes above 256|misaligned arrays",
     not_promised={
         "test_16_bit_results_are_rounded_to_nearest": "matrix instructions take 16-bit weights",
     },

@@ -3,44 +3,20 @@
 It runs as a program of its own, because a process either interprets Triton or compiles it.
 """
 
+import dataclasses
 import json
-import re
-import subprocess
 import sys
-import tempfile
 
 import torch
-import triton
 
 import anyattn
-from anyattn.api.arguments import borrow
 from anyattn.api.options import Options
 from anyattn.api.preparing import prepare_call
-from anyattn.backends.protocol import Gradients, Results, Tiles
-from anyattn.backends.triton.devices import Gpu
+from anyattn.backends import triton
+from anyattn.backends.protocol import Tiles
+from anyattn.backends.triton.devices import TARGETS
 from anyattn.backends.triton.execution import TritonPlan
-from anyattn.backends.triton.launch import build
-from anyattn.backends.triton.staging import Stage
-
-GPUS = {
-    "sm_80": Gpu("cuda", 80, 32, 108, 166912),
-    "sm_90": Gpu("cuda", 90, 32, 132, 232448),
-    "sm_100": Gpu("cuda", 100, 32, 148, 232448),
-    "gfx942": Gpu("hip", "gfx942", 64, 304, 65536),
-}
-
-
-def launches(gpu, q, k, v, training=False, **options):
-    """The forward kernels and, for training, the two backward ones after them."""
-    options = Options(backend="reference", **options)
-    problem, _, inputs, _ = prepare_call(q, k, v, options, None, training=training)
-    plan, stage = TritonPlan(problem, Tiles(), gpu), Stage(problem, inputs, backward=training)
-    found = list(plan.launches(stage, inputs, (stage.scratch(problem.out), None, None)))
-    if training:
-        stats = borrow("stats", torch.empty(*q.shape[:3], 2))
-        results = Results(inputs.q, stats, inputs.q, None)
-        found += plan.backward_launches(stage, inputs, results, Gradients(*inputs[:3]))
-    return found
+from anyattn.backends.triton.inspection import launches, report_on
 
 
 def every_option(q, k):
@@ -49,6 +25,9 @@ def every_option(q, k):
     return {
         "mask": torch.ones(q.shape[2], k.shape[2], dtype=torch.bool),
         "bias": torch.zeros(k.shape[2]),
+        "q_scale": 0.5,
+        "k_scale": torch.ones(k.shape[2], 1),
+        "v_scale": torch.ones(k.shape[2], 1),
         "sinks": torch.zeros(q.shape[1]),
         "alibi_slopes": torch.ones(q.shape[1]),
         "softcap": 30.0,
@@ -60,38 +39,22 @@ def every_option(q, k):
     }
 
 
-def resources(launch, gpu):
-    kernel = build(launch, gpu)
-    if gpu.platform == "hip":
-        text = kernel.asm["amdgcn"]
-        spilled = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", text)[1])
-    else:
-        text = kernel.asm["ptx"]
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-            spilled = int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
-    wanted = r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma|cp\.async\.bulk\.tensor"
-    return {
-        "instructions": sorted(set(re.findall(wanted, text))),
-        "spilled": spilled,
-        "shared": kernel.metadata.shared,
-        "shared_limit": gpu.shared_bytes,
-        "stages_lost": launch.stages - kernel.metadata.num_stages,
-    }
-
-
-def report(case):
+def reports(case):
+    """A case is target-dtype-head size-kind, and a kind may end in "+training"."""
     target, dtype, head_size, kind = case.split("-")
+    kind, _, training = kind.partition("+")
     queries = {"decode": 1, "options": 16}.get(kind, 4096)
     q = torch.empty(2, 32, queries, int(head_size), dtype=getattr(torch, dtype))
     k = q.new_empty(2, 8, 4096, int(head_size))
-    options = every_option(q, k) if kind == "options" else {}
-    training = kind in ("training", "options")
-    found = launches(GPUS[target], q, k, k, training, causal=True, **options)
-    return [resources(launch, GPUS[target]) for launch in found]
+    extras = every_option(q, k) if kind == "options" else {}
+    options = Options(backend="reference", causal=True, **extras)
+    problem, _, inputs, _ = prepare_call(q, k, k, options, None, training=bool(training))
+    if not extras:
+        return [triton.inspect(problem, Tiles(), target)]
+    plan = TritonPlan(problem, Tiles(), TARGETS[target])
+    return [report_on(launch, plan.gpu) for launch in launches(plan, inputs)]
 
 
 if __name__ == "__main__":
-    print(json.dumps({case: report(case) for case in sys.argv[1:]}))
+    found = {case: list(map(dataclasses.asdict, reports(case))) for case in sys.argv[1:]}
+    print(json.dumps(found))

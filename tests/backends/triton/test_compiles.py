@@ -9,6 +9,12 @@ from pathlib import Path
 import pytest
 from optional import require
 
+import anyattn
+from anyattn.backends import triton
+from anyattn.backends.triton.devices import TARGETS
+from anyattn.cases import parse_problem
+from anyattn.problem.validate import validate
+
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
     "sm_90": "wgmma.mma_async",
@@ -20,7 +26,11 @@ PREFILL = [
     for target in MATRIX_INSTRUCTIONS
     for form in ("bfloat16-64", "float16-128")
 ]
-OTHERS = ["sm_80-float16-128-decode", "sm_80-float16-16-options"]
+OTHERS = [
+    "sm_80-float16-128-decode",
+    "sm_80-float16-16-options",
+    "sm_80-float16-16-options+training",
+]
 
 
 @pytest.fixture(scope="module")
@@ -34,17 +44,40 @@ def reports():
 
 @pytest.mark.parametrize("case", PREFILL + OTHERS)
 def test_kernels_use_matrix_instructions_and_fit_as_planned(reports, case):
-    kernels = reports[case][:1] if case.endswith("decode") else reports[case]
+    target = case.split("-")[0]
+    kernels = [it for it in reports[case] if not it["kernel"].startswith("survey")]
+    assert kernels
     for kernel in kernels:
-        assert MATRIX_INSTRUCTIONS[case.split("-")[0]] in kernel["instructions"]
-        assert kernel["shared"] <= kernel["shared_limit"]
-        assert kernel["stages_lost"] == 0
+        assert MATRIX_INSTRUCTIONS[target] in kernel["plan"]["instructions"]
+        assert 0 < kernel["shared_bytes"] <= TARGETS[target].shared_bytes
+        stages, _, planned, _ = kernel["plan"]["stages"].split()
+        assert stages == planned
 
 
 @pytest.mark.parametrize("case", PREFILL)
 def test_16_bit_forward_does_not_spill(reports, case):
-    assert reports[case][0]["spilled"] == 0
+    (kernel,) = reports[case]
+    assert (kernel["kernel"], kernel["spills"]) == ("attend", 0)
+    assert 32 < kernel["registers"] <= 512
 
 
 def test_hopper_loads_through_tensor_descriptors(reports):
-    assert "cp.async.bulk.tensor" in reports["sm_90-float16-128-prefill"][0]["instructions"]
+    (kernel,) = reports["sm_90-float16-128-prefill"]
+    assert "cp.async.bulk.tensor" in kernel["code"]["ptx"]
+    assert "HGMMA" in kernel["code"]["assembly"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "interpret", "error", "message"),
+    [
+        ("f16", "sm_75", "0", anyattn.InputError, "one of sm_80, .*gfx942; got 'sm_75'"),
+        ("f16", None, "1", anyattn.UnsupportedError, "TRITON_INTERPRET=1; unset it"),
+        ("f64", None, "0", anyattn.UnsupportedError, "does not support float64"),
+    ],
+)
+def test_what_cannot_be_inspected(monkeypatch, dtype, target, interpret, error, message):
+    require("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    problem = validate(parse_problem(f"attention_1x64x64x64x64x{dtype}").request())
+    with pytest.raises(error, match=message):
+        triton.inspect(problem, anyattn.Tiles(), target)

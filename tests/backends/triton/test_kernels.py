@@ -4,7 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
-from gpu_runs import DEVICE, INTERPRETED, on_device, speed_up_interpreter, to_numpy, to_tensor
+from backend_rules.triton import (
+    DEVICE,
+    INTERPRETED,
+    on_device,
+    speed_up_interpreter,
+    to_numpy,
+    to_tensor,
+)
 from optional import require
 from ragged import Ragged
 from support import assert_result, exact_attention, meaning_of, normal, random_mask, random_qkv

@@ -1,7 +1,7 @@
 """What only a real GPU can show."""
 
 import pytest
-from gpu_runs import INTERPRETED
+from backend_rules.triton import INTERPRETED
 from optional import require
 
 import anyattn

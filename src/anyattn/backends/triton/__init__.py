@@ -6,10 +6,12 @@ import os
 from importlib.util import find_spec
 
 from anyattn.arrays import Form
-from anyattn.backends.protocol import Plan, Tiles, why_not_differentiable
-from anyattn.backends.triton.devices import gpu_of
+from anyattn.backends.protocol import KernelReport, Plan, Tiles, why_not_differentiable
+from anyattn.backends.triton.devices import TARGETS, gpu_of
 from anyattn.dtypes import FLOAT64
+from anyattn.errors import InputError, UnsupportedError
 from anyattn.problem.model import Problem
+from anyattn.problem.options import shown
 
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**29
@@ -18,7 +20,7 @@ MAX_ROWS = 2**31 - 2**16
 
 
 def why_unsupported(problem: Problem) -> str | None:
-    return _why_not_here(problem.q.device) or _missing_feature(problem)
+    return _why_not_here(problem.q.device) or lacks(problem)
 
 
 def plan(problem: Problem, tiles: Tiles) -> Plan:
@@ -27,20 +29,42 @@ def plan(problem: Problem, tiles: Tiles) -> Plan:
     return TritonPlan(problem, tiles, gpu_of(problem.q.device))
 
 
+def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+    """Needs no GPU. The default target is sm_90."""
+    if target is not None and target not in TARGETS:
+        raise InputError(f"target must be one of {', '.join(TARGETS)}; got {shown(target)}")
+    if _is_interpreted():
+        raise UnsupportedError("Triton compiles no kernel while TRITON_INTERPRET=1; unset it")
+    if missing := _why_not_installed() or lacks(problem):
+        raise UnsupportedError(f'the "triton" back end does not support {missing}')
+    from anyattn.backends.triton.inspection import report
+
+    return report(problem, tiles, TARGETS[target or "sm_90"])
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def _why_not_here(device: str) -> str | None:
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    interpreted = _is_interpreted()
     if device == "cpu" and not interpreted:
         return "arrays in host memory, unless TRITON_INTERPRET=1"
     if device != "cpu" and not device.startswith("cuda:"):
         return f"arrays on device {device}"
     if device != "cpu" and interpreted:
         return f"arrays on device {device} while TRITON_INTERPRET=1"
+    return _why_not_installed()
+
+
+def _why_not_installed() -> str | None:
     if not (find_spec("triton") and find_spec("torch")):
         return "any call until `pip install 'anyattn[triton]'` has been run"
     return None
 
 
-def _missing_feature(problem: Problem) -> str | None:
+def lacks(problem: Problem) -> str | None:
+    """What no GPU and no installation would make possible."""
     if problem.q.dtype == FLOAT64:
         return "float64"
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
@@ -52,8 +76,4 @@ def _missing_feature(problem: Problem) -> str | None:
     for form in (problem.q, problem.k, problem.v, problem.out, problem.mask, *problem.variant):
         if isinstance(form, Form) and any(stride % form.dtype.size for stride in form.strides):
             return "misaligned arrays"
-    if not problem.training:
-        return None
-    if problem.variant.q_scale or problem.variant.k_scale or problem.variant.v_scale:
-        return "gradients with q_scale, k_scale or v_scale"
-    return why_not_differentiable(problem)
+    return why_not_differentiable(problem) if problem.training else None

@@ -23,6 +23,13 @@ class Gpu(NamedTuple):
 
 
 INTERPRETER = Gpu("interpreter", "Triton's interpreter", 32, 4, 1 << 30)
+TARGETS = {
+    "sm_80": Gpu("cuda", 80, 32, 108, 166912),
+    "sm_90": Gpu("cuda", 90, 32, 132, 232448),
+    "sm_100": Gpu("cuda", 100, 32, 148, 232448),
+    "gfx942": Gpu("hip", "gfx942", 64, 304, 65536),
+}
+"""The A100, H100, B200 and MI300X, for which kernels can be compiled anywhere."""
 
 
 @cache

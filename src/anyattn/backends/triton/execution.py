@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ from anyattn.arrays import Array, Form
 from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn.backends.triton import planner
 from anyattn.backends.triton.devices import INTERPRETER, Gpu
-from anyattn.backends.triton.kernels import backward, forward
+from anyattn.backends.triton.kernels import backward, forward, survey
 from anyattn.backends.triton.launch import Launch, start
-from anyattn.backends.triton.records import Flow, View
+from anyattn.backends.triton.records import STRETCHES, Arrays, Flow, View
 from anyattn.backends.triton.staging import Stage, descriptor
-from anyattn.dtypes import FLOAT32
+from anyattn.dtypes import BOOL, FLOAT32
 from anyattn.errors import UnsupportedError
 from anyattn.problem.model import NO_EXTRAS, PLAIN, Inputs, Problem
 from anyattn.problem.visibility import hidden_share
@@ -30,7 +30,7 @@ class TritonPlan:
         self.choice = planner.choose(problem, tiles, gpu)
         self._sizes = planner.sizes_of(problem)
         self._index = torch.device(problem.q.device).index
-        self._lse, self._stats = (
+        self.lse_form, self.stats_form = (
             Form.contiguous(FLOAT32, (*problem.q.shape[:3], width), problem.q.device)
             for width in (1, 2)
         )
@@ -44,8 +44,8 @@ class TritonPlan:
         stage = Stage(self.problem, inputs)
         results = (
             stage.view(out, self.problem.out),
-            lse and stage.view(lse, self._lse),
-            stats and stage.view(stats, self._stats),
+            lse and stage.view(lse, self.lse_form),
+            stats and stage.view(stats, self.stats_form),
         )
         self._start(self.launches(stage, inputs, results))
         stage.raise_any_fault()
@@ -61,6 +61,7 @@ class TritonPlan:
                 descriptor(inputs.k, problem.k, spec.block_kv, spec.head_block),
                 descriptor(inputs.v, problem.v, spec.block_kv, spec.value_block),
             )
+        arrays = yield from self._survey(stage, self.choice, by_keys=False)
         targets = results
         if spec.split:
             entries, *rows, size = problem.out.shape
@@ -72,7 +73,7 @@ class TritonPlan:
         yield Launch(
             forward.attend,
             (grid.lanes * grid.blocks, grid.splits, 1),
-            (stage.arrays, *targets, *tiles, self._sizes, grid, stage.with_expressions(spec)),
+            (arrays, *targets, *tiles, self._sizes, grid, stage.with_expressions(spec)),
             shape.warps,
             shape.stages,
             # Fused into the subtraction of the peak, a scale would leave its rounding error there.
@@ -108,19 +109,38 @@ class TritonPlan:
                 descriptor(*first, rows, spec.head_block) if shape.descriptors else None,
                 descriptor(*second, rows, spec.value_block) if shape.descriptors else None,
             )
-            arguments = (
-                stage.arrays,
-                flow,
-                *tiles,
-                self._sizes,
-                grid,
-                stage.with_expressions(spec),
-            )
-            programs = (grid.lanes * grid.blocks, 1, 1)
-            if programs[0]:
+            if programs := grid.lanes * grid.blocks:
+                arrays = yield from self._survey(stage, choice, kernel is backward.key_gradients)
+                arguments = (arrays, flow, *tiles, self._sizes, grid, stage.with_expressions(spec))
                 yield Launch(
-                    kernel, programs, arguments, shape.warps, shape.stages, spec.raw_scores
+                    kernel, (programs, 1, 1), arguments, shape.warps, shape.stages, spec.raw_scores
                 )
+
+    def _survey(
+        self, stage: Stage, choice: planner.Choice, by_keys: bool
+    ) -> Generator[Launch, None, Arrays]:
+        """Returns the arrays for the chosen kernel, with what the masks hide from its blocks."""
+        problem, (_, spec, grid) = self.problem, choice
+        if not planner.surveys(problem):
+            return stage.arrays
+        entries = (problem.k if by_keys else problem.q).shape[0]
+        heads = problem.heads // spec.fold if planner.masks_differ_by_head(problem) else 1
+        form = Form.contiguous(BOOL, (entries, heads, grid.blocks, STRETCHES))
+        # An axis of one entry serves every index: all heads, or all packed sequences.
+        shared = [step * (n > 1) for n, step in zip(form.shape[:2], form.strides, strict=False)]
+        kinds = stage.scratch(form._replace(strides=(*shared, *form.strides[2:])))
+        arrays = stage.arrays._replace(kinds=kinds)
+        surveyed = arrays if planner.surveys_bias(problem) else arrays._replace(bias=None)
+        across = (problem.queries, spec.block_q) if by_keys else (problem.keys, spec.block_kv)
+        grid = grid._replace(lanes=entries * heads, bundle=1)
+        yield Launch(
+            survey.survey_for_keys if by_keys else survey.survey_for_rows,
+            (grid.lanes * grid.blocks, min(planner.ceil_div(*across), STRETCHES), 1),
+            (surveyed, self._sizes, grid, stage.with_expressions(spec)),
+            warps=choice.shape.warps,
+            stages=1,
+        )
+        return arrays
 
     def _start(self, launches: Iterable[Launch]) -> None:
         if self.gpu is not INTERPRETER and torch.cuda.current_device() != self._index:
@@ -138,7 +158,7 @@ class TritonPlan:
     def explain(self, inputs: Inputs) -> Explanation:
         problem, (shape, spec, grid) = self.problem, self.choice
         tensors = {"q": problem.q, "k": problem.k, "v": problem.v, **problem.masks}
-        # Only positions hide whole blocks here.
+        # What the masks hide is known only on the device.
         by_position = dataclasses.replace(problem, mask=None, variant=PLAIN)
         queries = max(spec.block_q // spec.fold, 1)
         return Explanation(
@@ -158,6 +178,9 @@ class TritonPlan:
                 "heads folded": str(spec.fold),
                 "products": f"q k in {spec.score_operands}, weights v in {spec.value_operands}",
                 "loads": "tensor descriptors" if shape.descriptors else "pointers",
+                "skips by": "position, and by mask (not counted below)"
+                if planner.surveys(problem)
+                else "position",
             },
         )
 

@@ -72,7 +72,7 @@ def build(launch: Launch, gpu: Gpu) -> Any:
         launch.kernel,
         dict(zip(launch.kernel.arg_names, types, strict=True)),
         # Triton 3.6 forgets the constants within a tuple's members unless one of its own is set
-        # after them. So the deepest go first, and every tuple of arrays has a None.
+        # after them. So the deepest go first, and every tuple of arrays ends with a None.
         dict(sorted(signature.constants.items(), key=lambda item: -len(item[0]))),
         signature.attributes,
     )

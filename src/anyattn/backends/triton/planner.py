@@ -17,6 +17,7 @@ MOST_SPLITS = 64
 _LARGEST_BLOCK = 128
 _MOST_DECODE_ROWS = 64
 _FEWEST_KEYS_IN_A_SPLIT = 256
+_FEWEST_KEYS_SURVEYED = 512
 _CACHE_BYTES = 16 << 20
 
 
@@ -68,6 +69,27 @@ def grid_of(problem: Problem, heads: int, rows: int, block: int, packed: bool) -
     return Grid(lanes, blocks, max(bundle, 1), 1)
 
 
+def surveys(problem: Problem) -> bool:
+    """Whether to look for the blocks that masks hide, which takes a kernel of its own."""
+    return bool(problem.mask or problem.variant.mask_mod) and problem.keys >= _FEWEST_KEYS_SURVEYED
+
+
+def surveys_bias(problem: Problem) -> bool:
+    """Only because a table's index out of range is no fault where the bias hides the key."""
+    return bool(problem.variant.mask_mod and problem.variant.mask_mod.tables)
+
+
+def masks_differ_by_head(problem: Problem) -> bool:
+    """If they do not, one survey serves all heads."""
+    function, bias = problem.variant.mask_mod, problem.variant.bias
+    forms = (problem.mask, bias if surveys_bias(problem) else None)
+    if function and any(
+        function.nodes[argument].op == "h" for node in function.nodes for argument in node.arguments
+    ):
+        return True
+    return any(form and form.strides[1] for form in forms)
+
+
 def sizes_of(problem: Problem) -> Sizes:
     left, right = reach(problem)
     q_entries, heads, q_tokens, _ = problem.q.shape
@@ -87,7 +109,7 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
         or variant.q_scale or variant.k_scale or (problem.training and variant.sinks)
         or any(form.dtype.kind == "float" for form in problem.masks.values())
     )  # fmt: skip
-    v_scale = variant.v_scale
+    v_scale, is_masked = variant.v_scale, problem.mask or variant.mask_mod
     return Spec(
         block_q=shape.block_q,
         block_kv=shape.block_kv,
@@ -101,7 +123,7 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
         page_size=problem.k.shape[2] if problem.is_paged else 0,
         bounds_left=left < UNBOUNDED,
         bounds_right=right < UNBOUNDED,
-        has_holes=bool(problem.masks or variant.mask_mod or variant.score_mod),
+        has_holes=bool(variant.bias or variant.score_mod or (is_masked and not surveys(problem))),
         raw_scores=not changes_scores and 1e-30 <= problem.scale <= 1e30,
         v_scale_by_key=bool(
             v_scale and (v_scale.strides[2] or (problem.is_paged and v_scale.strides[0]))

@@ -9,6 +9,8 @@ STORED = (
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
+STRETCHES = 256
+"""The most parts that a survey of the masks tells apart, across from one block."""
 
 
 class View(NamedTuple):
@@ -52,6 +54,10 @@ class Arrays(NamedTuple):
     score_mod: tuple[Any, ...] | None = None
     mask_mod: tuple[Any, ...] | None = None
     dropout: Dropping | None = None
+    kinds: View | None = None
+    """`(B, H, blocks, STRETCHES)`: what a survey of the masks found."""
+    end: None = None
+    """Triton 3.6 needs a constant after a record's last array; see `launch.build`."""
 
 
 class Flow(NamedTuple):
@@ -113,7 +119,7 @@ class Spec(NamedTuple):
     bounds_left: bool
     bounds_right: bool
     has_holes: bool
-    """Whether anything but positions can hide a key."""
+    """Whether a key can be hidden in a block that counts as full."""
     raw_scores: bool
     """Nothing but a positive scale acts on the scores, so it can wait for the exponent."""
     v_scale_by_key: bool

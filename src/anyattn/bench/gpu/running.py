@@ -5,14 +5,17 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyattn.bench.gpu import figures
 from anyattn.bench.gpu.cases import CASES, GpuCase
 from anyattn.bench.gpu.contenders import Attend, contenders, exact
 from anyattn.errors import InputError
+from anyattn.whole_files import check_writable
 
 _CALLS_IN_A_TURN = 10
 _ROUNDINGS_ALLOWED = 4
@@ -20,7 +23,7 @@ _ROUNDINGS_ALLOWED = 4
 Step = Callable[[], Any]
 
 
-def run(groups: Sequence[str], names: Sequence[str], rounds: int) -> bool:
+def run(groups: Sequence[str], names: Sequence[str], rounds: int, csv: str | None = None) -> bool:
     """Prints a row for each case, and returns whether all of our own results were right."""
     cases = [
         case
@@ -30,25 +33,23 @@ def run(groups: Sequence[str], names: Sequence[str], rounds: int) -> bool:
     if not cases:
         known = ", ".join(dict.fromkeys(case.group for case in CASES))
         raise InputError(f"no case of the gpu suite matches; its groups are {known}")
+    if csv is not None:
+        check_writable(csv)
     if not torch.cuda.is_available():
         raise InputError("the gpu suite needs a GPU that PyTorch can use, and there is none")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, rounds: {rounds}")
-    print(f"A plain read of 1 GiB reaches {_bandwidth(rounds):.0f} GB/s.")
+    machine = figures.Machine(
+        torch.cuda.get_device_name(), torch.__version__, version("triton"), _bandwidth(rounds)
+    )
+    print(f"{machine.gpu}, PyTorch {machine.pytorch}, Triton {machine.triton}, rounds: {rounds}")
+    print(f"A plain read of 1 GiB reaches {machine.read_gb_s:.0f} GB/s.")
     print("Cases are batch x heads x key heads x queries x keys x head size. Times are medians.")
-    sound = True
+    outcomes = []
     for case in cases:
-        times, faults = _measure(case, rounds)
-        sound = sound and "anyattn" not in faults
-        cells = [f"{name} {_figures(case, ms)}" for name, ms in times.items()]
-        cells += [f"{name}: {fault}" for name, fault in faults.items()]
-        print(f"{case.group:<9}{case.name:<46}{' | '.join(cells)}", flush=True)
-    return sound
-
-
-def _figures(case: GpuCase, ms: float) -> str:
-    if case.group == "decode":
-        return f"{ms:7.3f} ms {case.cache_bytes / ms / 1e6:4.0f} GB/s"
-    return f"{ms:7.3f} ms {case.flops / ms / 1e9:4.0f} TFLOP/s"
+        outcomes.append(figures.Outcome(case, *_measure(case, rounds)))
+        print(outcomes[-1], flush=True)
+    if csv is not None:
+        figures.write_csv(csv, machine, outcomes)
+    return all("anyattn" in outcome.times for outcome in outcomes)
 
 
 def _measure(case: GpuCase, rounds: int) -> tuple[dict[str, float], dict[str, str]]:

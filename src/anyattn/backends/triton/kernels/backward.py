@@ -18,18 +18,34 @@ from anyattn.backends.triton.kernels.elements import (
     load_rows,
     operand,
     row_at,
+    scaled_product,
     store_rows,
     sum_product,
 )
 from anyattn.backends.triton.kernels.positions import (
+    block_at,
+    block_count,
+    block_of_rows,
     find_block,
     find_sequence,
     in_reach,
-    partial_block,
-    partial_count,
-    walk,
+    walk_of_keys,
 )
-from anyattn.backends.triton.kernels.scores import final_scores, load_keys, sink_of
+from anyattn.backends.triton.kernels.scores import (
+    final_scores,
+    key_scales,
+    load_keys,
+    row_scales,
+    sink_of,
+)
+from anyattn.backends.triton.kernels.survey import (
+    FULL,
+    PARTIAL,
+    blocks_of_run,
+    find_runs,
+    record_of_keys,
+    record_of_rows,
+)
 
 
 class Terms(NamedTuple):
@@ -42,13 +58,22 @@ class Terms(NamedTuple):
 
 @triton.jit
 def differentiate(
-    products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j
-):
+    products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j,
+    full: tl.constexpr,
+):  # fmt: skip
     """The weights, the gradient of what masks add, and that of the scaled products."""
     b, offset = sequence.b, sequence.offset
     to_base_2 = sizes.scale * LOG2_E if spec.raw_scores else LOG2_E
-    scaled = products if spec.raw_scores else products * sizes.scale
-    scores, unmodified = final_scores(scaled, visible, present, arrays, spec, sequence, h, i, j)
+    scaled, kv_head = products, h // sizes.group
+    if not spec.raw_scores:
+        scaled *= row_scales(arrays, sizes, sequence, h, i, i < sequence.queries)
+    if arrays.k_scale is not None:
+        scaled *= key_scales(arrays.k_scale, arrays, sizes, spec, sequence, kv_head, j)
+    if arrays.v_scale is not None:
+        of_weights *= key_scales(arrays.v_scale, arrays, sizes, spec, sequence, kv_head, j)
+    scores, unmodified = final_scores(
+        scaled, visible, present, arrays, spec, sequence, h, i, j, full
+    )
     weights = tl.exp2((scores - terms.peak) * to_base_2 - terms.log2_total)
     applied = weights
     if arrays.dropout is not None:
@@ -94,11 +119,16 @@ def add_key_tile(
     products = tl.dot(q, tl.trans(k), input_precision="ieee")
     of_weights = tl.dot(upstream, tl.trans(v), input_precision="ieee")
     _, of_addend, of_scaled = differentiate(
-        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j
+        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
     )
     add_to_mask(flow.grad_mask, of_addend, live & present, sequence.b, h, i, j)
     add_to_mask(flow.grad_bias, of_addend, live & present, sequence.b, h, i, j)
-    return sum_product(sums, operand(of_scaled, spec.score_operands), k)
+    if arrays.k_scale is not None:
+        scales = key_scales(arrays.k_scale, arrays, sizes, spec, sequence, kv_head, j)
+        sums += scaled_product(of_scaled, scales, k, spec.score_operands)
+    else:
+        sums = sum_product(sums, operand(of_scaled, spec.score_operands), k)
+    return sums
 
 
 @triton.jit
@@ -107,11 +137,9 @@ def query_gradients(arrays, flow, k_tiles, v_tiles, sizes, grid, spec):
         grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads, 1, spec.block_q, True
     )
     sequence = find_sequence(arrays, sizes, b)
-    first = block * spec.block_q
-    if block < 0 or first >= sequence.queries:
+    if block < 0 or block * spec.block_q >= sequence.queries:
         return
-    i = first + tl.arange(0, spec.block_q)[:, None]
-    live, i = i < sequence.queries, tl.minimum(i, sequence.queries - 1)
+    _, i, live, blocks = block_of_rows(spec, sequence, h, block)
     entry, token, always = sequence.q_entry, sequence.q_start + i, tl.full((1, 1), 1, tl.int1)
     q_rows, out_rows = row_at(arrays.q, entry, h, token), row_at(flow.out, entry, h, token)
     q = load_rows(arrays.q, q_rows, always, spec.head_size, spec.head_block)
@@ -133,20 +161,19 @@ def query_gradients(arrays, flow, k_tiles, v_tiles, sizes, grid, spec):
         tl.store(row_at(flow.grad_sinks, entry, h, token), -weight * terms.delta, live)
 
     q, upstream = operand(q, spec.score_operands), operand(upstream, spec.value_operands)
-    last = tl.minimum(first + spec.block_q, sequence.queries) - 1
-    blocks = walk(first, last, sequence.low, sequence.high, sequence.keys, spec.block_kv)
     sums = tl.zeros((spec.block_q, spec.head_block), tl.float32)
-    for index in range(blocks.full_start, blocks.full_stop):
-        sums = add_key_tile(
-            sums, q, upstream, terms, h, i, live, index * spec.block_kv,
-            arrays, flow, k_tiles, v_tiles, sizes, spec, sequence, True,
-        )  # fmt: skip
-    for step in range(partial_count(blocks)):
-        sums = add_key_tile(
-            sums, q, upstream, terms, h, i, live, partial_block(blocks, step) * spec.block_kv,
-            arrays, flow, k_tiles, v_tiles, sizes, spec, sequence, False,
-        )  # fmt: skip
-    sums = tl.where(total == 0, 0.0, sums * sizes.scale)
+    record = record_of_rows(arrays, spec, sequence, block)
+    for kind in tl.static_range(FULL, PARTIAL + 1):
+        runs = find_runs(arrays.kinds, record, h, blocks, kind)
+        for run in range(runs.total):
+            own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+            for step in range(block_count(own, kind == FULL)):
+                first = block_at(own, step, kind == FULL) * spec.block_kv
+                sums = add_key_tile(
+                    sums, q, upstream, terms, h, i, live, first,
+                    arrays, flow, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
+                )  # fmt: skip
+    sums = tl.where(total == 0, 0.0, sums * row_scales(arrays, sizes, sequence, h, i, always))
     store_rows(flow.grad_q, row_at(flow.grad_q, entry, h, token), live, sums, spec.head_size)
 
 
@@ -199,10 +226,16 @@ def add_query_tile(
     products = tl.dot(k, tl.trans(q), input_precision="ieee")
     of_weights = tl.dot(v, tl.trans(upstream), input_precision="ieee")
     weights, _, of_scaled = differentiate(
-        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j
+        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
     )
     v_sums = sum_product(v_sums, operand(weights, spec.value_operands), upstream)
-    return sum_product(k_sums, operand(of_scaled, spec.score_operands), q), v_sums
+    if arrays.q_scale is not None:
+        rows = row_at(arrays.q_scale, sequence.q_entry, h, sequence.q_start + i)
+        scales = load_float32(rows, has_row & (terms.log2_total != INFINITY))
+        k_sums += scaled_product(of_scaled, scales, q, spec.score_operands)
+    else:
+        k_sums = sum_product(k_sums, operand(of_scaled, spec.score_operands), q)
+    return k_sums, v_sums
 
 
 @triton.jit
@@ -224,24 +257,26 @@ def key_gradients(arrays, flow, q_tiles, upstream_tiles, sizes, grid, spec):
         spec.value_size, spec.value_block, spec.value_operands, False,
     )  # fmt: skip
     j = first + tl.arange(0, spec.block_kv)[:, None]
-    last = tl.minimum(first + spec.block_kv, sequence.keys) - 1
-    blocks = walk(first, last, -sequence.high, -sequence.low, sequence.queries, spec.block_q)
+    blocks = walk_of_keys(spec, sequence, first)
+    record = record_of_keys(arrays, spec, sequence, block)
     k_sums = tl.zeros((spec.block_kv, spec.head_block), tl.float32)
     v_sums = tl.zeros((spec.block_kv, spec.value_block), tl.float32)
-    for member in range(sizes.group):
-        h = kv_head * sizes.group + member
-        for index in range(blocks.full_start, blocks.full_stop):
-            k_sums, v_sums = add_query_tile(
-                k_sums, v_sums, k, v, h, j, index * spec.block_q,
-                arrays, flow, q_tiles, upstream_tiles, sizes, spec, sequence, True,
-            )  # fmt: skip
-    for member in range(sizes.group):
-        h = kv_head * sizes.group + member
-        for step in range(partial_count(blocks)):
-            k_sums, v_sums = add_query_tile(
-                k_sums, v_sums, k, v, h, j, partial_block(blocks, step) * spec.block_q,
-                arrays, flow, q_tiles, upstream_tiles, sizes, spec, sequence, False,
-            )  # fmt: skip
+    for kind in tl.static_range(FULL, PARTIAL + 1):
+        for member in range(sizes.group):
+            h = kv_head * sizes.group + member
+            runs = find_runs(arrays.kinds, record, h, blocks, kind)
+            for run in range(runs.total):
+                own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+                for step in range(block_count(own, kind == FULL)):
+                    row = block_at(own, step, kind == FULL) * spec.block_q
+                    k_sums, v_sums = add_query_tile(
+                        k_sums, v_sums, k, v, h, j, row,
+                        arrays, flow, q_tiles, upstream_tiles, sizes, spec, sequence, kind == FULL,
+                    )  # fmt: skip
+    if arrays.k_scale is not None:
+        k_sums *= key_scales(arrays.k_scale, arrays, sizes, spec, sequence, kv_head, j)
+    if arrays.v_scale is not None:
+        v_sums *= key_scales(arrays.v_scale, arrays, sizes, spec, sequence, kv_head, j)
     entry, token, live = sequence.k_entry, sequence.k_start + j, j < sequence.keys
     k_rows = row_at(flow.grad_k, entry, kv_head, token)
     v_rows = row_at(flow.grad_v, entry, kv_head, token)

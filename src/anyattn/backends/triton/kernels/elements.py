@@ -110,6 +110,14 @@ def add_product(total, factor, left, right):
 
 
 @triton.jit
+def scaled_product(left, scales, right, name: tl.constexpr):
+    """`(left * scales) @ right`. Small scales would underflow in float16, so they act after it."""
+    largest = tl.maximum(tl.max(tl.abs(scales)), 1e-30)
+    left = operand(left * (scales / largest), name)
+    return tl.dot(left, right, input_precision="ieee") * largest
+
+
+@triton.jit
 def sum_product(total, left, right):
     if left.dtype == tl.float32:
         result = add_product(total, tl.full((1, 1), 1, tl.float32), left, right)

@@ -19,18 +19,32 @@ from anyattn.backends.triton.kernels.elements import (
     load_rows,
     operand,
     row_at,
+    scaled_product,
     store_rows,
 )
 from anyattn.backends.triton.kernels.positions import (
+    block_at,
+    block_count,
+    block_of_rows,
     find_block,
     find_sequence,
     in_reach,
-    partial_block,
-    partial_count,
     share_of,
-    walk,
 )
-from anyattn.backends.triton.kernels.scores import final_scores, key_scales, load_keys, sink_of
+from anyattn.backends.triton.kernels.scores import (
+    final_scores,
+    key_scales,
+    load_keys,
+    row_scales,
+    sink_of,
+)
+from anyattn.backends.triton.kernels.survey import (
+    FULL,
+    PARTIAL,
+    blocks_of_run,
+    find_runs,
+    record_of_rows,
+)
 
 
 class Rows(NamedTuple):
@@ -65,7 +79,9 @@ def attend_tile(
     else:
         present = j < sequence.keys
         visible = in_reach(spec, sequence, rows.i, j)
-    scores, _ = final_scores(scores, visible, present, arrays, spec, sequence, rows.h, rows.i, j)
+    scores, _ = final_scores(
+        scores, visible, present, arrays, spec, sequence, rows.h, rows.i, j, full
+    )
 
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     # Subtracting first is exact for the largest score, however large; a fused form is not.
@@ -81,10 +97,7 @@ def attend_tile(
     )  # fmt: skip
     if spec.v_scale_by_key:
         scales = key_scales(arrays.v_scale, arrays, sizes, spec, sequence, rows.kv_head, j)
-        # Weights times small scales would underflow in float16.
-        largest = tl.maximum(tl.max(tl.abs(scales)), 1e-30)
-        weights = operand(weights * (scales / largest), spec.value_operands)
-        sums = sums * kept[:, None] + tl.dot(weights, v, input_precision="ieee") * largest
+        sums = sums * kept[:, None] + scaled_product(weights, scales, v, spec.value_operands)
     else:
         sums = add_product(sums, kept[:, None], operand(weights, spec.value_operands), v)
     return new_peak, total, sums
@@ -107,29 +120,16 @@ def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
         spec.fold, spec.block_q, True,
     )  # fmt: skip
     sequence = find_sequence(arrays, sizes, b)
-    first_row, row_count = block * spec.block_q, sequence.queries * spec.fold
-    if block < 0 or first_row >= row_count:
+    if block < 0 or block * spec.block_q >= sequence.queries * spec.fold:
         return
-    row = first_row + tl.arange(0, spec.block_q)[:, None]
-    live = row < row_count
-    # Spare rows repeat the last one, so that only the stores need to leave them out.
-    row = tl.minimum(row, row_count - 1)
-    i = row // spec.fold
-    h = head if spec.fold == 1 else head * spec.fold + row % spec.fold
+    h, i, live, blocks = block_of_rows(spec, sequence, head, block)
     kv_head, token = head * spec.fold // sizes.group, sequence.q_start + i
     always = tl.full((1, 1), 1, tl.int1)
     q_rows = row_at(arrays.q, sequence.q_entry, h, token)
     q = load_rows(arrays.q, q_rows, always, spec.head_size, spec.head_block)
-    scale = tl.full((1, 1), 1, tl.float32) * sizes.scale
-    if arrays.q_scale is not None:
-        scale = scale * load_float32(row_at(arrays.q_scale, sequence.q_entry, h, token), always)
+    scale = row_scales(arrays, sizes, sequence, h, i, always)
     rows = Rows(operand(q, spec.score_operands), scale, h, kv_head, i)
 
-    last_row = tl.minimum(first_row + spec.block_q, row_count) - 1
-    blocks = walk(
-        first_row // spec.fold, last_row // spec.fold, sequence.low, sequence.high,
-        sequence.keys, spec.block_kv,
-    )  # fmt: skip
     part = tl.program_id(1)
     if spec.split:
         blocks = share_of(blocks, part, grid.splits)
@@ -137,16 +137,16 @@ def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
     peak = tl.full((spec.block_q,), -LARGEST, tl.float32)
     total = tl.zeros((spec.block_q,), tl.float32)
     sums = tl.zeros((spec.block_q, spec.value_block), tl.float32)
-    for index in range(blocks.full_start, blocks.full_stop):
-        peak, total, sums = attend_tile(
-            peak, total, sums, rows, index * spec.block_kv,
-            arrays, k_tiles, v_tiles, sizes, spec, sequence, True,
-        )  # fmt: skip
-    for step in range(partial_count(blocks)):
-        peak, total, sums = attend_tile(
-            peak, total, sums, rows, partial_block(blocks, step) * spec.block_kv,
-            arrays, k_tiles, v_tiles, sizes, spec, sequence, False,
-        )  # fmt: skip
+    record = record_of_rows(arrays, spec, sequence, block)
+    for kind in tl.static_range(FULL, PARTIAL + 1):
+        runs = find_runs(arrays.kinds, record, head, blocks, kind)
+        for run in range(runs.total):
+            own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+            for step in range(block_count(own, kind == FULL)):
+                peak, total, sums = attend_tile(
+                    peak, total, sums, rows, block_at(own, step, kind == FULL) * spec.block_kv,
+                    arrays, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
+                )  # fmt: skip
 
     peak, total = peak[:, None], total[:, None]
     if arrays.dropout is not None:

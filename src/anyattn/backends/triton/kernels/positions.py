@@ -108,6 +108,29 @@ def walk(first, last, low, high, length, block: tl.constexpr):
 
 
 @triton.jit
+def block_of_rows(spec, sequence, head, block):
+    """Each row's head and position, whether it exists, and the blocks of keys that they meet."""
+    first, count = block * spec.block_q, sequence.queries * spec.fold
+    row = first + tl.arange(0, spec.block_q)[:, None]
+    # Spare rows repeat the last one, so that only the stores need to leave them out.
+    live, row = row < count, tl.minimum(row, count - 1)
+    h = head if spec.fold == 1 else head * spec.fold + row % spec.fold
+    last = tl.minimum(first + spec.block_q, count) - 1
+    blocks = walk(
+        first // spec.fold, last // spec.fold, sequence.low, sequence.high, sequence.keys,
+        spec.block_kv,
+    )  # fmt: skip
+    return h, row // spec.fold, live, blocks
+
+
+@triton.jit
+def walk_of_keys(spec, sequence, first):
+    """The blocks of queries that the block of keys from `first` meets."""
+    last = tl.minimum(first + spec.block_kv, sequence.keys) - 1
+    return walk(first, last, -sequence.high, -sequence.low, sequence.queries, spec.block_q)
+
+
+@triton.jit
 def share_of(whole, part, parts):
     each = (whole.stop - whole.start + parts - 1) // parts
     start = tl.minimum(whole.start + part * each, whole.stop)
@@ -117,15 +140,20 @@ def share_of(whole, part, parts):
 
 
 @triton.jit
-def partial_count(blocks):
-    return blocks.stop - blocks.start - (blocks.full_stop - blocks.full_start)
+def block_count(blocks, full: tl.constexpr):
+    count = blocks.full_stop - blocks.full_start
+    return count if full else blocks.stop - blocks.start - count
 
 
 @triton.jit
-def partial_block(blocks, step):
-    """One loop takes the partial blocks on both sides of the full ones."""
-    index = blocks.start + step
-    return tl.where(index < blocks.full_start, index, index + blocks.full_stop - blocks.full_start)
+def block_at(blocks, step, full: tl.constexpr):
+    """One loop takes the full blocks, and another the partial ones on both sides of them."""
+    if full:
+        index = blocks.full_start + step
+    else:
+        index = blocks.start + step
+        index = tl.where(index < blocks.full_start, index, index + block_count(blocks, True))
+    return index
 
 
 @triton.jit

@@ -40,6 +40,16 @@ def key_scales(view, arrays, sizes, spec, sequence, head, j):
 
 
 @triton.jit
+def row_scales(arrays, sizes, sequence, h, i, present):
+    """What multiplies the products of these rows: `scale`, times any `q_scale`."""
+    scale = tl.full((1, 1), 1, tl.float32) * sizes.scale
+    if arrays.q_scale is not None:
+        addresses = row_at(arrays.q_scale, sequence.q_entry, h, sequence.q_start + i)
+        scale = scale * load_float32(addresses, present)
+    return scale
+
+
+@triton.jit
 def apply_mask(view, scores, visible, b, h, i, j, present):
     addresses = row_at(view, b, h, i) + j.to(tl.int64) * view.strides[3]
     if view.base.dtype.element_ty == tl.uint8:
@@ -53,16 +63,17 @@ def apply_mask(view, scores, visible, b, h, i, j, present):
 
 
 @triton.jit
-def final_scores(scores, visible, present, arrays, spec, sequence, h, i, j):
+def final_scores(scores, visible, present, arrays, spec, sequence, h, i, j, full: tl.constexpr):
     """The scores, -inf where hidden, and those before `score_mod`. Masks are read if `present`."""
     b, offset = sequence.b, sequence.offset
+    masks_act: tl.constexpr = not full or arrays.kinds is None
     if spec.adjustment is not None:
         scores = spec.adjustment(arrays.adjustment, visible, scores, b, h, i, j, offset)
-    if arrays.mask is not None:
+    if arrays.mask is not None and masks_act:
         scores, visible = apply_mask(arrays.mask, scores, visible, b, h, i, j, present)
     if arrays.bias is not None:
         scores, visible = apply_mask(arrays.bias, scores, visible, b, h, i, j, present)
-    if spec.mask_mod is not None:
+    if spec.mask_mod is not None and masks_act:
         visible = visible & spec.mask_mod(arrays.mask_mod, visible, scores, b, h, i, j, offset)
     unmodified = scores
     if spec.score_mod is not None:
