@@ -1,0 +1,114 @@
+"""Checks symbolic tensors as far as they are known, and adds the Mojo op to their graph."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from max.dtype import DType
+from max.graph import DeviceRef, Graph, StaticDim, TensorType, TensorValue, ops
+
+from anyattn import dtypes
+from anyattn.arrays import Form
+from anyattn.backends.protocol import Tiles
+from anyattn.codegen.target import host_target
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.export.c import library_for
+from anyattn.integrations.max._registry import register
+from anyattn.problem import options as checks
+from anyattn.problem.model import Problem, Request, Window
+from anyattn.problem.validate import validate
+
+_OP = "anyattn_attention"
+_MOJO_PACKAGE = Path(__file__).with_name("_mojo")
+
+
+def add_attention(
+    tensors: dict[str, Any],
+    *,
+    scale: float | None,
+    causal: bool,
+    window: Window | None,
+    layout: str,
+    tiles: Tiles | None,
+    via_host: bool,
+) -> Any:
+    _check_placement(tensors, checks.flag("via_host", via_host))
+    problem = validate(
+        Request(
+            *_forms(tensors),
+            mask=None,
+            out=None,
+            out_dtype=None,
+            scale=None if scale is None else checks.finite_number("scale", scale),
+            causal=checks.flag("causal", causal),
+            window=None if window is None else checks.window(window),
+            layout=layout,
+            return_lse=False,
+        )
+    )
+    kernel = register(library_for(problem, tiles, host_target(), "attention"))
+    q, v, host = tensors["q"], tensors["v"], DeviceRef.CPU()
+    _import_op(Graph.current)
+    (out,) = ops.custom(
+        _OP,
+        device=host,
+        values=[
+            *(tensor.to(host) for tensor in tensors.values()),
+            ops.constant(_settings(kernel, problem, q.rank, layout), DType.int64, host),
+        ],
+        out_types=[TensorType(DType[problem.out.dtype.name], [*q.shape[:-1], v.shape[-1]], host)],
+    )
+    return out.tensor.to(q.device)
+
+
+def _check_placement(tensors: dict[str, Any], via_host: bool) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, TensorValue):
+            raise InputError(
+                f"{name} must be a max.graph.TensorValue, got {type(tensor).__name__}; "
+                "for arrays, call anyattn.attention"
+            )
+        if not (via_host or tensor.device.is_cpu()):
+            raise UnsupportedError(
+                f"{name} is on {tensor.device}, and the MAX op runs only on the CPU; "
+                "pass via_host=True to copy the tensors to the host and the result back"
+            )
+
+
+def _forms(tensors: dict[str, Any]) -> list[Form]:
+    """An axis that is symbolic in any tensor counts as 1 in all. The op checks it as it runs."""
+    unknown = set()
+    for name, tensor in tensors.items():
+        symbolic = {axis for axis, it in enumerate(tensor.shape) if not isinstance(it, StaticDim)}
+        if tensor.rank - 1 in symbolic:
+            raise InputError(
+                f"the head size of {name} must be a number, since the kernel is compiled for it; "
+                f"got {tensor.shape[-1]}"
+            )
+        unknown |= symbolic
+    return [
+        Form.contiguous(
+            dtypes.by_name(tensor.dtype.name),
+            tuple(1 if axis in unknown else int(it) for axis, it in enumerate(tensor.shape)),
+        )
+        for tensor in tensors.values()
+    ]
+
+
+def _settings(kernel: int, problem: Problem, rank: int, layout: str) -> Any:
+    """The Mojo op's `Settings`."""
+    letters = "sd" if rank == 2 else layout[-rank:]
+    axes = [letters.find(letter) for letter in "bhs"]
+    scale_bits = int(np.float64(problem.scale).view(np.int64))
+    window = [-1 if side is None else side for side in problem.window]
+    return np.array([kernel, *axes, scale_bits, problem.causal, *window], np.int64)
+
+
+def _import_op(graph: Any) -> None:
+    """MAX has no public way to give a graph an extension after it is made.
+
+    A subgraph shares its parent's kernels, and then only needs to be told of them.
+    """
+    graph._import_kernels([] if _OP in graph._kernel_library else [_MOJO_PACKAGE])

@@ -1,0 +1,1 @@
+"""The custom op that anyattn adds to MAX graphs."""

@@ -1,0 +1,144 @@
+"""The Mojo op, for real. Compiling is slow, so every graph that runs is compiled in one go."""
+
+import importlib.util
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import processes
+import pytest
+from support import assert_accurate, exact_attention, random_qkv
+
+import anyattn
+from anyattn import InputError, UnsupportedError
+from anyattn.integrations.max import fused_attention
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "max_attention.py"
+HEAD_SIZE = 8
+
+
+def types_of(*shapes, dtype="float32", device="CPU"):
+    from max.dtype import DType
+    from max.graph import DeviceRef, TensorType
+
+    return [TensorType(DType[dtype], shape, getattr(DeviceRef, device)()) for shape in shapes]
+
+
+def add_graphs(module):
+    from max.graph import Graph
+
+    def symbolic(q, k, v):
+        return fused_attention(q, k, v, scale=-0.3, causal=True)
+
+    def views(q, k, v):
+        k = k.transpose(0, 2)
+        return fused_attention(q, k, v[..., 3:8], window=(20, 3), layout="bshd")
+
+    shapes = [[f"{name}_{axis}" for axis in "bhs"] + [HEAD_SIZE] for name in "qkv"]
+    Graph("symbolic", symbolic, types_of(*shapes), module=module)
+    shapes = (70, 4, 12), (12, 2, 90), (90, 2, 9)
+    Graph("views", views, types_of(*shapes, dtype="float16"), module=module)
+
+
+def run(model, *arrays):
+    from max.driver import Buffer
+
+    (result,) = model.execute(*(Buffer.from_numpy(array.copy()) for array in arrays))
+    return result.to_numpy()
+
+
+def check_symbolic_shapes(model):
+    options = {"scale": -0.3, "causal": True}
+    for queries, keys in ((1, 9000), (3, 5), (333, 700), (40, 7), (5, 0), (0, 5)):
+        inputs = random_qkv(queries, keys, batch=2, heads=6, kv_heads=2, head_size=HEAD_SIZE)
+        out = run(model, *inputs)
+        assert_accurate(out, exact_attention(*inputs, **options)[0])
+        np.testing.assert_array_equal(out, anyattn.attention(*inputs, **options))
+    q, k, v = random_qkv(4, 5, batch=2, heads=6, kv_heads=2, head_size=HEAD_SIZE)
+    for inputs, message in (
+        ((q[:, :5], k, v), "multiple of k's"),
+        ((q[:1], k, v), "same batch size"),
+        ((q, k, v[:, :, :4]), "same heads and length"),
+    ):
+        with pytest.raises(Exception, match=message):
+            run(model, *inputs)
+
+
+def check_views(model):
+    shape = {"heads": 4, "kv_heads": 2, "head_size": 12, "value_size": 9, "dtype": "float16"}
+    q, k, v = (array[0].swapaxes(0, 1) for array in random_qkv(70, 90, **shape))
+    exact, _ = exact_attention(q, k, v[..., 3:8], window=(20, 3), layout="bshd")
+    assert_accurate(run(model, q, k.swapaxes(0, 2), v), exact)
+
+
+def check_bad_arguments():
+    from max.graph import Graph
+
+    fine = [(4, HEAD_SIZE)] * 3
+    for types, options, error, message in (
+        (types_of((4, 8), (4, 9), (4, 8)), {}, InputError, "same head size"),
+        (types_of((4, "d"), (4, 8), (4, 8)), {}, InputError, "head size of q must be a number"),
+        (types_of((8,), (8,), (8,)), {}, InputError, "q must be"),
+        (types_of(*fine, dtype="uint8"), {}, InputError, "dtype uint8"),
+        (types_of(*[(4, 2000)] * 3), {}, UnsupportedError, "head sizes above"),
+        (types_of(*fine), {"scale": np.nan}, InputError, "scale"),
+        (types_of(*fine), {"tiles": (4, 4)}, InputError, "tiles"),
+        (types_of(*fine, device="GPU"), {}, UnsupportedError, "via_host=True"),
+    ):
+        with pytest.raises(error, match=message), Graph("bad", input_types=types) as graph:
+            fused_attention(*graph.inputs, **options)
+    with pytest.raises(InputError, match=r"call anyattn\.attention"):
+        fused_attention(*random_qkv(4, 4))
+
+
+def check_transfers():
+    """The graph is only built: running it would take an accelerator."""
+    from max.graph import Graph
+
+    types = types_of(*[(4, HEAD_SIZE)] * 3, device="GPU")
+    with Graph("moved", input_types=types) as graph:
+        out = fused_attention(*graph.inputs, via_host=True)
+        graph.output(out)
+    assert out.device == types[0].device
+    assert repr(graph).count("mo.transfer") == 4
+
+
+def build_and_run():
+    example = runpy.run_path(str(EXAMPLE))
+    from max.driver import CPU
+    from max.engine import InferenceSession
+
+    graph = example["build_graph"]()
+    add_graphs(graph.module)
+    session = InferenceSession(devices=[CPU()])
+    models = session.load_all(graph.module, custom_extensions=graph.kernel_libraries_paths)
+    assert example["run"](models["fused_attention"])
+    check_symbolic_shapes(models["symbolic"])
+    check_views(models["views"])
+    check_bad_arguments()
+    check_transfers()
+
+
+def test_the_example_and_other_graphs(tmp_path, monkeypatch):
+    if not (os.environ.get("CI") or importlib.util.find_spec("max")):
+        pytest.skip("MAX is not installed")
+    monkeypatch.setattr(processes, "HANG_SECONDS", 900)
+    printed = processes.run_isolated(
+        build_and_run,
+        MODULAR_TELEMETRY_ENABLED="false",
+        MODULAR_CRASH_REPORTING_ENABLED="false",
+        MODULAR_CACHE_DIR=tmp_path,
+        TMPDIR=tmp_path,
+    )
+    for size in ("8 x 8", "32 x 32", "4096 x 64"):
+        assert f"{size}: relative error" in printed
+
+
+def test_without_max_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setitem(sys.modules, "max.dtype", None)
+    with pytest.raises(ImportError, match=r"anyattn\[max\]"):
+        fused_attention(None, None, None)
+    assert os.environ["MODULAR_TELEMETRY_ENABLED"] == "false"
