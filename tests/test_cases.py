@@ -53,6 +53,27 @@ def test_cases_have_their_own_names_and_whole_groups(suite):
     assert all(case.heads % case.kv_heads == 0 for case in suite.cases)
 
 
+def test_the_published_suites_are_whole():
+    sizes = {"llm": 220, "sdxl": 24, "bert": 4, "llama3-405b": 16, "cubek": 5}
+    assert {name: len(SUITES[name].cases) for name in sizes} == sizes
+    assert "attention_20x4096x64x64x64xf8E4M3FNUZ" in {it.name for it in SUITES["sdxl"].cases}
+
+
+def test_the_sweep_is_fixed_and_spans_its_ranges():
+    cases = SUITES["sweep"].cases
+    assert len(cases) == 100 and cases[-1].shape_text == "121,5,5,38,38,40"
+    assert {it.heads // it.kv_heads for it in cases} == set(range(1, 9))
+    assert {16, 8192} <= {it.keys for it in cases} and {32, 256} <= {it.head_size for it in cases}
+    for trait in ("causal", "strided", "score_deviation", "dtype"):
+        assert len({getattr(it, trait) for it in cases}) > 1
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (3, 9), (9, 3)])
+def test_the_estimate_of_causal_flops_is_exact(queries, keys):
+    case = Case("g", "n", 2, 2, 1, queries, keys, 8, 8, causal=True)
+    assert case.rough_flops == make_workload(case).flops_and_bytes()[0]
+
+
 def test_filters_add_up():
     models = SUITES["models"]
     chosen = select(models, ["sparse"], ["bert"])

@@ -23,8 +23,31 @@ DTYPES = {
     "i8": dtypes.INT8,
     "i32": dtypes.INT32,
 }
-_BY_LOWER_CASE = {name.lower(): dtype for name, dtype in DTYPES.items()}
-_PROBLEM_NAME = re.compile(r"(?:attention_)?" + r"([0-9]{1,9})x" * 5 + r"([a-z]\w*)")
+LARGEST_SIZE = 999_999_999
+
+_OTHER_SPELLINGS = {
+    "f64": "fp64 double",
+    "f32": "fp32 float single",
+    "f16": "fp16 half",
+    "bf16": "bfloat",
+    "f8E4M3FNUZ": "fp8e4m3fnuz e4m3fnuz",
+    "f8E4M3FN": "fp8e4m3fn e4m3fn",
+    "f8E5M2": "fp8e5m2 e5m2",
+    "i8": "s8 si8",
+    "i32": "s32 si32",
+}
+_BY_SPELLING = {
+    spelling: dtype
+    for name, dtype in DTYPES.items()
+    for spelling in (name.lower(), dtype.name.replace("_", ""), *_OTHER_SPELLINGS[name].split())
+}
+_AMBIGUOUS = {
+    **dict.fromkeys(("f8", "fp8", "float8"), "f8E4M3FNUZ, f8E4M3FN or f8E5M2"),
+    **dict.fromkeys(("e4m3", "f8e4m3", "fp8e4m3", "float8e4m3"), "f8E4M3FNUZ or f8E4M3FN"),
+    "int": "i8 or i32",
+    "16": "f16 or bf16",
+}
+_PROBLEM_NAME = re.compile(r"(?:attention_)?" + r"([0-9]{1,9})x" * 5 + r"([a-z]\w{0,30})")
 
 PYTORCH, ONNX_RUNTIME, OPENVINO = "PyTorch", "ONNX Runtime", "OpenVINO"
 FLEX_ATTENTION = "FlexAttention"
@@ -103,11 +126,27 @@ def dtype_name(dtype: DType) -> str:
     return next(name for name, it in DTYPES.items() if it == dtype)
 
 
+def dtype_named(text: str) -> DType:
+    """The type that a person means by `f16`, `FP16`, `half` or `torch.float16`."""
+    spelling = re.sub(r"^(torch|np|numpy|jnp|tf|tl)\.|[-_ ]", "", text.strip().lower())
+    if spelling in _AMBIGUOUS:
+        raise InputError(f"the dtype {shown(text)} could be {_AMBIGUOUS[spelling]}; write one")
+    if spelling not in _BY_SPELLING:
+        raise InputError(f"the dtype must be one of {', '.join(DTYPES)}; got {shown(text)}")
+    return _BY_SPELLING[spelling]
+
+
+def problem_name(case: Case) -> str:
+    sizes = (case.batch * case.heads, case.queries, case.value_size, case.head_size, case.keys)
+    return f"attention_{'x'.join(map(str, sizes))}x{dtype_name(case.dtype)}"
+
+
 def parse_problem(
     name: str, *, heads: int | None = None, kv_heads: int | None = None, causal: bool = False
 ) -> Case:
     """The case that a name such as `attention_20x4096x64x64x4096xf16` stands for."""
-    match = _PROBLEM_NAME.fullmatch(name.strip().lower())
+    name = name.strip()
+    match = _PROBLEM_NAME.fullmatch(name.lower())
     if not match:
         raise InputError(
             f"{shown(name)} is not a problem name such as attention_20x4096x64x64x4096xf16 "
@@ -117,8 +156,6 @@ def parse_problem(
     all_heads, queries, value_size, head_size, keys = map(int, sizes)
     if 0 in (all_heads, queries, value_size, head_size, keys):
         raise InputError(f"every size in {name} must be at least 1")
-    if dtype not in _BY_LOWER_CASE:
-        raise InputError(f"the dtype of {name} must be one of {', '.join(DTYPES)}")
     heads = heads or all_heads
     kv_heads = kv_heads or heads
     if all_heads % heads:
@@ -127,5 +164,5 @@ def parse_problem(
         raise InputError(f"--kv-heads {kv_heads} must divide the {heads} heads of {name}")
     return Case(
         "problems", name, all_heads // heads, heads, kv_heads, queries, keys, head_size,
-        value_size, _BY_LOWER_CASE[dtype], causal,
+        value_size, dtype_named(dtype), causal,
     )  # fmt: skip

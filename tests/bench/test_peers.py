@@ -9,7 +9,7 @@ from anyattn.bench.peers import load_peers
 from anyattn.bench.race import race
 from anyattn.bench.workload import make_workload
 from anyattn.cases import Case
-from anyattn.dtypes import BFLOAT16, FLOAT16
+from anyattn.dtypes import BFLOAT16, FLOAT16, INT8
 
 CASES = [
     Case("g", "plain", 2, 2, 2, 9, 13, 8, 8),
@@ -44,6 +44,12 @@ def test_every_form_of_every_peer_computes_our_problem(peers, case, single_call_
     assert {it.library for it in outcomes} == {"PyTorch", "ONNX Runtime", "OpenVINO"}
     if case.name in ("decode", "few-queries"):
         assert len({it.library for it in outcomes if "folded" in it.form}) == 3
+
+
+def test_pytorch_alone_takes_quantised_inputs(peers, single_call_turns):
+    workload = make_workload(Case("g", "int8", 1, 4, 2, 20, 20, 8, 8, INT8, causal=True))
+    (outcome,) = race(workload, peers, threads=1, rounds=1)
+    assert (outcome.library, outcome.form, outcome.fault) == ("PyTorch", "SDPA, dequantised", None)
 
 
 def test_peers_get_our_number_of_threads(peers, single_call_turns):

@@ -1,5 +1,5 @@
 from anyattn.bench.race import Outcome
-from anyattn.bench.report import Table, startup_text, summary_text
+from anyattn.bench.report import Table, distribution_text, startup_text, summary_text
 from anyattn.bench.results import CaseResult, summarise
 from anyattn.bench.startup import Startup
 from anyattn.bench.timing import Timing
@@ -41,6 +41,20 @@ def test_a_group_gives_its_geometric_mean_and_worst_case_and_admits_gaps():
     )
     _, line = summary_text(groups).splitlines()
     assert " ".join(line.split()) == "prefill 2.00x 0.50x slow (only 2 of 3 cases)"
+
+
+def test_the_distribution_counts_every_ratio_and_names_only_losses_above_100_us():
+    wins = [result("win", timed("anyattn", 1), timed("A", 2))] * 18
+    slow = result("slow", timed("anyattn", 1e-3), timed("A", 0.9e-3))
+    short = result("short", timed("anyattn", 9e-5), timed("A", 4.5e-5))
+    lines = [" ".join(it.split()) for it in distribution_text([*wins, slow, short]).splitlines()]
+    assert lines[0].startswith("20 ratios: geometric mean 1.79x, worst 0.50x")
+    assert {"under 0.80x 1 #", "from 0.80x 1 #", "from 2.00x 18 " + "#" * 18} <= set(lines)
+    assert lines[-2:] == [
+        "Cases above 100 us that a peer wins: 1",
+        "0.90x slow (1,2,2,3,4,5): 1.00 ms, against A plain",
+    ]
+    assert distribution_text(wins) == ""
 
 
 def test_memory_is_skipped_with_a_word_where_it_cannot_be_measured():

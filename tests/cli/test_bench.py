@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,10 @@ from anyattn.cases import PLAIN, Case
 
 
 def test_problems_and_cases_get_a_row_each(command):
-    flags = "4x32x8x16x48xf32 --heads 2 --kv-heads 1 --causal --suite models --case tiny --rounds 2"
+    Path("in.csv").write_text("name\n4x32x8x16x48xf32")
+    flags = (
+        "--problems in.csv --heads 2 --kv-heads 1 --causal --suite models --case tiny --rounds 2"
+    )
     finished = command("bench", *flags.split(), "--threads", "1")
     assert finished.status == 0
     assert "threads: 1, rounds: 2" in finished.out
@@ -17,6 +21,7 @@ def test_problems_and_cases_get_a_row_each(command):
     assert re.search(r"^4x32x8x16x48xf32 +2,2,1,32,48,16/8" + figures, finished.out, re.MULTILINE)
     assert re.search(r"^tiny +1,1,1,8,8,8" + figures, finished.out, re.MULTILINE)
     assert "startup" not in finished.out
+    assert re.fullmatch(r"\[1/2\] 4x32x8x16x48xf32 .*s.*\n\[2/2\] tiny .*s.*\n", finished.err)
 
 
 def test_our_own_wrong_result_has_no_time_and_exits_1(command, monkeypatch):
@@ -89,7 +94,9 @@ def test_an_interrupted_run_prints_the_rows_it_has(command, monkeypatch):
         ("--rounds 0", "--rounds"),
         ("--causal", "apply to a PROBLEM"),
         ("1x8x8x8x8xf32 --group decode", "add --suite"),
-        ("999999999x999999999x999999999x999999999x1xf32", "memory"),
+        ("1x8x8x8x8xf32 --tag x", "--csv"),
+        ("--group startup --csv out.csv", "startup gives none"),
+        ("--problems missing.csv", "cannot read missing.csv"),
     ],
 )
 def test_bad_requests(command, flags, cause):

@@ -10,15 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.bench.accuracy import error_bound, relative_error
-from anyattn.bench.workload import Workload
-from anyattn.dtypes import FLOATING, by_name
+from anyattn.bench.workload import SCALES, Workload
 
 MOST_SCORES = 1 << 22
 
 _ROWS = 32
 _FEWEST_PLACES = 6
 _MOST_PLACES = 64
-_OPTIONS_OF_ANY_ROW = {"causal", "window", "mask", "q_scale", "k_scale", "v_scale"}
+_OPTIONS_OF_ANY_ROW = {"causal", "window", "mask", *SCALES}
 
 _Place = tuple[slice, slice, slice]
 
@@ -31,8 +30,7 @@ class Check:
             self._exact = _joined([_part(workload, place).exact() for place in self._places])
         else:
             self._exact = workload.exact()
-        dtype = workload.q.dtype
-        out = dtype if by_name(dtype.name) in FLOATING else np.dtype(np.float32)
+        out = np.dtype(np.float32) if workload.is_quantised else workload.q.dtype
         # Rounding a score moves its weight in proportion to the score's size.
         growth = workload.score_deviation if out.itemsize > 2 else 1
         self.bound = error_bound(out, self._exact) * growth

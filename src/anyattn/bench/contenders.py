@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -40,25 +43,43 @@ class Library(NamedTuple):
     """The forms worth trying for a workload and a number of threads."""
 
 
-def _our_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
-    def set_up() -> Runnable:
-        before_turn = partial(anyattn.set_num_threads, threads)
-        return Runnable(workload.call(), workload.as_array, before_turn=before_turn)
+def own_libraries(backend: str) -> tuple[Library, Library, Library]:
+    """anyattn on a back end: as it is, without a case's feature, and on one thread."""
 
-    return [Contender("attention", set_up)]
+    def ours(workload: Workload, threads: int) -> list[Contender]:
+        return [Contender("attention", partial(_set_up, workload, backend, threads))]
+
+    def plain(workload: Workload, threads: int) -> list[Contender]:
+        if not isinstance(workload, Restated):
+            return []
+        return [it._replace(form=workload.plain_form) for it in ours(workload.plain, threads)]
+
+    return (
+        Library("anyattn", anyattn.__version__, ours),
+        Library(PLAIN, anyattn.__version__, plain),
+        Library(ONE_THREAD, anyattn.__version__, lambda workload, _: ours(workload, 1)),
+    )
 
 
-def _plain_contenders(workload: Workload, threads: int) -> Iterable[Contender]:
-    if not isinstance(workload, Restated):
-        return []
-    return [
-        it._replace(form=workload.plain_form) for it in OURS.contenders(workload.plain, threads)
-    ]
+def device_for(backend: str) -> str:
+    """Where the arrays must be for that back end."""
+    if backend != "triton" or os.environ.get("TRITON_INTERPRET") == "1" or not find_spec("torch"):
+        return "cpu"
+    import torch
+
+    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
 
 
-OURS = Library("anyattn", anyattn.__version__, _our_contenders)
-OURS_PLAIN = Library(PLAIN, anyattn.__version__, _plain_contenders)
-OURS_ALONE = Library(
-    ONE_THREAD, anyattn.__version__, lambda workload, _: _our_contenders(workload, 1)
-)
+def _set_up(workload: Workload, backend: str, threads: int) -> Runnable:
+    if backend != "cpu":
+        workload = replace(workload, options={**workload.options, "backend": backend})
+    if (device := device_for(backend)) != "cpu":
+        from anyattn.bench.devices import on_device
+
+        return on_device(workload, device)
+    before_turn = partial(anyattn.set_num_threads, threads)
+    return Runnable(workload.call(), workload.as_array, before_turn=before_turn)
+
+
+OURS, OURS_PLAIN, _ = own_libraries("cpu")
 OWN_NAMES = (OURS.name, PLAIN, ONE_THREAD)

@@ -17,6 +17,9 @@ from anyattn.runtime.job import Job, Work
 from anyattn.runtime.threads import get_num_threads
 from anyattn.runtime.worker import claimed_units, define_worker, job_fields
 
+PAST_EVERY_CACHE = 512 << 20
+LARGEST_READ = 1 << 30
+
 _ARGUMENTS = Record(data=POINTER, unit_size=I64)
 # Long enough to be worth every thread, and short enough to run the way short calls do.
 _NOMINAL_SECONDS = 0.1
@@ -36,12 +39,16 @@ def fma_peak(share: float = 1.0) -> float:
 def read_bandwidth(nbytes: int, share: float = 1.0) -> float:
     """Bytes per second of repeated streaming reads of that much memory."""
     units = 16 * get_num_threads()
-    unit_size = round_up(max(1, nbytes // units), 256 * _STREAMS)
+    unit_size = round_up(max(1, min(nbytes, LARGEST_READ) // units), 256 * _STREAMS)
     work = Work(units, units, _NOMINAL_SECONDS, scratch_size=256)
     job = Job(_Reading(), host_target(), work, _ARGUMENTS, b"")
     data = np.ones(units * unit_size + 64, np.uint8)
     start = round_up(data.ctypes.data, 64)
     return units * unit_size / _best_time(lambda: job.run(data, start, unit_size), share)
+
+
+def memory_bandwidth() -> float:
+    return read_bandwidth(PAST_EVERY_CACHE)
 
 
 def _best_time(run: Callable[[], None], share: float) -> float:

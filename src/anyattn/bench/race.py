@@ -13,6 +13,7 @@ from anyattn.bench.checking import Check
 from anyattn.bench.contenders import OWN_NAMES, Contender, Library, Runnable
 from anyattn.bench.timing import Timing, time_turn
 from anyattn.bench.workload import Workload
+from anyattn.errors import UnsupportedError
 
 # Peers never made our promise: their check only has to catch a different computation.
 _PEER_ALLOWANCE = 10
@@ -31,6 +32,11 @@ class Outcome(NamedTuple):
     error: float | None = None
     sampled: bool = False
     rounds: int = 0
+
+    @property
+    def status(self) -> str:
+        """One of "ok", "wrong", "failed" and "skipped"."""
+        return self.fault.partition(":")[0] if self.fault else "ok"
 
 
 @dataclass
@@ -63,7 +69,7 @@ def race(
     turn_share: float = 1.0,
     most_seconds: float = math.inf,
 ) -> list[Outcome]:
-    """No further round starts once the rounds have taken `most_seconds`."""
+    """After the first round, none starts that would take them past `most_seconds`."""
 
     @cache
     def check(dropout: bool) -> Check:
@@ -77,15 +83,15 @@ def race(
             for contender in library.contenders(workload, threads):
                 entrants.append(_admit(library, contender, check, allowed))
         except Exception as error:
-            entrants.append(_Entrant(library.name, "set-up", fault=_failure(error)))
-    deadline = time.perf_counter() + most_seconds
+            entrants.append(_Entrant(library.name, "set-up", fault=failure(error)))
+    start = time.perf_counter()
     for finished in range(1, rounds + 1):
         for entrant in entrants:
             _take_turn(entrant, turn_share)
         after_each_round()
         if finished >= _ROUNDS_BEFORE_DROPPING:
             _drop_hopeless(entrants)
-        if time.perf_counter() > deadline:
+        if (time.perf_counter() - start) * (finished + 1) / finished > most_seconds:
             break
     return [it.outcome(sampled) for it in entrants]
 
@@ -103,7 +109,7 @@ def _admit(
         runnable.before_turn()
         error = entrant.error = check(checked is runnable.call).error(runnable.read(checked()))
     except Exception as exception:  # Each library has error types of its own.
-        entrant.fail(_failure(exception))
+        entrant.fail(failure(exception))
         return entrant
     if error <= allowed:
         entrant.runnable = runnable
@@ -118,7 +124,7 @@ def _take_turn(entrant: _Entrant, share: float) -> None:
             entrant.runnable.before_turn()
             entrant.rounds.append(time_turn(entrant.runnable.call, share))
         except Exception as error:
-            entrant.fail(_failure(error))
+            entrant.fail(failure(error))
 
 
 def _drop_hopeless(entrants: list[_Entrant]) -> None:
@@ -128,5 +134,6 @@ def _drop_hopeless(entrants: list[_Entrant]) -> None:
             entrant.runnable = None
 
 
-def _failure(error: Exception) -> str:
-    return f"failed: {' '.join(str(error).split())[:200] or type(error).__name__}"
+def failure(error: Exception) -> str:
+    status = "skipped" if isinstance(error, UnsupportedError) else "failed"
+    return f"{status}: {' '.join(str(error).split())[:200] or type(error).__name__}"

@@ -22,14 +22,16 @@ _NOTABLE_SECONDS = 100e-6
 _RATIO_EDGES = (0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 5.0)
 
 
-def tables_text(results: Sequence[CaseResult], libraries: Collection[str]) -> str:
+def tables_text(results: Sequence[CaseResult], libraries: Collection[str], rounds: int) -> str:
     """A table for each group, with a column for each of its rivals among `libraries`."""
     cases, tables = [result.case for result in results], []
     for (group, rivals), members in itertools.groupby(
         results, lambda result: (result.case.group, result.case.rivals)
     ):
         table = Table(cases, [name for name in rivals if name in libraries])
-        tables.append("\n".join([table.heading(group), *map(table.rows, members)]))
+        tables.append(
+            "\n".join([table.heading(group), *(table.rows(it, rounds) for it in members)])
+        )
     return "\n\n".join(tables)
 
 
@@ -45,16 +47,12 @@ class Table:
         ours = [OURS.name, "GFLOP/s", "FMA peak", "bandwidth"]
         return self._line(group, _SHAPE_TITLE, ours, self._peers, "ratio", "fastest peer")
 
-    def rows(self, result: CaseResult) -> str:
-        """The case's row, then a line for each form that was wrong or failed."""
+    def rows(self, result: CaseResult, rounds: int = 0) -> str:
+        """The case's row, then a line for each form that was wrong, failed or was cut short."""
         rates = ["-"] * 3
         if result.ours:
-            seconds = result.ours.timing.seconds
-            rates = [
-                f"{result.flops / seconds / 1e9:.1f}",
-                f"{result.flops / seconds / result.peak_flops_per_second:.0%}",
-                f"{result.bytes_moved / seconds / result.peak_bytes_per_second:.0%}",
-            ]
+            rates[0] = f"{result.flops / result.ours.timing.seconds / 1e9:.1f}"
+            rates[1:] = [f"{share:.0%}" for share in result.shares] or rates[1:]
         peer = result.fastest_peer
         row = self._line(
             result.case.name,
@@ -65,6 +63,8 @@ class Table:
             f"{peer.library} {peer.form}" if peer else "-",
         )
         faults = [f"  ! {it.library} {it.form}: {it.fault}" for it in result.outcomes if it.fault]
+        if 0 < (taken := max(it.rounds for it in result.outcomes)) < rounds:
+            faults.append(f"  ! --max-seconds left time for {taken} of {rounds} rounds")
         return "\n".join([row, *faults])
 
     def _line(
@@ -81,8 +81,12 @@ def _time_cell(result: CaseResult, library: str) -> str:
     best = result.best_of(library)
     if best:
         return _timing_text(best.timing)
-    faults = [it.fault for it in result.outcomes if it.library == library and it.fault]
-    return faults[0].partition(":")[0] if faults else "-"
+    return next((it.status for it in result.outcomes if it.library == library), "-")
+
+
+def brief_text(result: CaseResult) -> str:
+    ratio = f" {result.ratio:.2f}x" if result.ratio else ""
+    return " ".join(_time_cell(result, OURS.name).split()) + ratio
 
 
 def _timing_text(timing: Timing) -> str:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import anyattn
-from anyattn.bench import limits
+from anyattn.bench import limits, timing
 from anyattn.bench.contenders import OURS, Library
 from anyattn.bench.race import Outcome, race
-from anyattn.bench.timing import Timing, wait_until_idle
+from anyattn.bench.timing import Timing
 from anyattn.bench.variants import workload_of
 from anyattn.cases import Case
 from anyattn.dtypes import FLOAT32, sum_dtype
@@ -30,7 +30,26 @@ class CaseResult:
     bytes_moved: int
     float32_peak: float
     peak_bytes_per_second: float
+    """Both limits are 0 where they were not measured."""
     outcomes: Sequence[Outcome]
+
+    @classmethod
+    def unmeasured(cls, case: Case, fault: str) -> CaseResult:
+        return cls(case, 0, 0, 0.0, 0.0, [Outcome(OURS.name, "attention", None, fault)])
+
+    def with_outcomes(self, more: Iterable[Outcome]) -> CaseResult:
+        return replace(self, outcomes=[*self.outcomes, *more])
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Our rates as shares of the FMA peak and of the bandwidth, if all are known."""
+        if not (self.ours and self.float32_peak and self.peak_bytes_per_second):
+            return ()
+        seconds = self.ours.timing.seconds
+        return (
+            self.flops / seconds / self.peak_flops_per_second,
+            self.bytes_moved / seconds / self.peak_bytes_per_second,
+        )
 
     @property
     def peak_flops_per_second(self) -> float:
@@ -70,23 +89,30 @@ class GroupResult(NamedTuple):
     cases: int
 
 
-def measure(
-    case: Case, peers: Sequence[Library], threads: int, rounds: int, turn_share: float
-) -> CaseResult:
+class Pace(NamedTuple):
+    threads: int
+    rounds: int
+    turn_share: float
+    most_seconds: float
+
+
+def measure(case: Case, libraries: Sequence[Library], pace: Pace, with_limits: bool) -> CaseResult:
     workload = workload_of(case)
     flops, bytes_moved = workload.flops_and_bytes()
-    peaks, bandwidths = [], []
+    peaks, bandwidths = [0.0], [0.0]
 
     # A busy neighbour can halve one reading of a limit, and nothing can raise it.
     def measure_limits() -> None:
-        wait_until_idle()
-        anyattn.set_num_threads(threads)
-        peaks.append(limits.fma_peak(turn_share / 2))
-        bandwidths.append(limits.read_bandwidth(bytes_moved, turn_share / 2))
+        if with_limits:
+            timing.wait_until_idle()
+            anyattn.set_num_threads(pace.threads)
+            peaks.append(limits.fma_peak(pace.turn_share / 2))
+            bandwidths.append(limits.read_bandwidth(bytes_moved, pace.turn_share / 2))
 
     outcomes = race(
-        workload, [OURS, *peers], threads, rounds, measure_limits, turn_share=turn_share
-    )
+        workload, libraries, pace.threads, pace.rounds, measure_limits,
+        turn_share=pace.turn_share, most_seconds=pace.most_seconds,
+    )  # fmt: skip
     return CaseResult(case, flops, bytes_moved, max(peaks), max(bandwidths), outcomes)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from anyattn.bench.published import PUBLISHED
 from anyattn.bench.sweep import sweep_cases
 from anyattn.cases import FLEX_ATTENTION, ONE_THREAD, PLAIN, PYTORCH, Case
 from anyattn.dtypes import BFLOAT16, FLOAT16
@@ -12,6 +14,8 @@ from anyattn.errors import InputError
 from anyattn.problem.options import shown
 
 STARTUP, COMPILE, RING = "startup", "compile", "ring"
+
+_MOST_CHOICES_SHOWN = 24
 
 
 class Suite(NamedTuple):
@@ -115,6 +119,7 @@ SUITES = {
     "variants": Suite(_VARIANTS, (COMPILE,)),
     "sweep": Suite(sweep_cases(), rounds=3, turn_share=0.25),
     "scaling": Suite(_SCALING),
+    **{name: Suite(cases) for name, cases in PUBLISHED.items()},
 }
 
 
@@ -140,5 +145,8 @@ def without_pytorch(suite: Suite) -> Suite:
 def _check_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
     for name in wanted:
         if name not in known:
-            choices = ", ".join(dict.fromkeys(known))
+            names = list(dict.fromkeys(known))
+            if len(names) > _MOST_CHOICES_SHOWN:
+                names = [*difflib.get_close_matches(name[:99], names, 5, 0), "and others like them"]
+            choices = ", ".join(names)
             raise InputError(f"this suite has no {kind} {shown(name)}; choose from {choices}")

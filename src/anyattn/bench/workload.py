@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 import anyattn
 from anyattn.api import prepare
 from anyattn.cases import Case
-from anyattn.dtypes import QUANTISED
+from anyattn.dtypes import QUANTISED, by_name
 from anyattn.problem import counts
 from anyattn.quantising import quantise
+
+SCALES = ("q_scale", "k_scale", "v_scale")
 
 _CACHE_LINE = 64
 # A larger array repeats its values. The period is a prime, so no two nearby rows are alike.
@@ -30,6 +32,10 @@ class Workload:
     options: dict[str, Any]
     """The call's keywords."""
     score_deviation: float = field(default=1.0, kw_only=True)
+
+    @property
+    def is_quantised(self) -> bool:
+        return by_name(self.q.dtype.name) in QUANTISED
 
     def call(self) -> Callable[[], Any]:
         return partial(anyattn.attention, self.q, self.k, self.v, **self.options)
@@ -47,7 +53,11 @@ class Workload:
         return replace(self, options={**self.options, "dropout_p": 0.0})
 
     def flops_and_bytes(self) -> tuple[int, int]:
-        call = prepare(self.q, self.k, self.v, **self.options)
+        # A scale that is one number is an argument, not a tensor to move.
+        options = {
+            name: it for name, it in self.options.items() if name not in SCALES or np.ndim(it)
+        }
+        call = prepare(self.q, self.k, self.v, **options)
         return counts.flops(call.problem, call.inputs), counts.bytes_moved(call.problem)
 
 

@@ -4,14 +4,33 @@ from __future__ import annotations
 
 import argparse
 
-from anyattn.errors import UnsupportedError
+from anyattn.bench.charts.comparison import peer_chart
+from anyattn.bench.charts.roofline import roofline
+from anyattn.errors import InputError
 
-HELP = "plot benchmark results against the machine's ceilings"
+HELP = "plot benchmark results against the machine's ceilings, or beside the peers"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none yet."""
+    add = parser.add_argument
+    add("files", nargs="+", metavar="RESULTS.csv", help="from bench or iree-kernel-benchmark")
+    add("-o", "--output", required=True, metavar="PLOT.png", help="a .png or .svg file")
+    measured = "(default: as the files say, or measured now)"
+    add("--peak-tflops", type=float, metavar="X", help=f"the ceiling of arithmetic {measured}")
+    add("--bandwidth-gbs", type=float, metavar="X", help=f"that of memory, in GB/s {measured}")
+    add("--peers", action="store_true", help="draw anyattn's speed beside the peers' instead")
 
 
 def execute(options: argparse.Namespace) -> int:
-    raise UnsupportedError("this release has no `anyattn roofline`")
+    peak, bandwidth = options.peak_tflops, options.bandwidth_gbs
+    if options.peers:
+        if peak is not None or bandwidth is not None:
+            raise InputError("the chart of --peers has no ceilings")
+        print(f"wrote {options.output}; cases: {peer_chart(options.files, options.output)}")
+        return 0
+    drawn = roofline(options.files, options.output, peak_tflops=peak, bandwidth_gbs=bandwidth)
+    for ceiling in drawn.ceilings:
+        print(f"ceiling: {ceiling}")
+    left_out = f"; rows left out, as not ok: {drawn.left_out}" if drawn.left_out else ""
+    print(f"wrote {options.output}; points: {drawn.points}{left_out}")
+    return 0

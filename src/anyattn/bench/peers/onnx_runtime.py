@@ -38,6 +38,8 @@ class _Operator(NamedTuple):
 
 
 def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
+    if workload.is_quantised:
+        return
     for given in arrangements(workload, takes_groups=True):
         if given.q.dtype.name != "bfloat16":
             yield Contender(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from anyattn.bench.contenders import Contender, Runnable
 from anyattn.bench.peers.arrangements import Arrangement, arrangements
 from anyattn.bench.training import TrainingStep
 from anyattn.bench.variants import Packed
-from anyattn.bench.workload import Workload, aligned
+from anyattn.bench.workload import SCALES, Workload, aligned
 
 VERSION = str(torch.__version__)
 
@@ -32,13 +32,20 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
             yield Contender("SDPA, K and V repeated", partial(_train, workload, repeat=True))
         return
     for given in arrangements(workload, takes_groups=True, takes_strides=True):
+        if workload.is_quantised:
+            scales = [workload.options[name] for name in SCALES]
+            yield Contender(
+                given.form("SDPA", "dequantised"),
+                partial(_set_up, given, widen=True, scales=scales),
+            )
+            continue
         yield Contender(given.form("SDPA"), partial(_set_up, given, widen=False))
         if given.q.itemsize == 2:
             # Faster on processors without 16-bit arithmetic, conversions included.
             yield Contender(given.form("SDPA", "via float32"), partial(_set_up, given, widen=True))
 
 
-def _set_up(given: Arrangement, *, widen: bool) -> Runnable:
+def _set_up(given: Arrangement, *, widen: bool, scales: Sequence[float] = ()) -> Runnable:
     q, k, v = map(tensor, (given.q, given.k, given.v))
     options: dict[str, Any] = {}
     mask = given.additive_mask(np.dtype(np.float32) if widen else given.q.dtype)
@@ -52,8 +59,18 @@ def _set_up(given: Arrangement, *, widen: bool) -> Runnable:
     def widened() -> torch.Tensor:
         return scaled_dot_product_attention(q.float(), k.float(), v.float(), **options).to(q.dtype)
 
+    def dequantised() -> torch.Tensor:
+        q_scale, k_scale, v_scale = scales
+        scale = q_scale * k_scale / q.shape[3] ** 0.5
+        out = scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale, **options)
+        return out.mul_(v_scale)
+
     return Runnable(
-        widened if widen else partial(scaled_dot_product_attention, q, k, v, **options),
+        dequantised
+        if scales
+        else widened
+        if widen
+        else partial(scaled_dot_product_attention, q, k, v, **options),
         lambda result: result.double().numpy().reshape(given.out_shape),
     )
 

@@ -1,0 +1,156 @@
+"""Results under the ceilings of arithmetic and of memory."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anyattn.bench import limits
+from anyattn.bench.charts.canvas import COLOURS, label, picture, read_inputs
+from anyattn.bench.files.results import Result
+from anyattn.bench.files.sheets import Path
+from anyattn.bench.values import positive
+from anyattn.codegen.target import host_target
+from anyattn.errors import InputError
+
+_MARKERS = "os^Dv<>pP*"
+_DASHES = ("-", "--", "-.", ":")
+_LOWEST, _HIGHEST = 1e-12, 1e12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ceiling:
+    peak_tflops: float
+    bandwidth_gbs: float
+    source: str
+
+    @property
+    def ridge(self) -> float:
+        """The FLOPs per byte at which arithmetic takes over from memory as the limit."""
+        return self.peak_tflops * 1e3 / self.bandwidth_gbs
+
+    def __str__(self) -> str:
+        return f"{self.peak_tflops:.4g} TFLOP/s, {self.bandwidth_gbs:.4g} GB/s ({self.source})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    """What `roofline` drew."""
+
+    ceilings: tuple[Ceiling, ...]
+    points: int
+    left_out: int
+    """Rows that are not `ok` or have no figures."""
+
+
+def roofline(
+    files: Path | Iterable[Path],
+    output: Path,
+    *,
+    peak_tflops: float | None = None,
+    bandwidth_gbs: float | None = None,
+) -> Roofline:
+    """Plots results of `bench` or iree-kernel-benchmark as PNG or SVG, one colour a file.
+
+    A ceiling that is not given comes from the files or, if none holds it, is measured here.
+    """
+    given = _in_range("peak_tflops", peak_tflops), _in_range("bandwidth_gbs", bandwidth_gbs)
+    read = read_inputs(files, output)
+    points = {path: [row for row in rows if _is_point(row)] for path, rows in read.items()}
+    drawn = [row for rows in points.values() for row in rows]
+    if not drawn:
+        raise InputError(f"no row of {', '.join(read)} is ok and has figures to plot")
+    ceilings = _ceilings(drawn, *given)
+    with picture(output, 8, 5.2) as axes:
+        _draw(axes, points, ceilings)
+    left_out = sum(map(len, read.values())) - len(drawn)
+    return Roofline(ceilings=ceilings, points=len(drawn), left_out=left_out)
+
+
+def _in_range(name: str, value: float | None) -> float | None:
+    number = positive(name, value)
+    if number and not _is_plottable(number):
+        raise InputError(f"{name} must lie from {_LOWEST:g} to {_HIGHEST:g}, got {number:g}")
+    return number
+
+
+def _is_plottable(*values: float | None) -> bool:
+    return all(value and _LOWEST <= value <= _HIGHEST for value in values)
+
+
+def _is_point(row: Result) -> bool:
+    return row.ok and _is_plottable(row.arithmetic_intensity, row.tflops)
+
+
+def _ceilings(
+    rows: Sequence[Result], peak: float | None, bandwidth: float | None
+) -> tuple[Ceiling, ...]:
+    if peak and bandwidth:
+        return (Ceiling(peak_tflops=peak, bandwidth_gbs=bandwidth, source="as given"),)
+    best: dict[str, tuple[float, float]] = {}
+    for row in rows:
+        if _is_plottable(row.peak_tflops, row.memory_gbs):
+            source = f"{row.machine}, threads: {row.threads}"
+            before = best.get(source, (0, 0))
+            best[source] = max(before[0], row.peak_tflops or 0), max(before[1], row.memory_gbs or 0)
+    if not best:
+        measured = peak or limits.fma_peak() / 1e12, bandwidth or limits.memory_bandwidth() / 1e9
+        best[f"measured now on this machine's {host_target().cpu}"] = measured
+    note = "peak as given; " if peak else "bandwidth as given; " if bandwidth else ""
+    return tuple(
+        Ceiling(peak_tflops=peak or tflops, bandwidth_gbs=bandwidth or gbs, source=note + source)
+        for source, (tflops, gbs) in best.items()
+    )
+
+
+def _draw(axes: Any, points: Mapping[str, Sequence[Result]], ceilings: Sequence[Ceiling]) -> None:
+    rows = [row for each in points.values() for row in each]
+    spanned = [row.arithmetic_intensity or 1 for row in rows] + [it.ridge for it in ceilings]
+    left, right = min(spanned) / 3, max(spanned) * 3
+    legend = []
+    for it, dash in zip(ceilings, itertools.cycle(_DASHES)):
+        heights = [it.peak_tflops * left / it.ridge, it.peak_tflops, it.peak_tflops]
+        (line,) = axes.plot([left, it.ridge, right], heights, dash, color="#333333", linewidth=1.3)
+        legend.append((line, label(str(it), 110)))
+    markers = dict(zip(dict.fromkeys(row.dtype for row in rows), itertools.cycle(_MARKERS)))
+    names = [os.path.basename(path) for path in points]
+    for path, name, colour in zip(points, names, itertools.cycle(COLOURS)):
+        for dtype, marker in markers.items():
+            xy = [(it.arithmetic_intensity, it.tflops) for it in points[path] if it.dtype == dtype]
+            if xy:
+                axes.scatter(
+                    *zip(*xy, strict=True),
+                    30,
+                    colour,
+                    marker=marker,
+                    alpha=0.8,
+                    linewidths=0,
+                    zorder=3,
+                )
+        (swatch,) = axes.plot([], [], color=colour, linewidth=6)
+        legend.append((swatch, label(name if names.count(name) == 1 else path)))
+    axes.figure.legend(*zip(*legend, strict=True), loc="outside lower left")
+    shapes = [
+        (axes.scatter([], [], 30, "#777777", marker=it, linewidths=0), label(dtype, 16))
+        for dtype, it in markers.items()
+        if dtype
+    ]
+    if shapes:
+        axes.legend(*zip(*shapes, strict=True), loc="lower right")
+    axes.set(
+        xscale="log", yscale="log", xlim=(left, right), xlabel="FLOP per byte", ylabel="TFLOP/s"
+    )
+    low, high = axes.get_ylim()
+    axes.set_ylim(low, high * 1.3)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    if high / low < 1e3:
+        from matplotlib.ticker import LogLocator
+
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.grid()
+    axes.set_title("Attention roofline", loc="left", fontweight="bold")

@@ -1,0 +1,76 @@
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from optional import require
+
+from anyattn.bench import limits
+from anyattn.bench.charts import canvas
+from anyattn.bench.files.results import read_results, write_results
+
+OURS = str(Path(__file__).parents[1] / "bench" / "results-v1.csv")
+THEIRS = "_$mi300$.csv"
+
+
+@pytest.fixture(autouse=True)
+def a_file_of_iree_kernel_benchmark(short_turns_in_an_empty_folder):
+    require("matplotlib")
+    Path(THEIRS).write_text(
+        "index,tag,name,B,M,N,K1,K2,dtype,mean_microseconds,arithmetic_intensity,tflops,ok\n"
+        "0,llm,attention_1x1024x64x64x1024xf16,1,1024,64,64,1024,f16,50.0,512.0,5.3687,True\n"
+        "1,llm,attention_2x1024x64x64x1024xf16,2,1024,64,64,1024,f16,0.0,512.0,0.0,False\n"
+    )
+
+
+def texts(path):
+    return {it.text for it in ElementTree.parse(path).iterfind(".//{*}text")}
+
+
+def test_both_kinds_of_file_go_under_the_ceilings_that_ours_holds(command):
+    status, out, _ = command("roofline", OURS, THEIRS, "-o", "plot.svg")
+    row = read_results(OURS)[0]
+    ceiling = (
+        f"{row.peak_tflops:.4g} TFLOP/s, {row.memory_gbs:.4g} GB/s ({row.machine}, threads: 2)"
+    )
+    assert status == 0 and ceiling in out and "points: 4; rows left out, as not ok: 2" in out
+    assert {ceiling, THEIRS, "results-v1.csv", "FLOP per byte", "TFLOP/s", "i8"} <= texts(
+        "plot.svg"
+    )
+
+
+def test_a_ceiling_that_is_not_given_is_measured(command, monkeypatch):
+    monkeypatch.setattr(limits, "memory_bandwidth", lambda: 30e9)
+    status, out, _ = command("roofline", THEIRS, "-o", "plot.PNG", "--peak-tflops", "1307")
+    assert status == 0 and "1307 TFLOP/s, 30 GB/s (peak as given; measured now" in out
+    assert Path("plot.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_peers_get_bars_or_past_forty_cases_points(command):
+    rows = read_results(OURS)
+    assert command("roofline", OURS, "--peers", "-o", "few.svg").out.endswith("cases: 3\n")
+    assert {rows[0].name, f"{rows[0].ratio:.2f}x", "anyattn", "OpenVINO"} <= texts("few.svg")
+    write_results("many.csv", rows * 14)
+    assert command("roofline", "many.csv", "--peers", "-o", "many.svg").out.endswith("cases: 42\n")
+    assert {"cases, from the worst", "problems"} <= texts("many.svg")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-o plot.jpg", ".png or .svg"),
+        ("-o no/plot.png", "folder does not exist"),
+        ("missing.csv -o plot.png", "cannot read missing.csv"),
+        ("-o plot.png --peak-tflops 0", "more than 0"),
+        ("-o plot.png --bandwidth-gbs 1e300", "must lie from"),
+        ("-o plot.png --peers", "has a peer's time"),
+        ("-o plot.png --peers --peak-tflops 1", "no ceilings"),
+    ],
+)
+def test_bad_requests(refusal, flags, cause):
+    assert cause in refusal("roofline", THEIRS, *flags.split())
+    assert not Path("plot.png").exists()
+
+
+def test_without_matplotlib_it_says_what_to_install(refusal, monkeypatch):
+    monkeypatch.setattr(canvas, "find_spec", lambda name: None)
+    assert "anyattn[plot]" in refusal("roofline", OURS, "-o", "plot.png")
