@@ -167,8 +167,6 @@ def test_any_name_is_a_problem_or_one_line_of_error(parts):
 
 
 HEADINGS = ["B", "M", "N", "K1", "K2", "S", "D", "H", "Hkv", "batch", "name", "dtype", "ok", "x"]
-    ["B", "M", "N", "K1", "K2", "S", "D", "H", "Hkv", "Dv", "batch", "name", "dtype", "causal", "tflops", "arithmetic_intensity", "ok", "x"]
-)
 CELLS = [
     "",
     "8",

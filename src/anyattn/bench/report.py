@@ -65,6 +65,8 @@ class Table:
         faults = [f"  ! {it.library} {it.form}: {it.fault}" for it in result.outcomes if it.fault]
         if 0 < (taken := max(it.rounds for it in result.outcomes)) < rounds:
             faults.append(f"  ! --max-seconds left time for {taken} of {rounds} rounds")
+        if result.shares and result.shares[0] > 1:
+            faults.append("  ! above the measured FMA peak, so the machine was busy")
         return "\n".join([row, *faults])
 
     def _line(

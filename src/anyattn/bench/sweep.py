@@ -37,11 +37,11 @@ class _Draw:
 
     def between(self, lowest: int, highest: int) -> int:
         """Each doubling is as likely as the next."""
-        return round(lowest * (highest / lowest) ** self._next())
+        return round(lowest * math.pow(highest / lowest, self._next()))
 
     def length(self, lowest: int, highest: int) -> int:
         length = self.between(lowest, highest)
-        return 2 ** round(math.log2(length)) if self.chance(0.3) else length
+        return 1 << round(math.log2(length)) if self.chance(0.3) else length
 
     def case(self, queries: int, keys: int, causal: bool) -> Case:
         kv_heads, size = self.between(1, 16), self.one_of(_HEAD_SIZES)
