@@ -34,7 +34,7 @@ def attention(
     k_scale: Any = None,
     v_scale: Any = None,
     dropout_p: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     layout: str = "bhsd",
     out: Any = None,
     out_dtype: Any = None,
@@ -48,8 +48,8 @@ def attention(
     Query row i stands at position `p = i + q_offset`. A row that sees no key gives zeros.
 
     Args:
-        q, k, v: `(B, H, S, D)`, `(H, S, D)` or `(S, D)` NumPy, PyTorch or DLPack arrays with any
-            strides. q's heads are a multiple of k's and v's, and v may have its own head size.
+        q, k, v: `(B, H, S, D)`, `(H, S, D)` or `(S, D)` NumPy, PyTorch, JAX or DLPack arrays with
+            any strides. q's heads are a multiple of k's and v's; v may have its own head size.
         scale: Multiplies the scores. The default is `1 / sqrt(D)`.
         causal: Hides keys `j > p`.
         window: `(left, right)` keeps keys `p - left <= j <= p + right`; None is no bound.
@@ -67,6 +67,7 @@ def attention(
             array that broadcasts to the tensor with a last axis of 1.
         dropout_p: The chance that a weight is dropped; the others grow by `1 / (1 - dropout_p)`.
         seed: Fixes dropout's pattern. The default is drawn from the generator of q's framework.
+            Under a JAX transformation there is none, so pass a key or an integer.
         layout: "bhsd", or "bshd" for `(B, S, H, D)`.
         out: An array to write the result into.
         out_dtype: The result's type, if not q's.
@@ -146,24 +147,28 @@ def _packed(options: dict[str, Any]) -> dict[str, Any]:
 
 def _attend(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
     torch = sys.modules.get("torch")
-    if torch is None:
-        return infer(q, k, v, options, placement)
-    # torch.compile would rewrite the code below without seeing what the addresses point to.
-    if torch.compiler.is_dynamo_compiling():
-        return _attend_while_compiling(q, k, v, options, placement)
-    if torch._C._is_any_autocast_enabled():
-        q, k, v = _pytorch().autocast(q, k, v, options, placement)
-    # Trying first spares inference the cost of asking every argument about gradients. With
-    # dropout a failed try would draw a seed, and checkpointing would then replay another one.
-    may_draw = type(options.dropout_p) is not float or options.dropout_p
-    if may_draw and _pytorch().is_needed(q, k, v, options):
-        return _pytorch().attend(q, k, v, options, placement)
+    if torch is not None:
+        # torch.compile would rewrite the code below without seeing what the addresses point to.
+        if torch.compiler.is_dynamo_compiling():
+            return _attend_while_compiling(q, k, v, options, placement)
+        if torch._C._is_any_autocast_enabled():
+            q, k, v = _pytorch().autocast(q, k, v, options, placement)
+        # With dropout a failed try would draw a seed, and checkpointing would replay another one.
+        may_draw = type(options.dropout_p) is not float or options.dropout_p
+        if may_draw and _pytorch().is_needed(q, k, v, options):
+            return _pytorch().attend(q, k, v, options, placement)
+    # Trying first spares inference the cost of asking every argument about gradients and tracing.
     try:
         return infer(q, k, v, options, placement)
-    except UnsupportedError:
-        if not _pytorch().is_needed(q, k, v, options):
+    except (InputError, UnsupportedError) as error:
+        is_unsupported = isinstance(error, UnsupportedError)
+        if torch and is_unsupported and _pytorch().is_needed(q, k, v, options):
+            layer = _pytorch()
+        elif sys.modules.get("jax") and _jax().is_needed(q, k, v, options, placement):
+            layer = _jax()
+        else:
             raise
-    return _pytorch().attend(q, k, v, options, placement)
+    return layer.attend(q, k, v, options, placement)
 
 
 def _attend_while_compiling(
@@ -177,5 +182,11 @@ def _attend_while_compiling(
 
 def _pytorch() -> Any:
     import anyattn.api.pytorch as layer
+
+    return layer
+
+
+def _jax() -> Any:
+    import anyattn.api.jax as layer
 
     return layer

@@ -14,6 +14,7 @@ from anyattn.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from anyattn.errors import InputError
 from anyattn.expr.bounds import bound
 from anyattn.expr.nodes import Function, Kind
+from anyattn.expr.recorder import Borrow
 from anyattn.expr.trace import MASK_LEAVES, SCORE_LEAVES, trace
 from anyattn.frameworks import framework_of, parse_dtype
 from anyattn.problem import options as checks
@@ -131,7 +132,7 @@ def _dropout(dropout_p: Any, seed: Any, q: Any) -> Dropout | None:
     return Dropout(share, checks.whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64)
 
 
-def traced(name: str, function: Any, q: Any) -> Function | None:
+def traced(name: str, function: Any, q: Any, borrow: Borrow = borrow) -> Function | None:
     """`score_mod` or `mask_mod` as an expression, unless it is one already."""
     if function is None or isinstance(function, Function):
         return function

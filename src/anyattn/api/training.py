@@ -5,7 +5,7 @@ Both are called with the framework's gradient recording off.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -63,11 +63,13 @@ def backward(
     grad_out: Any,
     grad_lse: Any = None,
     wanted: Collection[str] = (),
+    into: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The gradients of q, k and v, and of those of mask, bias and sinks that are `wanted`.
 
     Each is contiguous, shaped like its input, and in the type of the sums. On a GPU those of q, k
-    and v are written once, and so have their inputs' types.
+    and v are written once, and so have their inputs' types. `into` holds such arrays, zeroed, for a
+    caller whose framework allocates them.
     """
     call = _prepare(q, k, v, options, placement)
     problem, layout, rows = call.problem, str(options.layout), call.problem.lse_shape
@@ -78,7 +80,7 @@ def backward(
         _checked("grad_out", grad_out, problem.out_shape, layout),
         None if grad_lse is None else _checked("grad_lse", grad_lse[..., None], (*rows, 1), "bhsd"),
     )
-    sums = _Sums(call, q, layout)
+    sums = _Sums(call, q, layout, into or {})
     parts = {name: sums.for_tensor(name) for name in "qkv"}
     for name in wanted:
         parts[name] = sums.for_sinks() if name == "sinks" else sums.for_mask(name)
@@ -113,23 +115,23 @@ def _checked(
 class _Sums:
     """Zeroed arrays for a back end to add gradients to."""
 
-    def __init__(self, call: Call, like: Any, layout: str) -> None:
+    def __init__(self, call: Call, like: Any, layout: str, given: Mapping[str, Any]) -> None:
         self._problem, self._inputs = call.problem, call.inputs
-        self._like, self._layout = like, layout
+        self._like, self._layout, self._given = like, layout, given
         self._framework = framework_of("q", like)
         self._totals: dict[str, Array] = {}
         self._by_row: dict[str, Array] = {}
 
     def for_tensor(self, name: str) -> Array:
         dtype, shape, _, device = getattr(self._inputs, name).form
-        total = self._totals[name] = self._zeros(shape, None if device == "cpu" else dtype)
+        total = self._total(name, shape, None if device == "cpu" else dtype)
         return total._replace(form=as_bhsd(total.form, self._layout))
 
     def for_mask(self, name: str) -> Array:
         """Broadcast like the mask itself, unless it is broadcast along the keys."""
         problem = self._problem
         shape, scores = self._inputs.dense_mask(name).form.shape, problem.masks[name].shape
-        total = self._totals[name] = self._zeros(shape)
+        total = self._total(name, shape)
         if shape[-1:] not in ((), (1,)):
             cut = problem.ragged is not None
             return total._replace(form=broadcast_to_scores(name, total.form, scores, cut=cut))
@@ -145,7 +147,7 @@ class _Sums:
 
     def for_sinks(self) -> Array:
         assert self._inputs.extras.sinks
-        self._totals["sinks"] = self._zeros(self._inputs.extras.sinks.form.shape)
+        self._total("sinks", self._inputs.extras.sinks.form.shape)
         assert self._problem.lse_shape
         by_row = self._zeros((*self._problem.lse_shape, 1))
         self._by_row["sinks"] = by_row._replace(form=as_bhsd(by_row.form, "bhsd"))
@@ -175,6 +177,11 @@ class _Sums:
             bounds = np.append(sequences.q_starts, rows.shape[2])
         sums = [rows[0, :, start:stop].sum(axis=1) for start, stop in pairwise(bounds)]
         return np.reshape(sums, (len(sums), rows.shape[1]))
+
+    def _total(self, name: str, shape: tuple[int, ...], dtype: DType | None = None) -> Array:
+        given = self._given.get(name)
+        self._totals[name] = self._zeros(shape, dtype) if given is None else borrow(name, given)
+        return self._totals[name]
 
     def _zeros(self, shape: tuple[int, ...], dtype: DType | None = None) -> Array:
         problem = self._problem

@@ -66,6 +66,9 @@ def plain(value: Any, like: Symbol) -> Any:
             f"{recorder.name} computes with an array of shape {array.form.shape}; "
             "index it down to one number, as in anyattn.table(array)[h, q_idx]"
         )
+    if not array.address:  # Its value is known only when the call runs.
+        slot = recorder.capture_table(recorder.borrow(array.owner.reshape(1)))
+        return record("lookup", element_kind(array), as_kind(0, "int", like), slot=slot)
     values = array.to_numpy() if array.form.device == "cpu" else array.owner
     return _NUMBER_TYPES[element_kind(array)](values.reshape(()).item())
 

@@ -29,7 +29,7 @@ def trace(
     arguments = [Traced(recorder, recorder.add(Node(leaf, LEAVES[leaf]))) for leaf in leaves]
     try:
         returned = function(*arguments)
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, IndexError, RuntimeError) as error:
         if isinstance(error, NotImplementedError):
             raise
         raise InputError(_why_not_traced(name, function, leaves, error)) from error

@@ -220,6 +220,9 @@ class Table:
         is_whole = all(not isinstance(item, slice) for item in indices)
         if is_whole and len(indices) < len(array.shape):
             return Table(array, indices)
+        for item in indices:
+            if isinstance(array, np.ndarray) and hasattr(item, "aval"):  # JAX is tracing it.
+                array = item.__array_namespace__().asarray(array)
         try:
             found = array[indices]
         except IndexError as error:

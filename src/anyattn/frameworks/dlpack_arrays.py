@@ -7,11 +7,16 @@ its own destructor releases the memory once the borrowed array is dropped.
 from __future__ import annotations
 
 import ctypes
+import math
+import sys
 from typing import Any
+
+import numpy as np
 
 from anyattn import dtypes
 from anyattn.arrays import Array, Form
-from anyattn.errors import InputError
+from anyattn.dtypes import DType
+from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks import numpy_arrays
 
 
@@ -41,6 +46,7 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
+_ALIGNMENT = 64
 _READ_ONLY_OR_COPIED = 0b11
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _SINGLE_TYPES = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2"}
@@ -70,12 +76,36 @@ def needs_gradient(array: Any) -> bool:
     return False
 
 
-allocate, zeros = numpy_arrays.allocate, numpy_arrays.zeros
-own_dtype, draw_seed = numpy_arrays.own_dtype, numpy_arrays.draw_seed
+zeros, own_dtype = numpy_arrays.zeros, numpy_arrays.own_dtype
+
+
+def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+    """Aligned, so that JAX takes it over without a copy."""
+    size = dtype.size * math.prod(shape)
+    block = numpy_arrays.allocate(dtypes.INT8, (size + _ALIGNMENT,), device)
+    array = np.ndarray(shape, dtype.numpy, block.owner, -block.address % _ALIGNMENT)
+    return numpy_arrays.borrow("the result", array)
+
+
+def draw_seed() -> int:
+    jax = sys.modules.get("jax")
+    if jax and isinstance(jax.device_put(0), jax.core.Tracer):
+        raise seed_needed()
+    return numpy_arrays.draw_seed()
+
+
+def seed_needed() -> InputError:
+    return InputError(
+        "dropout under a JAX transformation needs a seed, since one drawn now would be used for "
+        "every call; pass seed=key, with a new jax.random key or integer for each step"
+    )
 
 
 def finish(result: Array, like: Any) -> Any:
     """DLPack cannot make arrays, so only libraries with the array API get their own kind back."""
+    jax = sys.modules.get("jax")
+    if jax and isinstance(like, jax.Array):
+        return jax.device_put(result.owner, like.device if like.committed else None)
     if hasattr(like, "__array_namespace__"):
         device = getattr(like, "device", None)
         return like.__array_namespace__().asarray(result.owner, device=device)
@@ -97,6 +127,12 @@ def _open(name: str, array: Any) -> tuple[Array, bool]:
 
 
 def _export(name: str, array: Any) -> Any:
+    jax = sys.modules.get("jax")
+    if jax and isinstance(array, jax.core.Tracer):
+        raise UnsupportedError(
+            f"{name} is being traced by JAX, and its values are needed now; call this outside "
+            "jit, grad and vmap"
+        )
     try:
         try:
             return array.__dlpack__(max_version=(1, 1))

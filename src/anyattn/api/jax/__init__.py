@@ -1,0 +1,8 @@
+"""The calls that JAX has to see: under a transformation, or with its keys or functions.
+
+Imported only once such a call is made.
+"""
+
+from anyattn.api.jax.routing import attend, is_needed
+
+__all__ = ["attend", "is_needed"]

@@ -1,0 +1,54 @@
+"""Traces `score_mod` and `mask_mod` under JAX, where their arrays may have no values yet."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anyattn.api import preparing
+from anyattn.api.arguments import borrow, on_host
+from anyattn.api.jax import jaxprs
+from anyattn.api.jax.arrays import as_jax, is_traced
+from anyattn.arrays import Array, Form
+from anyattn.errors import InputError
+from anyattn.expr.nodes import Function
+from anyattn.frameworks.numpy_arrays import dtype_of
+
+
+def traced(name: str, function: Any, q: Any) -> Function:
+    """Each table's owner is a JAX array. A function that needs JAX's own values gets those."""
+    try:
+        result = preparing.traced(name, function, q, _described)
+    except InputError as error:
+        if not callable(function):
+            raise
+        replay = partial(jaxprs.replay, name, _jaxpr(name, function, q, error))
+        result = preparing.traced(name, replay, q, _described)
+    assert result
+    return result._replace(
+        tables=tuple(table._replace(owner=as_jax(name, table.owner)) for table in result.tables)
+    )
+
+
+def _jaxpr(name: str, function: Any, q: Any, first_error: InputError) -> Any:
+    score = jax.ShapeDtypeStruct((), jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
+    indices = [jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(np.int64))] * 4
+    leaves = (score, *indices) if name == "score_mod" else indices
+    try:
+        # JAX remembers a function's trace, and with it what the function captured then.
+        return jax.make_jaxpr(lambda *values: function(*values))(*leaves)
+    except (TypeError, ValueError, IndexError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{first_error}. JAX cannot trace it either: {reason}") from error
+
+
+def _described(name: str, array: Any) -> Array:
+    """Only a single known value is read now. Anything else has no address."""
+    if np.prod(array.shape) == 1 and not is_traced(array):
+        return borrow(name, on_host(name, array))
+    array = as_jax(name, array)
+    return Array(Form.contiguous(dtype_of(array.dtype), array.shape), 0, array)

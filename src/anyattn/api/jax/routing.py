@@ -1,0 +1,97 @@
+"""Sends a call through the primitive, and gives it its gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from anyattn.api.jax import converting, primitive
+from anyattn.api.jax.arrays import has_tracers
+from anyattn.api.jax.host import Backward, Forward
+from anyattn.api.jax.recipe import Operands, Recipe
+from anyattn.api.options import Options, Placement
+from anyattn.errors import InputError, UnsupportedError
+
+_DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks", "scale")
+
+
+def is_needed(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> bool:
+    """Whether the primitive may serve a call that could not be run on its arrays' memory."""
+    if isinstance(q, jax.Array) and options.out is None:
+        return True
+    return has_tracers((q, k, v, options, placement))
+
+
+def attend(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
+    if options.out is not None:
+        raise UnsupportedError(
+            "out cannot be used under a JAX transformation; take the returned array instead"
+        )
+    # Outside jit, shard_map cannot run a custom_vjp that has symbolic zeros.
+    run = _jitted if jax.sharding.get_abstract_mesh().manual_axes else _attention
+    results = run(*converting.split(q, k, v, options, placement))
+    return (results["out"], results["lse"]) if "lse" in results else results["out"]
+
+
+def _forward(recipe: Recipe, operands: Operands, *, training: bool = False) -> Operands:
+    problem = recipe.check(operands, training=training).problem
+    shapes = {"out": (problem.out_shape, problem.out.dtype.numpy)}
+    if problem.lse_shape:
+        shapes["lse"] = (problem.lse_shape, problem.sum_dtype.numpy)
+        if training:
+            shapes["stats"] = ((*problem.lse_shape, 2), problem.sum_dtype.numpy)
+    if jax.dtypes.canonicalize_dtype(problem.out.dtype.numpy) != problem.out.dtype.numpy:
+        raise InputError("out_dtype is float64, which JAX has only with jax_enable_x64")
+    return primitive.run(Forward(recipe), operands, shapes)
+
+
+def _forward_and_save(recipe: Recipe, primals: Operands) -> tuple[Operands, Any]:
+    operands = {name: primal.value for name, primal in primals.items()}
+    # The names are keys, because what is saved may hold only arrays as values.
+    wanted = dict.fromkeys(
+        name
+        for name, primal in primals.items()
+        if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating)
+    )
+    for name in wanted:
+        if name not in _DIFFERENTIABLE:
+            raise UnsupportedError(
+                f"{name} is being differentiated, and only {', '.join(_DIFFERENTIABLE)} have "
+                "gradients; pass it through jax.lax.stop_gradient"
+            )
+    factors = None
+    if "scale" in wanted:  # The kernels have no gradient for it, so it joins q.
+        recipe.check(operands, training=True)
+        q, scale = factors = operands["q"], operands["scale"]
+        wide = jnp.promote_types(q.dtype, jnp.float32)
+        operands |= {"q": q.astype(wide) * scale.astype(wide), "scale": jnp.ones_like(scale)}
+    results = _forward(recipe, operands, training=True)
+    saved = operands | {"out": results["out"], "stats": results.pop("stats")}
+    if not recipe.options.return_lse:
+        del results["lse"]
+    return results, (saved, wanted, factors)
+
+
+def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
+    saved, wanted, factors = kept
+    given = {f"grad_{name}": x for name, x in upstream.items() if not isinstance(x, SymbolicZero)}
+    if "grad_out" not in given:
+        given["grad_out"] = jnp.zeros_like(saved["out"])
+    names = [name for name in _DIFFERENTIABLE[:-1] if name in wanted or name in ("q", "k", "v")]
+    shapes = {name: (saved[name].shape, saved["stats"].dtype) for name in names}
+    sums = primitive.run(Backward(recipe), saved | given, shapes)
+    inputs = {name: x for name, x in saved.items() if name not in ("out", "stats")}
+    if factors:
+        q, scale = inputs["q"], inputs["scale"] = factors
+        sums |= {"q": sums["q"] * scale, "scale": jnp.sum(sums["q"] * q)}
+    return ({n: sums[n].astype(x.dtype) if n in wanted else None for n, x in inputs.items()},)
+
+
+_attention = jax.custom_vjp(
+    lambda recipe, operands: _forward(recipe, operands), nondiff_argnums=[0]
+)
+_attention.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
+_jitted = jax.jit(_attention, static_argnums=0)
