@@ -86,11 +86,16 @@ def test_traced_tables_and_numbers_are_read_at_each_call(wrap):
 
 def test_a_traced_table_is_checked_when_the_call_runs():
     @jax.jit
-    def attend(q, ids):
-        return anyattn.attention(q, K, V, mask_mod=lambda b, h, i, j: anyattn.table(ids)[j] > 0)
+    def attend(ids):
+        return anyattn.attention(Q, K, V, mask_mod=lambda b, h, i, j: anyattn.table(ids)[j] > 0)
 
     with pytest.raises(FROM_COMPILED_CODE, match="mask_mod"):
-        attend(Q, IDS[:50]).block_until_ready()
+        attend(IDS[:50]).block_until_ready()
+
+
+def test_jax_functions_need_a_jax_call():
+    with pytest.raises(InputError, match="only if q is a JAX array"):
+        anyattn.attention(Q, K, V, score_mod=lambda s, *_: jnp.tanh(s))
 
 
 def test_a_captured_value_has_no_gradient():
@@ -119,7 +124,7 @@ own_rule.defjvps(lambda tangent, *_: 0 * tangent)
         (lambda s, b, h, i, j: jnp.asarray(TABLE)[h].sum(), UnsupportedError, "reduce_sum"),
         (lambda s, b, h, i, j: (s * jnp.ones(3))[h], InputError, r"shape \(3,\)"),
         (lambda s, b, h, i, j: jnp.ones(3) * s, InputError, "one number"),
-        (lambda s, b, h, i, j: s if jnp.abs(i) else 0, InputError, "JAX cannot trace it either"),
+        (lambda s, b, h, i, j: s if jnp.abs(i) else 0, InputError, "JAX cannot trace score_mod"),
         (lambda s: s, InputError, "must be a function of"),
     ],
 )

@@ -287,6 +287,8 @@ def test_two_devices():
     for function in (plain, by_hand):
         assert_close(function(split, bias), exact_attention(q, q, q, bias=bias)[0])
         assert_close(gradients(function, split), whole)
+    with jax.set_mesh(jax.make_mesh([2], ["batch"], (jax.sharding.AxisType.Explicit,))):
+        assert_close(gradients(plain, jax.device_put(q, by_batch)), whole)
     second = jax.device_put(q, jax.devices("cpu")[1])
     assert plain(second, bias).device == second.device
     assert jax.grad(lambda q: plain(q, bias).sum())(second).device == second.device

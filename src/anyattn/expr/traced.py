@@ -144,6 +144,11 @@ class Traced(Symbol):
             ) from error
 
     def _unknown(self, name: str) -> str:
+        if name == "shape":  # The first thing that JAX's functions ask for.
+            return (
+                f"{self._recorder.name} uses shape, which cannot be traced; its arguments stand "
+                "for single numbers, and jax.numpy's functions take them only if q is a JAX array"
+            )
         return (
             f"{self._recorder.name} uses {name}, which cannot be traced; write it with operators, "
             "where, minimum, maximum, clip, abs, exp, log, tanh, sigmoid, sqrt, sin, cos, floor "

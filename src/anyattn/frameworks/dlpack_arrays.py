@@ -88,10 +88,15 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
 
 
 def draw_seed() -> int:
-    jax = sys.modules.get("jax")
-    if jax and isinstance(jax.device_put(0), jax.core.Tracer):
+    if jax_is_compiling():
         raise seed_needed()
     return numpy_arrays.draw_seed()
+
+
+def jax_is_compiling() -> bool:
+    """Whether this runs inside `jit` or the like, even if no argument is traced."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(jax.device_put(0), jax.core.Tracer)
 
 
 def seed_needed() -> InputError:

@@ -43,7 +43,8 @@ def _jaxpr(name: str, function: Any, q: Any, first_error: InputError) -> Any:
         return jax.make_jaxpr(lambda *values: function(*values))(*leaves)
     except (TypeError, ValueError, IndexError) as error:
         reason = str(error).partition("\n")[0]
-        raise InputError(f"{first_error}. JAX cannot trace it either: {reason}") from error
+        message = f"JAX cannot trace {name}: {reason}. Nor can anyattn: {first_error}"
+        raise InputError(message) from error
 
 
 def _described(name: str, array: Any) -> Array:

@@ -14,15 +14,19 @@ from anyattn.api.jax.host import Backward, Forward
 from anyattn.api.jax.recipe import Operands, Recipe
 from anyattn.api.options import Options, Placement
 from anyattn.errors import InputError, UnsupportedError
+from anyattn.frameworks import dlpack_arrays
 
 _DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks", "scale")
 
 
 def is_needed(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> bool:
     """Whether the primitive may serve a call that could not be run on its arrays' memory."""
-    if isinstance(q, jax.Array) and options.out is None:
+    if has_tracers((q, k, v, options, placement)):
         return True
-    return has_tracers((q, k, v, options, placement))
+    has_function = options.score_mod is not None or options.mask_mod is not None
+    return options.out is None and (
+        isinstance(q, jax.Array) or (has_function and dlpack_arrays.jax_is_compiling())
+    )
 
 
 def attend(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
@@ -87,7 +91,13 @@ def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
     if factors:
         q, scale = inputs["q"], inputs["scale"] = factors
         sums |= {"q": sums["q"] * scale, "scale": jnp.sum(sums["q"] * q)}
-    return ({n: sums[n].astype(x.dtype) if n in wanted else None for n, x in inputs.items()},)
+    return (dict.fromkeys(inputs) | {name: _like(inputs[name], sums[name]) for name in wanted},)
+
+
+def _like(primal: Any, gradient: Any) -> Any:
+    """With explicit mesh axes, an array's sharding is part of its type."""
+    sharding, gradient = jax.typeof(primal).sharding, gradient.astype(primal.dtype)
+    return jax.sharding.reshard(gradient, sharding) if any(sharding.spec) else gradient
 
 
 _attention = jax.custom_vjp(
