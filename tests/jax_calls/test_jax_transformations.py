@@ -113,7 +113,7 @@ def test_nothing_is_copied(wrap, runs):
         (np.s_[0], {"q": 0, "k": 0, "v": 0, "kv_lengths": 0}, 1),
         (np.s_[:1], {"q": 2, "bias": 1}, 1),
         (np.s_[0, 0], {"k": 0, "v": 1}, 1),
-        (np.s_[:], {"q": 0, "k": 4, "kv_lengths": 0}, 3),
+        (np.s_[:], {"q": 0, "k": 3, "kv_lengths": 0}, 3),
         (np.s_[0], {"scale": 0}, 3),
     ],
 )
