@@ -15,7 +15,7 @@ from anyattn.frameworks.numpy_arrays import dtype_of
 from anyattn.problem import options as checks
 from anyattn.problem.aliasing import share_memory
 
-_Slots = tuple[NDArray[np.int64], NDArray[np.int64]]
+Slots = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The page of each new token, and its place in that page."""
 
 
@@ -71,7 +71,7 @@ def append_to_pages(
     given_lengths = host_arrays.integers("kv_lengths", kv_lengths)
     capacity = table.shape[1] * page_size
     lengths = checks.per_batch("kv_lengths", given_lengths, len(table), 0, capacity)
-    slots = _slots(table, lengths, counts, pages, page_size)
+    slots = new_slots(table, lengths, counts, pages, page_size)
     writes = [
         *_writes("k", k_target, k_rows, k_scale, slots),
         *_writes("v", v_target, v_rows, v_scale, slots),
@@ -93,9 +93,13 @@ def _pages(name: str, array: Any) -> NDArray[Any]:
     if dtype_of(pages.dtype) not in (*FLOATING, *QUANTISED):
         names = ", ".join(map(str, (*FLOATING, *QUANTISED)))
         raise InputError(f"{name} must be one of {names}; got dtype {pages.dtype}")
-    if _without_repeats(pages).shape != pages.shape:
-        raise InputError(f"{name} is a broadcast view; pass an array with memory for every slot")
+    check_own_slots(name, pages)
     return pages
+
+
+def check_own_slots(name: str, pages: NDArray[Any]) -> None:
+    if without_repeats(pages).shape != pages.shape:
+        raise InputError(f"{name} is a broadcast view; pass an array with memory for every slot")
 
 
 def _new_tokens(
@@ -138,13 +142,14 @@ def _counts(cu_seqlens: Any, batch: int, tokens: int) -> NDArray[np.int64]:
     return np.diff(offsets).astype(np.int64)
 
 
-def _slots(
+def new_slots(
     table: NDArray[Any],
     lengths: NDArray[np.int64],
     counts: NDArray[np.int64],
     pages: int,
     page_size: int,
-) -> _Slots:
+    table_name: str = "block_table",
+) -> Slots:
     for full in np.flatnonzero(lengths + counts > table.shape[1] * page_size):
         raise InputError(
             f"sequence {full} would have {lengths[full] + counts[full]} tokens, but block_table "
@@ -165,14 +170,14 @@ def _slots(
     ordered = np.sort(numbers * page_size + places)
     for slot in ordered[1:][ordered[1:] == ordered[:-1]]:
         raise InputError(
-            f"block_table sends two new tokens to slot {slot % page_size} of page "
+            f"{table_name} sends two new tokens to slot {slot % page_size} of page "
             f"{slot // page_size}; copy a shared page before appending to it"
         )
     return numbers, places
 
 
 def _writes(
-    name: str, pages: NDArray[Any], rows: NDArray[Any], scale: Any, slots: _Slots
+    name: str, pages: NDArray[Any], rows: NDArray[Any], scale: Any, slots: Slots
 ) -> list[_Write]:
     """Copies of what goes into one tensor's pages, and into its scales if they are filled in."""
     pages_name, scale_name, storage = f"{name}_pages", f"{name}_scale", dtype_of(pages.dtype)
@@ -216,12 +221,12 @@ def _scales(name: str, scale: Any, pages_shape: tuple[int, ...]) -> NDArray[Any]
             f"{name} must broadcast to (pages, page_size, Hkv, 1) = {target}, "
             f"got shape {scales.shape}"
         )
-    return _without_repeats(scales.reshape(shape))
+    return without_repeats(scales.reshape(shape))
 
 
 def _fill_scales(name: str, scale: Any, rows: NDArray[Any], pages: NDArray[Any]) -> _Write:
     target = host_arrays.view(name, scale, writing=True)
-    target = _without_repeats(target[(None,) * (4 - target.ndim)])
+    target = without_repeats(target[(None,) * (4 - target.ndim)])
     if target.itemsize < 4:
         raise InputError(f"{name} must be float32 or float64 to be filled in, got {target.dtype}")
     storage = dtype_of(pages.dtype)
@@ -231,7 +236,7 @@ def _fill_scales(name: str, scale: Any, rows: NDArray[Any], pages: NDArray[Any])
     return _Write(name, target, quantising.fitted_scale(rows, axes, storage, target.dtype))
 
 
-def _without_repeats(array: NDArray[Any]) -> NDArray[Any]:
+def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
     if not array.size:
         return array
     return array[tuple(slice(None if stride else 1) for stride in array.strides)]

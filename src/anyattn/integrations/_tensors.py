@@ -1,0 +1,36 @@
+"""What the integrations for PyTorch code share. Importing it says how to install PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyattn.errors import InputError
+
+try:
+    import torch
+except ImportError as error:
+    raise ImportError(
+        f'this integration needs PyTorch ({error}); install it with: pip install "anyattn[torch]"'
+    ) from error
+
+
+def check_tensor(name: str, value: Any, axes: tuple[str, ...] | None = None) -> None:
+    """`axes` names each axis, and a digit fixes its length."""
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
+    if axes is not None and (
+        value.dim() != len(axes)
+        or any(axis.isdigit() and value.shape[i] != int(axis) for i, axis in enumerate(axes))
+    ):
+        raise InputError(f"{name} must be ({', '.join(axes)}), got shape {tuple(value.shape)}")
+
+
+def check_dtypes(names: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    """The core would take integers as quantised values, which no caller here can mean."""
+    if q.dtype == k.dtype == v.dtype and q.dtype.is_floating_point:
+        return
+    floating = all(each.dtype.is_floating_point for each in (q, k, v))
+    if not (floating and torch.is_autocast_enabled(q.device.type)):
+        raise InputError(
+            f"{names} must have one floating dtype, got {q.dtype}, {k.dtype} and {v.dtype}"
+        )

@@ -1,0 +1,229 @@
+"""The dense and the variable-length function, each with its packed forms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn.api import attention, paged_attention, varlen_attention
+from anyattn.api.arguments import on_host
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.integrations._tensors import check_dtypes, check_tensor
+from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
+from anyattn.problem import sequences
+from anyattn.problem.options import MAX_OFFSET, flag, whole_number
+
+_DENSE, _PACKED = ("batch", "seqlen"), ("total",)
+_HEADS = ("nheads", "headdim")
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over `(batch, seqlen, nheads, headdim)`. k and v may have fewer heads.
+
+    Args:
+        causal: Aligns the last query with the last key, as `window_size` and `alibi_slopes` do.
+        window_size: The keys seen to the left and to the right. -1 is no bound.
+        softcap: Bounds the scores if it is positive.
+        deterministic: The backward pass is so whether or not this is set.
+        return_attn_probs: Returns `(out, softmax_lse, S_dmask)`. The last is empty, as it is in
+            FlashAttention without dropout. With dropout this raises `UnsupportedError`.
+    """
+    _check_qkv(q, k, v, _DENSE, _DENSE)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= _training_options(dropout_p, deterministic, return_attn_probs)
+    return _result(attention(q, k, v, **options))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` within each of the sequences packed as `(total, nheads, headdim)`.
+
+    With `block_table`, k and v are `(num_blocks, page_block_size, nheads, headdim)`, and there
+    are no gradients. Tokens after the last sequence give zeros.
+    """
+    _check_qkv(q, k, v, _PACKED, _PACKED if block_table is None else ("blocks", "block_size"))
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= _training_options(dropout_p, deterministic, return_attn_probs)
+    rows = q.shape[0]
+    q = _in_use(q, _end("q", cu_seqlens_q, max_seqlen_q))
+    k_end = _end("k", cu_seqlens_k, max_seqlen_k)
+    if block_table is None:
+        k, v = _in_use(k, k_end), _in_use(v, k_end)
+        result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    else:
+        lengths = cu_seqlens_k.diff()
+        result = paged_attention(
+            q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options
+        )
+    return _result(result, spare=rows - q.shape[0])
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` of `(batch, seqlen, 3, nheads, headdim)`."""
+    q, k, v = _unpacked("qkv", qkv, _DENSE)
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with k and v as `(batch, seqlen, 2, nheads, headdim)`."""
+    k, v = _unpacked("kv", kv, _DENSE)
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` of `(total, 3, nheads, headdim)`."""
+    q, k, v = _unpacked("qkv", qkv, _PACKED)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with k and v as `(total, 2, nheads, headdim)`."""
+    k, v = _unpacked("kv", kv, _PACKED)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def _unpacked(name: str, packed: Tensor, tokens: tuple[str, ...]) -> tuple[Tensor, ...]:
+    check_tensor(name, packed, (*tokens, str(len(name)), *_HEADS))
+    return packed.unbind(-3)
+
+
+def _check_qkv(q: Any, k: Any, v: Any, queries: tuple[str, ...], keys: tuple[str, ...]) -> None:
+    check_tensor("q", q, (*queries, *_HEADS))
+    check_tensor("k", k, (*keys, *_HEADS))
+    check_tensor("v", v, (*keys, *_HEADS))
+    check_dtypes("q, k and v", q, k, v)
+
+
+def _training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any) -> dict[str, Any]:
+    flag("deterministic", deterministic)
+    return_lse = flag("return_attn_probs", return_attn_probs)
+    if return_lse and dropout_p:
+        raise UnsupportedError(
+            "return_attn_probs with dropout asks for the matrix of weights, which anyattn never "
+            "stores; anyattn.attention gives the lse alone with return_lse=True"
+        )
+    return {"dropout_p": dropout_p, "return_lse": return_lse}
+
+
+def _end(side: str, cu_seqlens: Tensor, max_seqlen: Any) -> int | None:
+    """Where the last sequence ends, unless the offsets have no values yet."""
+    name = f"cu_seqlens_{side}"
+    check_tensor(name, cu_seqlens, ("batch + 1",))
+    if torch.compiler.is_compiling():
+        return None
+    offsets = sequences.offsets(name, on_host(name, cu_seqlens))
+    longest = (offsets[1:] - offsets[:-1]).max(initial=0)
+    if whole_number(f"max_seqlen_{side}", max_seqlen, 0, MAX_OFFSET) < longest:
+        raise InputError(
+            f"max_seqlen_{side} must be at least the longest sequence, {longest}; got {max_seqlen}"
+        )
+    return int(offsets[-1])
+
+
+def _in_use(tokens: Tensor, end: int | None) -> Tensor:
+    return tokens if end is None or end >= tokens.shape[0] else tokens[:end]
+
+
+def _result(result: Any, spare: int = 0) -> Any:
+    """`spare` packed rows, which belong to no sequence, are put back as rows that see no key."""
+    out, lse = result if isinstance(result, tuple) else (result, None)
+    if spare:
+        out = torch.nn.functional.pad(out, (0, 0, 0, 0, 0, spare))
+    if lse is None:
+        return out
+    lse = torch.nn.functional.pad(softmax_lse(lse), (0, spare), value=torch.inf)
+    return out, lse, out.new_empty(0)

@@ -1,0 +1,188 @@
+"""Decoding from a cache that is updated in place. A dense cache is one page for each sequence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyattn import host_arrays, paging
+from anyattn.api import paged_attention
+from anyattn.api.arguments import borrow, on_host
+from anyattn.api.options import Options, Placement
+from anyattn.api.preparing import prepare_call
+from anyattn.errors import InputError
+from anyattn.integrations._tensors import check_dtypes, check_tensor
+from anyattn.integrations.flash_attn import _rotary
+from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
+from anyattn.problem.aliasing import share_memory
+from anyattn.problem.options import MAX_OFFSET, flag, per_batch, whole_number
+from anyattn.problem.sequences import Integers, integer_array
+
+_AXES = ("batch", "seqlen", "nheads", "headdim")
+
+
+@host_arrays.uncompiled
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends k and v to the cache, then attends to it. On an error nothing is written.
+
+    The result has no gradient, as in FlashAttention.
+
+    Args:
+        q, k, v: `(batch, seqlen, nheads, headdim)`.
+        k_cache, v_cache: The same, or `(num_blocks, page_block_size, nheads, headdim)`.
+        rotary_cos, rotary_sin: `(seqlen_ro, rotary_dim / 2)`. They turn k and q at the positions
+            from `cache_seqlens` on. Without `causal` or a window, all of q stands at the first.
+        cache_seqlens: Where each sequence ends in the cache, before k. It is not changed.
+        cache_batch_idx: The row of the cache that holds each sequence.
+        cache_leftpad: Where each sequence starts in the cache.
+        block_table: `(batch, max_blocks)`, for a paged cache.
+        rotary_interleaved: Pairs neighbouring elements, and not those of the two halves.
+        num_splits: Only checked. The keys are always split in a way that keeps the bits the same.
+    """
+    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
+        check_tensor(name, tensor, _AXES)
+    check_dtypes("q, k_cache and v_cache", q, k_cache, v_cache)
+    whole_number("num_splits", num_splits, 0, MAX_OFFSET)
+    interleaved = flag("rotary_interleaved", rotary_interleaved)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["return_lse"] = flag("return_softmax_lse", return_softmax_lse)
+
+    batch, (pages, page_size) = len(q), k_cache.shape[:2]
+    table = _page_table(batch, pages, cache_batch_idx, block_table)
+    capacity = table.shape[1] * page_size
+    lengths = _per_batch("cache_seqlens", cache_seqlens, batch, capacity, default=capacity)
+    if cache_leftpad is not None:
+        options["mask"] = _after_padding(cache_leftpad, lengths, capacity, q.device)
+    rotates = rotary_cos is not None or rotary_sin is not None
+
+    if k is not None or v is not None:
+        k, v = _new_tokens(k, v, k_cache, v_cache, batch)
+        _check_room(cache_seqlens, lengths, k.shape[1], capacity)
+        table_name = "cache_batch_idx" if block_table is None else "block_table"
+        counts = np.full(batch, k.shape[1])
+        slots = paging.new_slots(table, lengths, counts, pages, page_size, table_name)
+        if rotates:
+            q, k = _rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, options)
+        lengths = lengths + counts
+        # Raises whatever the attention below would, while the cache is still as it was.
+        placement = Placement(None, None, table, paged=True)
+        prepare_call(q, k_cache, v_cache, Options(kv_lengths=lengths, **options), placement)
+        _append(k_cache, v_cache, k, v, slots)
+    elif rotates:
+        raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
+
+    result = paged_attention(q, k_cache, v_cache, table, lengths, **options)
+    return (result[0], softmax_lse(result[1])) if return_softmax_lse else result
+
+
+def _page_table(batch: int, rows: int, cache_batch_idx: Any, block_table: Any) -> Integers:
+    if block_table is not None:
+        if cache_batch_idx is not None:
+            raise InputError("cache_batch_idx cannot be used with block_table; index the table")
+        axes = ("batch", "max_blocks")
+        table = integer_array("block_table", on_host("block_table", block_table), axes)
+        if len(table) != batch:
+            raise InputError(f"block_table must have q's {batch} rows, got shape {table.shape}")
+        return table
+    if cache_batch_idx is not None:
+        return _per_batch("cache_batch_idx", cache_batch_idx, batch, rows - 1)[:, None]
+    if rows < batch:
+        raise InputError(f"k_cache must have a row for each of q's {batch} sequences, got {rows}")
+    return np.arange(batch)[:, None]
+
+
+def _per_batch(name: str, value: Any, batch: int, highest: int, default: int = 0) -> Integers:
+    return per_batch(name, default if value is None else on_host(name, value), batch, 0, highest)
+
+
+def _after_padding(leftpad: Any, lengths: Integers, capacity: int, device: torch.device) -> Tensor:
+    """One row of mask for each sequence, which the kernels read as a range of keys."""
+    starts = _per_batch("cache_leftpad", leftpad, len(lengths), capacity)
+    for i in np.flatnonzero(starts > lengths):
+        raise InputError(
+            f"cache_leftpad[{i}] must be at most cache_seqlens[{i}] = {lengths[i]}, which counts "
+            f"the padding too; got {starts[i]}"
+        )
+    return torch.from_numpy(np.arange(capacity) >= starts[:, None, None, None]).to(device)
+
+
+def _new_tokens(
+    k: Any, v: Any, k_cache: Tensor, v_cache: Tensor, batch: int
+) -> tuple[Tensor, Tensor]:
+    """Copies, since they may be views of the cache."""
+    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
+        check_tensor(name, new, _AXES)
+        wanted = ((batch, k.shape[1], *cache.shape[2:]), cache.dtype, cache.device)
+        if (tuple(new.shape), new.dtype, new.device) != wanted:
+            raise InputError(
+                f"{name} must be {wanted[0]}, {cache.dtype} and on {cache.device} to go into "
+                f"{name}_cache; got {tuple(new.shape)}, {new.dtype} and {new.device}"
+            )
+    return k.clone(), v.clone()
+
+
+def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) -> None:
+    if cache_seqlens is None:
+        raise InputError("cache_seqlens is needed with k and v, to say where they go")
+    for i in np.flatnonzero(lengths + new > capacity):
+        raise InputError(
+            f"cache_seqlens[{i}] is {lengths[i]}, so a cache of {capacity} tokens has no room "
+            f"for {new} more"
+        )
+
+
+def _rotate(
+    q: Tensor,
+    k: Tensor,
+    cos: Any,
+    sin: Any,
+    lengths: Integers,
+    interleaved: bool,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
+    def rotated(x: Tensor, steps: int) -> Tensor:
+        _rotary.check_tables(cos, sin, x)
+        positions = torch.from_numpy(lengths[:, None] + np.arange(steps))
+        return _rotary.rotated(x, cos, sin, positions, interleaved)
+
+    is_ordered = flag("causal", options["causal"]) or options["window"] is not None
+    return rotated(q, q.shape[1] if is_ordered else 1), rotated(k, k.shape[1])
+
+
+def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: paging.Slots) -> None:
+    """Writes with PyTorch, which unlike `append_to_pages` reaches a GPU's memory."""
+    memory = []
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        memory.append(borrow(name, cache).to_numpy())
+        paging.check_own_slots(name, memory[-1])
+        if cache.is_inference() and not torch.is_inference_mode_enabled():
+            raise InputError(f"{name} was made under inference_mode, and can change only there")
+    if share_memory(*memory):
+        raise InputError("k_cache overlaps v_cache in memory; pass separate tensors")
+    index = tuple(torch.from_numpy(each).to(k.device) for each in slots)
+    k_cache.index_put_(index, k.flatten(0, 1))
+    v_cache.index_put_(index, v.flatten(0, 1))

@@ -1,0 +1,107 @@
+"""Gives PyTorch's arguments their meaning in `anyattn.attention`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn.api import attention, varlen_attention
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.integrations._tensors import check_dtypes, check_tensor
+from anyattn.integrations.torch import _broadcasting
+from anyattn.problem.options import flag
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, in memory linear in the lengths.
+
+    Args:
+        query, key, value: `(..., L, E)`, `(..., S, E)` and `(..., S, Ev)`, whose leading axes
+            broadcast together. Or jagged nested tensors, `(B, H, jagged, E)`.
+        attn_mask: Broadcasts to `(..., L, S)`. True keeps a key; floats are added to the scores.
+            Or a bias from `torch.nn.attention.bias`.
+        dropout_p: The chance that a weight is dropped, in training or not.
+        is_causal: Query i sees the keys up to i. It combines with `attn_mask`.
+        scale: Multiplies the scores. The default is `1 / sqrt(E)`.
+        enable_gqa: Lets key and value have any number of heads, on axis -3, that divides query's.
+    """
+    check_tensor("query", query)
+    check_tensor("key", key)
+    check_tensor("value", value)
+    check_dtypes("query, key and value", query, key, value)
+    grouped = enable_gqa is not False and flag("enable_gqa", enable_gqa)
+    causal = is_causal is not False and flag("is_causal", is_causal)
+    options = {"scale": scale, "causal": causal, "q_offset": 0, "dropout_p": dropout_p}
+    if query.is_nested or key.is_nested or value.is_nested:
+        return _attend_jagged(query, key, value, attn_mask, grouped, options)
+    if attn_mask is not None and type(attn_mask) is not Tensor:
+        check_tensor("attn_mask", attn_mask)
+        # Importing CausalBias, to ask by its class, would load the whole of torch.compile.
+        if hasattr(attn_mask, "seq_len_kv"):
+            options |= _causal_bias(attn_mask, causal)
+            attn_mask = None
+    if _broadcasting.is_aligned(query, key, value, grouped):
+        return _attend(query, key, value, attn_mask, options)
+    return _broadcasting.attend(
+        lambda q, k, v, mask: _attend(q, k, v, mask, options), query, key, value, attn_mask, grouped
+    )
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    _, head_stride, row_stride, _ = q.stride()
+    if head_stride >= row_stride or q.is_contiguous():
+        out: Tensor = attention(q, k, v, mask=mask, **options)
+        return out
+    # PyTorch lays the result out as the query is, and models join its heads with `view`.
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out = attention(q, k, v, mask=mask, layout="bshd", **options)
+    return out.transpose(1, 2)
+
+
+def _causal_bias(bias: Any, is_causal: bool) -> dict[str, Any]:
+    """Such a tensor holds no values, only the corner that its triangle starts from."""
+    if is_causal:
+        raise InputError("is_causal must be False when attn_mask is a CausalBias")
+    if bias.variant.name == "UPPER_LEFT":
+        return {"causal": True}
+    return {"causal": True, "q_offset": bias.seq_len_kv - bias.seq_len_q}
+
+
+def _attend_jagged(
+    q: Any, k: Any, v: Any, mask: Tensor | None, grouped: bool, options: dict[str, Any]
+) -> Tensor:
+    if mask is not None or not all(_is_packed(each) for each in (q, k, v)):
+        raise UnsupportedError(
+            "nested query, key and value must all have layout=torch.jagged, the shape "
+            "(B, H, jagged, E) and no holes, and take no attn_mask"
+        )
+    if not grouped and k.shape[1] not in (1, q.shape[1]):
+        raise InputError(f"query has {q.shape[1]} heads and key {k.shape[1]}; pass enable_gqa=True")
+    if k.offsets() is not v.offsets() and not torch.equal(k.offsets(), v.offsets()):
+        raise InputError("the sequences of key and value must have the same lengths")
+    packed = [each.transpose(1, 2).values() for each in (q, k, v)]
+    out = varlen_attention(packed[0], packed[1], packed[2], q.offsets(), k.offsets(), **options)
+    return torch.nested.nested_tensor_from_jagged(out, q.offsets()).transpose(1, 2)
+
+
+def _is_packed(tensor: Any) -> bool:
+    return (
+        tensor.layout == torch.jagged
+        and tensor.dim() == 4
+        and isinstance(tensor.shape[2], torch.SymInt)
+        and tensor.lengths() is None
+    )

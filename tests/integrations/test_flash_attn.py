@@ -1,0 +1,238 @@
+import itertools
+import sys
+
+import numpy as np
+import pytest
+from optional import require
+from support import assert_accurate, exact_attention
+
+import anyattn
+
+torch = require("torch")
+flash = anyattn.integrations.flash_attn
+
+SLOPES = torch.tensor([0.1, 0.05, 0.02, 0.01])
+OPTIONS = [
+    ({}, {}),
+    ({"causal": True, "softmax_scale": 0.2}, {"causal": True, "scale": 0.2}),
+    ({"window_size": (-1, 3)}, {"window": (None, 3)}),
+    (
+        {"window_size": (20, -1), "softcap": 2.0, "alibi_slopes": SLOPES},
+        {"window": (20, None), "softcap": 2.0, "alibi_slopes": SLOPES.numpy()},
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def offsets(*lengths):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+
+def assert_exact(out, lse, q, k, v, meaning):
+    exact, exact_lse = exact_attention(q.numpy(), k.numpy(), v.numpy(), layout="bshd", **meaning)
+    assert_accurate(out.numpy(), exact)
+    np.testing.assert_allclose(lse, np.where(exact_lse == -np.inf, np.inf, exact_lse), atol=1e-5)
+
+
+@pytest.mark.parametrize(("options", "meaning"), OPTIONS)
+@pytest.mark.parametrize(("queries", "keys"), [(25, 130), (70, 30)])
+def test_dense(options, meaning, queries, keys):
+    q, (k, v) = torch.randn(2, queries, 4, 8), torch.randn(2, 2, keys, 2, 8)
+    out, lse, weights = flash.flash_attn_func(q, k, v, return_attn_probs=True, **options)
+    assert_exact(out, lse, q, k, v, meaning)
+    assert weights.shape == (0,)
+
+
+@pytest.mark.parametrize(("options", "meaning"), OPTIONS[1:3])
+@pytest.mark.parametrize("paged", [False, True])
+def test_varlen_with_spare_tokens(options, meaning, paged):
+    q, (k, v) = torch.randn(65, 4, 8), torch.randn(2, 160, 2, 8)
+    rows, keys = offsets(20, 40), offsets(80, 30)
+    cache, table = (k, v), None
+    if paged:
+        cache, table = (
+            [x.view(10, 16, 2, 8).flip(0) for x in cache],
+            9 - torch.arange(10).view(2, 5),
+        )
+    out, lse, _ = flash.flash_attn_varlen_func(
+        q, *cache, rows, keys, 40, 80, return_attn_probs=True, block_table=table, **options
+    )
+    for i, j in ((slice(20), slice(80)), (slice(20, 60), slice(80, 110))):
+        assert_exact(out[i], lse[:, i], q[i], k[j], v[j], meaning)
+    assert torch.equal(out[60:], torch.zeros(5, 4, 8))
+    assert torch.equal(lse[:, 60:], torch.full((4, 5), torch.inf))
+
+
+def test_packed_forms_pass_on_every_argument_and_gradient():
+    qkv, cu = torch.randn(2, 30, 3, 4, 8, requires_grad=True), offsets(30, 30)
+    flat, settings = qkv.flatten(0, 1), (0.3, 0.2, True, (9, -1), 2.0, SLOPES, True)
+    meaning = {"scale": 0.2, "window": (9, 0), "softcap": 2.0, "alibi_slopes": SLOPES}
+
+    def result(function, *arguments, **options):
+        torch.manual_seed(1)
+        out = function(*arguments, **options).view(2, 30, 4, 8)
+        return out, torch.autograd.grad(out.square().sum(), qkv)
+
+    expected = result(anyattn.attention, *qkv.unbind(2), dropout_p=0.3, layout="bshd", **meaning)
+    for function, *arguments in (
+        (flash.flash_attn_qkvpacked_func, qkv),
+        (flash.flash_attn_kvpacked_func, qkv[:, :, 0], qkv[:, :, 1:]),
+        (flash.flash_attn_varlen_qkvpacked_func, flat, cu, 30),
+        (flash.flash_attn_varlen_kvpacked_func, flat[:, 0], flat[:, 1:], cu, cu, 30, 30),
+    ):
+        torch.testing.assert_close(result(function, *arguments, *settings), expected)
+        with pytest.raises(anyattn.UnsupportedError, match="return_attn_probs with dropout"):
+            function(*arguments, *settings, True)
+
+
+def test_compiles_into_one_graph():
+    def both(qkv, cu):
+        return (
+            flash.flash_attn_qkvpacked_func(qkv[None], causal=True, window_size=(9, -1)),
+            flash.flash_attn_varlen_qkvpacked_func(qkv, cu, 30, return_attn_probs=True),
+        )
+
+    inputs = torch.randn(50, 3, 4, 8), offsets(30, 20)
+    compiled = torch.compile(both, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(*inputs), both(*inputs))
+
+
+def test_bad_input():
+    x, cu = torch.randn(5, 2, 8), offsets(2, 3)
+    for call, cause in (
+        (lambda: flash.flash_attn_func(x, x, x), r"q must be \(batch, seqlen"),
+        (lambda: flash.flash_attn_varlen_qkvpacked_func(x[None], cu, 3), r"\(total, 3,"),
+        (lambda: flash.flash_attn_varlen_func(x, x, x, cu, cu, 3, 2), "max_seqlen_k"),
+        (lambda: flash.flash_attn_varlen_func(x[:4], x, x, cu, cu, 3, 3), "cu_seqlens_q must end"),
+        (lambda: flash.flash_attn_varlen_func(x, x.half(), x, cu, cu, 3, 3), "one floating"),
+        (lambda: flash.flash_attn_func(*[x[None]] * 3, window_size=4), "window_size"),
+    ):
+        with pytest.raises(anyattn.InputError, match=cause):
+            call()
+
+
+def test_code_that_imports_flash_attn_runs(monkeypatch):
+    for name in ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn.bert_padding"):
+        monkeypatch.setitem(sys.modules, name, None)  # So that it is removed afterwards.
+    flash.register()
+    flash.register()
+    from flash_attn.bert_padding import pad_input, unpad_input
+    from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
+
+    qkv, mask = torch.randn(2, 30, 3, 4, 8), torch.arange(30) >= torch.tensor([[0], [12]])
+    packed, indices, cu_seqlens, longest, used = unpad_input(qkv, mask.long())
+    assert (cu_seqlens.tolist(), longest, used.tolist()) == ([0, 30, 48], 30, [30, 18])
+    out = pad_input(flash_attn_varlen_qkvpacked_func(packed, cu_seqlens, longest), indices, 2, 30)
+    both = mask[:, None, :, None] & mask[:, None, None]
+    exact, _ = exact_attention(*qkv.movedim(2, 0).numpy(), mask=both.numpy(), layout="bshd")
+    assert_accurate(out.numpy(), exact)
+
+    monkeypatch.setitem(sys.modules, "flash_attn", sys)
+    with pytest.raises(anyattn.UnsupportedError, match="imported already"):
+        flash.register()
+
+
+ANGLES = torch.arange(160.0)[:, None] * torch.tensor([1.0, 0.3, 0.01])
+ROTARY = {"rotary_cos": ANGLES.cos(), "rotary_sin": ANGLES.sin()}
+
+
+def turned(x, positions, interleaved):
+    """As a product of complex numbers. The last two of the eight elements stay."""
+    pairs = torch.tensor([[0, 1], [2, 3], [4, 5]] if interleaved else [[0, 3], [1, 4], [2, 5]])
+    numbers = torch.view_as_complex(x[..., pairs].contiguous())
+    result = x.clone()
+    result[..., pairs] = torch.view_as_real(numbers * (1j * ANGLES[positions, None]).exp())
+    return result
+
+
+@pytest.mark.parametrize(("options", "meaning"), OPTIONS[:3])
+@pytest.mark.parametrize("placement", ["dense", "cache_batch_idx", "block_table"])
+@pytest.mark.parametrize(
+    ("new", "interleaved", "leftpad"),
+    [(0, None, [0, 70]), (1, None, None), (3, True, None), (20, False, [5, 70])],
+)
+def test_kvcache(options, meaning, placement, new, interleaved, leftpad):
+    q, (k, v) = torch.randn(2, new or 2, 4, 8), torch.randn(2, 2, new, 2, 8)
+    ends, starts = [15, 126], leftpad or [0, 0]
+    slots = torch.arange(3 * 160).view(3, 160)
+    options = options | {"cache_seqlens": torch.tensor(ends, dtype=torch.int32)}
+    if placement == "cache_batch_idx":
+        options[placement] = torch.tensor([2, 0], dtype=torch.int32)
+        slots = slots[[2, 0]]
+    elif placement == "block_table":
+        options[placement] = torch.randperm(30, dtype=torch.int32)[:20].view(2, 10)
+        slots = slots.view(30, 16)[options[placement]].flatten(1)
+    if new:
+        options |= {"k": k, "v": v}
+    if interleaved is not None:
+        options |= ROTARY | {"rotary_interleaved": interleaved}
+    if leftpad:
+        options["cache_leftpad"] = torch.tensor(leftpad, dtype=torch.int32)
+    memory = torch.full((2, 3 * 160, 2, 8), torch.nan)
+    for b in range(2):
+        memory[:, slots[b, starts[b] : ends[b]]] = torch.randn(2, ends[b] - starts[b], 2, 8)
+    expected = memory.clone()
+
+    caches = memory.view(2, -1, 16 if placement == "block_table" else 160, 2, 8)
+    out, lse = flash.flash_attn_with_kvcache(q, *caches, return_softmax_lse=True, **options)
+
+    for b in range(2):
+        positions, q_b, k_b = ends[b] + torch.arange(new), q[b], k[b]
+        if interleaved is not None:
+            q_b = turned(q_b, positions if meaning else positions[:1], interleaved)
+            k_b = turned(k_b, positions, interleaved)
+        expected[:, slots[b, positions]] = torch.stack([k_b, v[b]])
+        assert_exact(
+            out[b], lse[b], q_b, *expected[:, slots[b, starts[b] : ends[b] + new]], meaning
+        )
+    torch.testing.assert_close(memory, expected, equal_nan=True)
+    assert options["cache_seqlens"].tolist() == ends
+
+
+def test_kvcache_is_full_by_default_and_has_no_gradient():
+    q, (k, v) = torch.randn(2, 1, 4, 8, requires_grad=True), torch.randn(2, 2, 40, 2, 8)
+    out = flash.flash_attn_with_kvcache(q, k, v)
+    assert not out.requires_grad
+    torch.testing.assert_close(out, flash.flash_attn_func(q.detach(), k, v))
+    assert torch.equal(out, flash.flash_attn_with_kvcache(q, k, v, cache_seqlens=40))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"v": None}, "v must be a PyTorch tensor"),
+        ({"v": torch.ones(2, 1, 2, 8)}, "to go into v_cache"),
+        ({"v": torch.ones(2, 3, 2, 8).half()}, "to go into v_cache"),
+        ({"cache_seqlens": None}, "cache_seqlens is needed"),
+        ({"cache_seqlens": torch.tensor([0, 14])}, "no room for 3 more"),
+        ({"cache_seqlens": -1}, "cache_seqlens must"),
+        ({"cache_batch_idx": torch.tensor([0, 2])}, "cache_batch_idx must lie"),
+        ({"cache_batch_idx": torch.tensor([1, 1])}, "cache_batch_idx sends two"),
+        ({"cache_leftpad": torch.tensor([0, 6])}, r"cache_leftpad\[1\]"),
+        ({"block_table": torch.tensor([[0], [2]])}, r"block_table\[1, 0\]"),
+        ({"block_table": [[0, 0], [7, 1]], "cache_seqlens": 16}, r"block_table\[1, 0\]"),
+        ({"block_table": [[0], [1]], "cache_batch_idx": [0, 1]}, "cannot be used with"),
+        ({"rotary_cos": ANGLES}, "rotary_sin must be"),
+        (dict.fromkeys(ROTARY, ANGLES[:7]), "position 7"),
+        (dict.fromkeys(ROTARY, torch.ones(16, 5)), "half of headdim"),
+        (ROTARY | {"k": None, "v": None}, "only when new k and v"),
+        ({"q": torch.ones(2, 1, 3, 8)}, "multiple of"),
+        ({"alibi_slopes": torch.ones(3)}, "alibi_slopes"),
+        ({"softmax_scale": float("nan")}, "scale"),
+        ({"num_splits": -1}, "num_splits"),
+        ({"v_cache": torch.zeros(16, 2, 8).expand(2, -1, -1, -1)}, "broadcast view"),
+        ({"v_cache": torch.inference_mode()(torch.zeros)(2, 16, 2, 8)}, "inference_mode"),
+        (dict.fromkeys(("k_cache", "v_cache"), torch.zeros(2, 16, 2, 8)), "overlaps"),
+    ],
+)
+def test_a_refused_append_writes_nothing(changes, cause):
+    arguments = {name: torch.ones(2, 3, 2, 8) for name in "qkv"} | {"cache_seqlens": 5}
+    arguments |= {name: torch.zeros(2, 16, 2, 8) for name in ("k_cache", "v_cache")} | changes
+    with pytest.raises(anyattn.InputError, match=cause):
+        flash.flash_attn_with_kvcache(**arguments)
+    assert not arguments["k_cache"].any()
+    assert not arguments["v_cache"].any()
