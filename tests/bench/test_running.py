@@ -77,6 +77,12 @@ def test_finished_rows_are_on_disk_while_the_next_is_measured(tmp_path, monkeypa
     assert os.listdir(tmp_path) == ["out.csv"]
 
 
+def test_bfloat16_in_pairs_has_a_peak_of_its_own(monkeypatch):
+    monkeypatch.setattr(results.limits, "multiplies_pairs", lambda target: True)
+    run = bench("2x3x5x7x11xf32", dtypes=["bf16", "f32"], rounds=1)
+    assert [row.peak_tflops for row in run.results] == [0.4, 0.2]
+
+
 def test_a_failure_does_not_end_the_suite(monkeypatch):
     workload_of = results.workload_of
 

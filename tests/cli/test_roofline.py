@@ -28,14 +28,14 @@ def texts(path):
 
 def test_both_kinds_of_file_go_under_the_ceilings_that_ours_holds(command):
     status, out, _ = command("roofline", OURS, THEIRS, "-o", "plot.svg")
-    row = read_results(OURS)[0]
-    ceiling = (
-        f"{row.peak_tflops:.4g} TFLOP/s, {row.memory_gbs:.4g} GB/s ({row.machine}, threads: 2)"
-    )
-    assert status == 0 and ceiling in out and "points: 4; rows left out, as not ok: 2" in out
-    assert {ceiling, THEIRS, "results-v1.csv", "FLOP per byte", "TFLOP/s", "i8"} <= texts(
-        "plot.svg"
-    )
+    ceilings = [line[9:] for line in out.splitlines() if line.startswith("ceiling: ")]
+    assert status == 0 and "points: 4; rows left out, as not ok: 2" in out
+    assert ceilings == [
+        f"{row.peak_tflops:.4g} TFLOP/s, {row.memory_gbs:.4g} GB/s "
+        f"({dtypes} on {row.machine}, threads: 2)"
+        for row, dtypes in zip(read_results(OURS)[1:], ["bf16", "f32, i8"], strict=False)
+    ]
+    assert {*ceilings, THEIRS, "results-v1.csv", "FLOP per byte", "i8"} <= texts("plot.svg")
 
 
 def test_a_ceiling_that_is_not_given_is_measured(command, monkeypatch):

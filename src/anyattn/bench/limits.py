@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from anyattn.bench import timing
+from anyattn.codegen.avx512 import add_pair_products, multiplies_pairs
 from anyattn.codegen.flow import Variable, loop
 from anyattn.codegen.ir import F32, I32, I64, POINTER, Value, constant, current, fma
 from anyattn.codegen.memory import Buffer, Record, round_up
 from anyattn.codegen.target import host_target
+from anyattn.dtypes import BFLOAT16, DType
 from anyattn.runtime.job import Job, Work
 from anyattn.runtime.threads import get_num_threads
 from anyattn.runtime.worker import claimed_units, define_worker, job_fields
@@ -26,13 +28,24 @@ _NOMINAL_SECONDS = 0.1
 _STREAMS = 4
 
 
-def fma_peak(share: float = 1.0) -> float:
-    """Float32 FLOP/s of a loop that touches only registers."""
+def goes_in_pairs(dtype: DType) -> bool:
+    """Whether this processor multiplies two of that type in each float32 lane."""
+    return dtype == BFLOAT16 and multiplies_pairs(host_target())
+
+
+def fma_peak(share: float = 1.0, in_pairs: bool = False) -> float:
+    """FLOP/s of a loop that touches only registers, in float32 or in pairs of bfloat16."""
     target, steps, units = host_target(), 4_000, 128 * get_num_threads()
     work = Work(units, 8, _NOMINAL_SECONDS, scratch_size=target.registers * target.vector_bytes)
-    job = Job(_Arithmetic(), target, work, _ARGUMENTS, b"")
+    job = Job(_Arithmetic(in_pairs), target, work, _ARGUMENTS, b"")
     data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
-    flops = units * steps * _chains(target.registers) * 2 * (target.vector_bytes // 4)
+    flops = (
+        units
+        * steps
+        * _chains(target.registers)
+        * (4 if in_pairs else 2)
+        * (target.vector_bytes // 4)
+    )
     return flops / _best_time(lambda: job.run(data, data.ctypes.data, steps), share)
 
 
@@ -68,6 +81,8 @@ def _chains(registers: int) -> int:
 
 @dataclass(frozen=True)
 class _Arithmetic:
+    in_pairs: bool
+
     def emit(self) -> None:
         define_worker(self._work)
 
@@ -78,8 +93,11 @@ class _Arithmetic:
         left, right = data.get(len(sums)), data.get(len(sums) + 1)
         with claimed_units(job) as (_, count), loop(0, count * job.unit_size):
             for total in sums:
-                # Without FMA the product must not be the same on every pass.
-                total.set(fma(total.value, left, right))
+                if self.in_pairs:
+                    total.set(add_pair_products(left, right, total.value))
+                else:
+                    # Without FMA the product must not be the same on every pass.
+                    total.set(fma(total.value, left, right))
         for index, total in enumerate(sums):
             Buffer(scratch, data.type).put(index, total.value)
 

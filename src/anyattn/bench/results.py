@@ -28,7 +28,7 @@ class CaseResult:
     case: Case
     flops: int
     bytes_moved: int
-    float32_peak: float
+    loop_peak: float
     peak_bytes_per_second: float
     """Both limits are 0 where they were not measured."""
     outcomes: Sequence[Outcome]
@@ -43,7 +43,7 @@ class CaseResult:
     @property
     def shares(self) -> tuple[float, ...]:
         """Our rates as shares of the FMA peak and of the bandwidth, if all are known."""
-        if not (self.ours and self.float32_peak and self.peak_bytes_per_second):
+        if not (self.ours and self.loop_peak and self.peak_bytes_per_second):
             return ()
         seconds = self.ours.timing.seconds
         return (
@@ -53,7 +53,7 @@ class CaseResult:
 
     @property
     def peak_flops_per_second(self) -> float:
-        return self.float32_peak * FLOAT32.size / sum_dtype(self.case.dtype).size
+        return self.loop_peak * FLOAT32.size / sum_dtype(self.case.dtype).size
 
     def best_of(self, *libraries: str) -> Best | None:
         """The fastest correct form in any of these libraries."""
@@ -106,7 +106,7 @@ def measure(case: Case, libraries: Sequence[Library], pace: Pace, with_limits: b
         if with_limits:
             timing.wait_until_idle()
             anyattn.set_num_threads(pace.threads)
-            peaks.append(limits.fma_peak(pace.turn_share / 2))
+            peaks.append(limits.fma_peak(pace.turn_share / 2, limits.goes_in_pairs(case.dtype)))
             bandwidths.append(limits.read_bandwidth(bytes_moved, pace.turn_share / 2))
 
     outcomes = race(
@@ -117,9 +117,12 @@ def measure(case: Case, libraries: Sequence[Library], pace: Pace, with_limits: b
 
 
 def with_best_peak(results: Sequence[CaseResult]) -> list[CaseResult]:
-    """The results, each held against the highest FMA peak that any of them met."""
-    peak = max((result.float32_peak for result in results), default=0.0)
-    return [replace(result, float32_peak=peak) for result in results]
+    """The results, each held against the highest FMA peak of its kind that any of them met."""
+    kinds = [limits.goes_in_pairs(result.case.dtype) for result in results]
+    peaks = dict.fromkeys(kinds, 0.0)
+    for kind, result in zip(kinds, results, strict=True):
+        peaks[kind] = max(peaks[kind], result.loop_peak)
+    return [replace(it, loop_peak=peaks[kind]) for kind, it in zip(kinds, results, strict=True)]
 
 
 def summarise(results: Sequence[CaseResult]) -> list[GroupResult]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyattn.bench import limits
@@ -17,8 +17,9 @@ from anyattn.codegen.target import host_target
 from anyattn.errors import InputError
 
 _MARKERS = "os^Dv<>pP*"
-_DASHES = ("-", "--", "-.", ":")
+_DASHES = ("-", "--", "-.")
 _LOWEST, _HIGHEST = 1e-12, 1e12
+_NOTABLY_HIGHER = 1.4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,20 +91,45 @@ def _ceilings(
 ) -> tuple[Ceiling, ...]:
     if peak and bandwidth:
         return (Ceiling(peak_tflops=peak, bandwidth_gbs=bandwidth, source="as given"),)
-    best: dict[str, tuple[float, float]] = {}
+    found = list(_stored_ceilings(rows)) or [
+        Ceiling(
+            peak_tflops=peak or limits.fma_peak() / 1e12,
+            bandwidth_gbs=bandwidth or limits.memory_bandwidth() / 1e9,
+            source=f"measured now on this machine's {host_target().cpu}",
+        )
+    ]
+    if peak:
+        found = [
+            replace(it, peak_tflops=peak, source=f"peak as given; {it.source}") for it in found
+        ]
+    if bandwidth:
+        found = [
+            replace(it, bandwidth_gbs=bandwidth, source=f"bandwidth as given; {it.source}")
+            for it in found
+        ]
+    return tuple(found)
+
+
+def _stored_ceilings(rows: Sequence[Result]) -> Iterator[Ceiling]:
+    """One for each machine, or several where some dtypes have arithmetic of another speed."""
+    machines: dict[str, list[Result]] = {}
     for row in rows:
         if _is_plottable(row.peak_tflops, row.memory_gbs):
-            source = f"{row.machine}, threads: {row.threads}"
-            before = best.get(source, (0, 0))
-            best[source] = max(before[0], row.peak_tflops or 0), max(before[1], row.memory_gbs or 0)
-    if not best:
-        measured = peak or limits.fma_peak() / 1e12, bandwidth or limits.memory_bandwidth() / 1e9
-        best[f"measured now on this machine's {host_target().cpu}"] = measured
-    note = "peak as given; " if peak else "bandwidth as given; " if bandwidth else ""
-    return tuple(
-        Ceiling(peak_tflops=peak or tflops, bandwidth_gbs=bandwidth or gbs, source=note + source)
-        for source, (tflops, gbs) in best.items()
-    )
+            machines.setdefault(f"{row.machine}, threads: {row.threads}", []).append(row)
+    for machine, own in machines.items():
+        peaks = {
+            it.dtype: it.peak_tflops or 0 for it in sorted(own, key=lambda it: it.peak_tflops or 0)
+        }
+        roofs: dict[float, list[str]] = {}
+        for dtype in sorted(peaks, key=peaks.__getitem__, reverse=True):
+            roof = next((it for it in roofs if it < peaks[dtype] * _NOTABLY_HIGHER), peaks[dtype])
+            roofs.setdefault(roof, []).append(dtype)
+        for roof, dtypes in roofs.items():
+            yield Ceiling(
+                peak_tflops=roof,
+                bandwidth_gbs=max(it.memory_gbs or 0 for it in own),
+                source=machine if len(roofs) == 1 else f"{', '.join(sorted(dtypes))} on {machine}",
+            )
 
 
 def _draw(axes: Any, points: Mapping[str, Sequence[Result]], ceilings: Sequence[Ceiling]) -> None:
@@ -115,6 +141,14 @@ def _draw(axes: Any, points: Mapping[str, Sequence[Result]], ceilings: Sequence[
         heights = [it.peak_tflops * left / it.ridge, it.peak_tflops, it.peak_tflops]
         (line,) = axes.plot([left, it.ridge, right], heights, dash, color="#333333", linewidth=1.3)
         legend.append((line, label(str(it), 110)))
+    # Without this line, problems that fit in a cache would seem to break the roof.
+    cached = max((row.read_gbs or 0 for row in rows if _is_plottable(row.read_gbs)), default=0)
+    if cached > _NOTABLY_HIGHER * max(it.bandwidth_gbs for it in ceilings):
+        top = max(it.peak_tflops for it in ceilings)
+        (line,) = axes.plot(
+            [left, top * 1e3 / cached], [left * cached / 1e3, top], ":", color="#999999"
+        )
+        legend.append((line, f"{cached:.4g} GB/s (the fastest read from a cache)"))
     markers = dict(zip(dict.fromkeys(row.dtype for row in rows), itertools.cycle(_MARKERS)))
     names = [os.path.basename(path) for path in points]
     for path, name, colour in zip(points, names, itertools.cycle(COLOURS)):
