@@ -3,6 +3,7 @@ import os
 from dataclasses import replace
 
 import pytest
+from optional import require
 
 import anyattn
 from anyattn import InputError, UnsupportedError, dispatch
@@ -147,6 +148,21 @@ def test_a_back_end_that_cannot_run_is_refused_at_once(monkeypatch):
     dispatch.prepare.cache_clear()
     with pytest.raises(UnsupportedError, match="this machine"):
         bench(TINY, backend="webgpu")
+
+
+def test_webgpu_is_timed_on_arrays_that_stay_on_the_device(monkeypatch):
+    require("wgpu")
+    from anyattn import webgpu
+
+    try:
+        adapter = webgpu.adapter_name()
+    except UnsupportedError as error:
+        pytest.skip(str(error))
+    results_timed = []
+    monkeypatch.setattr(race, "time_turn", lambda call, share: results_timed.append(call()) or 1)
+    (row,) = bench(TINY, backend="webgpu", rounds=1).results
+    assert row.ok and adapter in row.machine and row.roofline_share is None
+    assert [type(it) for it in results_timed] == [webgpu.DeviceArray]
 
 
 def test_each_turn_has_its_own_threads_and_the_callers_come_back(monkeypatch):

@@ -74,9 +74,13 @@ def _set_up(workload: Workload, backend: str, threads: int) -> Runnable:
     if backend != "cpu":
         workload = replace(workload, options={**workload.options, "backend": backend})
     if (device := device_for(backend)) != "cpu":
-        from anyattn.bench.devices import on_device
+        from anyattn.bench.devices import on_cuda
 
-        return on_device(workload, device)
+        return on_cuda(workload, device)
+    if backend == "webgpu" and type(workload) is Workload and workload.q.flags.c_contiguous:
+        from anyattn.bench.devices import on_webgpu
+
+        return on_webgpu(workload)
     before_turn = partial(anyattn.set_num_threads, threads)
     return Runnable(workload.call(), workload.as_array, before_turn=before_turn)
 
