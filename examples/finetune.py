@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 CONTENDERS = ("sdpa", "anyattn")
 LOSS_TOLERANCE = 1e-3
+AMPLE_CHARACTERS_PER_TOKEN = 16
 
 
 class Run(NamedTuple):
@@ -44,6 +45,7 @@ def train(implementation: str, dropout: float, options: argparse.Namespace) -> R
     ).train()
     # Python's own language reference is text that every installation has.
     text = "\n".join(pydoc_data.topics.topics.values())
+    text = text[: options.steps * options.length * AMPLE_CHARACTERS_PER_TOKEN]
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(options.model)(text).input_ids)
     positions = torch.arange(options.steps * options.length) % len(tokens)
     optimiser = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, fused=True)

@@ -1,6 +1,7 @@
-"""Runs SmolLM2 and MiniLM on anyattn: checks them against eager, then times them beside sdpa.
+"""Times six pretrained models end to end on anyattn and on sdpa, which take turns.
 
-Needs `pip install ".[transformers]"`, and downloads both models on its first run.
+Needs `pip install ".[transformers]"`, and downloads each model on its first run. Exits with 1 if
+the two disagree about a result.
 """
 
 from __future__ import annotations
@@ -11,120 +12,143 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import anyattn
 from anyattn.integrations.transformers import register
 
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+VIT = "google/vit-base-patch16-224"
+WHISPER = "openai/whisper-tiny"
+T5 = "google-t5/t5-small"
+
 CONTENDERS = ("sdpa", "anyattn")
-
-QUESTIONS = ("What is the capital of France?", "Explain in one sentence why the sky is blue.")
 SENTENCE = "The river rose all night, and by morning the ferry could no longer reach the quay. "
-EMBEDDING_BATCH = 8
-EMBEDDING_TOLERANCE = 1e-5
+TEXTS_IN_A_BATCH = 8
+# For the relative difference between the contenders' results, after every layer's rounding.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
-def load(model_class: Any, name: str, dtype: str = "float32") -> Any:
-    return model_class.from_pretrained(name, dtype=dtype, attn_implementation="anyattn")
+class Case(NamedTuple):
+    label: str
+    model: Any
+    work: Callable[[], torch.Tensor]
+    steps: int = 1
 
 
-def tokens_match(new_tokens: int) -> bool:
-    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL, padding_side="left")
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    batch: Any = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+def tokens_of(name: str, length: int) -> torch.Tensor:
+    sentence = AutoTokenizer.from_pretrained(name)(SENTENCE, add_special_tokens=False).input_ids
+    return torch.tensor([list(itertools.islice(itertools.cycle(sentence), length))])
+
+
+def prefill(label: str, name: str, options: argparse.Namespace) -> Case:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype or "float32")
+    length = min(options.prompt_length, model.config.max_position_embeddings)
+    prompt = tokens_of(name, length)
+    return Case(
+        f"{label} prefill, {length} tokens", model, lambda: model(prompt, logits_to_keep=1).logits
     )
-    model = load(AutoModelForCausalLM, LANGUAGE_MODEL)
-    ours = model.generate(**batch, max_new_tokens=new_tokens, do_sample=False)
-    model.set_attn_implementation("eager")
-    eager = model.generate(**batch, max_new_tokens=new_tokens, do_sample=False)
-
-    answers = tokenizer.batch_decode(ours[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
-    for question, answer in zip(QUESTIONS, answers, strict=True):
-        print(f"{question} -> {answer!r}")
-    same = torch.equal(ours, eager)
-    print(f"SmolLM2, left-padded float32 batch: greedy tokens {verdict(same)} eager's")
-    return same
 
 
-def embeddings_match(batch: Any) -> bool:
-    model = load(AutoModel, EMBEDDING_MODEL)
-    ours = embed(model, batch)
-    model.set_attn_implementation("eager")
-    difference = float((ours - embed(model, batch)).abs().max())
-    same = difference <= EMBEDDING_TOLERANCE
-    print(
-        f"MiniLM, padded float32 batch: embeddings {verdict(same)} eager's "
-        f"(largest difference {difference:.1e})"
+def decode(options: argparse.Namespace) -> Case:
+    """With the cache that `generate` uses by default. Both contenders get the same tokens."""
+    model = AutoModelForCausalLM.from_pretrained(
+        SMOLLM2, dtype=options.dtype or "bfloat16", attn_implementation="anyattn"
     )
-    return same
+    length, steps = options.prompt_length, options.new_tokens
+    prompt, following = tokens_of(SMOLLM2, length + steps).tensor_split([length], dim=1)
+    cache = model(prompt, logits_to_keep=1).cache
+
+    def work() -> torch.Tensor:
+        logits = [model(token, cache=cache).logits for token in following.unsqueeze(-1).unbind(1)]
+        cache.crop(-steps)
+        return torch.cat(logits)
+
+    return Case(f"SmolLM2 decode after {length}, per token", model, work, steps)
 
 
-def verdict(same: bool) -> str:
-    return "match" if same else "DIFFER FROM"
+def whisper(options: argparse.Namespace) -> Case:
+    model = AutoModel.from_pretrained(WHISPER, dtype=options.dtype or "float32")
+    spectrogram = torch.rand(1, model.config.num_mel_bins, 3000, dtype=model.dtype) * 2 - 1
+    return Case("whisper-tiny encoder, 30 s", model, lambda: model.encoder(spectrogram)[0])
 
 
-def padded_texts(longest: int) -> Any:
-    """A batch whose lengths rise evenly to `longest` tokens, or the model's limit."""
-    tokenizer = AutoTokenizer.from_pretrained(EMBEDDING_MODEL)
-    longest = min(longest, tokenizer.model_max_length)
-    rows = [
-        tokenizer(SENTENCE * longest, truncation=True, max_length=max(length, 3))
-        for length in (longest * (row + 1) // EMBEDDING_BATCH for row in range(EMBEDDING_BATCH))
-    ]
-    return tokenizer.pad(rows, return_tensors="pt")
+def minilm(options: argparse.Namespace) -> Case:
+    """A batch whose lengths rise evenly to the longest."""
+    model = AutoModel.from_pretrained(MINILM, dtype=options.dtype or "float32")
+    longest = min(options.prompt_length, model.config.max_position_embeddings)
+    lengths = torch.linspace(longest / TEXTS_IN_A_BATCH, longest, TEXTS_IN_A_BATCH)
+    real = torch.arange(longest) < lengths[:, None]
+    texts = torch.where(real, tokens_of(MINILM, longest), model.config.pad_token_id)
+    return Case(
+        f"MiniLM, {TEXTS_IN_A_BATCH} texts padded to {longest}",
+        model,
+        lambda: model(texts, attention_mask=real)[0][real],
+    )
 
 
-def embed(model: Any, batch: Any) -> torch.Tensor:
-    """The normalised mean of each text's real tokens."""
-    total = (model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1)
-    return torch.nn.functional.normalize(total)
+def vit(options: argparse.Namespace) -> Case:
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        VIT, dtype=options.dtype or "float32"
+    )
+    image = torch.rand(1, 3, 224, 224, dtype=model.dtype) * 2 - 1
+    return Case("ViT-base, one image", model, lambda: model(image).logits)
 
 
-def race(label: str, model: Any, work: Callable[[], object], rounds: int, steps: int = 1) -> None:
-    """Prints each contender's median time for a step. Taking turns spreads drift over both."""
+def t5(options: argparse.Namespace) -> Case:
+    model = AutoModelForSeq2SeqLM.from_pretrained(T5, dtype=options.dtype or "float32")
+    source = tokens_of(T5, min(options.prompt_length, 512))
+    target = source[:, :128]
+    return Case(
+        f"t5-small, {source.shape[1]} tokens to {target.shape[1]}",
+        model,
+        lambda: model(source, decoder_input_ids=target).logits,
+    )
+
+
+CASES: dict[str, Callable[[argparse.Namespace], Case]] = {
+    "prefill": partial(prefill, "SmolLM2", SMOLLM2),
+    "decode": decode,
+    "whisper": whisper,
+    "gpt2": partial(prefill, "GPT-2", GPT2),
+    "minilm": minilm,
+    "vit": vit,
+    "t5": t5,
+}
+
+
+def race(case: Case, least_rounds: int, least_seconds: float) -> bool:
+    """Prints a row, and says whether the results agree. Taking turns spreads drift over both."""
     seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-    for round_number in range(rounds + 1):
+    results = {}
+    deadline = time.perf_counter() + least_seconds
+    for round_number in itertools.count():
         for name in reversed(CONTENDERS) if round_number % 2 else CONTENDERS:
-            model.set_attn_implementation(name)
+            case.model.set_attn_implementation(name)
             start = time.perf_counter()
-            work()
-            seconds[name].append((time.perf_counter() - start) / steps)
+            results[name] = case.work()
+            seconds[name].append((time.perf_counter() - start) / case.steps)
+        if round_number >= least_rounds and time.perf_counter() >= deadline:
+            break
     # The first round pays for compiling kernels and paging in weights.
     sdpa, ours = (statistics.median(seconds[name][1:]) for name in CONTENDERS)
-    print(f"{label:<44}{sdpa * 1e3:>10.1f}{ours * 1e3:>12.1f}{sdpa / ours:>9.2f}x", flush=True)
-
-
-def time_language_model(dtype: str, length: int, new_tokens: int, rounds: int) -> None:
-    model = load(AutoModelForCausalLM, LANGUAGE_MODEL, dtype)
-    sentence = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)(SENTENCE).input_ids
-    prompt = torch.tensor([list(itertools.islice(itertools.cycle(sentence), length))])
-    prefilled: Any = None
-
-    def prefill() -> None:
-        nonlocal prefilled
-        prefilled = model(prompt, logits_to_keep=1, use_cache=True)
-
-    def decode() -> None:
-        logits, cache = prefilled.logits, prefilled.cache
-        for _ in range(new_tokens):
-            logits = model(logits.argmax(-1), cache=cache).logits
-        cache.crop(-new_tokens)
-
-    race(f"SmolLM2 prefill, {length} tokens", model, prefill, rounds)
-    race(f"SmolLM2 decode after {length}, per token", model, decode, rounds, new_tokens)
-
-
-def time_embedding_model(dtype: str, batch: Any, rounds: int) -> None:
-    model = load(AutoModel, EMBEDDING_MODEL, dtype)
-    texts, length = batch.input_ids.shape
-    race(f"MiniLM, {texts} texts padded to {length}", model, lambda: embed(model, batch), rounds)
+    expected, result = (results[name].double() for name in CONTENDERS)
+    difference = float((result - expected).norm() / expected.norm())
+    agree = difference <= TOLERANCES[case.model.dtype]
+    print(
+        f"{case.label:<38}{str(case.model.dtype).removeprefix('torch.'):<9}{round_number:>6}"
+        f"{sdpa * 1e3:>10.1f}{ours * 1e3:>12.1f}{sdpa / ours:>9.2f}x{difference:>12.1e}"
+        f"{'' if agree else '  TOO LARGE'}",
+        flush=True,
+    )
+    return agree
 
 
 def positive(text: str) -> int:
@@ -137,36 +161,37 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--prompt-length", type=positive, default=2048, help="in tokens")
-    parser.add_argument("--new-tokens", type=positive, default=16, help="tokens to decode")
-    parser.add_argument("--rounds", type=positive, default=3, help="timed turns for each contender")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=CASES, default=list(CASES), help="the rows to time")
+    add("--prompt-length", type=positive, default=4096, help="in tokens, up to a model's limit")
+    add("--new-tokens", type=positive, default=16, help="tokens to decode")
+    add("--rounds", type=positive, default=3, help="the fewest timed turns for each contender")
+    add("--seconds", type=float, default=8, help="a case goes on for at least this long")
+    add(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
-        default="float32",
-        help="for the timings; the checks are always in float32",
+        help="for every case; without it, bfloat16 for decode and float32 for the others",
     )
-    return parser.parse_args()
+    options = parser.parse_args()
+    if not 0 <= options.seconds <= 3600:
+        parser.error("--seconds must lie from 0 to 3600")
+    return options
 
 
 def main() -> int:
     options = parse_arguments()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     register()
-    texts = padded_texts(options.prompt_length)
+    torch.manual_seed(0)
+    print(
+        f"Median times; threads: {torch.get_num_threads()} for PyTorch, "
+        f"{anyattn.get_num_threads()} for anyattn\n"
+        f"{'end to end':<38}{'dtype':<9}{'rounds':>6}"
+        f"{'sdpa ms':>10}{'anyattn ms':>12}{'speed-up':>10}{'difference':>12}"
+    )
     with torch.no_grad():
-        if not all([tokens_match(options.new_tokens), embeddings_match(texts)]):
-            return 1
-        print(
-            f"\n{options.dtype}, median of {options.rounds} rounds; threads: "
-            f"{torch.get_num_threads()} for PyTorch, {anyattn.get_num_threads()} for anyattn"
-        )
-        print(f"{'end to end':<44}{'sdpa ms':>10}{'anyattn ms':>12}{'speed-up':>10}")
-        time_language_model(
-            options.dtype, options.prompt_length, options.new_tokens, options.rounds
-        )
-        time_embedding_model(options.dtype, texts, options.rounds)
-    return 0
+        agree = [race(CASES[x](options), options.rounds, options.seconds) for x in options.cases]
+    return 0 if all(agree) else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,15 @@
 """Tiny random models, against eager attention: caches, windows, masks and refusals."""
 
 import pytest
-from integrations.tiny_models import LENGTH, TOKENS, real_tokens, tiny
+from integrations.tiny_models import (
+    LENGTH,
+    TOKENS,
+    assert_like_eager,
+    assert_no_dense_masks,
+    forward,
+    real_tokens,
+    tiny,
+)
 from optional import require
 
 import anyattn
@@ -13,19 +21,6 @@ pytestmark = pytest.mark.usefixtures("calls")
 
 any_padding = pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
 any_cache = pytest.mark.parametrize("cache", ["dynamic", "static"])
-
-
-def assert_like_eager(run, kind, *model_class, **changes):
-    ours, eager = (
-        run(tiny(kind, *model_class, using=using, **changes)) for using in ("anyattn", "eager")
-    )
-    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
-
-
-def forward(padding, **inputs):
-    """The first output at real tokens. What padding itself attends to has no meaning."""
-    mask = real_tokens(padding)
-    return lambda model: model(TOKENS, attention_mask=mask, **inputs)[0][mask.bool()]
 
 
 def generation(padding, **options):
@@ -44,13 +39,8 @@ def generation(padding, **options):
     return run
 
 
-def assert_no_dense_masks(calls):
-    assert calls
-    assert all(call.mask is None or call.mask.shape[1:] == (1, 1, call.keys) for call in calls)
-
-
 @any_padding
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt2", "bert", "modernbert"])
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "llama4_text", "gpt2", "bert", "modernbert"])
 def test_padded_batches_need_no_dense_mask(calls, kind, padding):
     assert_like_eager(forward(padding), kind, transformers.AutoModel)
     assert_no_dense_masks(calls)
@@ -60,7 +50,7 @@ def test_padded_batches_need_no_dense_mask(calls, kind, padding):
 @any_cache
 @pytest.mark.parametrize("chunk", [None, 4], ids=["whole", "chunked"])
 @pytest.mark.parametrize("padding", ["none", "left"])
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss", "llama4_text"])
 def test_generation_needs_no_dense_mask(calls, kind, padding, chunk, cache):
     run = generation(padding, cache_implementation=cache, prefill_chunk_size=chunk)
     assert_like_eager(run, kind)
@@ -68,7 +58,7 @@ def test_generation_needs_no_dense_mask(calls, kind, padding, chunk, cache):
     assert calls[0].queries == (chunk or LENGTH)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "llama4_text"])
 def test_static_cache_with_no_padding_mask_hides_its_empty_slots(kind):
     def run(model):
         cache = transformers.StaticCache(model.config, max_cache_len=32)
@@ -105,20 +95,11 @@ def test_half_types_err_no_more_than_twice_eagers(dtype):
     assert (ours - exact).norm() < 2 * (eager - exact).norm()
 
 
-@any_cache
-@pytest.mark.parametrize("padding", ["none", "left"])
-def test_chunked_attention(calls, padding, cache):
-    assert_like_eager(generation(padding, cache_implementation=cache), "llama4_text")
-    assert (calls[0].mask.dtype, calls[0].mask.shape[2:]) == (torch.bool, (LENGTH, LENGTH))
-
-
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_packed_documents_do_not_see_each_other(kind):
-    model, lengths = tiny(kind), [4, 7, 2]
-    positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    packed = model(TOKENS, position_ids=positions, use_cache=False).logits
-    apart = torch.cat([model(part).logits for part in TOKENS.split(lengths, dim=1)], dim=1)
-    torch.testing.assert_close(packed, apart, atol=1e-4, rtol=0)
+def test_a_prompt_within_one_chunk_is_only_causal(calls):
+    for size, is_cut in ((LENGTH, False), (LENGTH - 1, True)):
+        calls.clear()
+        assert_like_eager(forward("none"), "llama4_text", attention_chunk_size=size)
+        assert (calls[0].mask_mod is not None) == is_cut
 
 
 @pytest.mark.parametrize("padding", ["none", "right"])
@@ -173,6 +154,7 @@ def test_a_mask_edited_in_place(calls):
 
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("kind", ["bloom", "mpt"])
+@pytest.mark.filterwarnings("ignore:.*attention code of its own")
 def test_models_with_their_own_attention_stay_right(calls, kind, padding):
     assert_like_eager(forward(padding), kind)
     assert_like_eager(generation(padding), kind)
@@ -180,14 +162,62 @@ def test_models_with_their_own_attention_stay_right(calls, kind, padding):
 
 
 @pytest.mark.parametrize(
+    ("kind", "model_class"),
+    [("git", transformers.AutoModelForCausalLM), ("bloom", transformers.AutoModel)],
+)
+def test_models_with_their_own_attention_load_with_a_warning(kind, model_class):
+    from anyattn.integrations.transformers._own_attention import _prepare
+
+    _prepare.cache_clear()
+    with pytest.warns(UserWarning, match="attention code of its own"):
+        assert_like_eager(forward("right"), kind, model_class)
+
+
+@pytest.mark.filterwarnings("error:.*attention code of its own")
+def test_other_models_load_without_one(calls):
+    forward("none")(tiny("llama", transformers.AutoModelForTokenClassification))
+    assert calls
+
+
+def test_sparse_attention_goes_through_its_mask(calls):
+    assert_like_eager(generation("left"), "deepseek_v32")
+    assert calls
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "llama4_text", "modernbert", "t5", "doge"])
+def test_output_attentions_gives_eagers_weights(calls, kind, padding):
+    real = real_tokens(padding).bool()
+    inputs = {"decoder_input_ids": TOKENS} if kind == "t5" else {}
+
+    def run(model):
+        outputs = model(TOKENS, attention_mask=real, output_attentions=True, **inputs)
+        layers = [x for name in outputs if name.endswith("attentions") for x in outputs[name]]
+        assert len(layers) >= 2
+        assert all(layer.isfinite().all() for layer in layers)
+        return [layer.transpose(1, 2)[real] for layer in layers]
+
+    changes = {"attn_logit_softcapping": 0.1} if kind == "gemma2" else {}
+    assert_like_eager(run, kind, transformers.AutoModel, **changes)
+    assert calls
+
+
+def test_weights_reach_a_model_that_hides_the_request_from_its_layers():
+    def drop_request(module, args, kwargs):
+        del kwargs["output_attentions"]
+
+    def run(model):
+        for layer in model.model.layers:
+            layer.register_forward_pre_hook(drop_request, with_kwargs=True)
+        cache = transformers.StaticCache(model.config, max_cache_len=32)
+        return torch.stack(model(TOKENS, cache=cache, output_attentions=True).attentions)
+
+    assert_like_eager(run, "llama")
+
+
+@pytest.mark.parametrize(
     ("keyword", "value"),
-    [
-        ("output_attentions", True),
-        ("cu_seq_lens_q", torch.tensor([0, 4, LENGTH])),
-        ("indices", torch.zeros(3, LENGTH, 2, dtype=torch.long)),
-        ("sinks", torch.zeros(3, 4, LENGTH, 1)),
-        ("never_heard_of", 0),
-    ],
+    [("indices", torch.zeros(3, LENGTH, 2, dtype=torch.long)), ("never_heard_of", 0)],
 )
 def test_unhandled_keywords_are_refused_by_name(keyword, value):
     with pytest.raises(anyattn.UnsupportedError, match=f"`{keyword}`"):
@@ -233,6 +263,20 @@ class TestLayersThatPassNoMask:
         q, k = torch.randn(1, 2, 3, 8), torch.randn(4, 2, 5, 8)
         expected = anyattn.attention(q.repeat(4, 1, 1, 1), k, k)
         torch.testing.assert_close(self.attend(q, k), expected)
+
+    def test_may_have_a_sink_for_each_query(self):
+        inputs = [torch.randn(2, 2, 5, size, requires_grad=True) for size in (8, 8, 1)]
+        q, k, sinks = inputs
+        with torch.enable_grad():
+            exact = torch.cat([q.double() @ k.double().mT / 8**0.5, sinks], -1).softmax(-1)
+            expected = (exact[..., :-1] @ k.double()).float()
+            ours, theirs = (
+                (out, torch.autograd.grad(out.square().sum(), inputs))
+                for out in (self.attend(q, k, sinks=sinks), expected)
+            )
+        torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
+        with pytest.raises(anyattn.InputError, match="`sinks` must have shape"):
+            self.attend(q, k, sinks=torch.zeros(2))
 
     def test_are_refused_if_the_causal_alignment_is_unknown(self):
         with pytest.raises(anyattn.UnsupportedError, match="`is_causal`"):

@@ -1,12 +1,20 @@
 """Tiny random models in training: every parameter's gradient, dropout and checkpointing."""
 
 import re
-import subprocess
+import runpy
 import sys
+from concurrent import futures
 from pathlib import Path
 
 import pytest
-from integrations.tiny_models import TOKENS, real_tokens, tiny, torch, transformers
+from integrations.tiny_models import (
+    TOKENS,
+    assert_no_dense_masks,
+    real_tokens,
+    tiny,
+    torch,
+    transformers,
+)
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
 MODEL_CLASSES = {
@@ -15,12 +23,10 @@ MODEL_CLASSES = {
 }
 DROPOUT = {
     "llama": {"attention_dropout": 0.3},
-    "gpt2": {"attn_pdrop": 0.3},
+    "llama4_text": {"attention_dropout": 0.3},
     "bert": {"attention_probs_dropout_prob": 0.3},
     "t5": {"dropout_rate": 0.3},
 }
-
-pytestmark = pytest.mark.usefixtures("calls")
 
 
 def model_of(kind, using="anyattn", **changes):
@@ -51,6 +57,7 @@ def test_gradients_are_eagers(calls, kind, padding):
     assert calls
 
 
+@pytest.mark.usefixtures("calls")
 def test_autocast_errs_no_more_than_twice_eagers():
     def gradients(using):
         return torch.cat([x.flatten() for x in step(model_of("llama", using)).values()])
@@ -77,15 +84,19 @@ def test_checkpointing_changes_no_gradient_and_builds_no_mask(calls, kind, use_r
     model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
     torch.testing.assert_close(step(model), expected)
     assert len(calls) == 3 * layers
-    assert all(call.mask is None or call.mask.shape[1:] == (1, 1, call.keys) for call in calls)
+    assert_no_dense_masks(calls)
 
 
-def test_example_matches_sdpa_and_reports_each_run(tmp_path):
+def test_example_matches_sdpa_and_reports_each_run(tmp_path, monkeypatch, capsys):
     tiny("llama").save_pretrained(tmp_path)
     vocabulary = {letter: at for at, letter in enumerate("abcdefghijklmnopqrstuvwxyz")}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path)
-    command = [sys.executable, EXAMPLE, "--model", tmp_path, "--length", "40", "--steps", "3"]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    # A process for each run would spend its time importing.
+    monkeypatch.setattr(futures, "ProcessPoolExecutor", lambda *_: futures.ThreadPoolExecutor(1))
+    arguments = ["--model", str(tmp_path), "--length", "40", "--steps", "3"]
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments])
+    assert runpy.run_path(str(EXAMPLE))["main"]() == 0
+    printed = capsys.readouterr().out
     assert "the losses match sdpa's" in printed
     rows = re.findall(r"^(\w+) +([\d.]+) +[\d.]+ +[\d.]+  (.*)$", printed, re.MULTILINE)
     losses = {(name, dropout): values for name, dropout, values in rows}

@@ -28,6 +28,15 @@ CONFIGS = {
         "num_local_experts": 2,
     },
     "doge": DECODER,
+    "deepseek_v32": {
+        **ENCODER,
+        **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "index_head_dim"), 16),
+        **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim"), 4),
+        "v_head_dim": 8,
+        "num_key_value_heads": 4,
+        "index_topk": 4,
+    },
+    "git": {**ENCODER, "vision_config": ENCODER},
     "bloom": LAYERS,
     "mpt": LAYERS,
     "bert": ENCODER,
@@ -41,6 +50,29 @@ def tiny(kind, model_class=transformers.AutoModelForCausalLM, using="anyattn", *
     config = transformers.AutoConfig.for_model(kind, **{**COMMON, **CONFIGS[kind], **changes})
     torch.manual_seed(0)
     return model_class.from_config(config, attn_implementation=using).eval()
+
+
+def assert_like_eager(run, kind, *model_class, **changes):
+    ours, eager = (
+        run(tiny(kind, *model_class, using=using, **changes)) for using in ("anyattn", "eager")
+    )
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
+
+
+def assert_no_dense_masks(calls):
+    assert calls
+    assert all(call.mask is None or call.mask.shape[1:] == (1, 1, call.keys) for call in calls)
+
+
+def forward(padding, **inputs):
+    """The first output at real tokens. What padding itself attends to has no meaning."""
+    mask = real_tokens(padding)
+    return lambda model: model(TOKENS, attention_mask=mask, **inputs)[0][mask.bool()]
+
+
+def positions_of(*rows):
+    """The position ids of rows that hold documents of the given lengths."""
+    return torch.tensor([[at for length in row for at in range(length)] for row in rows])
 
 
 def real_tokens(padding):

@@ -16,12 +16,14 @@ def register() -> None:
 
         from anyattn.integrations.transformers._forward import attention_forward
         from anyattn.integrations.transformers._masks import create_mask
+        from anyattn.integrations.transformers._own_attention import watch_models
     except ImportError as error:
         raise ImportError(
-            f"this integration needs PyTorch and transformers 5 ({error}); "
+            f"this integration needs PyTorch and transformers 5.27 or later ({error}); "
             'install them with: pip install "anyattn[transformers]"'
         ) from error
 
     # Given no mask function under the same name, transformers drops padding and causality.
     AttentionMaskInterface.register(_NAME, create_mask)
     AttentionInterface.register(_NAME, attention_forward)
+    watch_models(_NAME)

@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-
-class Visibility(NamedTuple):
-    """Which keys a query sees, as `anyattn.attention`'s arguments of the same names."""
-
-    mask: torch.Tensor | None = None
-    causal: bool = False
-    window: tuple[int | None, int | None] | None = None
-    q_offset: int | None = None
+from anyattn.integrations.transformers._visibility import Visibility
 
 
 class LazyValues:
@@ -41,6 +34,7 @@ class DeferredMask(torch.Tensor):
 
     visibility: Visibility
     _lazy: LazyValues
+    _sizes: tuple[int, ...]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -54,12 +48,12 @@ class DeferredMask(torch.Tensor):
         device: torch.device | str,
     ) -> DeferredMask:
         mask = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
-        mask.visibility, mask._lazy = visibility, values
+        mask.visibility, mask._lazy, mask._sizes = visibility, values, tuple(shape)
         return mask
 
-    def visibility_for(self, queries: int, keys: int) -> Visibility:
-        # Values that have been handed out may have been edited, and other lengths broadcast.
-        if self._lazy.built is None and self.shape[2:] == (queries, keys):
+    def visibility_for(self, batch: int, queries: int, keys: int) -> Visibility:
+        # Values that have been handed out may have been edited, and other sizes broadcast.
+        if self._lazy.built is None and self._sizes == (batch, 1, queries, keys):
             return self.visibility
         return Visibility(self.dense())
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from anyattn.api import attention
-from anyattn.errors import UnsupportedError
-from anyattn.integrations.transformers._deferred_mask import DeferredMask, Visibility
+from anyattn.errors import InputError, UnsupportedError
+from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._keywords import check_keywords
-
-_EVERY_KEY = Visibility()
+from anyattn.integrations.transformers._packing import separate
+from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
+from anyattn.integrations.transformers._weights import are_collected, weights
 
 
 # A deferred mask's structure is chosen from the padding's values, which a graph cannot follow.
@@ -28,26 +29,40 @@ def attention_forward(
     position_bias: torch.Tensor | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    cu_seq_lens_q: torch.Tensor | None = None,
+    cu_seq_lens_k: torch.Tensor | None = None,
+    output_attentions: bool | None = None,
     **keywords: Any,
-) -> tuple[torch.Tensor, None]:
-    """Takes `(B, H, S, D)` tensors, and returns `(B, S, H, D)` with no attention weights."""
-    check_keywords(keywords)
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Takes `(B, H, S, D)` tensors. Returns `(B, S, H, D)`, and the weights if they are wanted.
+
+    `s_aux` is a sink for each head, and `sinks` one for each query, as `(B, H, Sq, 1)`.
+    """
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise UnsupportedError("torch.jit.trace cannot record anyattn's kernels")
 
-    query_batch, _, queries, _ = query.shape
+    query_batch, heads, queries, _ = query.shape
     batch, _, keys, _ = key.shape
     if query_batch == 1 and batch != 1:
         # Pooling layers share one learned query across the batch.
         query = query.expand(batch, -1, -1, -1)
 
     if isinstance(attention_mask, DeferredMask):
-        visibility = attention_mask.visibility_for(queries, keys)
+        visibility = attention_mask.visibility_for(batch, queries, keys)
     elif attention_mask is not None:
         visibility = Visibility(attention_mask)
     else:
         visibility = _without_mask(module, is_causal, queries, keys)
-    mask, causal, window, q_offset = visibility
+    check_keywords(keywords, attention_mask is not None and visibility.mask is attention_mask)
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        visibility = separate(visibility, query, key, cu_seq_lens_q, cu_seq_lens_k)
+    if sinks is not None and (sinks.shape != (batch, heads, queries, 1) or s_aux is not None):
+        raise InputError(
+            f"`sinks` must have shape {(batch, heads, queries, 1)} and come without `s_aux`, "
+            f"got shape {tuple(sinks.shape)}"
+        )
+    mask, causal, window, q_offset, mask_mod, _ = visibility
 
     out = attention(
         query.transpose(1, 2),
@@ -58,13 +73,23 @@ def attention_forward(
         window=window,
         q_offset=q_offset,
         mask=mask,
+        mask_mod=mask_mod,
         softcap=softcap,
         bias=position_bias,
         sinks=s_aux,
         dropout_p=dropout,
         layout="bshd",
+        return_lse=sinks is not None,
     )
-    return out, None
+    if sinks is not None:
+        # The keys keep the share of each row that its sink leaves them.
+        out, lse = out
+        out = (out * torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)).to(out.dtype)
+    if not (output_attentions or are_collected()):
+        return out, None
+    if s_aux is not None:
+        sinks = s_aux[..., None, None]
+    return out, weights(query, key, visibility, scaling, softcap, position_bias, sinks)
 
 
 def _without_mask(
@@ -74,7 +99,7 @@ def _without_mask(
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     if not is_causal or queries == 1:
-        return _EVERY_KEY
+        return EVERY_KEY
     if queries != keys:
         raise UnsupportedError(
             f"{type(module).__name__} sets `is_causal` for {queries} queries and {keys} keys, "

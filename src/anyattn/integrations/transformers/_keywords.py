@@ -13,6 +13,9 @@ _HARMLESS = frozenset(
         "position_ids",
         "cache_position",
         "use_cache",
+        # Follow from `cu_seq_lens_q` and `cu_seq_lens_k`.
+        "max_length_q",
+        "max_length_k",
         # Meant for other parts of the model, which hands all its keywords down.
         "labels",
         "logits_to_keep",
@@ -20,32 +23,27 @@ _HARMLESS = frozenset(
         "output_hidden_states",
         "output_router_logits",
         "return_dict",
+        "seq_idx",
         "token_type_ids",
         # Asks for a repeatable backward pass, which anyattn's always is.
         "deterministic",
     }
 )
 
-_FEATURES = {
-    "output_attentions": "the attention weights, which a fused kernel never stores",
-    "sinks": "a sink for each query, rather than for each head",
-    **dict.fromkeys(("indices", "block_indices"), "sparse attention"),
-    **dict.fromkeys(
-        ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-        "sequences packed by their lengths",
-    ),
-}
+_SELECTIONS = ("indices", "block_indices")
 
 
-def check_keywords(keywords: dict[str, Any]) -> None:
+def check_keywords(keywords: dict[str, Any], has_dense_mask: bool) -> None:
     for name, value in keywords.items():
-        if name in _HARMLESS or value is None or (name == "output_attentions" and not value):
-            continue
-        raise _refusal(name)
+        # Sparse models write the keys that they select into a mask, as eager needs them to.
+        if not (name in _HARMLESS or value is None or (has_dense_mask and name in _SELECTIONS)):
+            raise _refusal(name)
 
 
 def _refusal(keyword: str) -> UnsupportedError:
-    feature = _FEATURES.get(keyword, "an unknown keyword that might change the result")
+    feature = "an unknown keyword that might change the result"
+    if keyword in _SELECTIONS:
+        feature = "sparse attention with no mask of its selection"
     return UnsupportedError(
         f"anyattn does not support `{keyword}` in transformers models ({feature}); "
         'attn_implementation="eager" is the alternative'

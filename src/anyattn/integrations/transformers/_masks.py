@@ -1,16 +1,17 @@
-"""Turns transformers' description of a mask into causal, window and padding arguments."""
+"""Turns transformers' description of a mask into anyattn's arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
 from transformers import masking_utils
 
-from anyattn.integrations.transformers._deferred_mask import DeferredMask, LazyValues, Visibility
+from anyattn.integrations.transformers._deferred_mask import DeferredMask, LazyValues
+from anyattn.integrations.transformers._patterns import recognise
+from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -50,8 +51,13 @@ def create_mask(
         device=device,
         **{**others, "allow_is_causal_skip": False},
     )
-    visibility = _recognise(mask_function, local_size)
-    if visibility is None or (attention_mask is not None and attention_mask.ndim != 2):
+    visibility = recognise(mask_function, max(q_offset + q_length, kv_offset + kv_length))
+    if (
+        visibility is None
+        or (attention_mask is not None and attention_mask.ndim != 2)
+        # One row for all the layers is cheaper than a function for each to trace.
+        or (visibility.mask_mod is not None and q_length == 1)
+    ):
         boolean = build_boolean()
         if boolean is None:
             return None
@@ -60,11 +66,14 @@ def create_mask(
         first_position = q_offset - kv_offset
         keys_in_reach = first_position + q_length if visibility.causal else kv_length
         padding = _padding(attention_mask, batch_size, kv_length, kv_offset, keys_in_reach)
-        if allow_is_bidirectional_skip and padding is None and visibility == Visibility():
+        if allow_is_bidirectional_skip and padding is None and visibility == EVERY_KEY:
             return None
         is_default = first_position == kv_length - q_length
+        mask_mod = visibility.mask_mod
+        if mask_mod is not None:
+            mask_mod = masking_utils.add_offsets_to_mask_function(mask_mod, q_offset, kv_offset)
         visibility = visibility._replace(
-            mask=padding, q_offset=None if is_default else first_position
+            mask=padding, q_offset=None if is_default else first_position, mask_mod=mask_mod
         )
 
     def build_additive() -> torch.Tensor:
@@ -74,41 +83,6 @@ def create_mask(
 
     shape = (batch_size, 1, q_length, kv_length)
     return DeferredMask(visibility, LazyValues(build_additive), shape, dtype, device)
-
-
-def _recognise(function: Callable[..., Any], local_size: int | None) -> Visibility | None:
-    """The closed form of one of transformers' plain mask functions; None for any other."""
-    if function is masking_utils.causal_mask_function:
-        return Visibility(causal=True)
-    if function is masking_utils.bidirectional_mask_function:
-        return Visibility()
-    if local_size is None or local_size < 1:
-        return None
-    if _same_closure(function, masking_utils.sliding_window_causal_mask_function(local_size)):
-        # This size counts the query's own position; the bidirectional one below does not.
-        return Visibility(causal=True, window=(local_size - 1, None))
-    both_ways = masking_utils.sliding_window_bidirectional_mask_function(local_size)
-    if _same_closure(function, both_ways):
-        return Visibility(window=(local_size, local_size))
-    return None
-
-
-def _same_closure(given: object, known: object) -> bool:
-    """Whether two functions run the same code on the same captured values.
-
-    Windows are made afresh for each pass, and `local_size` comes with chunks and overlays too.
-    """
-    if isinstance(given, FunctionType) and isinstance(known, FunctionType):
-        return given.__code__ is known.__code__ and _same_closure(
-            _captured(given), _captured(known)
-        )
-    if isinstance(given, tuple) and isinstance(known, tuple):
-        return len(given) == len(known) and all(map(_same_closure, given, known))
-    return isinstance(given, int) and given == known
-
-
-def _captured(function: FunctionType) -> tuple[object, ...]:
-    return tuple(cell.cell_contents for cell in function.__closure__ or ())
 
 
 def _padding(

@@ -1,0 +1,158 @@
+"""Masks reach the kernel as structure: packed batches, overlays, and no Sq x Sk tensor."""
+
+from itertools import accumulate
+
+import pytest
+from integrations.tiny_models import (
+    LENGTH,
+    TOKENS,
+    assert_like_eager,
+    positions_of,
+    real_tokens,
+    tiny,
+    torch,
+    transformers,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import masking_utils
+
+import anyattn
+
+pytestmark = pytest.mark.usefixtures("calls")
+
+ROWS = ([2, 10, 1], [LENGTH], [6, 7])
+OFFSETS = torch.tensor([0, *accumulate(length for row in ROWS for length in row)])
+BY_POSITIONS = {"position_ids": positions_of(*ROWS), "use_cache": False}
+BY_OFFSETS = {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS}
+BATCHES = {
+    "plain": {},
+    "left": {"attention_mask": real_tokens("left")},
+    "right": {"attention_mask": real_tokens("right")},
+    "position_ids": BY_POSITIONS,
+    "both": BY_POSITIONS | BY_OFFSETS,
+}
+
+
+class SquareTensors(TorchDispatchMode):
+    """Counts the tensors that PyTorch makes with one axis of queries and one of keys."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        shapes = (x.shape for x in tree_leaves(result) if type(x) is torch.Tensor)
+        self.count += sum(shape.count(LENGTH) > 1 for shape in shapes)
+        return result
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("kind", ["gemma2", "llama4_text", "modernbert"])
+def test_a_training_step_makes_no_square_tensor(kind, batch):
+    def count(using):
+        model = tiny(kind, transformers.AutoModel, using)
+        with torch.enable_grad(), SquareTensors() as seen:
+            model(TOKENS, **BATCHES[batch])[0].sum().backward()
+        return seen.count
+
+    assert count("anyattn") == 0
+    assert batch != "plain" or count("eager") > 0
+
+
+def with_gradients(model, run):
+    with torch.enable_grad():
+        out = run()
+        loss = (out * torch.linspace(-1, 1, out.numel()).view_as(out)).sum()
+        return out, torch.autograd.grad(loss, list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs"),
+    [
+        ("gemma2", BY_POSITIONS),
+        ("gemma2", BY_OFFSETS | {"position_ids": positions_of(*ROWS)}),
+        ("gpt_oss", BY_OFFSETS),
+        ("llama4_text", BY_POSITIONS),
+        ("llama4_text", BY_POSITIONS | BY_OFFSETS),
+        ("modernbert", BY_OFFSETS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_packed_documents_are_as_eager_gives_them_apart(kind, inputs):
+    ours, eager = (tiny(kind, transformers.AutoModel, using) for using in ("anyattn", "eager"))
+    documents = TOKENS.view(1, -1).split(OFFSETS.diff().tolist(), dim=1)
+    torch.testing.assert_close(
+        with_gradients(ours, lambda: ours(TOKENS, **inputs)[0].flatten(0, 1)),
+        with_gradients(eager, lambda: torch.cat([eager(part)[0][0] for part in documents])),
+        atol=3e-4,
+        rtol=1e-3,
+    )
+
+
+def test_the_flattening_collators_batch_has_the_loss_of_a_padded_one():
+    real = real_tokens("right").bool()
+    features = [{"input_ids": row[keep]} for row, keep in zip(TOKENS, real, strict=True)]
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    eager = tiny("mistral", using="eager")(TOKENS, real, labels=torch.where(real, TOKENS, -100))
+    torch.testing.assert_close(tiny("mistral")(**collate(features)).loss, eager.loss)
+
+
+def test_packed_cross_attention():
+    q, k = torch.randn(1, 2, 5, 8), torch.randn(1, 2, 9, 8)
+    offsets = {"cu_seq_lens_q": torch.tensor([0, 3, 5]), "cu_seq_lens_k": torch.tensor([0, 2, 9])}
+    out, _ = transformers.AttentionInterface()["anyattn"](None, q, k, k, None, **offsets)
+    q, k = q[0].transpose(0, 1), k[0].transpose(0, 1)
+    expected = anyattn.varlen_attention(q, k, k, *offsets.values(), backend="reference")
+    torch.testing.assert_close(out[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("q_offsets", "k_offsets", "error", "message"),
+    [
+        ([0, 13, 26, 39], None, anyattn.InputError, "cu_seq_lens_k is missing"),
+        ([0, 13, 26], [0, 13, 26], anyattn.InputError, "end at this layer's 39 tokens"),
+        ([0, 26, 13, 39], [0, 13, 26, 39], anyattn.InputError, "never decrease"),
+        ([0, 20, 39], [0, 20, 39], anyattn.InputError, "at each row"),
+        ([0, 13, 26, 39], [0, 4, 13, 26, 39], anyattn.InputError, "marks 3 sequences"),
+        ([0, 5, 13, 26, 39], [0, 4, 13, 26, 39], anyattn.UnsupportedError, "line up"),
+        ([0, 5, 13, 26, 39], [0, 5, 13, 26, 39], anyattn.UnsupportedError, "restart the chunks"),
+    ],
+)
+def test_offsets_that_cannot_be_followed_are_refused(q_offsets, k_offsets, error, message):
+    with pytest.raises(error, match=message):
+        tiny("llama4_text")(
+            TOKENS,
+            cu_seq_lens_q=torch.tensor(q_offsets),
+            cu_seq_lens_k=k_offsets and torch.tensor(k_offsets),
+        )
+
+
+IMAGES = torch.tensor([-1, 0, 0, 0, -1, -1, 1, 1, 1, 1, 1, 1, -1]).expand(3, -1)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize(
+    ("overlay", "is_known"),
+    [
+        ({"block_sequence_ids": IMAGES}, True),
+        ({"and_mask_function": masking_utils.sliding_window_overlay(3)}, True),
+        ({"and_mask_function": lambda b, h, q, kv: (q - kv) % 2 == 0}, False),
+        ({"or_mask_function": lambda b, h, q, kv: kv < 3}, False),
+    ],
+    ids=["images", "second window", "unknown and", "unknown or"],
+)
+def test_overlays(calls, overlay, is_known, packed):
+    positions = positions_of(*ROWS) if packed else None
+    padding = None if packed else real_tokens("holes")
+
+    def run(model):
+        mask = masking_utils.create_sliding_window_causal_mask(
+            model.config, model.model.embed_tokens(TOKENS), padding, None, positions, **overlay
+        )
+        logits = model(TOKENS, attention_mask=mask).logits
+        return logits if packed else logits[padding.bool()]
+
+    assert_like_eager(run, "mistral")
+    assert (calls[0].mask_mod is not None) == is_known
