@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import operator
 import statistics
 import sys
 import time
@@ -41,6 +42,8 @@ class Case(NamedTuple):
     model: Any
     work: Callable[[], torch.Tensor]
     steps: int = 1
+    warm_up: Callable[[], object] | None = None
+    """A shorter stand-in for `work`, for the untimed first turn."""
 
 
 def tokens_of(name: str, length: int) -> torch.Tensor:
@@ -53,7 +56,10 @@ def prefill(label: str, name: str, options: argparse.Namespace) -> Case:
     length = min(options.prompt_length, model.config.max_position_embeddings)
     prompt = tokens_of(name, length)
     return Case(
-        f"{label} prefill, {length} tokens", model, lambda: model(prompt, logits_to_keep=1).logits
+        f"{label} prefill, {length} tokens",
+        model,
+        lambda: model(prompt, logits_to_keep=1).logits,
+        warm_up=lambda: model(prompt[:, :512], logits_to_keep=1),
     )
 
 
@@ -128,8 +134,11 @@ def race(case: Case, least_rounds: int, least_seconds: float) -> bool:
     """Prints a row, and says whether the results agree. Taking turns spreads drift over both."""
     seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     results = {}
+    for name in CONTENDERS:  # Compiles kernels and pages in weights.
+        case.model.set_attn_implementation(name)
+        (case.warm_up or case.work)()
     deadline = time.perf_counter() + least_seconds
-    for round_number in itertools.count():
+    for round_number in itertools.count(1):
         for name in reversed(CONTENDERS) if round_number % 2 else CONTENDERS:
             case.model.set_attn_implementation(name)
             start = time.perf_counter()
@@ -137,14 +146,14 @@ def race(case: Case, least_rounds: int, least_seconds: float) -> bool:
             seconds[name].append((time.perf_counter() - start) / case.steps)
         if round_number >= least_rounds and time.perf_counter() >= deadline:
             break
-    # The first round pays for compiling kernels and paging in weights.
-    sdpa, ours = (statistics.median(seconds[name][1:]) for name in CONTENDERS)
+    sdpa, ours = map(statistics.median, seconds.values())
+    speed_up = statistics.median(map(operator.truediv, *seconds.values()))
     expected, result = (results[name].double() for name in CONTENDERS)
     difference = float((result - expected).norm() / expected.norm())
     agree = difference <= TOLERANCES[case.model.dtype]
     print(
         f"{case.label:<38}{str(case.model.dtype).removeprefix('torch.'):<9}{round_number:>6}"
-        f"{sdpa * 1e3:>10.1f}{ours * 1e3:>12.1f}{sdpa / ours:>9.2f}x{difference:>12.1e}"
+        f"{sdpa * 1e3:>10.1f}{ours * 1e3:>12.1f}{speed_up:>9.2f}x{difference:>12.1e}"
         f"{'' if agree else '  TOO LARGE'}",
         flush=True,
     )
@@ -184,7 +193,7 @@ def main() -> int:
     register()
     torch.manual_seed(0)
     print(
-        f"Median times; threads: {torch.get_num_threads()} for PyTorch, "
+        f"Medians of the rounds' times and ratios; threads: {torch.get_num_threads()} for PyTorch, "
         f"{anyattn.get_num_threads()} for anyattn\n"
         f"{'end to end':<38}{'dtype':<9}{'rounds':>6}"
         f"{'sdpa ms':>10}{'anyattn ms':>12}{'speed-up':>10}{'difference':>12}"

@@ -108,10 +108,10 @@ def test_t5_translates_a_right_padded_batch(calls):
 
 
 def test_example_times_the_chosen_cases(monkeypatch, capsys):
-    for name in (SMOLLM2, MINILM, T5):
+    for name in (GPT2, MINILM):
         download(transformers.AutoConfig, name)
-    arguments = "--prompt-length 9 --new-tokens 1 --rounds 1 --seconds 0 --cases decode minilm t5"
-    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments.split(), "--dtype", "float32"])
+    arguments = "--prompt-length 9 --rounds 1 --seconds 0 --cases gpt2 minilm"
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments.split()])
     assert runpy.run_path(str(EXAMPLE))["main"]() == 0
     timed = re.findall(r"^([\w-]+).* \d+\.\d\dx +\S+$", capsys.readouterr().out, re.MULTILINE)
-    assert timed == ["SmolLM2", "MiniLM", "t5-small"]
+    assert timed == ["GPT-2", "MiniLM"]

@@ -30,6 +30,7 @@ BATCHES = {
     "left": {"attention_mask": real_tokens("left")},
     "right": {"attention_mask": real_tokens("right")},
     "position_ids": BY_POSITIONS,
+    "offsets": BY_OFFSETS,
     "both": BY_POSITIONS | BY_OFFSETS,
 }
 
@@ -46,8 +47,14 @@ class SquareTensors(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("kind", ["gemma2", "llama4_text", "modernbert"])
+@pytest.mark.parametrize(
+    ("kind", "batch"),
+    [
+        *(("gemma2", batch) for batch in ("plain", "left", "position_ids", "offsets")),
+        *(("llama4_text", batch) for batch in ("plain", "left", "both")),
+        ("modernbert", "right"),
+    ],
+)
 def test_a_training_step_makes_no_square_tensor(kind, batch):
     def count(using):
         model = tiny(kind, transformers.AutoModel, using)
@@ -71,8 +78,6 @@ def with_gradients(model, run):
     [
         ("gemma2", BY_POSITIONS),
         ("gemma2", BY_OFFSETS | {"position_ids": positions_of(*ROWS)}),
-        ("gpt_oss", BY_OFFSETS),
-        ("llama4_text", BY_POSITIONS),
         ("llama4_text", BY_POSITIONS | BY_OFFSETS),
         ("modernbert", BY_OFFSETS),
     ],

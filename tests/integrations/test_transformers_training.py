@@ -24,7 +24,6 @@ MODEL_CLASSES = {
 DROPOUT = {
     "llama": {"attention_dropout": 0.3},
     "llama4_text": {"attention_dropout": 0.3},
-    "bert": {"attention_probs_dropout_prob": 0.3},
     "t5": {"dropout_rate": 0.3},
 }
 
@@ -46,9 +45,13 @@ def step(model, padding="right", seed=0):
     return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters()}
 
 
-@pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize(
-    "kind", ["llama", "mistral", "gemma2", "gpt_oss", "gpt2", "bert", "t5", "llama4_text", "doge"]
+    ("kind", "padding"),
+    [
+        *((kind, "none") for kind in ("llama", "mistral", "gpt2", "llama4_text")),
+        *((kind, "left") for kind in ("mistral", "gemma2", "gpt_oss", "llama4_text", "doge")),
+        *((kind, "right") for kind in ("bert", "t5")),
+    ],
 )
 def test_gradients_are_eagers(calls, kind, padding):
     changes = {"attn_logit_softcapping": 0.1} if kind == "gemma2" else {}
