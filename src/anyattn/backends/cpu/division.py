@@ -8,6 +8,7 @@ from typing import NamedTuple
 from anyattn.backends.cpu.arguments import DIVISION
 from anyattn.backends.cpu.decode import layout as decode
 from anyattn.backends.cpu.planner import Choice
+from anyattn.backends.cpu.prefill import layout as prefill
 from anyattn.codegen.memory import CACHE_LINE, round_up
 from anyattn.problem.model import Problem
 from anyattn.problem.visibility import reach
@@ -50,6 +51,12 @@ def divide(
     else:
         units = [-(-queries * problem.group // size) for queries, _ in sizes]
         scratch_size = layout.size(min(size * choice.most_units, rows))
+        splits = [_splits(problem, layout.spec, *each) for each in sizes]
+        if max(splits) > 1:
+            units = [across * down for across, down in zip(units, splits, strict=True)]
+            partials_size = layout.partials_size(size)
+            strips = partials_size // layout.partial_size * sum(units) * repeats * problem.kv_heads
+            partials_start = _counters_size(strips)
     segments = problem.kv_heads // heads
     total = sum(units) * repeats * segments
     seconds = repeats * _seconds(problem, layout.spec.lanes, sizes)
@@ -73,6 +80,12 @@ def divide(
         "partials_size": partials_size,
     }
     return Division(work, DIVISION.pack(fields), units, segments)
+
+
+def _splits(problem: Problem, spec: prefill.PrefillSpec, queries: int, keys: int) -> int:
+    """Training is never split: the backward kernel walks all of a row's keys."""
+    has_few_rows = queries * problem.group <= prefill.MOST_SPLIT_ROWS and not problem.training
+    return max(1, -(-keys // spec.split_keys)) if has_few_rows else 1
 
 
 def _counters_size(counters: int) -> int:

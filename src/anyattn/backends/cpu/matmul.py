@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 from anyattn.codegen.avx512 import add_pair_products
 from anyattn.codegen.flow import Variable, in_runs
@@ -11,6 +12,10 @@ from anyattn.codegen.ir import Index, Type, Value, constant, fma
 from anyattn.codegen.memory import Grid
 
 _UNROLL = 4
+
+
+class Scalars(Protocol):
+    def get(self, row: Index, column: Index) -> Value: ...
 
 
 class RegisterTile:
@@ -30,7 +35,7 @@ class RegisterTile:
     def add_products(
         self,
         steps: Index,
-        left: Grid,
+        left: Scalars,
         right: Grid,
         *,
         transpose_left: bool,

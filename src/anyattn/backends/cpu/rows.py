@@ -107,6 +107,11 @@ class RowTable:
         for name, total in zip(_SUMMARY.fields, totals, strict=True):
             self.summary.put(name, total.value)
 
+    def narrow(self, start: Value, stop: Value) -> None:
+        """Leaves the rows only the keys `[start, stop)` to walk, which may be none."""
+        self.summary.put("any_start", select(start < stop, start, MAX_LENGTH))
+        self.summary.put("any_stop", select(start < stop, stop, 0))
+
     def visible_part(self, start: Value, stop: Value) -> tuple[Value, Value]:
         """The keys of `[start, stop)` that some row's range reaches. It may be empty."""
         return maximum(start, self.summary.any_start), minimum(stop, self.summary.any_stop)

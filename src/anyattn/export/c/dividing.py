@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyattn.backends.cpu.prefill.layout import MOST_SPLIT_ROWS
 from anyattn.codegen.flow import Variable, repeat
 from anyattn.codegen.ir import I64, Index, Value, absolute, clamp, maximum, minimum, select
 from anyattn.codegen.memory import Fields, Record
@@ -32,15 +33,18 @@ class Division:
         )
 
         cut = select(decodes, maximum(given.keys, 1), rows)
-        self.segment_units = (cut + recipe.unit_size - 1) // recipe.unit_size
+        splits = (maximum(given.keys, 1) + recipe.split_keys - 1) // recipe.split_keys
+        splits = select(~decodes & (rows <= MOST_SPLIT_ROWS), splits, 1)
+        self.segment_units = (cut + recipe.unit_size - 1) // recipe.unit_size * splits
         head_units = select(rows > 0, head_groups * self.segment_units, 0)
         most_heads = minimum(recipe.most_task_heads, head_units // (_UNITS_PER_THREAD * threads))
         side_by_side = given.k_head.differs(0) & (absolute(given.k_head) < absolute(given.k_row))
         self.task_heads = _largest_divisor(given.kv_heads, select(side_by_side, most_heads, 1))
         self.units = head_units // self.task_heads
 
-        merges = decodes & (self.segment_units > 1)
-        self.partials_start = select(merges, aligned(I64.size * head_groups), 0)
+        merges = select(decodes, self.segment_units, splits) > 1
+        counters = select(decodes, head_groups, self.units * recipe.unit_strips)
+        self.partials_start = select(merges, aligned(I64.size * counters), 0)
         self.partials_size = select(merges, recipe.partials_size * self.task_heads, 0)
         self.shared_size = aligned(self.partials_start + self.units * self.partials_size)
         self.scratch_size = aligned(recipe.scratch_size)

@@ -14,6 +14,7 @@ from anyattn.arrays import Form
 from anyattn.backends.cpu import planner
 from anyattn.backends.cpu.arguments import DIVISION
 from anyattn.backends.cpu.division import divide
+from anyattn.backends.cpu.prefill import layout as prefill
 from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.backends.protocol import Tiles
@@ -40,6 +41,9 @@ class Recipe(NamedTuple):
     scratch_size: int
     partials_size: int
     """Of one unit of one head."""
+    split_keys: int = 1
+    unit_strips: int = 0
+    """Like `split_keys`, for prefill only."""
 
 
 class Kernels(NamedTuple):
@@ -78,6 +82,13 @@ def plan_kernels(problem: Problem, tiles: Tiles, target: Target) -> Kernels:
                 partials_size=fields["partials_size"] // fields["task_heads"],
             )
         )
+        if isinstance(layout := choice.layout, prefill.Layout):
+            size = layout.partials_size(choice.unit_size)
+            recipes[-1] = recipes[-1]._replace(
+                partials_size=size,
+                split_keys=layout.spec.split_keys,
+                unit_strips=size // layout.partial_size,
+            )
     return Kernels(tuple(numbers), tuple(recipes), tuple(limits))
 
 

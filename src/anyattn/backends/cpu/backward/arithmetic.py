@@ -23,7 +23,9 @@ def multiply_upstream(
     tile = TileGradients(scratch)
     upstream = StripGradients(tile.layout, strip).upstream
     shape = (count, tile.spec.value_size)
-    dot_rows(tile.spec, width, shape, scratch.values.from_row(first), upstream, tile.scores)
+    dot_rows(
+        tile.spec, width, shape, scratch.values.from_row(first).from_row, upstream, tile.scores
+    )
 
 
 def differentiate_scores(

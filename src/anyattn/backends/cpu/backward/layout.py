@@ -28,6 +28,10 @@ class BackwardSpec(prefill.PrefillSpec):
         return self.head_size
 
     @property
+    def keys_in_place(self) -> bool:
+        return False
+
+    @property
     def sums(self) -> Access:
         return Access(sum_dtype(self.q.dtype), True)
 

@@ -3,44 +3,60 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from anyattn.backends.cpu.addressing import HeadGroup
-from anyattn.backends.cpu.matmul import RegisterTile
+from anyattn.backends.cpu.matmul import RegisterTile, Scalars
 from anyattn.backends.cpu.prefill.layout import PrefillSpec, Scratch, Strip
 from anyattn.backends.cpu.prefill.lookahead import ComingRows, fetch_strip_rows
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.codegen.flow import Variable, in_runs, loop
-from anyattn.codegen.ir import Value, constant, fma, maximum, select
-from anyattn.codegen.memory import Grid
+from anyattn.codegen.ir import Index, Value, constant, fma, maximum, minimum, select
+from anyattn.codegen.memory import Grid, load
 
 
 def multiply_keys(
     width: int, group: HeadGroup, scratch: Scratch, strip: Strip, first: Value, count: Value
 ) -> None:
-    """scores = K Q^T, from row `first` of the key panel."""
+    """scores = K Q^T, from key `first` if K is read in place, or else that row of its panel."""
     spec, fetch = scratch.layout.spec, ComingRows(group.job, scratch, "k").fetch_at
-    keys = scratch.keys.from_row(first)
+
+    def keys(key: Value) -> Scalars:
+        if not spec.keys_in_place:
+            return scratch.keys.from_row(first + key)
+        rows, height = group.key_rows("k"), spec.tile_rows_at(width)
+        return _Rows([rows.at(first + minimum(key + at, count - 1)) for at in range(height)], spec)
+
     scale = Softmax(spec).query_scale(group.job) if spec.in_pairs else None
     shape = (count, spec.key_words)
     dot_rows(spec, width, shape, keys, strip.queries, scratch.scores, fetch, scale)
+
+
+class _Rows(NamedTuple):
+    addresses: list[Value]
+    spec: PrefillSpec
+
+    def get(self, row: Index, column: Index) -> Value:
+        assert isinstance(row, int)
+        return load(self.spec.scalar, self.addresses[row] + column * self.spec.scalar.size)
 
 
 def dot_rows(
     spec: PrefillSpec,
     width: int,
     shape: tuple[Value, int],
-    panel: Grid,
+    from_row: Callable[[Value], Scalars],
     columns: Grid,
     result: Grid,
     meanwhile: Callable[[Value], None] | None = None,
     scale: Value | None = None,
 ) -> None:
-    """result = panel x columns, for a panel of that `shape`."""
+    """result = left x columns, for a left side of that `shape`."""
     rows = spec.tile_rows_at(width)
     with loop(0, shape[0], rows) as key:
         tile = RegisterTile(spec.vector, rows, width, in_pairs=spec.in_pairs)
         tile.add_products(
-            shape[1], panel.from_row(key), columns, transpose_left=False, meanwhile=meanwhile
+            shape[1], from_row(key), columns, transpose_left=False, meanwhile=meanwhile
         )
         for row, vector, total in tile.cells():
             result.from_row(key).put(row, vector, total if scale is None else total * scale)

@@ -7,7 +7,7 @@ from anyattn.backends.cpu.prefill.layout import Strip
 from anyattn.backends.cpu.prefill.steps import Steps
 from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.codegen.flow import Variable, loop, repeat, when
-from anyattn.codegen.ir import I1, I64, Value, constant, maximum, minimum, select
+from anyattn.codegen.ir import I1, I64, Index, Value, constant, maximum, minimum, select
 from anyattn.runtime.worker import still_wanted
 
 
@@ -22,10 +22,19 @@ class Block:
         self.strips = (stop_row - first_row + (self.spec.strip_rows - 1)) // self.spec.strip_rows
         self.box = box_of_rows(steps.group, first_row, stop_row)
 
-    def attend(self, next_group: Value) -> None:
-        """Attends the rows to every key tile that they can see."""
+    def attend(
+        self, next_group: Value, keys: tuple[Value, Value] | None = None, next_key: Index = 0
+    ) -> None:
+        """Attends the rows to every tile that they can see, among `keys` if given.
+
+        The task after this one is likely to start at `next_key` of `next_group`.
+        """
         size, group, notes = self.spec.block_kv, self.steps.group, self.scratch.notes
         self._describe_strips()
+        if keys:
+            with loop(0, self.strips) as number:
+                rows = self.scratch.strip(number).rows
+                rows.narrow(*rows.visible_part(*keys))
         if self.spec.mask_mod:
             self._narrow_strips()
         start, stop = self._keys_in_sight()
@@ -36,7 +45,7 @@ class Block:
         with loop(start - start % size, stop, size) as tile, when(still_wanted(group.job)):
             with when(self._may_show(self.box, tile)):
                 is_last = tile + size >= stop
-                next_start = select(next_group.equals(group.number), start, 0)
+                next_start = maximum(select(next_group.equals(group.number), start, 0), next_key)
                 coming = select(is_last, next_start, tile + size)
                 notes.put("coming_group", select(is_last, next_group, group.number))
                 notes.put("coming_k", coming)
@@ -62,8 +71,7 @@ class Block:
         with loop(0, self.strips) as number:
             strip = self.scratch.strip(number)
             with when(strip.rows.summary.any_start >= strip.rows.summary.any_stop):
-                self.steps.open(strip)
-                self.steps.close(strip)
+                self.steps.close_blind(strip)
 
     def _narrow_strips(self) -> None:
         """Cuts from each strip's range the tiles at either end that `mask_mod` hides.
@@ -74,9 +82,8 @@ class Block:
         in_sight = self._narrowed(self.box, *self._keys_in_sight())
         with loop(0, self.strips) as number:
             strip = self.scratch.strip(number)
-            start, stop = self._narrowed(self._box_of(strip), *strip.rows.visible_part(*in_sight))
-            strip.rows.summary.put("any_start", select(start < stop, start, MAX_LENGTH))
-            strip.rows.summary.put("any_stop", select(start < stop, stop, 0))
+            visible = strip.rows.visible_part(*in_sight)
+            strip.rows.narrow(*self._narrowed(self._box_of(strip), *visible))
 
     def _narrowed(self, box: RowBox, start: Value, stop: Value) -> tuple[Value, Value]:
         size, first, end = self.spec.block_kv, Variable(start), Variable(stop)

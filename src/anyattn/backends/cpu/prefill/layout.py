@@ -6,8 +6,13 @@ from dataclasses import dataclass
 
 from anyattn.backends.cpu.rows import RowLayout, RowTable
 from anyattn.backends.cpu.spec import AttentionSpec
+from anyattn.codegen.convert import stored_type
 from anyattn.codegen.ir import I64, POINTER, Index, Value
 from anyattn.codegen.memory import CACHE_LINE, Arena, Grid, Record, round_up
+
+MOST_SPLIT_ROWS = 256
+"""A group with more rows has enough tasks, and its splits would take too much memory."""
+_SPLIT_KEYS = 1024
 
 # What one subroutine leaves for another.
 _NOTES = Record(
@@ -22,6 +27,7 @@ _NOTES = Record(
     coming_share=I64,
     strip_to_open=POINTER,
     strip_to_close=POINTER,
+    holds_all_splits=I64,
 )
 # A strip's rows in its group, and how many vectors they fill.
 _EXTENT = Record(first_row=I64, stop_row=I64, width=I64)
@@ -42,6 +48,18 @@ class PrefillSpec(AttentionSpec):
     def output_size(self) -> int:
         """The columns that a strip sums for each row."""
         return self.value_size
+
+    @property
+    def keys_in_place(self) -> bool:
+        """Whether K needs no panel, since its product can take it as it lies."""
+        as_stored = (
+            self.head_size % 2 == 0 if self.in_pairs else stored_type(self.k.dtype) == self.scalar
+        )
+        return as_stored and self.k.contiguous and not self.scale_of("k")
+
+    @property
+    def split_keys(self) -> int:
+        return round_up(_SPLIT_KEYS, self.block_kv)
 
     def tile_rows_at(self, width: int) -> int:
         """A strip one vector wide needs more rows to hide the latency of a multiply-add."""
@@ -65,7 +83,7 @@ class Layout:
         self.mask_pitch = round_up(keys, spec.lanes)
 
         arena = Arena()
-        self.keys = arena.reserve(spec.scalar, keys * self.key_pitch)
+        self.keys = arena.reserve(spec.scalar, keys * self.key_pitch * (not spec.keys_in_place))
         self.values = arena.reserve(spec.scalar, keys * self.value_pitch)
         self.scores = arena.reserve(spec.vector, keys * spec.strip_vectors)
         self.addends = arena.reserve(
@@ -86,6 +104,9 @@ class Layout:
         self.output = strip.reserve(
             spec.vector, round_up(spec.output_size, overrun) * spec.strip_vectors
         )
+        self.partial_size = CACHE_LINE + round_up(
+            (2 + spec.output_size) * spec.strip_vectors * spec.vector.size, CACHE_LINE
+        )
         self._reserve_more(arena, strip)
         self.first_strip, self.strip_size = arena.size, strip.size
 
@@ -96,6 +117,10 @@ class Layout:
         """An odd number of cache lines, so that walking down a column uses every cache set."""
         line = CACHE_LINE // self.spec.scalar.size
         return round_up(round_up(size, self.overrun), line) | line
+
+    def partials_size(self, unit_size: int) -> int:
+        """What one unit leaves of one split: see `splits.Partial`."""
+        return -(-unit_size // self.spec.strip_rows) * self.partial_size
 
     def size(self, rows: int) -> int:
         return self.first_strip + self.strip_size * -(-rows // self.spec.strip_rows)

@@ -31,15 +31,9 @@ def covering(start: Value, stop: Value) -> Value:
 def pack_tile(group: HeadGroup, scratch: Scratch, _: Strip, start: Value, stop: Value) -> None:
     """As `panels.pack_tile`. At either end, a key with no partner is paired with itself."""
     spec = group.spec
-    k, v = Columns(group.job, "k", spec.k), Columns(group.job, "v", spec.v)
-    with loop(start, stop) as key:
-        row, panel = group.key_rows("k").at(key), scratch.keys.from_row(key - start)
-
-        def copy(column: Value, count: int) -> None:
-            panel.put(0, column >> 1, k.factors(row, column, count, spec))
-
-        in_runs(0, spec.head_size, 2 * spec.lanes, copy)
-
+    if not scratch.layout.spec.keys_in_place:
+        _pack_keys(group, scratch, start, stop)
+    v = Columns(group.job, "v", spec.v)
     faults = Variable(constant(I1.vector(spec.lanes), 0))
     with loop(start & -2, stop, 2) as key:
         partners = (maximum(key, start), minimum(key + 1, stop - 1))
@@ -56,6 +50,17 @@ def pack_tile(group: HeadGroup, scratch: Scratch, _: Strip, start: Value, stop: 
 
         in_runs(0, spec.value_size, spec.lanes, join)
     scratch.notes.put("values_not_finite", any_lane(faults.value).to(I64))
+
+
+def _pack_keys(group: HeadGroup, scratch: Scratch, start: Value, stop: Value) -> None:
+    spec, k = group.spec, Columns(group.job, "k", group.spec.k)
+    with loop(start, stop) as key:
+        row, panel = group.key_rows("k").at(key), scratch.keys.from_row(key - start)
+
+        def copy(column: Value, count: int) -> None:
+            panel.put(0, column >> 1, k.factors(row, column, count, spec))
+
+        in_runs(0, spec.head_size, 2 * spec.lanes, copy)
 
 
 def pair_weights(

@@ -38,8 +38,9 @@ def pack_panels(
     def note_faults(values: Value) -> None:
         faults.set(faults.value | (values - values).reinterpreted(faults.type))
 
+    panels = {} if scratch.layout.spec.keys_in_place else {"k": scratch.keys}
     with loop(start, stop) as key:
-        for tensor, panel in (("k", scratch.keys), ("v", scratch.values)):
+        for tensor, panel in (panels | {"v": scratch.values}).items():
             inspect = note_faults if tensor == watched else lambda _: None
             _pack_row(group, scratch, tensor, key, panel.from_row(key - start), inspect)
     return any_lane(faults.value.differs(0))

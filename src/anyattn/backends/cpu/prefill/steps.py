@@ -57,7 +57,9 @@ class Steps:
     ) -> None:
         """The final scores, with -inf for every hidden key."""
         spec, count = self.spec, stop - start
-        self._call_at_width(arithmetic.multiply_keys, strip, panel_row, count)
+        self._call_at_width(
+            arithmetic.multiply_keys, strip, start if spec.keys_in_place else panel_row, count
+        )
         if spec.adjustment:
             self._modify_scores("adjustment", strip, start, stop)
         if spec.masks:
@@ -79,6 +81,11 @@ class Steps:
 
     def close(self, strip: Strip) -> None:
         self._call(strips.close_strip, strip)
+
+    def close_blind(self, strip: Strip) -> None:
+        """For a strip that sees no key."""
+        self.open(strip)
+        self.close(strip)
 
     def pack_tile(self, strip: Strip, start: Value, stop: Value) -> None:
         self._call((pairs if self.spec.in_pairs else panels).pack_tile, strip, start, stop)
