@@ -6,21 +6,21 @@ from dataclasses import replace
 import pytest
 
 from anyattn import api, dispatch
+from anyattn.codegen.named_targets import named_target
 from anyattn.codegen.target import describe_processor, host_target
-
-_AVX2 = "+avx2,+fma,+f16c"
-_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
-_LINUX, _WINDOWS = "x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc"
 
 # These can be compiled for anywhere, but not run.
 FOREIGN = {
-    "plain": describe_processor(_LINUX, "x86-64", ""),
-    "avx2": describe_processor(_LINUX, "haswell", _AVX2),
-    "avx512": describe_processor(_LINUX, "skylake-avx512", _AVX512),
-    "neon": describe_processor("aarch64-unknown-linux-gnu", "cortex-a72", "+neon"),
-    "neon-macos": describe_processor("arm64-apple-darwin23.0.0", "apple-m1", "+neon"),
-    "avx2-windows": describe_processor(_WINDOWS, "haswell", _AVX2),
-    "avx512-windows": describe_processor(_WINDOWS, "skylake-avx512", _AVX512),
+    name: named_target(spelling)
+    for name, spelling in {
+        "plain": "x86-64-linux",
+        "avx2": "haswell-linux",
+        "avx512": "skylake-avx512-linux",
+        "neon": "cortex-a72-linux",
+        "neon-macos": "apple-m1-macos",
+        "avx2-windows": "haswell-windows",
+        "avx512-windows": "skylake-avx512-windows",
+    }.items()
 }
 
 

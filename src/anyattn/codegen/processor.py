@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from anyattn.codegen.flow import stack_slot
-from anyattn.codegen.ir import I32, I64, constant, current, intrinsic, void_intrinsic
+from anyattn.codegen.ir import (
+    I32,
+    I64,
+    Value,
+    constant,
+    current,
+    emit_void,
+    intrinsic,
+    void_intrinsic,
+)
 from anyattn.codegen.memory import store
 
 _MXCSR = 0x9FC0  # Flush to zero, denormals are zero, every exception masked, round to nearest.
@@ -36,6 +45,17 @@ def own_float_mode() -> Iterator[None]:
         void_intrinsic("llvm.aarch64.set.fpsr", status)
     else:
         yield
+
+
+def finish_first(vectors: Sequence[Value]) -> None:
+    """Has these computed before any later load. It costs nothing.
+
+    With 128-bit vectors an unrolled loop is so long that LLVM loads far ahead, and then spills.
+    """
+    constraint = {"x86_64": "x", "aarch64": "w"}.get(current().target.architecture)
+    if constraint and vectors[0].type.size == 16:
+        operands, constraints = ", ".join(map(str, vectors)), f"{constraint}," * len(vectors)
+        emit_void(f'call void asm sideeffect "", "{constraints}~{{memory}}"({operands})')
 
 
 def pause() -> None:

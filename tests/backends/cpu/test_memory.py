@@ -53,6 +53,7 @@ def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
 
     # Keys below, at and above the tiles and splits. Each kernel is compiled only once.
     shapes = [(rows, keys) for rows in all_queries for keys in (2, 7, 64, 129, 515)]
+    shapes.append((all_queries[0], 1027))
     common = {"batch": 2, "heads": 4, "kv_heads": 2, "dtype": dtype, **sizes}
     with use_target(runnable(target)):
         for side in ("before", "after"):
@@ -75,6 +76,7 @@ def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
         ("host", "float32", 1, 3, "bool", 1),
         ("host", "float16", 19, 33, "float16", 1),
         ("host", "bfloat16", 7, 9, "bool", 1),
+        ("host", "bfloat16", 6, 16, None, 1),
         ("host", "float64", 5, 3, "float64", 1),
         ("host", "float32", 5, 9, "float32", -1),
         ("avx512", "float16", 17, 5, "bool", 1),
@@ -134,3 +136,36 @@ def attend_to_a_long_sequence():
 def test_a_long_causal_sequence_adds_under_40_mb():
     output = 40_960 * 64 * 4
     assert output / 2 < int(run_isolated(attend_to_a_long_sequence)) < 40e6
+
+
+def call_a_hundred_thousand_times():
+    q, k, v = random_qkv(1, 700, heads=2)
+    slopes, pages = np.ones(2, "float32"), k[0].swapaxes(0, 1).reshape(-1, 7, 2, 8)
+    table = np.arange(100)[None]
+
+    def call(number):
+        # More lengths than there are plans kept, and a fresh function each time.
+        keys = 1 + number % 700
+        if number % 100 == 0:
+            anyattn.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + number * j)
+            anyattn.attention(q, k, v, alibi_slopes=slopes, return_lse=True)
+            anyattn.paged_attention(q, pages, pages, table, [keys])
+            with pytest.raises(anyattn.InputError):
+                anyattn.attention(q, k, v, kv_lengths=-keys)
+        elif number % 11 == 0:
+            anyattn.attention(q, k[:, :, :keys], v[:, :, :keys])
+        else:
+            anyattn.attention(q, k, v)
+
+    for number in range(8000):
+        call(number)
+    before = resident_bytes("VmRSS")
+    for number in range(100_000):
+        call(number)
+    print(resident_bytes("VmRSS") - before)
+
+
+@linux_only
+def test_memory_stays_flat_over_many_calls():
+    """One leaked object for each call would come to 1.6 MB or more."""
+    assert int(run_isolated(call_a_hundred_thousand_times)) < 1e6

@@ -8,7 +8,9 @@ from targets import FOREIGN, program_of, runnable, use_target
 
 import anyattn
 from anyattn import api
+from anyattn.backends.cpu.inspecting import blocks_in
 from anyattn.codegen import compiler
+from anyattn.codegen.named_targets import named_target
 from anyattn.runtime.job import Job
 from anyattn.runtime.pool_kernel import PoolProgram
 
@@ -41,12 +43,6 @@ def test_other_tile_shapes_give_the_right_answer(name, dtype, mask_dtype, querie
             assert_matches_reference(*inputs, mask=mask, return_lse=True, **options)
 
 
-def functions_in(assembly):
-    """Mach-O puts an underscore before each name."""
-    parts = re.split(r"^_?([a-z]\w+):.*$", assembly, flags=re.MULTILINE)
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
 def assert_self_contained(assembly):
     """No call leaves the object: a process may lack libm, compiler-rt and stack probes."""
     calls = r"^\s+(?:callq?|jmpq?|bl|b)\s+|movabsq\s+\$"
@@ -63,19 +59,33 @@ def programs_run(target, *inputs, **options):
     return programs
 
 
+def assert_products_stay_in_registers(program, target, multiply_add):
+    assembly = compiler.listings(program, target)[1]
+    assert_self_contained(assembly)
+    loops = [it for it in blocks_in(assembly) if it.in_innermost_loop]
+    products = [it for it in loops if re.search(r"multiply_(keys|values)(_\d)?$", it.function)]
+    names = {it.function for it in products}
+    assert len(names) >= 2
+    assert {it.function for it in products if re.search(multiply_add, it.text)} == names
+    assert [it.function for it in products if it.vector_traffic("Spill")] == []
+
+
 @pytest.mark.parametrize("name", FOREIGN)
-def test_real_targets_multiply_in_their_widest_vectors(name, queries):
+def test_real_targets_multiply_in_their_widest_vectors_and_do_not_spill(name, queries):
     target = FOREIGN[name]
-    inputs = random_qkv(queries, 100, head_size=64, dtype="float16")
+    # Between them, the systems cover K read in place and K widened.
+    dtype = "float16" if "-" in name else "float32"
+    inputs = random_qkv(queries, 100, head_size=64, dtype=dtype)
     with use_target(target):
         program = program_of(*inputs, mask=random_mask((queries, 100), "bfloat16"))
-    assembly = compiler.assembly(program, target)
-    assert_self_contained(assembly)
-    products = {it: code for it, code in functions_in(assembly).items() if "multiply_" in it}
-    assert len(products) >= 2
-    assert [
-        it for it, code in products.items() if not re.search(MULTIPLY_ADD[target.name], code)
-    ] == []
+    assert_products_stay_in_registers(program, target, MULTIPLY_ADD[target.name])
+
+
+def test_amd_multiplies_bfloat16_in_pairs():
+    target = named_target("znver4-linux")
+    with use_target(target):
+        program = program_of(*random_qkv(77, 100, head_size=64, dtype="bfloat16"))
+    assert_products_stay_in_registers(program, target, r"vdpbf16ps\s.*%zmm")
 
 
 @pytest.mark.parametrize("name", ["plain", "avx512-windows", "neon-macos"])

@@ -10,6 +10,7 @@ from anyattn.codegen.avx512 import add_pair_products
 from anyattn.codegen.flow import Variable, in_runs
 from anyattn.codegen.ir import Index, Type, Value, constant, fma
 from anyattn.codegen.memory import Grid
+from anyattn.codegen.processor import finish_first
 
 _UNROLL = 4
 
@@ -56,6 +57,11 @@ class RegisterTile:
                 )
 
         in_runs(0, steps, _UNROLL, add_steps)
+
+    def settle(self) -> None:
+        """Keeps the next step's loads from taking the registers of this one."""
+        for sums in self.sums:
+            finish_first([total.value for total in sums])
 
     def cells(self) -> list[tuple[int, int, Value]]:
         """Each `(row, column, sum)`."""

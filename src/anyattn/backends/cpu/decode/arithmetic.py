@@ -39,6 +39,7 @@ def multiply_keys(step: Pass) -> None:
                 keys = [k.factors(row, first + at, min(width, count - at), spec) for row in rows]
                 column = first // spec.per_lane + at // spec.per_lane
                 tile.add_product(partial(queries.get, column=column, lanes=spec.lanes), keys)
+                tile.settle()
 
         in_runs(0, spec.head_size, unrolled, add_columns)
         cells = tile.cells()
@@ -104,6 +105,7 @@ def multiply_values(step: Pass) -> None:
                 tile.add_product(
                     partial(scratch.weights.get, column=key + offset - step.tile), values
                 )
+                tile.settle()
 
         in_runs(step.start, step.stop, unrolled, add_keys)
         sums = step.partials.sums.from_column(first // spec.lanes)
