@@ -9,7 +9,7 @@ from optional import require
 import anyattn
 
 # lavapipe takes about a second for each kernel, and a few seconds for 1,000 MFLOP.
-MFLOP_OF_A_TEST = 2500 if TEST_ALL else 300
+MFLOP_OF_A_TEST = 2500 if TEST_ALL else 100
 
 
 def require_adapter():

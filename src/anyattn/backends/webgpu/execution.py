@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,7 +88,7 @@ class _Call:
                 'the "webgpu" back end does not support integers that may pass 32 bits in a '
                 f"function or in ALiBi's distances, as {plan.target.name} has no 64-bit integers"
             )
-        arrays = inputs._asdict() | inputs.extras._asdict() | results
+        arrays: dict[str, Any] = inputs._asdict() | inputs.extras._asdict() | results
         self._operands = {
             name: Operand(
                 name, arrays[name]._replace(form=form), storage_of(name, form, arrays[name].address)
@@ -195,14 +196,19 @@ class _Call:
 
 
 def _functions(problem: Problem, inputs: Inputs) -> dict[str, Bounded]:
-    extras, adjusted = inputs.extras, None
-    if extras.softcap or extras.alibi_slopes:
-        adjusted = adjustment(problem, inputs)
-        if slopes := extras.alibi_slopes:  # The table there is only an address.
-            tables = tuple(it._replace(owner=slopes.owner) for it in adjusted.function.tables)
-            adjusted = adjusted._replace(function=adjusted.function._replace(tables=tables))
-    found = adjusted, extras.mask_mod, extras.score_mod
+    found = _adjustment(problem, inputs), inputs.extras.mask_mod, inputs.extras.score_mod
     return {role: each for role, each in zip(ROLES, found, strict=True) if each}
+
+
+def _adjustment(problem: Problem, inputs: Inputs) -> Bounded | None:
+    form, slopes = problem.variant.alibi_slopes, inputs.extras.alibi_slopes
+    if not (form and slopes):
+        return adjustment(problem, inputs) if problem.variant.softcap else None
+    # Tracing reads no slope, and keeps only their address where a binding needs their owner.
+    variant = problem.variant._replace(alibi_slopes=form._replace(device="cpu"))
+    bounded = adjustment(dataclasses.replace(problem, variant=variant), inputs)
+    tables = (slopes._replace(form=form),)
+    return bounded._replace(function=bounded.function._replace(tables=tables))
 
 
 def _dropout_keys(dropout: Dropout, job: Job) -> NDArray[np.uint64]:

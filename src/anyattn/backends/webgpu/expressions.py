@@ -76,7 +76,7 @@ def add_expression(source: Source, role: str, expression: Expression) -> None:
 
 def captured(role: str, function: Function) -> dict[str, int]:
     """The arguments that hold a function's numbers and the shapes of its tables."""
-    arguments = {}
+    arguments: dict[str, int] = {}
     for node in function.expression.nodes:
         if node.op == "number":
             number = function.numbers[node.slot]

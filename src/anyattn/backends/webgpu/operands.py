@@ -157,7 +157,7 @@ class Operand:
 
     def _host_view(self, window: Window) -> NDArray[Any]:
         pairs = zip(window, self._packed_shape(window), strict=True)
-        index = (slice(part.start, min(part.start + length, part.stop)) for part, length in pairs)
+        index: list[Any] = [slice(it.start, min(it.start + n, it.stop)) for it, n in pairs]
         view: NDArray[Any] = self.array.to_numpy()[(*index, ...)].transpose(self._order)
         return view
 

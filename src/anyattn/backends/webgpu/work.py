@@ -55,13 +55,15 @@ def batch_of(problem: Problem, inputs: Inputs) -> Batch:
     keys = zeros + problem.keys if inputs.kv_lengths is None else inputs.kv_lengths
     offset = keys - queries if inputs.q_offsets is None else inputs.q_offsets
     left, right = reach(problem)
+    far = 2 * MAX_LENGTH
     return Batch(
         b,
         zeros if ragged and ragged.packed_queries else b,
         places.q_starts if places else zeros,
         zeros if ragged else b,
         places.k_starts if places else zeros,
-        *np.clip([offset - left, offset + right], -2 * MAX_LENGTH, 2 * MAX_LENGTH),
+        np.maximum(np.minimum(offset - left, far), -far),
+        np.maximum(np.minimum(offset + right, far), -far),
         offset,
         offset >> 32,
         queries,
@@ -130,6 +132,15 @@ class Job:
         step = min(tiles * self.tiling.block_kv, self.most_keys)
         return [self.keys[at : at + step] for at in range(0, len(self.keys), step)]
 
+    @property
+    def flops_at_once(self) -> int:
+        """No dispatch has more."""
+        tiling, longest_run = self.tiling, len(self.runs[0]) if self.runs else 0
+        keys = np.minimum(self.blocks["key_stop"] - self.blocks["key_start"], longest_run).sum()
+        return (
+            int(keys) * self.grid[1] * tiling.block_q * 2 * (tiling.head_size + tiling.value_size)
+        )
+
     @cached_property
     def sequences(self) -> range:
         return range(int(self.batch.b[0]), int(self.batch.b[-1]) + 1)
@@ -158,12 +169,12 @@ class Job:
         if (count := len(self.sequences)) > 1:
             halves = slice(count // 2), slice(count // 2, None)
             yield [self._with_batch(Batch._make(x[half] for x in self.batch)) for half in halves]
-        if (keys := len(self.runs[0]) if self.runs else 0) > KEYS_OF_A_THREAD:
-            yield [replace(self, most_keys=1 << ((keys - 1).bit_length() - 1))]
         if (count := len(self.heads)) > 1:
             unit = self.fold if count > self.fold else 1
             middle = count // unit // 2 * unit
             yield [replace(self, heads=it) for it in (self.heads[:middle], self.heads[middle:])]
+        if (keys := len(self.runs[0]) if self.runs else 0) > KEYS_OF_A_THREAD:
+            yield [replace(self, most_keys=1 << ((keys - 1).bit_length() - 1))]
         if len(self.sequences) == 1 and (middle := len(self.queries) // 2):
             parts = self.queries[:middle], self.queries[middle:]
             yield [replace(self, queries=part) for part in parts]
@@ -183,13 +194,13 @@ def divided(job: Job, binding_sizes: Callable[[Job], list[int]]) -> Iterator[Job
     """Halves a job, always in the way that helps most, until its parts fit."""
 
     def excess(part: Job) -> float:
-        (blocks, folds, _), target, tiling = part.grid, part.target, part.tiling
-        keys = max(map(len, part.runs), default=0)
-        flops = 2 * blocks * folds * tiling.block_q * keys * (tiling.head_size + tiling.value_size)
+        (blocks, folds, _), target = part.grid, part.target
         sizes = [*binding_sizes(part), part.part_bytes, 4 * len(BLOCK_FIELDS) * blocks]
         shares = [size / target.binding_bytes for size in sizes]
         shares += [blocks / target.workgroups, folds / target.workgroups]
-        return sum(max(share - 1, 0) for share in (*shares, flops / target.flops_at_once))
+        return sum(
+            max(share - 1, 0) for share in (*shares, part.flops_at_once / target.flops_at_once)
+        )
 
     if not job.grid[0]:
         return

@@ -34,7 +34,10 @@ fn own_quad(n: i32, lane: i32) -> i32 { return (n * LANES + lane) * V_QUADS; }
 
 @compute @workgroup_size(THREADS)
 fn main(place: Place) {
-    enter(place);
+    if !enter(place) {
+        return;
+    }
+    stage_queries();
     let team = thread / LANES;
     let lane = thread % LANES;
     let part = part_at(i32(place.workgroup.z), 0);

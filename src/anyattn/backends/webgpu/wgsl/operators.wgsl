@@ -5,7 +5,7 @@ alias Bools = vec4<bool>;
 
 fn int_from(low: i32, high: i32) -> Int {
 #if WIDE
-    return (i64(high) << 32u) | i64(bitcast<u32>(low));
+    return (i64(high) << 32u) | (i64(low) & 0xffffffffli);
 #else
     return low;
 #end

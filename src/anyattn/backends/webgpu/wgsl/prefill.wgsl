@@ -87,7 +87,10 @@ fn main(place: Place) {
 #if HAS_HOLES
     last_tile_seen = 0;
 #end
-    enter(place);
+    if !enter(place) {
+        return;
+    }
+    stage_queries();
     let team = thread / LANES;
     let lane = thread % LANES;
     var rows: array<Row, 4>;

@@ -18,8 +18,8 @@ struct Place {
 #end
 }
 
-// Finds this workgroup's share of the tiles that its rows can see, and stages its queries.
-fn enter(place: Place) {
+// Finds this workgroup's share of the tiles that its rows can see. False if there is nothing to do.
+fn enter(place: Place) -> bool {
 #if SUBGROUPS
     thread = i32(place.subgroup * place.subgroup_size + place.member);
 #else
@@ -32,7 +32,10 @@ fn enter(place: Place) {
     let share = (max(stop - start, 0) + BLOCK_KV * args.splits - 1) / (BLOCK_KV * args.splits);
     key_start = start + i32(place.workgroup.z) * share * BLOCK_KV;
     key_stop = min(stop, key_start + share * BLOCK_KV);
+    return key_start < key_stop || args.resumes == 0;
+}
 
+fn stage_queries() {
     const PIECES = HEAD_QUADS / Q_QUADS;
     for (var n = thread; n < BLOCK_Q * PIECES; n += THREADS) {
         let row = row_at(n / PIECES);

@@ -1,0 +1,85 @@
+"""What is particular to these kernels, on whatever adapter the machine has."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+from support import assert_accurate, assert_matches_reference, normal, random_mask, random_qkv
+
+import anyattn
+
+pytestmark = pytest.mark.usefixtures("device")
+check = partial(assert_matches_reference, backend="webgpu", return_lse=True)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "past", "queries", "size", "hiding"),
+    [
+        (1, 1, 1, 64, 1, 128, None),
+        (1, 2, 1, 64, 1, 128, "mask"),
+        (1, 2, 2, 0, 1, 64, None),
+        (2, 4, 2, 123, 1, 64, None),
+        (1, 2, 2, 0, 1, 64, "causal"),
+        (1, 1, 1, 64, 64, 128, None),
+        (2, 32, 4, 64, 64, 128, None),
+        (1, 1, 1, 64, 64, 128, "mask"),
+        (1, 1, 1, 64, 64, 128, "causal"),
+    ],
+)
+def test_the_cases_of_tracts_launcher(batch, heads, kv_heads, past, queries, size, hiding):
+    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
+    q, k, v = random_qkv(queries, past + queries, **sizes, dtype="float16")
+    mask = normal((1, 1, queries, past + queries), "float16") if hiding == "mask" else None
+    check(q, k, v, scale=1.0, causal=hiding == "causal", mask=mask)
+
+
+@pytest.mark.parametrize("leading", list(itertools.product([1, 2], [1, 4])), ids=str)
+def test_float16_masks_broadcast_over_full_and_tail_blocks(leading):
+    arrays = random_qkv(35, 90, batch=2, heads=4, kv_heads=2, head_size=128, dtype="float16")
+    check(*arrays, mask=random_mask((*leading, 35, 90), "float16"))
+
+
+@pytest.mark.parametrize("queries", [4, 15, 16, 17, 63, 64, 65, 129])
+def test_lengths_around_every_tile(queries):
+    for keys in (1, 3, 4, 5, 31, 32, 33, 63, 64, 65, 255, 256, 257, 513):
+        check(*random_qkv(queries, keys, heads=2), causal=keys % 2 == 0)
+
+
+@pytest.mark.parametrize("queries", [4, 70])
+def test_an_adapter_with_no_optional_feature(limit, queries):
+    dispatches = limit(float16=False, subgroups=False, int64=False, workgroup_bytes=16384)
+    check(*random_qkv(queries, 150, heads=2, head_size=72, dtype="float16"), causal=True)
+    assert not any(word in it.source for it, _ in dispatches for word in ("f16;", "subgroup"))
+
+
+def test_integers_past_32_bits_are_refused_where_there_are_none(limit):
+    limit(int64=False)
+    with pytest.raises(anyattn.UnsupportedError, match="no 64-bit integers"):
+        check(*random_qkv(4, 9), mask_mod=lambda b, h, i, j: j * 2**30 > 5)
+
+
+@pytest.mark.parametrize("queries", [4, 70])
+def test_hidden_blocks_are_never_read(queries):
+    """Were they read, their NaN values would spread through weights of zero."""
+    q, k, v = random_qkv(queries, 1024)
+    v[:, :, :128] = v[:, :, 384:512] = v[:, :, 768:] = np.nan
+    mask = ~np.isnan(v[0, 0, :, 0]) | (abs(np.arange(1024) - 448) > 64)
+    out, _ = check(q, k, v, window=(300, 100), q_offset=500, mask=mask)
+    assert np.isfinite(out).all()
+
+
+def test_new_lengths_and_values_need_no_new_kernel(limit):
+    dispatches = limit()
+    for keys in (5, 64, 333, 2001):
+        options = {"mask": random_mask((4, keys)), "window": (keys, 1), "scale": 2 / keys}
+        check(*random_qkv(4, keys, batch=keys % 3 + 1), **options)
+    assert len({kernel for kernel, _ in dispatches}) == 2
+    assert dispatches[-2][1][2] > 1, "a long cache is split"
+
+
+@pytest.mark.parametrize("queries", [2, 40])
+def test_dropout_has_the_pattern_of_every_back_end(queries):
+    arrays = random_qkv(queries, 300, batch=2, heads=4, kv_heads=2)
+    call = partial(anyattn.attention, *arrays, dropout_p=0.3, seed=2**63 + 5, causal=True)
+    assert_accurate(call(backend="webgpu"), call(backend="reference").astype(np.float64))
