@@ -172,10 +172,3 @@ def _may_hide_nan(arguments, options):
         return not all(call[name].isfinite().all() for name in "qkv")
     values = (call.get(name) for name in ("v", "v_pages", "v_scale"))
     return not all(np.isfinite(np.asarray(x, np.float64)).all() for x in values if x is not None)
-
-
-def __getattr__(name):
-    """Triton's own tests take its helpers from here."""
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("backend_rules.triton"), name)

@@ -20,7 +20,7 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def attend(backend):
-    # Looked up on each call: for "triton" it is wrapped, to move the arrays to the device.
+    # Looked up on each call: `gpu_runs` wraps it in the back end's rules.
     return lambda *arrays, **options: anyattn.attention(*arrays, backend=backend, **options)
 
 

@@ -32,6 +32,8 @@ def test_numbers_broadcasts_and_overlapping_views_can_be_written():
         each[1:] = each[:-1]
         each.swapaxes(0, 1)[5] = each.reshape((-1, 4))[2]
     np.testing.assert_array_equal(array.numpy(), values)
+    assert array.numpy().flags.writeable
+    assert array[0, 0].item() == 2.5
 
 
 def test_a_cache_is_uploaded_once_and_grows_in_place(device, monkeypatch):

@@ -13,9 +13,11 @@ from support import random_qkv
 import anyattn
 from anyattn import Tiles, dispatch
 from anyattn.api import prepare
+from anyattn.arrays import Form
 from anyattn.backends import webgpu
 from anyattn.backends.webgpu import device as devices
 from anyattn.backends.webgpu.targets import NAMED
+from anyattn.dtypes import FLOAT16
 
 ELEMENT_BYTES = {"vec4f": 16, "vec4<f32>": 16, "vec4<f16>": 8, "i32": 4}
 
@@ -118,3 +120,20 @@ def test_a_forked_child_is_refused_rather_than_left_to_hang(device, monkeypatch)
     monkeypatch.setattr(device, "process", os.getpid() + 1)
     with pytest.raises(anyattn.UnsupportedError, match="spawn"):
         anyattn.attention(*random_qkv(4, 9), backend="webgpu")
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "width"),
+    [
+        ((5, 64), (128, 2), 8),
+        ((5, 12), (32, 2), 4),
+        ((5, 64), (132, 2), 2),
+        ((5, 64), (-136, 2), 4),
+        ((1, 64), (2, 2), 8),
+        ((5, 64), (0, 2), 8),
+        ((5, 64), (129, 2), 1),
+        ((5, 64), (256, 4), 1),
+    ],
+)
+def test_an_aligned_width_divides_the_row_and_the_strides(shape, strides, width):
+    assert Form(FLOAT16, shape, strides).vector_width(8, aligned=True) == width
