@@ -1,5 +1,11 @@
 """What the shared suites leave out on the "iree" back end."""
 
 from gpu_runs import Rules
+from optional import require
 
-RULES = Rules("iree", lacks="any call in this release")
+RULES = Rules(
+    "iree",
+    lacks="float64|head sizes above 256|score_mod|dropout|gradients",
+    keeps_out_hidden_nan=True,
+    set_up=lambda monkeypatch: [require(f"iree.{part}") for part in ("compiler", "runtime")],
+)

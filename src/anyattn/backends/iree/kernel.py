@@ -1,0 +1,126 @@
+"""The module behind `backend="iree"`: one block of rows against one run of keys, of any lengths.
+
+It holds the online form of the attention op, which also returns each row's peak and total.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import deque
+from functools import lru_cache
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn.backends.iree.compiler import CompileError, compile_source
+from anyattn.backends.iree.ir import Function, Tensor
+from anyattn.backends.iree.targets import Target, find_target
+from anyattn.backends.iree.tuning import CPU_ROWS, Lowering, round_up
+from anyattn.codegen import cache
+from anyattn.codegen.target import host_target
+from anyattn.problem.model import Problem
+
+LOWEST = float(np.finfo(np.float32).min)
+KEY_STEP = 8
+"""A run of keys must be a multiple of this: IREE gives weight to the lanes past a ragged end."""
+_LOOPS = ("b", "m", "n", "k1", "k2")
+_SIZE_STEP = 16
+
+Floats = NDArray[np.float32]
+
+
+class Spec(NamedTuple):
+    """All that a compilation depends on."""
+
+    head_size: int
+    value_size: int
+    masked: bool
+    """Otherwise the mask is one row, which hides the padding."""
+    softcap: bool
+
+    @classmethod
+    def of(cls, problem: Problem) -> Spec:
+        variant = problem.variant
+        hides = problem.causal or problem.window != (None, None) or variant.mask_mod
+        return cls(
+            round_up(problem.head_size, _SIZE_STEP),
+            round_up(problem.value_size, _SIZE_STEP),
+            bool(hides or problem.masks or variant.alibi_slopes),
+            variant.softcap,
+        )
+
+    def lowering(self, target: Target) -> Lowering:
+        return Lowering(target, CPU_ROWS, self.value_size, KEY_STEP)
+
+    def source(self, target: Target) -> str:
+        code = Function()
+        operands: list[tuple[Tensor, tuple[str, ...]]] = [
+            (code.argument("q", ("%b", "%m", self.head_size), "f32"), ("b", "m", "k1")),
+            (code.argument("k", ("%b", "%k2", self.head_size), "f32"), ("b", "k2", "k1")),
+            (code.argument("v", ("%b", "%k2", self.value_size), "f32"), ("b", "k2", "n")),
+        ]
+        along = ("b", "m", "k2") if self.masked else ("k2",)
+        operands.append((code.argument("mask", [f"%{loop}" for loop in along], "f32"), along))
+        body = [f"%new = arith.mulf %score, {code.number(1)} : f32"]
+        if self.softcap:
+            cap = code.scalar_argument("cap")
+            body = [  # The op's scores are in base 2.
+                f"%natural = arith.mulf %score, {code.number(math.log(2))} : f32",
+                "%unit = math.tanh %natural : f32",
+                f"%capped = arith.mulf %unit, {cap} : f32",
+                f"%new = arith.mulf %capped, {code.number(1 / math.log(2))} : f32",
+            ]
+        zero = code.number(0)
+        starts = [
+            (code.filled(("%b", "%m", self.value_size), "f32", zero), ("b", "m", "n")),
+            (code.filled(("%b", "%m"), "f32", code.number(LOWEST)), ("b", "m")),
+            (code.filled(("%b", "%m"), "f32", zero), ("b", "m")),
+        ]
+        results = code.attention(_LOOPS, operands, code.number(1), starts, body, [], is_tuned=True)
+        return code.module(results, {"tuning": self.lowering(target).compilation_info(_LOOPS)})
+
+
+class Kernel:
+    """Runs on the thread that calls it. IREE's own threads would not survive a fork."""
+
+    def __init__(self, binary: bytes) -> None:
+        self._binary = binary
+        self._idle: deque[Any] = deque()
+
+    def __call__(self, *arrays: Floats) -> list[Floats]:
+        """The sums, the peaks times log2(e), and the totals."""
+        try:
+            function = self._idle.pop()
+        except IndexError:  # A loaded module serves one thread at a time.
+            function = load(self._binary, "local-sync")
+        results = [np.array(result.to_host()) for result in function(*arrays)]
+        self._idle.append(function)
+        return results
+
+
+def load(binary: bytes, driver: str) -> Any:
+    """The `main` of a compiled module."""
+    from iree import runtime
+
+    config = runtime.Config(driver)
+    module = runtime.VmModule.copy_buffer(config.vm_instance, binary)
+    return runtime.load_vm_module(module, config).main
+
+
+@lru_cache(maxsize=64)
+def kernel_for(spec: Spec) -> Kernel:
+    target = find_target("cpu")
+    source = spec.source(target)
+    inputs = (source, target.flags, host_target(), version("iree-base-compiler"))
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    binary = cache.read(key)
+    if binary is None:
+        try:
+            binary = compile_source(source, target.flags).output
+        except CompileError as error:
+            raise error.kept_in_a_temporary_file() from None
+        cache.write(key, binary)
+    return Kernel(binary)
