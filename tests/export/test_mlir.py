@@ -135,8 +135,8 @@ def test_tiles_warps_and_flushing_reach_the_assembly(export, sdxl):
 
 def test_the_intrinsic_and_waves_reach_the_assembly_with_one_head(export):
     """IREE's own choice, and ours for so few rows, is 16 x 16 x 16."""
-    spec = TuningSpec(intrinsic="mfma_f32_32x32x8_f16", warps_m=2, warps_n=2, waves_per_eu=8)
-    tuned = export("1x4096x128x128x4096xf16", target="gfx942", tuning=spec)
+    spec = TuningSpec(intrinsic="mfma_f32_32x32x8_f16", warps_m=4, warps_n=2, waves_per_eu=8)
+    tuned = export("1x4096x64x64x4096xf16", target="gfx942", tuning=spec)
     assert set(matrix_instructions(tuned)) == {"v_mfma_f32_32x32x8_f16"}
     assert tuned.report.registers <= 512 // 8
     assert tuned.report.spills > 0

@@ -39,17 +39,22 @@ class Function:
         self._numbers = itertools.count()
 
     def argument(self, name: str, shape: Sequence[Length], element: str) -> Tensor:
-        """Defines each length's name that is new, and checks the others when the function runs."""
+        """Defines each length's name that is new, and checks the others when the function runs.
+
+        The tensor keeps lengths of its own: told that it has another's, IREE drops the check.
+        """
         known = {length for it in self.arguments for length in it.shape}
-        tensor = Tensor(f"%{name}", tuple(shape), element)
+        own = [
+            f"%{name}_{axis}" if isinstance(n, str) and n in known else n
+            for axis, n in enumerate(shape)
+        ]
+        tensor = Tensor(f"%{name}", tuple(own), element)
         self.arguments.append(tensor)
-        for axis, length in enumerate(shape):
+        for axis, (length, expected) in enumerate(zip(own, shape, strict=True)):
             if isinstance(length, str):
-                query = f"tensor.dim {tensor.name}, {self.index(axis)} : {tensor.type}"
-                if length in known:
-                    self.require_equal(self.value(query), length, f"axis {axis} of {name}")
-                else:
-                    self.line(f"{length} = {query}")
+                self.line(f"{length} = tensor.dim %{name}, {self.index(axis)} : {tensor.type}")
+                if length != expected:
+                    self.require_equal(length, str(expected), f"axis {axis} of {name}")
         return tensor
 
     def scalar_argument(self, name: str) -> str:
@@ -57,8 +62,11 @@ class Function:
         return self.value(f"tensor.extract {tensor.name}[] : {tensor.type}")
 
     def require_equal(self, first: str, second: str, what: str) -> None:
-        same = self.value(f"arith.cmpi eq, {first}, {second} : index")
-        self.line(f'cf.assert {same}, "{what} does not match the other arguments"')
+        """IREE would strip a `cf.assert`. Its status 3 is INVALID_ARGUMENT."""
+        differ = self.value(f"arith.cmpi ne, {first}, {second} : index")
+        status = self.value("arith.constant 3 : i32")
+        failure = f'util.status.check_ok {status}, "{what} does not match the other arguments"'
+        self.line(f"scf.if {differ} {{\n  {failure}\n}}")
 
     def line(self, text: str) -> None:
         self._lines.append(text)
