@@ -62,9 +62,10 @@ def scaled_dot_product_attention(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
+    out: Tensor
     _, head_stride, row_stride, _ = q.stride()
     if head_stride >= row_stride or q.is_contiguous():
-        out: Tensor = attention(q, k, v, mask=mask, **options)
+        out = attention(q, k, v, mask=mask, **options)
         return out
     # PyTorch lays the result out as the query is, and models join its heads with `view`.
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
