@@ -62,15 +62,14 @@ def scaled_dot_product_attention(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    out: Tensor
     _, head_stride, row_stride, _ = q.stride()
     if head_stride >= row_stride or q.is_contiguous():
-        out = attention(q, k, v, mask=mask, **options)
+        out: Tensor = attention(q, k, v, mask=mask, **options)
         return out
     # PyTorch lays the result out as the query is, and models join its heads with `view`.
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out = attention(q, k, v, mask=mask, layout="bshd", **options)
-    return out.transpose(1, 2)
+    by_token: Tensor = attention(q, k, v, mask=mask, layout="bshd", **options)
+    return by_token.transpose(1, 2)
 
 
 def _causal_bias(bias: Any, is_causal: bool) -> dict[str, Any]:
