@@ -20,7 +20,7 @@ def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]
     """Attention over all the keys, from `return_lse=True` results over disjoint sets of them.
 
     A part whose lse is `-inf` adds nothing to that row, whatever its out holds. Give `sinks` to
-    one part only, or they count once for each. PyTorch tensors keep their gradients.
+    one part only, or they count once for each. PyTorch and JAX keep their gradients.
 
     Args:
         outs, lses: The parts, each as a sequence of arrays or stacked along a new first axis.
@@ -36,6 +36,11 @@ def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]
 
         if merging_tensors.is_needed(outs, lses):
             return merging_tensors.merge(*_checked(outs, lses, layout, merging_tensors.floats))
+    if sys.modules.get("jax") is not None:
+        from anyattn.api.jax import merging as in_jax
+
+        if in_jax.is_needed(outs, lses):
+            return in_jax.merge(*_checked(outs, lses, layout, in_jax.floats))
     return _merge_on_host(outs, lses, layout)
 
 

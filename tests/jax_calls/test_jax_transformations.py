@@ -183,6 +183,21 @@ def test_varlen_with_traced_bounds():
         jax.block_until_ready(differentiate(arrays, np.array([0, 3, 3, 900])))
 
 
+def test_merge_with_empty_rows():
+    def loss(x):
+        keeps = np.arange(70) < np.array([0, 30])[:, None, None, None]
+        parts = [attention(**x, mask=mask & rows) for mask in (keeps, ~keeps)]
+        outs, lses = zip(*parts, strict=True)
+        return weighted(anyattn.merge([out.swapaxes(1, 2) for out in outs], lses))
+
+    def exact(x):
+        out, lse = exact_attention(**x, mask=rows)
+        return weighted((out.swapaxes(1, 2), lse))
+
+    arrays, rows = qkv(), np.arange(29)[:, None] > 0
+    assert_slopes(jax.jit(jax.grad(loss))(arrays), exact, arrays)
+
+
 def test_pages():
     q, k, v = qkv(1, 32).values()
     pages = [x.swapaxes(1, 2).reshape(4, 16, 2, 8)[::-1] for x in (k, v)]
