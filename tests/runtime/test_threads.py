@@ -105,3 +105,11 @@ def pin_a_forked_child():
 @linux_only
 def test_a_forked_child_follows_its_own_affinity():
     assert run_isolated(pin_a_forked_child) == "1"
+
+
+def test_a_quota_on_an_enclosing_cgroup(tmp_path):
+    (tmp_path / "work.slice/job").mkdir(parents=True)
+    (tmp_path / "work.slice/cpu.max").write_text("250000 100000\n")
+    (tmp_path / "work.slice/job/cpu.max").write_text("max 100000\n")
+    (tmp_path / "cgroup").write_text("1:name=other:/\n0::/work.slice/job\n")
+    assert threads.container_quota(tmp_path, tmp_path / "cgroup") == 3

@@ -52,16 +52,27 @@ def usable_processors() -> int:
     return min(count, container_quota() or count, MAX_THREADS)
 
 
-def container_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The CPU quota of cgroup version 2 or 1, rounded up to whole processors."""
-    for names in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0 and period > 0:
-            return math.ceil(quota / period)
-    return None
+def container_quota(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int | None:
+    """The lowest CPU quota on this process's cgroup or above it, rounded up to whole processors."""
+    try:
+        lines = membership.read_text(errors="replace").splitlines()
+    except OSError:
+        lines = []
+    own = next((Path(line[4:]) for line in lines if line.startswith("0::/")), Path())
+    quotas = [_quota(root / folder / "cpu.max") for folder in (own, *own.parents)]
+    quotas.append(_quota(root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"))
+    return min(filter(None, quotas), default=None)
+
+
+def _quota(*files: Path) -> int | None:
+    """cgroup version 2 keeps quota and period in one file, and version 1 in two."""
+    try:
+        quota, period = map(int, " ".join(file.read_text() for file in files).split())
+    except (OSError, ValueError):
+        return None
+    return math.ceil(quota / period) if quota > 0 and period > 0 else None
 
 
 if hasattr(os, "register_at_fork"):

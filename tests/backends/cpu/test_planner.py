@@ -15,7 +15,7 @@ def blank(*shape, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("queries", "group", "kernel"),
-    [(1, 1, "decode"), (1, 32, "decode"), (4, 8, "decode"), (64, 1, "prefill"), (16, 8, "prefill")],
+    [(1, 1, "decode"), (1, 15, "decode"), (5, 3, "decode"), (16, 1, "prefill"), (2, 8, "prefill")],
 )
 def test_the_kernel_follows_the_rows_and_not_the_batch_or_keys(queries, group, kernel):
     programs = set()

@@ -30,7 +30,6 @@ from anyattn.problem.scores import adjustment_expression
 _REGISTER_TILES = {"avx512": (8, 2), "neon": (8, 3), "avx2": (4, 3), "plain": (4, 2)}
 
 _DECODE_ROWS = 16
-_DECODE_QUERIES = 4
 _SPLIT_KEYS = 512
 _DECODE_TILE_BYTES = 8 << 10
 """Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
@@ -56,8 +55,7 @@ def most_decode_queries(problem: Problem) -> int:
     # The backward kernel must find the very scores whose peaks were saved, and those are prefill's.
     if problem.training or problem.variant.dropout:
         return 0
-    group = max(problem.group, 1)
-    return max((_DECODE_ROWS - 1) // group, min(_DECODE_QUERIES, decode.MAX_ROWS // group))
+    return (_DECODE_ROWS - 1) // max(problem.group, 1)
 
 
 def choose(problem: Problem, queries: int, tiles: Tiles, target: Target) -> Choice:

@@ -11,6 +11,7 @@ from anyattn.backends.cpu.backward.layout import BackwardSpec, Layout, StripGrad
 from anyattn.backends.cpu.prefill import functions
 from anyattn.backends.cpu.prefill.block import Block
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
+from anyattn.backends.cpu.prefill.lookahead import NextTask
 from anyattn.backends.cpu.prefill.steps import Steps
 from anyattn.codegen.flow import Variable, loop, when
 from anyattn.codegen.ir import I64, Index, Value, maximum, select
@@ -36,7 +37,9 @@ class BackwardProgram:
             segment = segment_of(self.spec, job, unit)
             turns = _Turns(job, unit, segment, oldest)
             steps = _BackwardSteps(Layout(self.spec), address, scratch, segment.group, turns)
-            Block(steps, segment.stop - unit - 1, segment.stop - unit).attend(segment.group)
+            Block(steps, segment.stop - unit - 1, segment.stop - unit).attend(
+                NextTask(segment.group)
+            )
             turns.pass_keys_below(_FINISHED)
 
 

@@ -9,9 +9,7 @@ from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.ir import I64, POINTER, Index, Value
 from anyattn.codegen.memory import Arena, Buffer, Grid, round_up
 
-MAX_ROWS = 128
-"""Of one group of heads."""
-MAX_SLOTS = MAX_ROWS + 4
+MAX_SLOTS = 128
 """The rows of one task, each group's rounded up to whole passes."""
 
 

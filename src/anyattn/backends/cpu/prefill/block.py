@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from anyattn.backends.cpu.expressions.blocks import RowBox, box_of_rows, classify
 from anyattn.backends.cpu.prefill.layout import Strip
+from anyattn.backends.cpu.prefill.lookahead import NextTask
 from anyattn.backends.cpu.prefill.steps import Steps
 from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.codegen.flow import Variable, loop, repeat, when
-from anyattn.codegen.ir import I1, I64, Index, Value, constant, maximum, minimum, select
+from anyattn.codegen.ir import I1, I64, Value, constant, maximum, minimum, select
 from anyattn.runtime.worker import still_wanted
 
 
@@ -22,13 +23,8 @@ class Block:
         self.strips = (stop_row - first_row + (self.spec.strip_rows - 1)) // self.spec.strip_rows
         self.box = box_of_rows(steps.group, first_row, stop_row)
 
-    def attend(
-        self, next_group: Value, keys: tuple[Value, Value] | None = None, next_key: Index = 0
-    ) -> None:
-        """Attends the rows to every tile that they can see, among `keys` if given.
-
-        The task after this one is likely to start at `next_key` of `next_group`.
-        """
+    def attend(self, after: NextTask, keys: tuple[Value, Value] | None = None) -> None:
+        """Attends the rows to every tile that they can see, among `keys` if given."""
         size, group, notes = self.spec.block_kv, self.steps.group, self.scratch.notes
         self._describe_strips()
         if keys:
@@ -40,14 +36,15 @@ class Block:
         start, stop = self._keys_in_sight()
         self.steps.begin_block(start)
         notes.put("coming_share", (self.strips + (size - 1)) // self.strips)
+        notes.put("coming_row", after.row)
         self._close_blind_strips()
         # Tiles lie at fixed keys, whatever the block.
         with loop(start - start % size, stop, size) as tile, when(still_wanted(group.job)):
             with when(self._may_show(self.box, tile)):
                 is_last = tile + size >= stop
-                next_start = maximum(select(next_group.equals(group.number), start, 0), next_key)
+                next_start = maximum(select(after.group.equals(group.number), start, 0), after.key)
                 coming = select(is_last, next_start, tile + size)
-                notes.put("coming_group", select(is_last, next_group, group.number))
+                notes.put("coming_group", select(is_last, after.group, group.number))
                 notes.put("coming_k", coming)
                 notes.put("coming_v", coming)
                 notes.put("coming_stop", coming + size)
@@ -116,7 +113,9 @@ class Block:
                 following = self.scratch.strip(minimum(number + 1, self.strips - 1))
                 opens = following.rows.summary.any_start >= tile_start
                 closes = stop.equals(strip.rows.summary.any_stop)
-                notes.put("strip_to_open", select(opens, following.address, 0))
+                is_last = (number + 1).equals(self.strips)
+                notes.put("ends_task", (is_last & closes).to(I64))
+                notes.put("strip_to_open", select(opens & ~is_last, following.address, 0))
                 notes.put("strip_to_close", select(closes, strip.address, 0))
                 with when(start.equals(strip.rows.summary.any_start)):
                     self.steps.open(strip)

@@ -8,10 +8,11 @@ from anyattn.backends.cpu.arguments import attention_job
 from anyattn.backends.cpu.prefill import splits
 from anyattn.backends.cpu.prefill.block import Block
 from anyattn.backends.cpu.prefill.layout import Layout, PrefillSpec, Strip
+from anyattn.backends.cpu.prefill.lookahead import NextTask
 from anyattn.backends.cpu.prefill.splits import Split
 from anyattn.backends.cpu.prefill.steps import Steps
 from anyattn.codegen.flow import loop, when
-from anyattn.codegen.ir import Value, minimum
+from anyattn.codegen.ir import Value, maximum, minimum
 from anyattn.runtime.worker import claimed_units, define_worker
 
 
@@ -35,7 +36,8 @@ class PrefillProgram:
             group, _, stop = own.units
             steps = _SplitSteps(Layout(self.spec), address, scratch, group, own.count > 1)
             block = Block(steps, stop - first - count, stop - first)
-            block.attend(coming.units.group, own.keys, coming.keys[0])
+            next_row = maximum(coming.units.stop - first - 2 * count, 0) * job.unit_size
+            block.attend(NextTask(coming.units.group, next_row, coming.keys[0]), own.keys)
             with when(own.count > 1), loop(0, block.strips) as number:
                 steps.hand_in(steps.scratch.strip(number), first)
 

@@ -5,14 +5,24 @@ Packing and storing do no arithmetic, so they would wait for memory with the pro
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
 from anyattn.backends.cpu.tensors import Columns
 from anyattn.codegen.flow import Variable, loop, when
-from anyattn.codegen.ir import Value, minimum
+from anyattn.codegen.ir import Index, Value, minimum
 from anyattn.codegen.memory import Fields
 
 _LEVEL = 2
+
+
+class NextTask(NamedTuple):
+    """Where the thread's next task is likely to start."""
+
+    group: Value
+    row: Index = 0
+    key: Index = 0
 
 
 class ComingRows:
@@ -61,3 +71,10 @@ def fetch_strip_rows(job: Fields, scratch: Scratch, part: Value, parts: int) -> 
                 Columns(job, tensor, access).prefetch(
                     strip.rows.address(tensor, slot), size, _LEVEL
                 )
+    with when(scratch.notes.ends_task.differs(0)):
+        group = HeadGroup(spec, job, scratch.notes.coming_group)
+        first, q = scratch.notes.coming_row + part * share, Columns(job, "q", spec.q)
+        with loop(first, minimum(first + share, group.rows)) as row:
+            query = row // job.group
+            head = group.kv_head * job.group + row % job.group
+            q.prefetch(group.query_row("q", head, query), spec.head_size, _LEVEL)
