@@ -4,6 +4,7 @@ import importlib.util
 import os
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from anyattn.integrations.max import fused_attention
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "max_attention.py"
 HEAD_SIZE = 8
+CAUSAL = {"scale": -0.3, "causal": True}
+WINDOWED = {"window": (20, 3), "layout": "bshd"}
 
 
 def types_of(*shapes, dtype="float32", device="CPU"):
@@ -27,19 +30,23 @@ def types_of(*shapes, dtype="float32", device="CPU"):
 
 
 def add_graphs(module):
+    """Returns a function that registers the second graph's kernel, which is held back."""
     from max.graph import Graph
 
-    def symbolic(q, k, v):
-        return fused_attention(q, k, v, scale=-0.3, causal=True)
-
-    def views(q, k, v):
-        k = k.transpose(0, 2)
-        return fused_attention(q, k, v[..., 3:8], window=(20, 3), layout="bshd")
+    from anyattn.integrations.max import _graph
 
     shapes = [[f"{name}_{axis}" for axis in "bhs"] + [HEAD_SIZE] for name in "qkv"]
-    Graph("symbolic", symbolic, types_of(*shapes), module=module)
-    shapes = (70, 4, 12), (12, 2, 90), (90, 2, 9)
-    Graph("views", views, types_of(*shapes, dtype="float16"), module=module)
+    Graph("symbolic", partial(fused_attention, **CAUSAL), types_of(*shapes), module=module)
+
+    def hold_back(library):
+        libraries.append(library)
+        return library.fingerprint
+
+    libraries, types = [], types_of((70, 4, 12), (90, 2, 12), (90, 2, 5), dtype="float16")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_graph, "register", hold_back)
+        Graph("windowed", partial(fused_attention, **WINDOWED), types, module=module)
+    return partial(_graph.register, *libraries)
 
 
 def run(model, *arrays):
@@ -50,12 +57,11 @@ def run(model, *arrays):
 
 
 def check_symbolic_shapes(model):
-    options = {"scale": -0.3, "causal": True}
     for queries, keys in ((1, 9000), (3, 5), (333, 700), (40, 7), (5, 0), (0, 5)):
         inputs = random_qkv(queries, keys, batch=2, heads=6, kv_heads=2, head_size=HEAD_SIZE)
         out = run(model, *inputs)
-        assert_accurate(out, exact_attention(*inputs, **options)[0])
-        np.testing.assert_array_equal(out, anyattn.attention(*inputs, **options))
+        assert_accurate(out, exact_attention(*inputs, **CAUSAL)[0])
+        np.testing.assert_array_equal(out, anyattn.attention(*inputs, **CAUSAL))
     q, k, v = random_qkv(4, 5, batch=2, heads=6, kv_heads=2, head_size=HEAD_SIZE)
     for inputs, message in (
         ((q[:, :5], k, v), "multiple of k's"),
@@ -66,11 +72,13 @@ def check_symbolic_shapes(model):
             run(model, *inputs)
 
 
-def check_views(model):
-    shape = {"heads": 4, "kv_heads": 2, "head_size": 12, "value_size": 9, "dtype": "float16"}
-    q, k, v = (array[0].swapaxes(0, 1) for array in random_qkv(70, 90, **shape))
-    exact, _ = exact_attention(q, k, v[..., 3:8], window=(20, 3), layout="bshd")
-    assert_accurate(run(model, q, k.swapaxes(0, 2), v), exact)
+def check_windowed(model, register):
+    shape = {"heads": 4, "kv_heads": 2, "head_size": 12, "value_size": 5, "dtype": "float16"}
+    inputs = [array[0].swapaxes(0, 1) for array in random_qkv(70, 90, **shape)]
+    with pytest.raises(Exception, match="this process has no kernel"):
+        run(model, *inputs)
+    register()
+    assert_accurate(run(model, *inputs), exact_attention(*inputs, **WINDOWED)[0])
 
 
 def check_bad_arguments():
@@ -111,12 +119,12 @@ def build_and_run():
     from max.engine import InferenceSession
 
     graph = example["build_graph"]()
-    add_graphs(graph.module)
+    register = add_graphs(graph.module)
     session = InferenceSession(devices=[CPU()])
     models = session.load_all(graph.module, custom_extensions=graph.kernel_libraries_paths)
     assert example["run"](models["fused_attention"])
     check_symbolic_shapes(models["symbolic"])
-    check_views(models["views"])
+    check_windowed(models["windowed"], register)
     check_bad_arguments()
     check_transfers()
 
