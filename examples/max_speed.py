@@ -44,7 +44,8 @@ def main() -> None:
         for forward in (fused_attention, unfused_attention)
     ]
     calls = [partial(model.execute, *inputs) for model in models]
-    np.testing.assert_allclose(*(call()[0].to_numpy() for call in calls), atol=1e-5)
+    ours, theirs = (call()[0].to_numpy() for call in calls)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
     rounds = [[time_turn(call) for call in calls] for _ in range(ROUNDS)]
     fused, unfused = (Timing.of(times) for times in zip(*rounds, strict=True))

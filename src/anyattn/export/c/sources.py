@@ -5,10 +5,8 @@ from __future__ import annotations
 from importlib import resources
 from string import Template
 
-import ml_dtypes
 import numpy as np
 
-import anyattn
 from anyattn.codegen.target import Target
 from anyattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from anyattn.export.c.interface import MAX_THREADS, VERSION, Error
@@ -17,6 +15,8 @@ from anyattn.problem.model import Problem
 _SAMPLES = (-2, -1.5, -1, -0.5, 0.25, 0.75, 1, 2)
 """Exact in every floating type."""
 _WHOLE_SAMPLES = (-2, -1, 0, 1, 2)
+_TOLERANCES = {FLOAT64: 1e-12, FLOAT32: 1e-5, FLOAT16: 1e-3, BFLOAT16: 8e-3}
+_FRACTION_BITS_AND_BIAS = {FLOAT16: (10, 15), BFLOAT16: (7, 127)}
 
 
 def c_sources(name: str, object_file: str, problem: Problem, target: Target) -> dict[str, str]:
@@ -26,11 +26,9 @@ def c_sources(name: str, object_file: str, problem: Problem, target: Target) -> 
     if _c_type(dtype).startswith("uint"):
         stored = stored.view(f"u{dtype.size}")
     sizes = (problem.batch, problem.heads, problem.kv_heads, problem.queries, problem.keys)
-    rounding = float(ml_dtypes.finfo(out_dtype.numpy).eps)
     values = {
         "name": name,
         "object": object_file,
-        "release": anyattn.__version__,
         "version": VERSION,
         "target": f"{target}, {target.triple}",
         "errors": ",\n".join(f"    ANYATTN_ERROR_{error.name} = {error.value}" for error in Error),
@@ -49,7 +47,7 @@ def c_sources(name: str, object_file: str, problem: Problem, target: Target) -> 
         "stored_samples": ", ".join(map(str, stored.tolist())),
         "real_samples": ", ".join(map(str, samples)),
         "decode_output": _decoder(out_dtype),
-        "tolerance": f"{max(rounding, 1e-12 if out_dtype == FLOAT64 else 1e-5):.2g}",
+        "tolerance": _TOLERANCES[out_dtype],
     }
     templates = {f"{name}.h": "header.h.in", f"{name}_example.c": "example.c.in"}
     folder = resources.files("anyattn.export.c")
@@ -68,10 +66,10 @@ def _c_type(dtype: DType) -> str:
 
 def _decoder(dtype: DType) -> str:
     """C statements that return the value of a finite `x`."""
-    if dtype not in (FLOAT16, BFLOAT16):
+    if dtype not in _FRACTION_BITS_AND_BIAS:
         return "return x;"
-    facts = ml_dtypes.finfo(dtype.numpy)
-    one, shift = 1 << facts.nmant, facts.nmant - facts.minexp + 1
+    bits, bias = _FRACTION_BITS_AND_BIAS[dtype]
+    one, shift = 1 << bits, bits + bias
     return (
         f"int exponent = x % 32768 / {one}, digits = x % {one} + (exponent ? {one} : 0);\n"
         f"    return ldexp(x < 32768 ? digits : -digits, (exponent ? exponent : 1) - {shift});"

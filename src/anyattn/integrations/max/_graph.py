@@ -35,9 +35,12 @@ def add_attention(
     via_host: bool,
 ) -> Any:
     _check_placement(tensors, checks.flag("via_host", via_host))
+    q_form, k_form, v_form = _forms(tensors)
     problem = validate(
         Request(
-            *_forms(tensors),
+            q=q_form,
+            k=k_form,
+            v=v_form,
             mask=None,
             out=None,
             out_dtype=None,

@@ -10,7 +10,7 @@ import ctypes
 import sys
 from functools import cache
 
-from mojo._package_root import get_package_root
+from mojo._package_root import get_package_root  # type: ignore[import-untyped]
 
 from anyattn.codegen.loader import keep_forever, load
 from anyattn.codegen.target import host_target
