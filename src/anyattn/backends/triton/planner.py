@@ -8,7 +8,7 @@ from anyattn.backends.protocol import Tiles
 from anyattn.backends.triton.devices import INTERPRETER, Gpu
 from anyattn.backends.triton.records import Grid, Sizes, Spec, Wide
 from anyattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from anyattn.problem.model import Problem
+from anyattn.problem.model import PLAIN, Problem
 from anyattn.problem.options import UNBOUNDED
 from anyattn.problem.visibility import reach
 
@@ -16,6 +16,8 @@ SMALLEST_BLOCK = 16
 MOST_SPLITS = 64
 _LARGEST_BLOCK = 128
 _MOST_DECODE_ROWS = 64
+_DECODE_PROGRAMS = 2
+"""For each multiprocessor."""
 _FEWEST_KEYS_IN_A_SPLIT = 256
 _FEWEST_KEYS_SURVEYED = 512
 _CACHE_BYTES = 16 << 20
@@ -29,6 +31,24 @@ class Shape(NamedTuple):
     warps: int
     stages: int
     descriptors: bool = False
+
+
+# By the width of the heads. The second backward kernel keeps two sums in registers, which leaves
+# wide heads room for few rows.
+_HOPPER = {
+    ("plain", 64): Shape(128, 128, 8, 3, True),
+    ("plain", 128): Shape(128, 128, 8, 3, True),
+    ("plain", 256): Shape(128, 64, 8, 2, True),
+    ("variant", 64): Shape(128, 64, 8, 3, True),
+    ("variant", 128): Shape(128, 64, 8, 3, True),
+    ("variant", 256): Shape(128, 64, 8, 2, True),
+    ("by queries", 64): Shape(128, 64, 8, 3, True),
+    ("by queries", 128): Shape(128, 64, 8, 3, True),
+    ("by queries", 256): Shape(32, 32, 8, 2),
+    ("by keys", 64): Shape(64, 128, 8, 3, True),
+    ("by keys", 128): Shape(32, 128, 8, 3, True),
+    ("by keys", 256): Shape(32, 32, 8, 2),
+}
 
 
 class Choice(NamedTuple):
@@ -124,6 +144,7 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
         bounds_left=left < UNBOUNDED,
         bounds_right=right < UNBOUNDED,
         has_holes=bool(variant.bias or variant.score_mod or (is_masked and not surveys(problem))),
+        empties_rows=problem.training and bool(is_masked or problem.queries > problem.keys),
         raw_scores=not changes_scores and 1e-30 <= problem.scale <= 1e30,
         v_scale_by_key=bool(
             v_scale and (v_scale.strides[2] or (problem.is_paged and v_scale.strides[0]))
@@ -155,7 +176,11 @@ def _forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
         shape = Shape(64 if width <= 64 else 32, 32, 4 if width <= 128 else 8, 2)
     elif rows <= _MOST_DECODE_ROWS:
         shape = Shape(64, 64 if width <= 128 else 32, 4, 3 if gpu.platform == "cuda" else 2)
-    elif gpu.architecture in (90, 100):
+    elif gpu.architecture == 90:
+        is_plain = problem.variant == PLAIN and not problem.mask and not problem.is_paged
+        shape = _HOPPER["plain" if is_plain else "variant", max(width, 64)]
+        shape = shape._replace(descriptors=shape.descriptors and not problem.is_paged)
+    elif gpu.architecture == 100:
         shape = Shape(128, 64, 8, 3 if width <= 128 else 2, descriptors=not problem.is_paged)
     elif gpu.platform == "cuda":
         shape = Shape(128, 64, 8, 3) if width <= 128 else Shape(64, 32, 4, 2)
@@ -171,9 +196,8 @@ def _backward_shapes(problem: Problem, gpu: Gpu) -> tuple[Shape, Shape]:
     if FLOAT32 in (score_operands(problem), value_operands(problem)):
         block = 32 if width <= 128 else 16
         return Shape(block, block, 4, 1), Shape(block, block, 4, 1)
-    if gpu.architecture == 90 and width <= 128:
-        # The second kernel keeps two sums in registers, which leaves wide heads room for few rows.
-        return Shape(128, 64, 8, 3, True), Shape(64 if width <= 64 else 32, 128, 8, 3, True)
+    if gpu.architecture == 90:
+        return _HOPPER["by queries", max(width, 64)], _HOPPER["by keys", max(width, 64)]
     stages = 2 if gpu.platform == "cuda" else 1
     block, warps = (64, 4) if width <= 128 else (32, 8)
     return Shape(block, 32, warps, stages), Shape(32, block, warps, stages)
@@ -200,7 +224,7 @@ def _splits(problem: Problem, grid: Grid, rows: int, gpu: Gpu) -> int:
     """Enough to give every multiprocessor work, if the blocks of queries alone do not."""
     if problem.training:
         return 1
-    wanted = gpu.multiprocessors * (2 if rows <= _MOST_DECODE_ROWS else 1)
+    wanted = gpu.multiprocessors * (_DECODE_PROGRAMS if rows <= _MOST_DECODE_ROWS else 1)
     left, right = reach(problem)
     keys = min(problem.keys, left + right + problem.queries)
     programs = max(grid.lanes * grid.blocks, 1)

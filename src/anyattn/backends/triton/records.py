@@ -120,6 +120,8 @@ class Spec(NamedTuple):
     bounds_right: bool
     has_holes: bool
     """Whether a key can be hidden in a block that counts as full."""
+    empties_rows: bool
+    """In training, whether masks or a surplus of queries can leave a row no key."""
     raw_scores: bool
     """Nothing but a positive scale acts on the scores, so it can wait for the exponent."""
     v_scale_by_key: bool

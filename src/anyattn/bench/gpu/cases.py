@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 _TOKENS, _WIDTH = 16384, 2048
+_OPTIONS = ("causal", "window", "softcap", "alibi", "documents")
 
 
 class GpuCase(NamedTuple):
@@ -19,12 +20,14 @@ class GpuCase(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     alibi: bool = False
+    documents: int = 0
+    """Of equal length, between which a `mask_mod` hides everything."""
     dtype: str = "float16"
 
     @property
     def name(self) -> str:
         sizes = "x".join(map(str, self[1:7]))
-        options = [name for name in ("causal", "window", "softcap", "alibi") if getattr(self, name)]
+        options = [name for name in _OPTIONS if getattr(self, name)]
         return "-".join([sizes, self.dtype, *options])
 
     @property
@@ -33,7 +36,8 @@ class GpuCase(NamedTuple):
         reach = self.keys if self.window is None else self.window + 1
         scores = self.queries * self.keys
         if self.causal:
-            scores = sum(min(row + 1, reach) for row in range(self.queries))
+            length = self.queries // (self.documents or 1)
+            scores = sum(min(row % length + 1, reach) for row in range(self.queries))
         passes = 3.5 if self.group == "train" else 1
         return passes * 4 * self.batch * self.heads * scores * self.head_size
 
@@ -66,4 +70,5 @@ CASES = (
     _square("variants", 8192, 128, True)._replace(window=1024),
     _square("variants", 8192, 128, True)._replace(softcap=30.0),
     _square("variants", 8192, 128, True)._replace(alibi=True),
+    _square("variants", 8192, 128, True)._replace(documents=4),
 )

@@ -18,12 +18,14 @@ Attend = Callable[[Tensor, Tensor, Tensor], Any]
 
 
 def contenders(case: GpuCase) -> dict[str, Attend]:
+    document = _documents(case)
     ours = partial(
         anyattn.attention,
         causal=case.causal,
         window=None if case.window is None else (case.window, 0),
         softcap=case.softcap,
         alibi_slopes=_slopes(case) if case.alibi else None,
+        mask_mod=(lambda b, h, i, j: document[i] == document[j]) if case.documents else None,
     )
     if case.group == "variants":
         return {"anyattn": ours, "flex": _flex(case)}
@@ -45,12 +47,19 @@ def exact(case: GpuCase, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = scores - _slopes(case)[-q.shape[1] :, None, None].double() * behind
     if case.causal:
         hidden = (behind < 0) | (behind > (case.window or case.keys))
+        if case.documents:
+            hidden |= _documents(case)[:, None] != _documents(case)
         scores = scores.masked_fill(hidden, -torch.inf)
     return scores.softmax(-1) @ v
 
 
 def _slopes(case: GpuCase) -> Tensor:
     return torch.exp2(torch.arange(1, case.heads + 1, device="cuda") * -8 / case.heads)
+
+
+def _documents(case: GpuCase) -> Tensor:
+    keys = torch.arange(case.keys, device="cuda", dtype=torch.int32)
+    return keys // (case.keys // (case.documents or 1))
 
 
 def _sdpa(case: GpuCase, backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -62,9 +71,11 @@ def _sdpa(case: GpuCase, backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -
 
 def _flex(case: GpuCase) -> Attend:
     cap, slopes, reach = case.softcap, _slopes(case), case.window or case.keys
+    document = _documents(case)
 
     def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return (j <= i) & (i - j <= reach)
+        near = (j <= i) & (i - j <= reach)
+        return near & (document[i] == document[j]) if case.documents else near
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         score = cap * torch.tanh(score / cap) if cap else score

@@ -58,10 +58,13 @@ class Terms(NamedTuple):
 
 @triton.jit
 def differentiate(
-    products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j,
+    products, left, right, terms, visible, present, arrays, sizes, spec, sequence, h, i, j,
     full: tl.constexpr,
 ):  # fmt: skip
-    """The weights, the gradient of what masks add, and that of the scaled products."""
+    """The weights, the gradient of what masks add, and that of the scaled products.
+
+    `left` and `right` are v and the result's gradient, in the order of the tile's axes.
+    """
     b, offset = sequence.b, sequence.offset
     to_base_2 = sizes.scale * LOG2_E if spec.raw_scores else LOG2_E
     scaled, kv_head = products, h // sizes.group
@@ -69,12 +72,14 @@ def differentiate(
         scaled *= row_scales(arrays, sizes, sequence, h, i, i < sequence.queries)
     if arrays.k_scale is not None:
         scaled *= key_scales(arrays.k_scale, arrays, sizes, spec, sequence, kv_head, j)
-    if arrays.v_scale is not None:
-        of_weights *= key_scales(arrays.v_scale, arrays, sizes, spec, sequence, kv_head, j)
     scores, unmodified = final_scores(
         scaled, visible, present, arrays, spec, sequence, h, i, j, full
     )
     weights = tl.exp2((scores - terms.peak) * to_base_2 - terms.log2_total)
+    # Multiplied only now, when the peaks and totals no longer take up registers.
+    of_weights = tl.dot(left, tl.trans(right), input_precision="ieee")
+    if arrays.v_scale is not None:
+        of_weights *= key_scales(arrays.v_scale, arrays, sizes, spec, sequence, kv_head, j)
     applied = weights
     if arrays.dropout is not None:
         gains = tl.where(is_kept(arrays.dropout, b, h, i, j), arrays.dropout.gain, 0.0)
@@ -117,9 +122,8 @@ def add_key_tile(
     present = tl.full((1, 1), 1, tl.int1) if full else j < sequence.keys
     visible = present if full else in_reach(spec, sequence, i, j)
     products = tl.dot(q, tl.trans(k), input_precision="ieee")
-    of_weights = tl.dot(upstream, tl.trans(v), input_precision="ieee")
     _, of_addend, of_scaled = differentiate(
-        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
+        products, upstream, v, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
     )
     add_to_mask(flow.grad_mask, of_addend, live & present, sequence.b, h, i, j)
     add_to_mask(flow.grad_bias, of_addend, live & present, sequence.b, h, i, j)
@@ -215,7 +219,12 @@ def add_query_tile(
         tl.load(addresses + flow.terms.strides[2], has_row, 0.0),
         tl.load(addresses + 2 * flow.terms.strides[2], has_row, 0.0),
     )
-    if not full or spec.has_holes:
+    is_placed: tl.constexpr = (
+        arrays.kv_lengths is not None
+        or arrays.q_offsets is not None
+        or arrays.cu_seqlens_q is not None
+    )
+    if spec.has_holes or (not full and (is_placed or spec.empties_rows)):
         # A row that sees no key passes nothing on, even if it holds NaN.
         is_empty = tl.trans(terms.log2_total) == INFINITY
         q = tl.where(is_empty, tl.zeros_like(q), q)
@@ -224,9 +233,8 @@ def add_query_tile(
     visible = has_row if full else has_row & in_reach(spec, sequence, i, j)
     present = has_row & (j < sequence.keys)
     products = tl.dot(k, tl.trans(q), input_precision="ieee")
-    of_weights = tl.dot(v, tl.trans(upstream), input_precision="ieee")
     weights, _, of_scaled = differentiate(
-        products, of_weights, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
+        products, v, upstream, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
     )
     v_sums = sum_product(v_sums, operand(weights, spec.value_operands), upstream)
     if arrays.q_scale is not None:

@@ -2,8 +2,14 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from anyattn.backends.triton.kernels.elements import INFINITY, LOG2_E, decoded  # noqa: F401
+from anyattn.backends.triton.kernels.elements import (
+    INFINITY,
+    INTERPRETED,
+    LOG2_E,
+    decoded,  # noqa: F401
+)
 from anyattn.expr.evaluate import LARGEST_CAST
 
 FARTHEST_CAST = tl.constexpr(LARGEST_CAST)
@@ -59,7 +65,10 @@ def tanh(x):
     square = x * x
     series = tl.fma(square, tl.fma(square, 62 / 2835, -17 / 315), 2 / 15)
     series = tl.fma(x * square, tl.fma(square, series, -1 / 3), x)
-    return tl.where(square < 0.1, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+    divisor = tl.exp2(x * (2 * LOG2_E)) + 1
+    # A plain division also guards against quotients so small that they would be lost here anyway.
+    share = 1 / divisor if INTERPRETED else libdevice.fast_dividef(1.0, divisor)
+    return tl.where(square < 0.1, series, tl.fma(share, -2.0, 1.0))
 
 
 @triton.jit

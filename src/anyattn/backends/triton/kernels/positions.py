@@ -158,11 +158,10 @@ def block_at(blocks, step, full: tl.constexpr):
 
 @triton.jit
 def in_reach(spec, sequence, i, j):
-    visible = j < sequence.keys
+    last = sequence.keys - 1
+    visible = j <= (tl.minimum(i + sequence.high, last) if spec.bounds_right else last)
     if spec.bounds_left:
         visible = visible & (j >= i + sequence.low)
-    if spec.bounds_right:
-        visible = visible & (j <= i + sequence.high)
     return visible
 
 
