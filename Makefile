@@ -25,11 +25,12 @@ bench: $(DEV)/.installed
 	$(DEV)/bin/anyattn bench --suite models --peers
 
 # For a GPU machine whose Python already has PyTorch, Triton, pytest-xdist, Hypothesis and our
-# dependencies. It installs nothing.
+# dependencies. It installs nothing. With ANYATTN_TEST_ALL=1 it runs every case of every test.
 gpu-check:
 	PYTHONPATH=src:$$PYTHONPATH OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto -k triton \
 		tests/backends/triton tests/conformance tests/expr tests/training
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m anyattn bench --suite gpu
+	mkdir -p build
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m anyattn bench --suite gpu --rounds 3 --csv build/gpu.csv
 
 # An interrupted pip can leave a package that looks installed and is not, so the marker makes the
 # next attempt start from an empty environment.

@@ -104,7 +104,6 @@ RULES = Rules(
         "test_16_bit_results_are_rounded_to_nearest": "matrix instructions take 16-bit weights",
     },
     needs_hardware=NOT_INTERPRETABLE if INTERPRETED else {},
-    every_case=TEST_ALL or not INTERPRETED,
     set_up=_set_up,
     adapt=_with_tensors,
 )

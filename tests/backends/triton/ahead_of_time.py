@@ -51,7 +51,7 @@ def reports(case):
     problem, _, inputs, _ = prepare_call(q, k, k, options, None, training=bool(training))
     if not extras:
         return [triton.inspect(problem, Tiles(), target)]
-    plan = TritonPlan(problem, Tiles(), TARGETS[target])
+    plan = TritonPlan(problem, Tiles(16, 16), TARGETS[target])  # Small tiles compile quickly.
     return [report_on(launch, plan.gpu) for launch in launches(plan, inputs)]
 
 

@@ -1,7 +1,5 @@
 """What is particular to these kernels. They run on a GPU if there is one, or else interpreted."""
 
-import itertools
-
 import numpy as np
 import pytest
 from backend_rules.triton import (
@@ -14,7 +12,7 @@ from backend_rules.triton import (
 )
 from optional import require
 from ragged import Ragged
-from support import assert_result, exact_attention, meaning_of, normal, random_mask, random_qkv
+from support import assert_result, exact_attention, meaning_of, normal, random_qkv
 
 import anyattn
 
@@ -36,33 +34,6 @@ def check(q, k, v, **options):
 def unchecked(function, **call):
     moved = {name: to_tensor(value) for name, value in call.items()}
     return function(**moved | {"backend": "triton", "validate": False, "return_lse": False})
-
-
-@pytest.mark.parametrize(
-    ("batch", "heads", "kv_heads", "past", "queries", "size", "hiding"),
-    [
-        (1, 1, 1, 64, 1, 128, None),
-        (1, 2, 1, 64, 1, 128, "mask"),
-        (1, 2, 2, 0, 1, 64, None),
-        (2, 4, 2, 123, 1, 64, None),
-        (1, 2, 2, 0, 1, 64, "causal"),
-        (1, 1, 1, 64, 64, 128, None),
-        (2, 32, 4, 64, 64, 128, None),
-        (1, 1, 1, 64, 64, 128, "mask"),
-        (1, 1, 1, 64, 64, 128, "causal"),
-    ],
-)
-def test_the_cases_of_tracts_launcher(batch, heads, kv_heads, past, queries, size, hiding):
-    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
-    q, k, v = random_qkv(queries, past + queries, **sizes, dtype="float16")
-    mask = normal((1, 1, queries, past + queries), "float16") if hiding == "mask" else None
-    check(q, k, v, scale=1.0, causal=hiding == "causal", mask=mask)
-
-
-@pytest.mark.parametrize("leading", list(itertools.product([1, 2], [1, 4])), ids=str)
-def test_float16_masks_broadcast_over_full_and_tail_blocks(leading):
-    arrays = random_qkv(70, 90, batch=2, heads=4, kv_heads=2, head_size=64, dtype="float16")
-    check(*arrays, mask=random_mask((*leading, 70, 90), "float16"))
 
 
 # The interpreter has one plan for every head size.

@@ -5,7 +5,7 @@ Were they read, the NaN that these tests put there would spread through weights 
 
 import numpy as np
 import pytest
-from backend_rules.triton import RULES, speed_up_interpreter
+from backend_rules.triton import on_device, speed_up_interpreter
 from optional import require
 from support import assert_matches_reference, normal, random_mask, random_qkv
 
@@ -24,7 +24,7 @@ UNREAD = slice(128, 384)
 def routed_calls(monkeypatch):
     speed_up_interpreter(monkeypatch)
     for name in ("attention", "varlen_attention"):
-        monkeypatch.setattr(anyattn, name, RULES.route(getattr(anyattn, name)))
+        monkeypatch.setattr(anyattn, name, on_device(getattr(anyattn, name)))
 
 
 def check(q, k, v, **options):
