@@ -46,7 +46,7 @@ def check(program, inputs, threads=3, entering=None, tiles=None, same_bits=True,
 @linux_only
 def test_any_lengths_and_groups_give_the_bits_of_the_python_call(linked):
     shapes = [(1, queries) for queries in (1, 2, 3, 4, 5, 15, 16, 49, 333)]
-    shapes += [(3, 1), (3, 5), (3, 6), (7, 4), (7, 5), (32, 4), (33, 4), (128, 1), (129, 1)]
+    shapes += [(3, 1), (3, 5), (3, 6), (7, 2), (7, 3), (15, 1), (16, 1), (128, 2), (257, 1)]
     for group, queries in shapes:
         for keys in (1, 512, 1100):
             inputs = random_qkv(queries, keys, heads=2 * group, kv_heads=2, **SIZES)
