@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from optional import require
-from support import assert_matches_reference, random_qkv
+from support import assert_accurate, assert_matches_reference, random_qkv
 
 import anyattn
 from anyattn import Tiles, UnsupportedError
@@ -43,17 +43,21 @@ def test_threads_leave_the_bits_alone():
     np.testing.assert_array_equal(*results)
 
 
-def test_the_operands_of_one_call_do_not_grow_with_the_lengths(monkeypatch):
-    sizes, call = [], kernel.Kernel.__call__
+def test_a_long_call_is_cut_into_whole_blocks_and_edges(monkeypatch):
+    sizes, kernels, call = [], set(), kernel.Kernel.__call__
 
     def measured(self, *arrays):
         sizes.append(sum(it.size for it in arrays))
+        kernels.add(self)
         return call(self, *arrays)
 
     monkeypatch.setattr(kernel.Kernel, "__call__", measured)
-    anyattn.attention(*random_qkv(2048, 2048), causal=True, backend="iree")
-    assert max(sizes) < 2048**2 / 12
-    assert sum(sizes) < 0.7 * 2048**2, "hidden blocks are skipped"
+    arrays = random_qkv(2900, 2950)
+    expected = anyattn.attention(*arrays, causal=True, backend="reference", out_dtype="float64")
+    assert_accurate(anyattn.attention(*arrays, causal=True, backend="iree"), expected)
+    assert len(kernels) == 2
+    assert max(sizes) < 300_000
+    assert sum(sizes) < 0.7 * 2900 * 2950, "hidden blocks are skipped"
 
 
 def test_an_error_on_another_thread_reaches_the_caller():

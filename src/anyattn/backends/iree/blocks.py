@@ -118,7 +118,7 @@ class Block:
         ]
         if scale := getattr(self.inputs.extras, f"{name}_scale"):
             factors = scale.to_numpy(getattr(self.problem.variant, f"{name}_scale"))[place]
-            return values.astype(np.float64) * factors.astype(np.float64)
+            values = values.astype(np.float64) * factors.astype(np.float64)
         return values
 
 

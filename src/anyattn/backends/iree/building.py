@@ -82,7 +82,7 @@ def report_on(problem: Problem, tiles: Tiles, name: str | None) -> KernelReport:
             tuning = TuningSpec(block_q=tiles.block_q, block_kv=tiles.block_kv)
             return build(draft(_signature_of(problem), target, tuning), target)[1]
         plan = IreePlan(problem, tiles)
-        module = Draft(plan.spec.source(target), plan.spec.lowering(target))
+        module = Draft(plan.specs[-1].source(target), plan.specs[-1].lowering(target))
         report = build(module, target, kernel="online_attention")[1]
     except CompileError as error:
         raise error.kept_in_a_temporary_file() from None
@@ -92,8 +92,11 @@ def report_on(problem: Problem, tiles: Tiles, name: str | None) -> KernelReport:
 
 
 def _signature_of(problem: Problem) -> Signature:
-    mask, scales = problem.mask, dict.fromkeys(("q_scale", "k_scale", "v_scale"))
-    is_plain = problem.variant._replace(**scales) == PLAIN and problem.window == (None, None)
+    mask, unscaled = (
+        problem.mask,
+        problem.variant._replace(q_scale=None, k_scale=None, v_scale=None),
+    )
+    is_plain = unscaled == PLAIN and problem.window == (None, None)
     if not is_plain or problem.ragged or not problem.q.dtype == problem.k.dtype == problem.v.dtype:
         raise UnsupportedError(
             "for a GPU, IREE takes one dtype, and causal, a mask and scales only"

@@ -13,25 +13,41 @@ from numpy.typing import NDArray
 
 from anyattn.arrays import Array
 from anyattn.backends.iree.blocks import Block, natural_peaks, padding_mask, queries_of
-from anyattn.backends.iree.kernel import Floats, Kernel, Spec, kernel_for
+from anyattn.backends.iree.kernel import KEY_STEP, Floats, Spec, kernel_for
+from anyattn.backends.iree.tuning import CPU_ROWS
 from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.visibility import hidden_share
 from anyattn.runtime.threads import get_num_threads
 
-_ROWS = 256
-_KEYS = 1024
-"""The op adds up a run's keys one by one in float32, so its error grows with their number."""
+_BLOCK = (512, 1024)
+_MASKED_BLOCK = (256, 512)
+"""Rows and keys. The op adds keys up one by one in float32, so a long run loses accuracy."""
 _ELEMENTS_AT_ONCE = 1 << 19
 _SCORES_FOR_A_THREAD = 1 << 17
+_SCORES_FOR_A_SECOND_KERNEL = 1 << 23
+
+Kernel = Callable[..., list[Floats]]
 
 
 class IreePlan:
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
         self.problem, self.spec = problem, Spec.of(problem)
-        self.block_q = tiles.block_q or max(1, _ROWS // max(problem.group, 1))
-        self.block_kv = tiles.block_kv or _KEYS
+        rows, keys = _MASKED_BLOCK if self.spec.masked else _BLOCK
+        steps = rows // CPU_ROWS // max(problem.group, 1)
+        self.block_q = tiles.block_q or max(1, steps * CPU_ROWS)
+        self.block_kv = tiles.block_kv or keys
+        self.specs = [self.spec]
+        """With one more for whole blocks, where a sequence has enough of them to repay it."""
+        rows = self.block_q * problem.group
+        if (
+            problem.heads * problem.queries * problem.keys >= _SCORES_FOR_A_SECOND_KERNEL
+            and problem.queries >= self.block_q
+            and problem.keys >= self.block_kv
+            and rows % CPU_ROWS == self.block_kv % KEY_STEP == 0
+        ):
+            self.specs.append(self.spec._replace(block=(rows, self.block_kv)))
 
     def explain(self, inputs: Inputs) -> Explanation:
         problem = self.problem
@@ -51,7 +67,10 @@ class IreePlan:
     ) -> None:
         result = out.to_numpy(self.problem.out)
         log_sums = lse.to_numpy().reshape(result.shape[:3]) if lse else None
-        kernel = kernel_for(self.spec)
+        kernels = {spec.block: kernel_for(spec) for spec in self.specs}
+
+        def kernel(q: Floats, k: Floats, *others: Floats) -> list[Floats]:
+            return kernels.get((q.shape[1], k.shape[2]), kernels[None])(q, k, *others)
 
         def work(block: Block, is_stopped: Callable[[], bool]) -> None:
             with np.errstate(all="ignore"):
@@ -99,12 +118,14 @@ class IreePlan:
             mask = block.mask(keys) if spec.masked else padding_mask(keys)
             if mask is None:
                 continue
-            k, v = block.stored("k", keys, spec.head_size), block.stored("v", keys, spec.value_size)
+            k = np.ascontiguousarray(block.stored("k", keys, spec.head_size).swapaxes(1, 2))
+            v = block.stored("v", keys, spec.value_size)
             part, in_base_2, total = attend(q, k, v, mask, *scalars)
             peak = natural_peaks(in_base_2)
             highest = np.maximum(peaks, peak)
             old, new = np.exp(peaks - highest), np.exp(peak - highest)
-            sums = sums * old[..., None] + part * new[..., None]
+            sums *= old[..., None]
+            sums += part * new[..., None]
             peaks, totals = highest, totals * old + total * new
         return sums, peaks, totals
 
@@ -115,10 +136,11 @@ def _without_hidden_keys(
     """A hidden NaN gets through the op. So a row that is not finite runs again on what it sees."""
     results = kernel(q, k, v, mask, *scalars)
     for head, row in np.argwhere(~np.isfinite(results[0]).all(axis=2)):
-        seen = (mask[head, row] != -np.inf)[None, :, None]
+        seen = mask[head, row] != -np.inf
         place = (slice(head, head + 1), slice(row, row + 1))
         query = q[place] if seen.any() else np.zeros_like(q[place])
-        keys, values = (np.where(seen, it[head], np.float32(0)) for it in (k, v))
+        keys = np.where(seen, k[head : head + 1], np.float32(0))
+        values = np.where(seen[:, None], v[head : head + 1], np.float32(0))
         again = kernel(query, keys, values, mask[place], *scalars)
         for result, better in zip(results, again, strict=True):
             result[place] = better

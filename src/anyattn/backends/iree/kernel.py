@@ -1,6 +1,7 @@
-"""The module behind `backend="iree"`: one block of rows against one run of keys, of any lengths.
+"""The module behind `backend="iree"`: one block of rows against one run of keys.
 
-It holds the online form of the attention op, which also returns each row's peak and total.
+It holds the online form of the attention op, which also returns each row's peak and total. K is
+transposed, so that keys lie along the vector lanes.
 """
 
 from __future__ import annotations
@@ -18,13 +19,13 @@ from numpy.typing import NDArray
 from anyattn.backends.iree.compiler import CompileError, compile_source
 from anyattn.backends.iree.ir import Function, Tensor
 from anyattn.backends.iree.targets import Target, find_target
-from anyattn.backends.iree.tuning import CPU_ROWS, Lowering, round_up
+from anyattn.backends.iree.tuning import CPU_ROWS, Lowering, cpu_keys, round_up
 from anyattn.codegen import cache
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Problem
 
 LOWEST = float(np.finfo(np.float32).min)
-KEY_STEP = 8
+KEY_STEP = 16
 """A run of keys must be a multiple of this: IREE gives weight to the lanes past a ragged end."""
 _LOOPS = ("b", "m", "n", "k1", "k2")
 _SIZE_STEP = 16
@@ -40,6 +41,8 @@ class Spec(NamedTuple):
     masked: bool
     """Otherwise the mask is one row, which hides the padding."""
     softcap: bool
+    block: tuple[int, int] | None = None
+    """Fixed numbers of rows and keys, at twice the speed. None takes any."""
 
     @classmethod
     def of(cls, problem: Problem) -> Spec:
@@ -53,17 +56,22 @@ class Spec(NamedTuple):
         )
 
     def lowering(self, target: Target) -> Lowering:
-        return Lowering(target, CPU_ROWS, self.value_size, KEY_STEP)
+        keys = self.block[1] if self.block else KEY_STEP
+        step = math.gcd(keys, cpu_keys(self.head_size, self.value_size))
+        return Lowering(target, CPU_ROWS, self.value_size, step)
 
     def source(self, target: Target) -> str:
         code = Function()
+        rows, keys = self.block or ("%m", "%k2")
         operands: list[tuple[Tensor, tuple[str, ...]]] = [
-            (code.argument("q", ("%b", "%m", self.head_size), "f32"), ("b", "m", "k1")),
-            (code.argument("k", ("%b", "%k2", self.head_size), "f32"), ("b", "k2", "k1")),
-            (code.argument("v", ("%b", "%k2", self.value_size), "f32"), ("b", "k2", "n")),
+            (code.argument("q", ("%b", rows, self.head_size), "f32"), ("b", "m", "k1")),
+            (code.argument("k", ("%b", self.head_size, keys), "f32"), ("b", "k1", "k2")),
+            (code.argument("v", ("%b", keys, self.value_size), "f32"), ("b", "k2", "n")),
         ]
-        along = ("b", "m", "k2") if self.masked else ("k2",)
-        operands.append((code.argument("mask", [f"%{loop}" for loop in along], "f32"), along))
+        if self.masked:
+            operands.append((code.argument("mask", ("%b", rows, keys), "f32"), ("b", "m", "k2")))
+        else:
+            operands.append((code.argument("mask", (keys,), "f32"), ("k2",)))
         body = [f"%new = arith.mulf %score, {code.number(1)} : f32"]
         if self.softcap:
             cap = code.scalar_argument("cap")
@@ -75,9 +83,9 @@ class Spec(NamedTuple):
             ]
         zero = code.number(0)
         starts = [
-            (code.filled(("%b", "%m", self.value_size), "f32", zero), ("b", "m", "n")),
-            (code.filled(("%b", "%m"), "f32", code.number(LOWEST)), ("b", "m")),
-            (code.filled(("%b", "%m"), "f32", zero), ("b", "m")),
+            (code.filled(("%b", rows, self.value_size), "f32", zero), ("b", "m", "n")),
+            (code.filled(("%b", rows), "f32", code.number(LOWEST)), ("b", "m")),
+            (code.filled(("%b", rows), "f32", zero), ("b", "m")),
         ]
         results = code.attention(_LOOPS, operands, code.number(1), starts, body, [], is_tuned=True)
         return code.module(results, {"tuning": self.lowering(target).compilation_info(_LOOPS)})

@@ -61,6 +61,8 @@ class _Writer:
             (self._operand(tensor, loops, self.element), loops)
             for tensor, loops in zip((q, k, v), uses, strict=True)
         ]
+        if self.lowering and self.lowering.target.family == "cpu":
+            operands[1] = self._keys_along_lanes(*operands[1])
         mask = mask and self._operand(mask, self.mask_loops, mask.element)
         counts = mask and self._visible_counts(mask)
         out = code.one_kernel(
@@ -116,6 +118,15 @@ class _Writer:
             tensor = self._widened(tensor, element)
         return code.resized(tensor, [self.padded[loop] for loop in loops])
 
+    def _keys_along_lanes(self, k: Tensor, loops: list[str]) -> tuple[Tensor, list[str]]:
+        """Transposes k once, which the op would otherwise do in every step."""
+        code, swapped = self.code, [*loops[:-2], "k1", "k2"]
+        inputs = [(k, [swapped.index(loop) for loop in loops])]
+        transposed = code.one_kernel(
+            lambda: code.generic(inputs, self._empty(swapped, k.element), [], "%in0")
+        )
+        return transposed, swapped
+
     def _widened(self, tensor: Tensor, element: str) -> Tensor:
         """Exact, but for int32 beyond 2**24."""
         code, stored = self.code, tensor.element
@@ -138,7 +149,7 @@ class _Writer:
         self, operands: list[tuple[Tensor, list[str]]], mask: Tensor | None, scale: str
     ) -> Tensor:
         it, code, out_loops = self.signature, self.code, [*self.rows, "n"]
-        if mask or it.causal or self.padded["k2"] > it.keys:
+        if mask or it.causal or self.padded["k2"] != it.keys:
             operands = [*operands, (self._whole_mask(mask), self.mask_loops)]
         # The op rounds its own scale times log2(e), and q times that, to q's type. So it gets the
         # scale that makes this 1, and the scores get the rest in float32.

@@ -152,7 +152,7 @@ def choose(
             target,
             spec.block_q or _even_tile(sizes["m"], 64, CPU_ROWS),
             spec.block_v or _even_tile(sizes["n"], 128, 16),
-            spec.block_kv or 8,
+            spec.block_kv or cpu_keys(sizes["k1"], sizes["n"]),
         )
     if not target.intrinsics_for(element):
         _refuse(
@@ -221,6 +221,11 @@ def _for_gpu(
         spec.waves_per_eu or (2 if target.family == "amd" else None),
         spec.flush_denormals is not False,
     )
+
+
+def cpu_keys(head_size: int, value_size: int) -> int:
+    """Keys in one step on a CPU. The step is unrolled, so large heads take fewer."""
+    return 32 if head_size + value_size <= 128 else 16
 
 
 def round_up(length: int, step: int) -> int:
