@@ -16,10 +16,10 @@ def watch_models(name: str) -> None:
     vet = PreTrainedModel.get_correct_attn_implementation
 
     @wraps(vet)
-    def vet_and_prepare(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> str:
+    def vet_and_prepare(model: Any, *arguments: Any, **keywords: Any) -> str:
         chosen = vet(model, *arguments, **keywords)
         if chosen == name:
-            _prepare(type(model), name)
+            _prepare(model.__class__, name)
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = vet_and_prepare  # type: ignore[assignment,method-assign]

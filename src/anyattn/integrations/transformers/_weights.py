@@ -56,8 +56,10 @@ def _visible(visibility: Visibility, scores: torch.Tensor) -> torch.Tensor:
     visible = torch.ones_like(behind, dtype=torch.bool)
     if left is not None:
         visible = visible & (behind <= left)
-    if causal or right is not None:
-        visible = visible & (-behind <= (0 if causal else right))
+    if right is not None:
+        visible = visible & (behind >= -right)
+    if causal:
+        visible = visible & (behind >= 0)
     if mask is not None and mask.dtype == torch.bool:
         visible = visible & mask
     return visible if mask_mod is None else visible & mask_mod(b, h, rows, columns)
