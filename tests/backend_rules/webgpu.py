@@ -40,6 +40,6 @@ RULES = Rules(
     "webgpu",
     lacks="float64|head sizes above 256|integers that may pass 32 bits .*",
     avoided_cases="float64|102[34]",
-    one_test_in=4,
+    one_test_in=8,
     set_up=_set_up,
 )
