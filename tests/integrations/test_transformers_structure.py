@@ -157,7 +157,13 @@ def test_overlays(calls, overlay, is_known, packed):
             model.config, model.model.embed_tokens(TOKENS), padding, None, positions, **overlay
         )
         logits = model(TOKENS, attention_mask=mask).logits
-        return logits if packed else logits[padding.bool()]
+        return logits if packed else logits[padding.bool()], mask == 0
 
     assert_like_eager(run, "mistral")
     assert (calls[0].mask_mod is not None) == is_known
+
+
+def test_reading_the_mask_as_a_boolean_one_is_refused():
+    mask = masking_utils.create_causal_mask(tiny("llama").config, torch.zeros(1, 5, 8), None, None)
+    with pytest.raises(anyattn.UnsupportedError, match="boolean"):
+        mask.logical_not()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from anyattn.errors import UnsupportedError
 from anyattn.integrations.transformers._visibility import Visibility
 
 
@@ -68,5 +69,10 @@ class DeferredMask(torch.Tensor):
             # Reentrant checkpointing detaches a layer's inputs without reading them.
             (mask,) = args
             return cls(mask.visibility, mask._lazy, mask.shape, mask.dtype, mask.device)
+        if operator is torch.ops.aten.logical_not.default:
+            # On eager's zeros for "keep", this would hide the very keys that should be seen.
+            raise UnsupportedError(
+                'this model reads its mask as a boolean one; use attn_implementation="sdpa"'
+            )
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return operator(*args, **kwargs)

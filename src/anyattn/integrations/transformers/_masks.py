@@ -52,6 +52,7 @@ def create_mask(
         **{**others, "allow_is_causal_skip": False},
     )
     visibility = recognise(mask_function, max(q_offset + q_length, kv_offset + kv_length))
+    boolean = None
     if (
         visibility is None
         or (attention_mask is not None and attention_mask.ndim != 2)
@@ -77,7 +78,10 @@ def create_mask(
         )
 
     def build_additive() -> torch.Tensor:
-        keep = build_boolean(allow_is_bidirectional_skip=False)
+        # This runs inside an operator, where vmap fails. Recognised functions need none.
+        keep = boolean
+        if keep is None:
+            keep = build_boolean(allow_is_bidirectional_skip=False, use_vmap=False)
         assert keep is not None
         return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
