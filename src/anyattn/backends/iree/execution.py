@@ -22,7 +22,7 @@ from anyattn.problem.visibility import hidden_share
 from anyattn.runtime.threads import get_num_threads
 
 _BLOCK = (512, 1024)
-_MASKED_BLOCK = (256, 512)
+_MASKED_BLOCK = (256, 256)
 """Rows and keys. The op adds keys up one by one in float32, so a long run loses accuracy."""
 _ELEMENTS_AT_ONCE = 1 << 19
 _SCORES_FOR_A_THREAD = 1 << 17
