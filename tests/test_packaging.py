@@ -74,8 +74,9 @@ def test_the_wheel_is_pure_typed_and_licensed(wheel):
         (licence,) = (name for name in names if name.endswith(".dist-info/licenses/LICENSE"))
         assert b"Apache License" in archive.read(licence)
     package = {name for name in names if ".dist-info/" not in name}
-    modules = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.py")}
-    assert package == modules | {"anyattn/py.typed"}
+    files = (path for path in ROOT.glob("src/**/*.*") if "__pycache__" not in path.parts)
+    assert package == {path.relative_to(ROOT / "src").as_posix() for path in files}
+    assert "anyattn/py.typed" in package
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])

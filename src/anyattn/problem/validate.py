@@ -13,7 +13,7 @@ from anyattn.problem.shapes import as_bhsd, broadcast_to_scores
 from anyattn.problem.validate_variant import validate_variant
 
 _AXES = {"bhsd": "(B, H, S, D), (H, S, D) or (S, D)", "bshd": "(B, S, H, D), (S, H, D) or (S, D)"}
-_LARGEST_FLOAT32_SCALE = 1e38
+LARGEST_FLOAT32_SCALE = 1e38
 # Numbers and lists become host arrays, which a back end copies to its device.
 _MAY_BE_NUMBERS = ("q_scale", "k_scale", "v_scale", "alibi_slopes", "sinks")
 
@@ -155,9 +155,9 @@ def _check_shapes(request: Request, q: Form, k: Form, v: Form) -> None:
 def _scale(request: Request) -> float:
     if request.scale is None:
         return 1 / math.sqrt(request.q.shape[-1])
-    if sum_dtype(request.q.dtype) == FLOAT32 and abs(request.scale) > _LARGEST_FLOAT32_SCALE:
+    if sum_dtype(request.q.dtype) == FLOAT32 and abs(request.scale) > LARGEST_FLOAT32_SCALE:
         raise InputError(
-            f"scale must lie within +-{_LARGEST_FLOAT32_SCALE:g} unless q is float64, "
+            f"scale must lie within +-{LARGEST_FLOAT32_SCALE:g} unless q is float64, "
             f"got {request.scale:g}"
         )
     return request.scale

@@ -22,7 +22,7 @@ from anyattn.export.c.interface import ARGUMENTS, AXES, TENSORS, Error
 from anyattn.export.c.kernels import Kernels
 from anyattn.export.c.linking import embed, export
 from anyattn.problem.options import UNBOUNDED
-from anyattn.problem.validate import _LARGEST_FLOAT32_SCALE
+from anyattn.problem.validate import LARGEST_FLOAT32_SCALE
 from anyattn.runtime.worker import COUNTERS, ENTRY, HEADER
 
 _NOTE = Record(fingerprint=I64, kernel=I64)
@@ -69,7 +69,7 @@ class Library:
         note.put("fingerprint", 0)
         division = self._divide(given, threads)
         wide = spec.q.dtype == FLOAT64
-        checks.check_options(given, sys.float_info.max if wide else _LARGEST_FLOAT32_SCALE)
+        checks.check_options(given, sys.float_info.max if wide else LARGEST_FLOAT32_SCALE)
         checks.check_tensors(given, spec.value_size)
         checks.require(size >= _needed_size(given, division), Error.WORKSPACE)
 
