@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import subprocess
 import tempfile
@@ -49,7 +50,7 @@ def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
         f"with {name}": f"{it.registers} registers, {it.spills} spilled, {it.shared_bytes} B shared"
         for name, it in found.items()
     }
-    return KernelReport(**vars(main) | {"plan": {**main.plan, **others}})
+    return dataclasses.replace(main, plan={**main.plan, **others})
 
 
 def launches(plan: TritonPlan, inputs: Inputs) -> list[Launch]:
