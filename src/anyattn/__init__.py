@@ -1,7 +1,8 @@
 """Exact, fused attention for Python.
 
-The public surface is the names below, `anyattn.distributed`, the modules of `anyattn.integrations`
-and the command line. Every other module is private and may change in any release.
+The public surface is the names below, `anyattn.distributed`, `anyattn.webgpu`,
+`anyattn.workbench`, the modules of `anyattn.integrations` and the command line. Every other module
+is private and may change in any release.
 """
 
 import importlib as _importlib
@@ -40,10 +41,12 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from anyattn import distributed as distributed
     from anyattn import integrations as integrations
+    from anyattn import webgpu as webgpu
+    from anyattn import workbench as workbench
 else:
 
     def __getattr__(name: str) -> object:
         # These wait until they are asked for: the first imports PyTorch.
-        if name in ("distributed", "integrations"):
+        if name in ("distributed", "integrations", "webgpu", "workbench"):
             return _importlib.import_module(f"anyattn.{name}")
         raise AttributeError(f"module 'anyattn' has no attribute {name!r}")

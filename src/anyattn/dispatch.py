@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 
 from anyattn.backends import cpu, iree, reference, triton, webgpu
@@ -10,6 +11,8 @@ from anyattn.errors import InputError, UnsupportedError
 from anyattn.problem.model import Problem, Request
 from anyattn.problem.options import shown
 from anyattn.problem.validate import validate
+from anyattn.records import store
+from anyattn.records.plans import recorded_plan
 
 BACKENDS: dict[str, Backend] = {
     "cpu": cpu,
@@ -19,8 +22,6 @@ BACKENDS: dict[str, Backend] = {
     "iree": iree,
 }
 
-_DEFAULT_TILES = Tiles()
-
 
 @lru_cache(maxsize=256)
 def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple[Problem, Plan]:
@@ -28,10 +29,24 @@ def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple
     name = backend_name(backend, problem.q.device)
     missing = BACKENDS[name].why_unsupported(problem)
     if missing:
-        able = [other for other, it in BACKENDS.items() if not it.why_unsupported(problem)]
-        others = f"back ends that do: {', '.join(able)}" if able else "no back end does yet"
-        raise UnsupportedError(f'the "{name}" back end does not support {missing}; {others}')
-    return problem, BACKENDS[name].plan(problem, tiles or _DEFAULT_TILES)
+        raise unsupported(name, missing, lambda other: other.why_unsupported(problem))
+    if tiles is None:
+        return problem, recorded_plan(name, BACKENDS[name], problem)
+    return problem, BACKENDS[name].plan(problem, tiles)
+
+
+def forget_plans() -> None:
+    """The next call reads the tuning records again."""
+    store.forget()
+    prepare.cache_clear()
+
+
+def unsupported(
+    name: str, missing: str, why_not: Callable[[Backend], str | None]
+) -> UnsupportedError:
+    able = [other for other, backend in BACKENDS.items() if not why_not(backend)]
+    others = f"back ends that do: {', '.join(able)}" if able else "no back end does yet"
+    return UnsupportedError(f'the "{name}" back end does not support {missing}; {others}')
 
 
 def backend_name(backend: object, device: str = "cpu") -> str:

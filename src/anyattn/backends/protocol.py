@@ -43,6 +43,8 @@ class Explanation:
     """The share of blocks that are hidden and never computed, from 0 to 1."""
     details: Mapping[str, str] = field(default_factory=dict)
     """Further choices, for reading only: they differ between kernels and releases."""
+    record: str | None = None
+    """The tuning record that the tiles come from, as text, or None if none is used."""
 
     def __str__(self) -> str:
         widths = ", ".join(f"{name} {width}" for name, width in self.vector_widths.items())
@@ -52,6 +54,7 @@ class Explanation:
             "target": self.target,
             "threads": str(self.threads),
             "tiles": f"block_q {self.tiles.block_q}, block_kv {self.tiles.block_kv}",
+            **({"tuning record": self.record} if self.record else {}),
             **self.details,
             "vector widths": widths,
             "blocks skipped": f"{self.skipped:.1%}",
@@ -71,8 +74,24 @@ class KernelReport:
     spills: int | None = None
     """Registers or bytes, as `plan["spills in"]` says."""
     shared_bytes: int | None = None
-    code: Mapping[str, str]
+    code: Mapping[str, str] = field(repr=False)
     """Its text in each language, from the source down to the assembly."""
+
+    def __str__(self) -> str:
+        figures = {
+            "registers": self.registers,
+            "spills": self.spills,
+            "shared memory": None if self.shared_bytes is None else f"{self.shared_bytes} bytes",
+        }
+        rows = {
+            "backend": self.backend,
+            "target": self.target,
+            "kernel": self.kernel,
+            **{name: figure for name, figure in figures.items() if figure is not None},
+            **self.plan,
+            "listings": ", ".join(self.code),
+        }
+        return "\n".join(f"{name:<15} {value}" for name, value in rows.items())
 
 
 class Results(NamedTuple):
@@ -118,17 +137,25 @@ class Backend(Protocol):
     def why_unsupported(self, problem: Problem) -> str | None:
         """The feature of `problem` that this back end lacks, or None if it can run it."""
 
+    def lacks(self, problem: Problem) -> str | None:
+        """The part of `why_unsupported` that is the same on every machine and installation."""
+
     def plan(self, problem: Problem, tiles: Tiles) -> Plan: ...
+
+    def inspect(self, problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+        """For a target that need not be present. Of a training problem, the backward kernel."""
 
 
 def why_not_on_host(problem: Problem) -> str | None:
     """What the back ends that compute in host memory all lack."""
     if problem.q.device != "cpu":
         return f"arrays on device {problem.q.device}"
-    return why_not_differentiable(problem) if problem.training else None
+    return None
 
 
 def why_not_differentiable(problem: Problem) -> str | None:
+    if not problem.training:
+        return None
     if problem.is_paged:
         return "gradients through pages"
     for name, form in (("q", problem.q), ("k", problem.k), ("v", problem.v)):

@@ -8,13 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from inspect import getsource
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.arrays import Array
-from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles, why_not_on_host
+from anyattn.backends.protocol import (
+    Explanation,
+    Gradients,
+    KernelReport,
+    Results,
+    Tiles,
+    why_not_differentiable,
+    why_not_on_host,
+)
+from anyattn.errors import InputError
 from anyattn.expr.derive import derive
 from anyattn.expr.evaluate import evaluate
 from anyattn.problem.dropout import kept
@@ -26,11 +36,27 @@ _SCORES_AT_ONCE = 1 << 20
 
 
 def why_unsupported(problem: Problem) -> str | None:
-    return why_not_on_host(problem)
+    return why_not_on_host(problem) or lacks(problem)
+
+
+def lacks(problem: Problem) -> str | None:
+    return why_not_differentiable(problem)
 
 
 def plan(problem: Problem, tiles: Tiles) -> ReferencePlan:
     return ReferencePlan(problem, tiles.block_q or max(1, _SCORES_AT_ONCE // max(problem.keys, 1)))
+
+
+def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+    if target is not None:
+        raise InputError('the "reference" back end is not compiled, so it takes no target')
+    return KernelReport(
+        backend="reference",
+        target="NumPy",
+        kernel="float64",
+        plan={"rows at once": str(plan(problem, tiles).rows_at_once)},
+        code={"python": getsource(ReferencePlan)},
+    )
 
 
 class _Rows(NamedTuple):

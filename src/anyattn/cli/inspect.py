@@ -3,15 +3,52 @@
 from __future__ import annotations
 
 import argparse
+import json
 
-from anyattn.errors import UnsupportedError
+from anyattn.backends.protocol import KernelReport, Tiles
+from anyattn.cli.arguments import PROBLEM_HELP, add_problem_options, count
+from anyattn.dispatch import BACKENDS
+from anyattn.errors import InputError
+from anyattn.inspection import inspect
+from anyattn.problem.options import shown
 
 HELP = "show a kernel's plan, code and resources"
 
+JSON_VERSION = 1
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none yet."""
+    add = parser.add_argument
+    add("problem", metavar="PROBLEM", help=PROBLEM_HELP)
+    add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: cpu)")
+    add("--target", metavar="T", help="such as avx512, aarch64, sm_90, gfx942 or baseline")
+    add("--backward", action="store_true", help="the kernel of the gradients")
+    add("--block-q", type=count, metavar="N", help="query rows in a block (default: the plan's)")
+    add("--block-kv", type=count, metavar="N", help="keys in a block (default: the plan's)")
+    add("--json", action="store_true", help="print the report and its listings as JSON")
+    add("--listing", metavar="NAME", help="print only this listing, such as assembly or wgsl")
+    add_problem_options(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    raise UnsupportedError("this release has no `anyattn inspect`")
+    if options.json and options.listing is not None:
+        raise InputError("give --json or --listing, not both; the JSON holds every listing")
+    shared = ("backend", "target", "causal", "heads", "kv_heads", "backward")
+    report = inspect(
+        options.problem,
+        tiles=Tiles(options.block_q, options.block_kv),
+        **{name: getattr(options, name) for name in shared},
+    )
+    if options.json:
+        print(json.dumps({"version": JSON_VERSION, **vars(report)}, indent=2))
+    elif options.listing is not None:
+        print(_listing(report, options.listing).rstrip("\n"))
+    else:
+        print(report)
+    return 0
+
+
+def _listing(report: KernelReport, name: str) -> str:
+    if name not in report.code:
+        raise InputError(f"this kernel's listings are {', '.join(report.code)}; got {shown(name)}")
+    return report.code[name]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyattn.backends.cpu.execution import CpuPlan
 from anyattn.backends.cpu.rows import MAX_LENGTH
-from anyattn.backends.protocol import Tiles, why_not_on_host
+from anyattn.backends.protocol import KernelReport, Tiles, why_not_differentiable, why_not_on_host
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Problem
 
@@ -12,12 +12,22 @@ MAX_HEAD_SIZE = 1024
 
 
 def why_unsupported(problem: Problem) -> str | None:
+    return why_not_on_host(problem) or lacks(problem)
+
+
+def lacks(problem: Problem) -> str | None:
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
         return f"head sizes above {MAX_HEAD_SIZE}"
     if max(problem.queries, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
         return f"more than {MAX_LENGTH:,} queries or keys"
-    return why_not_on_host(problem)
+    return why_not_differentiable(problem)
 
 
 def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
     return CpuPlan(problem, tiles, host_target())
+
+
+def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+    from anyattn.backends.cpu import inspecting, inspecting_backward
+
+    return (inspecting_backward if problem.training else inspecting).inspect(problem, tiles, target)

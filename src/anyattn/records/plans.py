@@ -1,0 +1,96 @@
+"""Plans that follow the tuning records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from anyattn.arrays import Array
+from anyattn.backends.protocol import Backend, Explanation, Gradients, Plan, Results, Tiles
+from anyattn.problem.model import Inputs, Problem
+from anyattn.records import store
+from anyattn.records.model import TuningRecord, likeness_of, query_class
+
+_DEFAULT = Tiles()
+_ON_THE_PROCESSOR = ("cpu", "iree")
+
+
+def recorded_plan(name: str, backend: Backend, problem: Problem) -> Plan:
+    """The back end's own plan, unless a record applies."""
+    records = store.in_use(name)
+    if not records:
+        return backend.plan(problem, _DEFAULT)
+    queries = problem.queries
+    if problem.ragged and problem.ragged.packed_queries:
+        if name in _ON_THE_PROCESSOR:
+            return _BySequence(
+                lambda count: _tiles(records.get(likeness_of(name, problem, count)), problem),
+                lambda tiles: backend.plan(problem, tiles),
+            )
+        # The lengths may be on the device, where a call must not wait for them.
+        queries = -(-problem.q.shape[2] // max(problem.batch, 1))
+    record = records.get(likeness_of(name, problem, queries))
+    tiles = _tiles(record, problem)
+    plan = backend.plan(problem, tiles)
+    return _Recorded(plan, record) if record and tiles != _DEFAULT else plan
+
+
+def _tiles(record: TuningRecord | None, problem: Problem) -> Tiles:
+    if record is None:
+        return _DEFAULT
+    # With fewer heads, the same blocks could leave threads idle. Only here is block_q free to
+    # follow the batch, since it leaves the bits alone.
+    is_free = record.calls.backend == "cpu" and not problem.training
+    if is_free and problem.batch * problem.heads < record.fewest_heads:
+        return Tiles(None, record.tiles.block_kv)
+    return record.tiles
+
+
+class _Recorded:
+    def __init__(self, plan: Plan, record: TuningRecord) -> None:
+        # The plan's own methods, so that a warm call goes through nothing more.
+        self.run, self.backward = plan.run, plan.backward
+        self._plan, self._record = plan, record
+
+    def explain(self, inputs: Inputs) -> Explanation:
+        return replace(self._plan.explain(inputs), record=str(self._record))
+
+
+class _BySequence:
+    """Gives each packed sequence the tiles that a call on it alone would get."""
+
+    def __init__(self, tiles_for: Callable[[int], Tiles], plan: Callable[[Tiles], Plan]) -> None:
+        self._tiles_for, self._plan = cache(tiles_for), cache(plan)
+
+    def run(
+        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+    ) -> None:
+        for plan, part in self._parts(inputs):
+            plan.run(part, out, lse, stats)
+
+    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+        for plan, part in self._parts(inputs):
+            plan.backward(part, results, gradients)
+
+    def explain(self, inputs: Inputs) -> Explanation:
+        raise AssertionError("only dense calls are explained")
+
+    def _parts(self, inputs: Inputs) -> Iterator[tuple[Plan, Inputs]]:
+        """In each part, the sequences of the other parts have no queries."""
+        sequences = inputs.sequences
+        assert sequences
+        counts: dict[Tiles, list[int]] = {}
+        for count in sorted(set(sequences.q_lengths.tolist()) - {0}):
+            counts.setdefault(self._tiles_for(query_class(count)), []).append(count)
+        if len(counts) <= 1:
+            yield self._plan(next(iter(counts), _DEFAULT)), inputs
+            return
+        for tiles, own in counts.items():
+            lengths = np.where(np.isin(sequences.q_lengths, own), sequences.q_lengths, 0)
+            yield (
+                self._plan(tiles),
+                inputs._replace(sequences=sequences._replace(q_lengths=lengths)),
+            )

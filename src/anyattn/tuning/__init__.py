@@ -1,0 +1,1 @@
+"""Searches for tiles that beat the planner's, and manages the records of them."""

@@ -1,0 +1,45 @@
+"""Lists, adds and removes tuning records, for this process as well as on the disk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from anyattn import dispatch
+from anyattn.bench.values import one_or_many
+from anyattn.errors import InputError
+from anyattn.problem.options import shown
+from anyattn.records import store
+from anyattn.records.model import Likeness, TuningRecord
+
+
+def tuning_records() -> tuple[TuningRecord, ...]:
+    """All that are on the disk, for any back end and device."""
+    return tuple(store.read().values())
+
+
+def remove_tuning_records(records: TuningRecord | Iterable[TuningRecord]) -> int:
+    """Removes these of `tuning_records()`, and returns how many were still there."""
+    unwanted = one_or_many(records)
+    if not all(isinstance(it, TuningRecord) for it in unwanted):
+        raise InputError(f"records must be some of tuning_records(), got {shown(records)}")
+    if not unwanted:
+        return 0
+    before = store.change(lambda old: {key: it for key, it in old.items() if it not in unwanted})
+    dispatch.forget_plans()
+    return sum(it in unwanted for it in before.values())
+
+
+@contextmanager
+def suspended(calls: Likeness) -> Iterator[TuningRecord | None]:
+    """Gives the record of these calls, which meanwhile get the planner's tiles."""
+    dispatch.forget_plans()
+    try:
+        yield store.in_use(calls.backend).pop(calls, None)
+    finally:
+        dispatch.forget_plans()
+
+
+def keep(record: TuningRecord) -> None:
+    store.change(lambda old: old | {record.calls: record})
+    dispatch.forget_plans()

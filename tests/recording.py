@@ -1,0 +1,33 @@
+"""Tuning records made to order, in a file of the test's own."""
+
+from dataclasses import replace
+
+import pytest
+
+from anyattn import dispatch
+from anyattn.api import prepare
+from anyattn.records import store
+from anyattn.records.model import TuningRecord, likeness_of
+from anyattn.tuning.managing import keep
+
+
+@pytest.fixture(autouse=True)
+def records_file(monkeypatch, tmp_path):
+    """Kernels stay in the shared cache, so that none is compiled twice."""
+    file = tmp_path / "tuning" / "records.json"
+    monkeypatch.setattr(store, "path", lambda: file)
+    dispatch.forget_plans()
+    yield file
+    dispatch.forget_plans()
+
+
+def record(arrays, tiles, *, backend="cpu", causal=False, training=False):
+    """Keeps and returns a record, as if a search on these arrays had found `tiles`."""
+    problem = prepare(*arrays, causal=causal, backend="reference").problem
+    made = TuningRecord(
+        calls=likeness_of(backend, replace(problem, training=training), problem.queries),
+        tiles=tiles, problems=("mine",), fewest_heads=problem.batch * problem.heads,
+        speedup=1.5, noise=0.02, threads=2, date="2026-01-01", release="0.1.0",
+    )  # fmt: skip
+    keep(made)
+    return made

@@ -1,0 +1,1 @@
+from recording import records_file  # noqa: F401
