@@ -80,7 +80,8 @@ def test_the_gil_is_released(runtime):
 def long_problem(queries):
     """Many seconds of work on a few bytes."""
     q, k, v = random_qkv(queries, 1, batch=64)
-    return q, *(np.broadcast_to(x, (64, 1, 1 << 22, 8)) for x in (k, v))
+    keys = min(1 << 22, (1 << 27) // queries)
+    return q, *(np.broadcast_to(x, (64, 1, keys, 8)) for x in (k, v))
 
 
 def interrupt_a_long_call(queries, threads):
@@ -102,8 +103,9 @@ def interrupt_a_long_call(queries, threads):
     assert not out.any(axis=-1).all(), "the call ran to its end"
 
 
+# Decode, prefill over split keys, and prefill over all keys.
 @posix_only
-@pytest.mark.parametrize(("queries", "threads"), [(4, 1), (4, 2), (24, 1), (24, 2)])
+@pytest.mark.parametrize(("queries", "threads"), [(4, 1), (4, 2), (24, 2), (300, 1)])
 def test_ctrl_c_ends_a_long_call_and_the_next_one_works(queries, threads):
     run_isolated(interrupt_a_long_call, queries, threads)
 

@@ -2,8 +2,12 @@
 
 import ctypes
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
+
+from anyattn.frameworks import numpy_arrays
+from anyattn.runtime import workspace
 
 PAGE = mmap.PAGESIZE
 _NO_ACCESS = 0
@@ -27,3 +31,17 @@ def guarded(array, side):
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def guard_what_anyattn_allocates(side):
+    """Results, and scratch memory of just the size asked for, full of NaN."""
+
+    def allocate(dtype, shape, device="cpu"):
+        return numpy_arrays.borrow("out", guarded(np.zeros(shape, dtype.numpy), side))
+
+    def take(size):
+        memory = guarded(np.full(size, 0xFF, "uint8"), side)
+        return SimpleNamespace(address=memory.ctypes.data, bytes=memory.data)
+
+    numpy_arrays.allocate = numpy_arrays.zeros = allocate
+    workspace.take, workspace.give_back = take, lambda _: None

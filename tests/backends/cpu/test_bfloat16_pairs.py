@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ragged import Ragged
 from support import assert_accurate, assert_matches_reference, exact_attention, random_qkv
 
 import anyattn
@@ -49,3 +50,22 @@ def test_a_value_reaches_no_row_that_sees_only_its_partner(key, poison):
     v[..., key, 3] = poison
     out = anyattn.attention(q, k, v, window=(0, 0))
     np.testing.assert_array_equal(out.astype("float32"), v.astype("float32"))
+
+
+@pytest.mark.parametrize(("size", "scale"), [(2.0**64, 2.0**-126), (2.0**-64, 2.0**125), (1e19, 0)])
+def test_products_beyond_float32_that_the_scale_brings_back(size, scale):
+    q, k, v = random_qkv(20, 200, dtype="bfloat16")
+    assert_matches_reference(*((x * size).astype(x.dtype) for x in (q, k)), v, scale=scale)
+
+
+def test_a_result_of_few_numbers_is_left_to_exact_weights():
+    inputs = random_qkv(16, 200, value_size=1, dtype="bfloat16")
+    assert "products" not in anyattn.explain(*inputs).details
+
+
+def test_split_keys_in_pages_give_the_bits_of_a_dense_call():
+    batch = Ragged.random([20, 20], [2051, 1025], **SIZES).using(window=(1030, 0))
+    dense = anyattn.attention(
+        batch.q, batch.k, batch.v, kv_lengths=batch.kv_lengths, **batch.options
+    )
+    np.testing.assert_equal(batch.check_paged(7), dense)

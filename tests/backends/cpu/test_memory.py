@@ -1,25 +1,28 @@
 """What the kernels touch, what they leave alone, and how much they need."""
 
 import re
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from backends.cpu.pages import forbid, guarded
+from backends.cpu.pages import forbid, guard_what_anyattn_allocates, guarded
+from backends.cpu.widths import OTHER_X86
 from processes import linux_only, posix_only, run_isolated
+from ragged import boundaries, packed
 from support import (
     assert_accurate,
     assert_matches_reference,
     exact_attention,
+    normal,
     random_mask,
     random_qkv,
 )
 from targets import runnable, use_target
 
 import anyattn
-from anyattn.frameworks import numpy_arrays
-from anyattn.runtime import workspace
+from anyattn.api import training
+from anyattn.api.options import Options, Placement
 
 pytestmark = posix_only
 
@@ -32,19 +35,6 @@ def read_past_the_end():
 def test_a_guard_page_ends_the_process():
     with pytest.raises(AssertionError, match=r"Segmentation fault|Bus error"):
         run_isolated(read_past_the_end)
-
-
-def guard_what_anyattn_allocates(side):
-    """Results, and scratch memory of just the size asked for, full of NaN."""
-
-    def allocate(dtype, shape, device):
-        return numpy_arrays.borrow("out", guarded(np.zeros(shape, dtype.numpy), side))
-
-    def take(size):
-        memory = guarded(np.full(size, 0xFF, "uint8"), side)
-        return SimpleNamespace(address=memory.ctypes.data, bytes=memory.data)
-
-    numpy_arrays.allocate, workspace.take, workspace.give_back = allocate, take, lambda _: None
 
 
 def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
@@ -79,7 +69,7 @@ def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
         ("host", "bfloat16", 6, 16, None, 1),
         ("host", "float64", 5, 3, "float64", 1),
         ("host", "float32", 5, 9, "float32", -1),
-        ("avx512", "float16", 17, 5, "bool", 1),
+        (OTHER_X86, "float16", 17, 5, "bool", 1),
     ],
 )
 def test_nothing_outside_an_array_is_touched(
@@ -87,6 +77,41 @@ def test_nothing_outside_an_array_is_touched(
 ):
     sizes = {"head_size": head_size, "value_size": value_size}
     run_isolated(attend_between_guards, target, all_queries, dtype, sizes, mask, step)
+
+
+def differentiate(arrays, options, placement, place):
+    q, k, v = map(place, arrays)
+    options = Options(**options | {name: place(options[name]) for name in ("bias", "sinks")})
+    out, lse, stats = training.forward(q, k, v, options, placement)
+    upstream = {
+        "grad_out": place(normal(out.shape, out.dtype)),
+        "grad_lse": place(normal(lse.shape)),
+    }
+    return training.backward(
+        q, k, v, options, placement, out=out, stats=stats, wanted=("bias", "sinks"), **upstream
+    )
+
+
+def differentiate_between_guards():
+    calls, sizes = [], {"batch": 2, "heads": 2, "kv_heads": 1, "head_size": 19, "value_size": 5}
+    for rows, keys in [(1, 2), (9, 129), (33, 7), (131, 257)]:
+        arrays = random_qkv(rows, keys, dtype="float16", **sizes)
+        options = {"bias": random_mask((rows, keys), "float32"), "sinks": normal(2)}
+        far = {"window": (3, 1 << 40), "q_offset": [-rows - 1, keys - 1]}
+        calls += [(arrays, options | more, None) for more in ({}, {"causal": True}, far)]
+        lengths = ([rows, 1], [1, keys], [1, keys])
+        placement = Placement(*map(boundaries, lengths[:2]), None, False)
+        calls.append((list(map(packed, arrays, lengths)), options | {"layout": "bshd"}, placement))
+    expected = [differentiate(*call, np.asarray) for call in calls]
+    for side in ("before", "after"):
+        guard_what_anyattn_allocates(side)
+        for call, gradients in zip(calls, expected, strict=True):
+            assert all(np.isfinite(each).all() for each in gradients.values())
+            np.testing.assert_equal(differentiate(*call, partial(guarded, side=side)), gradients)
+
+
+def test_the_backward_kernel_touches_nothing_outside_an_array():
+    run_isolated(differentiate_between_guards)
 
 
 def attend_with_hidden_keys_forbidden(queries):

@@ -6,7 +6,7 @@ from support import assert_matches_reference, random_mask, random_qkv, visible_k
 
 import anyattn
 
-KEYS = 1300  # Several tiles, and several of the decode kernel's splits.
+KEYS = 1300  # Several tiles, and several splits.
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_other_batch_entries_and_heads(inputs, options):
     np.testing.assert_array_equal(attend(q, k, v, **options)[1:2, 2:], alone)
 
 
-@pytest.mark.parametrize("length", [1, 100, 512, 777])
+@pytest.mark.parametrize("length", [1, 100, 512, 777, 1024, 1025])
 def test_padding_after_the_keys(inputs, options, length):
     q, k, v = inputs
     cut = options | {"mask": options["mask"][:, :length]} if "mask" in options else options

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from backends.cpu.widths import OTHER_X86
 from support import assert_matches_reference, random_mask, random_qkv
 from targets import FOREIGN, program_of, runnable, use_target
 
@@ -28,8 +29,8 @@ MULTIPLY_ADD = {
         ("plain", "float32", "bool"),
         ("plain", "float16", "float16"),
         ("plain", "float64", None),
-        ("avx512", "float32", "float32"),
-        ("avx512", "float64", None),
+        (OTHER_X86, "float32", "float32"),
+        (OTHER_X86, "float64", None),
         ("neon", "bfloat16", "bool"),
     ],
 )

@@ -8,7 +8,7 @@ from support import normal, random_stored
 import anyattn
 
 Q_LENGTHS = [1, 90, 4, 8, 0, 33, 1]
-KV_LENGTHS = [1100, 90, 3, 530, 9, 700, 512]
+KV_LENGTHS = [1100, 90, 3, 530, 9, 1050, 512]
 SIZES = {"heads": 4, "kv_heads": 2}
 
 

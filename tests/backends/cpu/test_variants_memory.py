@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from backends.cpu.pages import PAGE, forbid, guarded
+from backends.cpu.pages import PAGE, forbid, guard_what_anyattn_allocates, guarded
 from processes import posix_only, run_isolated
 from ragged import Ragged
 from support import assert_accurate, exact_attention, normal, random_qkv, random_stored
@@ -18,6 +18,7 @@ SIDES = ("before", "after")
 
 
 def all_guarded(call, side):
+    guard_what_anyattn_allocates(side)
     return {n: guarded(x, side) if isinstance(x, np.ndarray) else x for n, x in call.items()}
 
 
@@ -45,14 +46,19 @@ def loaded(q_lengths, kv_lengths, side):
 
 
 def dense_arrays(queries):
-    for keys, side in itertools.product([1, 37, 515], SIDES):
+    for keys, side in itertools.product([1, 37, 1027], SIDES):
         batch = loaded([queries], [keys], side)
         call = {"q": batch.q, "k": batch.k, "v": batch.v, **batch.options}
         assert_accurate(anyattn.attention(**all_guarded(call, side)), batch.exact()[0])
 
 
 def packed_arrays(queries):
-    lengths = [([queries, 4], [9, 515]), ([4, queries], [37, 1]), ([0, 4, queries], [0, 3, 0])]
+    lengths = [
+        ([queries, 4], [9, 515]),
+        ([20, queries], [1027, 2049]),
+        ([4, queries], [37, 1]),
+        ([0, 4, queries], [0, 3, 0]),
+    ]
     for (q_lengths, kv_lengths), side in itertools.product(lengths, SIDES):
         batch = loaded(q_lengths, kv_lengths, side)
         out = anyattn.varlen_attention(**all_guarded(batch.as_varlen(), side))

@@ -51,10 +51,10 @@ def divide(
     else:
         units = [-(-queries * problem.group // size) for queries, _ in sizes]
         scratch_size = layout.size(min(size * choice.most_units, rows))
-        splits = [_splits(problem, layout.spec, *each) for each in sizes]
+        splits = [key_splits(problem, choice, *each) for each in sizes]
         if max(splits) > 1:
             units = [across * down for across, down in zip(units, splits, strict=True)]
-            partials_size = layout.partials_size(size)
+            partials_size = layout.partials_size(min(size, rows))
             strips = partials_size // layout.partial_size * sum(units) * repeats * problem.kv_heads
             partials_start = _counters_size(strips)
     segments = problem.kv_heads // heads
@@ -82,10 +82,11 @@ def divide(
     return Division(work, DIVISION.pack(fields), units, segments)
 
 
-def _splits(problem: Problem, spec: prefill.PrefillSpec, queries: int, keys: int) -> int:
-    """Training is never split: the backward kernel walks all of a row's keys."""
+def key_splits(problem: Problem, choice: Choice, queries: int, keys: int) -> int:
+    """Of a prefill sequence. Training is never split: the backward kernel walks a row's keys."""
+    assert isinstance(choice.layout, prefill.Layout)
     has_few_rows = queries * problem.group <= prefill.MOST_SPLIT_ROWS and not problem.training
-    return max(1, -(-keys // spec.split_keys)) if has_few_rows else 1
+    return max(1, -(-keys // choice.layout.spec.split_keys)) if has_few_rows else 1
 
 
 def _counters_size(counters: int) -> int:

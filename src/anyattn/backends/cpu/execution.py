@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyattn.arrays import Array
 from anyattn.backends.cpu import arguments, mask_scan, planner
-from anyattn.backends.cpu.division import divide
+from anyattn.backends.cpu.division import divide, key_splits
 from anyattn.backends.cpu.marshalling import (
     ABSENT,
     OptionalArrays,
@@ -15,7 +15,6 @@ from anyattn.backends.cpu.marshalling import (
     sequences_of,
 )
 from anyattn.backends.cpu.planner import Choice
-from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn.codegen.target import Target
 from anyattn.problem.model import NO_EXTRAS, Inputs, Problem
@@ -56,12 +55,10 @@ class CpuPlan:
         if job:
             job.run((owners, optional), *tensors, *optional.addresses)
         else:
-            sequences, limit = sequences_of(inputs), self._most_decode_queries
-            for lowest, highest in ((limit + 1, MAX_LENGTH), (1, limit)):
-                if part := [each for each in sequences if lowest <= each.queries <= highest]:
-                    choice = self._choice_for(max(each.queries for each in part))
-                    job = self._ragged_job(choice, self._shape, part, optional)
-                    job.run((owners, optional), *tensors, *optional.addresses)
+            for part in self._parts(sequences_of(inputs)):
+                choice = self._choice_for(max(each.queries for each in part))
+                job = self._ragged_job(choice, self._shape, part, optional)
+                job.run((owners, optional), *tensors, *optional.addresses)
         optional.raise_any_fault()
 
     def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
@@ -104,6 +101,19 @@ class CpuPlan:
             skipped=hidden_share(problem, inputs, skip_queries, spec.block_kv),
             details=choice.details,
         )
+
+    def _parts(self, sequences: list[Sequence]) -> list[list[Sequence]]:
+        """One for each job. Split prefill has its own, since it needs partials for every unit."""
+        whole: list[Sequence] = []
+        split: list[Sequence] = []
+        decoded: list[Sequence] = []
+        for each in sequences:
+            if each.queries > self._most_decode_queries:
+                splits = key_splits(self.problem, self.choice, each.queries, each.length)
+                (split if splits > 1 else whole).append(each)
+            elif each.queries:
+                decoded.append(each)
+        return [part for part in (whole, split, decoded) if part]
 
     def _choice_for(self, queries: int) -> Choice:
         if queries > self._most_decode_queries:  # All prefill shares one choice.

@@ -35,6 +35,10 @@ _DECODE_TILE_BYTES = 8 << 10
 """Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
 _BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plain": 256 << 10}
 """A task's queries and outputs, which should stay in the second-level cache."""
+_FEWEST_PAIRED_VALUES = 8
+"""In a smaller result, rounded weights exceed the promised error by chance."""
+_PAIRED_SCALES = (2.0**-16, 2.0**16)
+"""Pairs are multiplied before the scale, so with others they could leave float32's range."""
 
 
 class Choice(NamedTuple):
@@ -168,6 +172,8 @@ def _multiplies_pairs(problem: Problem, target: Target) -> bool:
     return (
         multiplies_pairs(target)
         and all(form.dtype == BFLOAT16 for form in forms)
+        and problem.value_size >= _FEWEST_PAIRED_VALUES
+        and _PAIRED_SCALES[0] <= abs(problem.scale) <= _PAIRED_SCALES[1]
         and not (problem.training or any(getattr(variant, name) for name in SCALES))
     )
 

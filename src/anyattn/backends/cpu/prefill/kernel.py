@@ -32,14 +32,17 @@ class PrefillProgram:
             return Split(self.spec, job, unit)
 
         with claimed_units(job, lambda unit: split(unit).units[1:]) as (first, count):
-            own, coming = split(first), split(minimum(first + count, job.units - 1))
-            group, _, stop = own.units
-            steps = _SplitSteps(Layout(self.spec), address, scratch, group, own.count > 1)
-            block = Block(steps, stop - first - count, stop - first)
-            next_row = maximum(coming.units.stop - first - 2 * count, 0) * job.unit_size
-            block.attend(NextTask(coming.units.group, next_row, coming.keys[0]), own.keys)
-            with when(own.count > 1), loop(0, block.strips) as number:
-                steps.hand_in(steps.scratch.strip(number), first)
+            own = split(first)
+            lowest, beyond = own.in_reach()
+            with when((own.number >= lowest) & (own.number < beyond)):
+                coming = split(minimum(first + count, job.units - 1))
+                (group, _, stop), is_split = own.units, beyond - lowest > 1
+                steps = _SplitSteps(Layout(self.spec), address, scratch, group, is_split)
+                block = Block(steps, stop - first - count, stop - first)
+                next_row = maximum(coming.units.stop - first - 2 * count, 0) * job.unit_size
+                block.attend(NextTask(coming.units.group, next_row, coming.keys[0]), own.keys)
+                with when(is_split), loop(0, block.strips) as number:
+                    steps.hand_in(steps.scratch.strip(number), first)
 
 
 class _SplitSteps(Steps):

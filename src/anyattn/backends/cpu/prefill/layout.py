@@ -106,7 +106,7 @@ class Layout:
         self.output = strip.reserve(
             spec.vector, round_up(spec.output_size, overrun) * spec.strip_vectors
         )
-        self.partial_size = CACHE_LINE + round_up(
+        self.partial_size = round_up(
             (2 + spec.output_size) * spec.strip_vectors * spec.vector.size, CACHE_LINE
         )
         self._reserve_more(arena, strip)
@@ -122,7 +122,7 @@ class Layout:
 
     def partials_size(self, unit_size: int) -> int:
         """What one unit leaves of one split: see `splits.Partial`."""
-        return -(-unit_size // self.spec.strip_rows) * self.partial_size
+        return -(-min(unit_size, MOST_SPLIT_ROWS) // self.spec.strip_rows) * self.partial_size
 
     def size(self, rows: int) -> int:
         return self.first_strip + self.strip_size * -(-rows // self.spec.strip_rows)

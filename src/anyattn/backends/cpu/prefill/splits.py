@@ -2,7 +2,8 @@
 
 The keys are split at fixed positions, and a segment's units are all its rows for one split, then
 for the next. Whoever finishes a strip's last split merges them in order. Shared memory holds a
-count of finished splits for each strip, then every unit's partials.
+word of marks for each strip in each split, and then their partials. Splits out of reach are passed
+over and never touch theirs, so the hidden part of a long cache takes next to no time or memory.
 """
 
 from __future__ import annotations
@@ -12,8 +13,11 @@ from anyattn.backends.cpu.prefill.layout import PrefillSpec, Scratch, Strip
 from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.backends.cpu.softmax import Softmax
 from anyattn.codegen.flow import Variable, loop, when
-from anyattn.codegen.ir import I64, Value, constant, fma, maximum, select
-from anyattn.codegen.memory import CACHE_LINE, Atomic, Buffer, Fields, Grid
+from anyattn.codegen.ir import I64, Index, Value, clamp, constant, fma, maximum, minimum, select
+from anyattn.codegen.memory import Atomic, Buffer, Fields, Grid
+
+_SAW_KEYS, _FINISHED = 1, 2
+"""What a split adds to its own marks, and to those of the strip's first split."""
 
 
 class Split:
@@ -21,8 +25,8 @@ class Split:
 
     def __init__(self, spec: PrefillSpec, job: Fields, unit: Value) -> None:
         segment = segment_of(spec, job, unit)
-        rows = HeadGroup(spec, job, segment.group).rows
-        self.size = (rows + job.unit_size - 1) // job.unit_size
+        self._group, self._keys = HeadGroup(spec, job, segment.group), spec.split_keys
+        self.size = (self._group.rows + job.unit_size - 1) // job.unit_size
         self.count = (segment.stop - segment.start) // self.size
         self.number = (unit - segment.start) // self.size
         start = segment.start + self.number * self.size
@@ -30,13 +34,21 @@ class Split:
         first_key = self.number * spec.split_keys
         self.keys = (first_key, select(self.count > 1, first_key + spec.split_keys, MAX_LENGTH))
 
+    def in_reach(self) -> tuple[Value, Value]:
+        """The range of splits that the group's length and window leave. It is never empty."""
+        group, job, size = self._group, self._group.job, self._keys
+        offset, length = group.offset(), group.length()
+        start = clamp(offset - job.left, 0, length)
+        stop = clamp(offset + group.queries + job.right, 0, length)
+        first = minimum(start // size, self.count - 1)
+        return first, clamp((stop + (size - 1)) // size, first + 1, self.count)
+
 
 class Partial:
     """A strip's peak, total and output over one split, if it saw any key there."""
 
     def __init__(self, spec: PrefillSpec, address: Value) -> None:
-        self.saw_keys = Buffer(address, I64)
-        self.peak = Buffer(address + CACHE_LINE, spec.vector)
+        self.peak = Buffer(address, spec.vector)
         self.total = self.peak.shifted(spec.strip_vectors)
         self.output = Grid(self.total.shifted(spec.strip_vectors), spec.strip_vectors)
 
@@ -47,29 +59,38 @@ class _Partials:
     def __init__(self, group: HeadGroup, scratch: Scratch, strip: Strip, unit: Value) -> None:
         job, layout = group.job, scratch.layout
         self.spec, self.split = layout.spec, Split(layout.spec, job, unit)
+        self.in_reach = self.split.in_reach()
         row_unit = strip.extent.first_row // job.unit_size
         within = (strip.extent.first_row - row_unit * job.unit_size) // self.spec.strip_rows
         first_unit = self.split.units.start - self.split.number * self.split.size + row_unit
-        number = first_unit * (job.partials_size // layout.partial_size) + within
-        self.finished = Atomic(job.shared + number * I64.size)
-        self._first = job.shared + (job.partials_start + number * layout.partial_size)
-        self._stride = self.split.size * job.partials_size
+        unit_strips = job.partials_size // layout.partial_size
+        self._job, self._size = job, layout.partial_size
+        self._first, self._stride = first_unit * unit_strips + within, self.split.size * unit_strips
+
+    def marks(self, number: Index) -> Atomic:
+        return Atomic(self._job.shared + (self._first + self._stride * number) * I64.size)
+
+    def saw_keys(self, number: Value) -> Value:
+        return (self.marks(number).get() & _SAW_KEYS).differs(0)
 
     def of_split(self, number: Value) -> Partial:
-        return Partial(self.spec, self._first + number * self._stride)
+        offset = self._job.partials_start + (self._first + self._stride * number) * self._size
+        return Partial(self.spec, self._job.shared + offset)
 
 
 def hand_in(group: HeadGroup, scratch: Scratch, strip: Strip, unit: Value) -> None:
     """Saves the strip's share. If it was the last, the strip then holds them all, as noted."""
     partials, summary = _Partials(group, scratch, strip, unit), strip.rows.summary
-    own, saw_keys = partials.of_split(partials.split.number), summary.any_start < summary.any_stop
-    own.saw_keys.put(0, saw_keys.to(I64))
-    with when(saw_keys), loop(0, strip.extent.width) as vector:
-        own.peak.put(vector, strip.peak.get(vector))
-        own.total.put(vector, strip.total.get(vector))
-        with loop(0, partials.spec.value_size) as column:
-            own.output.put(column, vector, strip.output.get(column, vector))
-    is_last = (partials.finished.add(1) + 1).equals(partials.split.count)
+    with when(summary.any_start < summary.any_stop):
+        own = partials.of_split(partials.split.number)
+        with loop(0, strip.extent.width) as vector:
+            own.peak.put(vector, strip.peak.get(vector))
+            own.total.put(vector, strip.total.get(vector))
+            with loop(0, partials.spec.value_size) as column:
+                own.output.put(column, vector, strip.output.get(column, vector))
+        partials.marks(partials.split.number).add(_SAW_KEYS)
+    first, stop = partials.in_reach
+    is_last = (partials.marks(0).add(_FINISHED) // _FINISHED + 1).equals(stop - first)
     scratch.notes.put("holds_all_splits", is_last.to(I64))
     with when(is_last), loop(0, strip.extent.width) as vector:
         _merge(partials, strip, vector)
@@ -81,13 +102,13 @@ def _merge(partials: _Partials, strip: Strip, vector: Value) -> None:
     total = Variable(constant(spec.vector, 0))
     with loop(0, spec.value_size) as column:
         strip.output.put(column, vector, 0)
-    with loop(0, partials.split.count) as number:
+    with loop(*partials.in_reach) as number:
         part = partials.of_split(number)
-        with when(part.saw_keys.get(0).differs(0)):
+        with when(partials.saw_keys(number)):
             peak.set(maximum(part.peak.get(vector), peak.value))
-    with loop(0, partials.split.count) as number:
+    with loop(*partials.in_reach) as number:
         part = partials.of_split(number)
-        with when(part.saw_keys.get(0).differs(0)):
+        with when(partials.saw_keys(number)):
             weight = softmax.weight(part.peak.get(vector), peak.value)
             total.set(fma(part.total.get(vector), weight, total.value))
             with loop(0, spec.value_size) as column:
