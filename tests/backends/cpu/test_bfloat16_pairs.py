@@ -54,12 +54,12 @@ def test_a_value_reaches_no_row_that_sees_only_its_partner(key, poison):
 
 @pytest.mark.parametrize(("size", "scale"), [(2.0**64, 2.0**-126), (2.0**-64, 2.0**125), (1e19, 0)])
 def test_products_beyond_float32_that_the_scale_brings_back(size, scale):
-    q, k, v = random_qkv(20, 200, dtype="bfloat16")
+    q, k, v = random_qkv(20, 200, **SIZES)
     assert_matches_reference(*((x * size).astype(x.dtype) for x in (q, k)), v, scale=scale)
 
 
 def test_a_result_of_few_numbers_is_left_to_exact_weights():
-    inputs = random_qkv(16, 200, value_size=1, dtype="bfloat16")
+    inputs = random_qkv(16, 200, value_size=15, dtype="bfloat16")
     assert "products" not in anyattn.explain(*inputs).details
 
 
@@ -69,3 +69,8 @@ def test_split_keys_in_pages_give_the_bits_of_a_dense_call():
         batch.q, batch.k, batch.v, kv_lengths=batch.kv_lengths, **batch.options
     )
     np.testing.assert_equal(batch.check_paged(7), dense)
+
+
+def test_columns_that_are_not_neighbours_in_memory(queries):
+    inputs = random_qkv(queries, 131, **SIZES | {"head_size": 34})
+    assert_matches_reference(*(x[..., ::-1] for x in inputs), causal=True)

@@ -65,7 +65,7 @@ def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
         ("host", "float32", 8, 8, None, 1),
         ("host", "float32", 1, 3, "bool", 1),
         ("host", "float16", 19, 33, "float16", 1),
-        ("host", "bfloat16", 7, 9, "bool", 1),
+        ("host", "bfloat16", 7, 17, "bool", 1),
         ("host", "bfloat16", 6, 16, None, 1),
         ("host", "float64", 5, 3, "float64", 1),
         ("host", "float32", 5, 9, "float32", -1),

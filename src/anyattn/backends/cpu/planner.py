@@ -35,7 +35,7 @@ _DECODE_TILE_BYTES = 8 << 10
 """Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
 _BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plain": 256 << 10}
 """A task's queries and outputs, which should stay in the second-level cache."""
-_FEWEST_PAIRED_VALUES = 8
+_FEWEST_PAIRED_VALUES = 16
 """In a smaller result, rounded weights exceed the promised error by chance."""
 _PAIRED_SCALES = (2.0**-16, 2.0**16)
 """Pairs are multiplied before the scale, so with others they could leave float32's range."""
