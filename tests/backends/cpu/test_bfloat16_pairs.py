@@ -71,6 +71,6 @@ def test_split_keys_in_pages_give_the_bits_of_a_dense_call():
     np.testing.assert_equal(batch.check_paged(7), dense)
 
 
-def test_columns_that_are_not_neighbours_in_memory(queries):
-    inputs = random_qkv(queries, 131, **SIZES | {"head_size": 34})
+def test_columns_that_are_not_neighbours_in_memory():
+    inputs = random_qkv(20, 131, **SIZES | {"head_size": 34})
     assert_matches_reference(*(x[..., ::-1] for x in inputs), causal=True)

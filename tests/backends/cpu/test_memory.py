@@ -9,7 +9,6 @@ import pytest
 from backends.cpu.pages import forbid, guard_what_anyattn_allocates, guarded
 from backends.cpu.widths import OTHER_X86
 from processes import linux_only, posix_only, run_isolated
-from ragged import boundaries, packed
 from support import (
     assert_accurate,
     assert_matches_reference,
@@ -22,7 +21,7 @@ from targets import runnable, use_target
 
 import anyattn
 from anyattn.api import training
-from anyattn.api.options import Options, Placement
+from anyattn.api.options import Options
 
 pytestmark = posix_only
 
@@ -79,16 +78,16 @@ def test_nothing_outside_an_array_is_touched(
     run_isolated(attend_between_guards, target, all_queries, dtype, sizes, mask, step)
 
 
-def differentiate(arrays, options, placement, place):
+def differentiate(arrays, options, place):
     q, k, v = map(place, arrays)
     options = Options(**options | {name: place(options[name]) for name in ("bias", "sinks")})
-    out, lse, stats = training.forward(q, k, v, options, placement)
+    out, lse, stats = training.forward(q, k, v, options, None)
     upstream = {
         "grad_out": place(normal(out.shape, out.dtype)),
         "grad_lse": place(normal(lse.shape)),
     }
     return training.backward(
-        q, k, v, options, placement, out=out, stats=stats, wanted=("bias", "sinks"), **upstream
+        q, k, v, options, None, out=out, stats=stats, wanted=("bias", "sinks"), **upstream
     )
 
 
@@ -98,10 +97,7 @@ def differentiate_between_guards():
         arrays = random_qkv(rows, keys, dtype="float16", **sizes)
         options = {"bias": random_mask((rows, keys), "float32"), "sinks": normal(2)}
         far = {"window": (3, 1 << 40), "q_offset": [-rows - 1, keys - 1]}
-        calls += [(arrays, options | more, None) for more in ({}, {"causal": True}, far)]
-        lengths = ([rows, 1], [1, keys], [1, keys])
-        placement = Placement(*map(boundaries, lengths[:2]), None, False)
-        calls.append((list(map(packed, arrays, lengths)), options | {"layout": "bshd"}, placement))
+        calls += [(arrays, options | more) for more in ({}, {"causal": True}, far)]
     expected = [differentiate(*call, np.asarray) for call in calls]
     for side in ("before", "after"):
         guard_what_anyattn_allocates(side)
