@@ -67,7 +67,7 @@ def pair_weights(
     group: HeadGroup, scratch: Scratch, strip: Strip, start: Value, count: Value
 ) -> None:
     """Rounds the weights and pairs them in place. A missing partner weighs nothing."""
-    spec, weights, is_odd = group.spec, scratch.scores, start & 1
+    spec, weights, is_odd = scratch.layout.spec, scratch.scores, start & 1
     vectors, nothing = range(spec.strip_vectors), constant(spec.vector, 0)
     with when(is_odd.differs(0)):
         for vector in vectors:
