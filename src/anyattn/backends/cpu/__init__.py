@@ -30,4 +30,5 @@ def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     from anyattn.backends.cpu import inspecting, inspecting_backward
 
-    return (inspecting_backward if problem.training else inspecting).inspect(problem, tiles, target)
+    report = inspecting_backward.inspect if problem.training else inspecting.inspect
+    return report(problem, tiles, target)
