@@ -64,9 +64,10 @@ def test_the_search_joins_the_best_of_both_sizes_and_calls_use_it(tune):
 
 
 def test_a_gain_within_the_noise_is_not_kept(tune, records_file):
-    drift = itertools.cycle([1, 1, 1, 1.6])
+    drift = itertools.cycle([1, 1.2, 0.8])
     noisy = tune(lambda tiles, keys: next(drift) if tiles == Tiles() else 0.9)
-    slight = tune(lambda tiles, keys: 1 if tiles == Tiles() else 0.99)
+    at_first = iter([0.9, 0.9])
+    slight = tune(lambda tiles, keys: 1 if tiles == Tiles() else next(at_first, 0.99))
     for result in (noisy, slight):
         assert result.status == "unchanged" and "no clear gain" in result.note
     assert not records_file.exists()

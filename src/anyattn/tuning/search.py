@@ -12,6 +12,7 @@ from anyattn.bench.timing import time_once
 from anyattn.records.model import tiles_text
 from anyattn.tuning.candidates import Candidates
 from anyattn.tuning.trials import (
+    LEAST_NOISE,
     ROUNDS,
     Trials,
     Verdict,
@@ -44,7 +45,7 @@ def search(
     default = trials.checked_calls(Tiles())
     a_round = 2 * time_once(lambda: turn(default))
     longest_trial = time.monotonic() - start + 2 * a_round
-    found, best_calls, best_speedup = Findings(), default, 1.0
+    found, best_calls, best_speedup = Findings(), default, 1 + LEAST_NOISE
     tiles = first if first and candidates.is_new(first) else candidates.next_to(found.best)
     while tiles:
         start = time.monotonic()

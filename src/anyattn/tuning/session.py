@@ -25,8 +25,8 @@ from anyattn.tuning.managing import keep, suspended
 from anyattn.tuning.search import Findings, fault_of, search
 from anyattn.tuning.trials import Trials
 
-# The budget allows six calls for each rival, and judging a winner takes as many as three do.
-_RIVALS_WORTH_OF_CALLS = 3
+# The budget allows six calls for each rival, and judging a winner takes as many as six do.
+_RIVALS_WORTH_OF_CALLS = 6
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from anyattn.backends.protocol import Tiles
 from anyattn.bench.checking import Check
 from anyattn.bench.contenders import Library
-from anyattn.bench.timing import Timing, time_turn
+from anyattn.bench.timing import time_turn
 from anyattn.bench.variants import workload_of
 from anyattn.cases import Case
 
 Calls = Sequence[Callable[[], Any]]
 """One for each problem."""
 
-ROUNDS = 7
+ROUNDS = 15
 LEAST_NOISE = 0.02
 """Runs that agree within one process still differ by this much between processes."""
 
@@ -65,20 +65,27 @@ def turn(calls: Calls) -> list[float]:
 
 
 def rough_speedup(default: Calls, candidate: Calls) -> float:
-    """The default is timed again each time, since a machine's speed drifts."""
-    times = zip(turn(default), turn(candidate), strict=True)
-    return statistics.geometric_mean(before / after for before, after in times)
+    return statistics.geometric_mean(_round(default, candidate))
 
 
 def judge(default: Calls, candidate: Calls) -> Verdict:
     """A fresh measurement: the best of many rough ones is as likely lucky as fast."""
-    rounds = [turn([*default, *candidate]) for _ in range(ROUNDS)]
-    timings = [Timing.of(times) for times in zip(*rounds, strict=True)]
-    pairs = list(zip(timings[: len(default)], timings[len(default) :], strict=True))
-    speedups = [before.seconds / after.seconds for before, after in pairs]
-    noises = [max(before.spread, after.spread, LEAST_NOISE) for before, after in pairs]
+    rounds = [
+        # Each goes first in turn, in case that matters.
+        _round(default, candidate) if number % 2 else [1 / it for it in _round(candidate, default)]
+        for number in range(ROUNDS)
+    ]
+    quartiles = [statistics.quantiles(ratios) for ratios in zip(*rounds, strict=True)]
+    speedups = [median for _, median, _ in quartiles]
+    noises = [max((high - low) / 2 / median, LEAST_NOISE) for low, median, high in quartiles]
     return Verdict(
         statistics.geometric_mean(speedups),
         statistics.mean(noises),
         any(speedup * (1 + noise) < 1 for speedup, noise in zip(speedups, noises, strict=True)),
     )
+
+
+def _round(first: Calls, second: Calls) -> list[float]:
+    """Each problem's ratio of times, taken back to back, since a machine's speed drifts."""
+    times = map(turn, zip(first, second, strict=True))
+    return [before / after for before, after in times]
