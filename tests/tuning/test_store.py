@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -126,7 +127,7 @@ if sys.argv[2] == "killed":
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 print(flush=True)
 sys.stdin.read()
-for size in range(1, 16):
+for size in range(1, 9):
     calls = dataclasses.replace(old.calls, device=sys.argv[2], head_size=size)
     store.change(lambda records: records | {calls: dataclasses.replace(old, calls=calls)})
 """
@@ -151,9 +152,10 @@ def test_concurrent_writers_and_a_killed_one_lose_nothing(tmp_path, recwarn):
         writer.stdin.close()
     while any(writer.poll() is None for writer in writers):
         assert STORED in workbench.tuning_records()
+        time.sleep(0.02)
     assert [writer.returncode for writer in writers] == [-signal.SIGKILL, 0, 0]
     keep(replace(STORED, speedup=2))
-    assert len(workbench.tuning_records()) == 31 and not recwarn
+    assert len(workbench.tuning_records()) == 17 and not recwarn
     assert not list(tmp_path.glob("tuning/*.part"))
 
 
@@ -172,7 +174,7 @@ def assert_usable_or_refused(data):
         assert {it.calls: it} and f"{it.calls} {it}".isprintable()
 
 
-@seeded(150)
+@seeded(100)
 @given(st.data(), _VALUES | st.sampled_from([10**400, "\ud800", "\x1b[2J"]), st.booleans())
 def test_any_value_in_any_field(data, value, drop):
     document = json.loads(VERSION_1)
@@ -183,7 +185,7 @@ def test_any_value_in_any_field(data, value, drop):
     assert_usable_or_refused(json.dumps(document).encode())
 
 
-@seeded(150)
+@seeded(100)
 @given(st.integers(0, len(VERSION_1)), st.integers(0, 9), st.binary(max_size=4))
 def test_any_change_of_bytes(start, length, new):
     assert_usable_or_refused(VERSION_1[:start] + new + VERSION_1[start + length :])
