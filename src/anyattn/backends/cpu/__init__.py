@@ -28,7 +28,6 @@ def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
 
 
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
-    from anyattn.backends.cpu import inspecting, inspecting_backward
+    from anyattn.backends.cpu import inspecting
 
-    report = inspecting_backward.inspect if problem.training else inspecting.inspect
-    return report(problem, tiles, target)
+    return inspecting.inspect(problem, tiles, target)

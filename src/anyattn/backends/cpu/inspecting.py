@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from anyattn.arrays import Array
 from anyattn.backends.cpu import planner
-from anyattn.backends.protocol import KernelReport, Tiles
+from anyattn.backends.protocol import Gradients, KernelReport, Results, Tiles
 from anyattn.codegen.compiler import listings
 from anyattn.codegen.named_targets import named_target
+from anyattn.codegen.target import Target
 from anyattn.problem.model import Problem
 
 _VECTOR_REGISTER = re.compile(r"(?:%[xyz]mm|[\s{][vqdsz])(\d+)\b")
@@ -35,7 +37,7 @@ class Block(NamedTuple):
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     """Spills outside loops are left out: they are mostly registers saved for the caller."""
     processor = named_target(target)
-    choice = planner.choose(problem, problem.queries, tiles, processor)
+    choice = _choice(problem, tiles, processor)
     ir, assembly = listings(choice.program, processor)
     blocks = list(blocks_in(assembly))
     products = [it for it in blocks if it.in_innermost_loop and "multiply_" in it.function]
@@ -57,6 +59,14 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
         spills=sum(it.vector_traffic("Spill") for it in blocks if it.in_loop),
         code={"llvm": ir, "assembly": assembly},
     )
+
+
+def _choice(problem: Problem, tiles: Tiles, target: Target) -> planner.Choice:
+    if not problem.training:
+        return planner.choose(problem, problem.queries, tiles, target)
+    like_out = Array(problem.out, 0, None)
+    results, gradients = Results(like_out, like_out, like_out, None), Gradients(*[like_out] * 3)
+    return planner.choose_backward(problem, tiles, target, results, gradients)
 
 
 def blocks_in(assembly: str) -> Iterator[Block]:
