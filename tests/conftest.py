@@ -22,6 +22,12 @@ def pytest_collection_modifyitems(config, items):
     gpu_runs.deselect(config, items)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    with gpu_runs.expecting_rejections():
+        return (yield)
+
+
 @pytest.fixture(autouse=True)
 def rules_of_the_back_end(request, monkeypatch):
     gpu_runs.route_calls(monkeypatch, request.node)

@@ -16,6 +16,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, wraps
 from pathlib import Path
@@ -27,6 +28,7 @@ import pytest
 import anyattn
 
 TEST_ALL = os.environ.get("ANYATTN_TEST_ALL") == "1"
+_reasons_for_rejecting = []
 
 # Only the CPU promises that a hidden NaN within kv_lengths never meets a weight of zero. These
 # tests keep their other calls.
@@ -144,8 +146,21 @@ def route_calls(monkeypatch, item):
 def leave_out(reason, outcome=pytest.xfail):
     """What the back end cannot do is an expected failure. Only the lack of a GPU skips."""
     if hypothesis.currently_in_test_context():
+        _reasons_for_rejecting.append(reason)
         hypothesis.reject()
     outcome(reason)
+
+
+@contextmanager
+def expecting_rejections():
+    """A property test that has too few examples left under the rules is an expected failure."""
+    _reasons_for_rejecting.clear()
+    try:
+        yield
+    except (hypothesis.errors.FailedHealthCheck, hypothesis.errors.Unsatisfiable):
+        if not _reasons_for_rejecting:
+            raise
+        pytest.xfail(_reasons_for_rejecting[-1])
 
 
 def within_budget(method, cost, limit, unit, outcome=pytest.skip, rest="needs a GPU"):
