@@ -5,7 +5,7 @@ import pytest
 
 from anyattn.bench import checking, workload
 from anyattn.cases import Case
-from anyattn.dtypes import INT8
+from anyattn.dtypes import BFLOAT16, FLOAT32, INT8
 
 SIZES = ("g", "n", 2, 4, 2, 70, 90, 8, 4)
 
@@ -32,6 +32,24 @@ def test_a_sampled_check_agrees_with_the_whole_and_catches_faults(options, monke
     assert check.error(exact[:, ::-1]) > check.bound
     exact[1, 1, 35, 0] = np.nan
     assert check.error(exact) == check.error(exact[:1]) == math.inf
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_a_sampled_check_catches_any_wrong_head_and_any_unwritten_row(dtype, monkeypatch):
+    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    given = workload.make_workload(Case("g", "n", 3, 4, 2, 200, 12, 8, 4, dtype))
+    check, right = checking.Check(given), given.exact().astype(dtype.numpy)
+    for head in np.ndindex(3, 4):
+        negated, unwritten = right.copy(), right.copy()
+        negated[head] *= -1
+        unwritten[head][100] = 0
+        assert min(check.error(negated), check.error(unwritten)) > check.bound >= check.error(right)
+
+
+def test_rows_that_see_no_key_are_rightly_zeros(monkeypatch):
+    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    given = workload.make_workload(Case("g", "n", 1, 2, 2, 90, 40, 8, 4, causal=True))
+    assert checking.Check(given).error(given.exact()) < 1e-14
 
 
 def test_dropout_is_checked_whole(monkeypatch):

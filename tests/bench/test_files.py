@@ -115,6 +115,13 @@ def test_results_survive_a_spreadsheet_with_decimal_commas(saved):
     assert read_results(saved(text)) == read_results(VERSION_1)
 
 
+def test_only_a_file_beyond_ascii_starts_with_a_byte_order_mark(tmp_path):
+    for tag, start in (("plain", b"index"), ("Gr\u00f6\u00dfe", b"\xef\xbb\xbfindex")):
+        write_results(tmp_path / "out.csv", [Result(tag=tag)])
+        assert (tmp_path / "out.csv").read_bytes().startswith(start)
+        assert read_results(tmp_path / "out.csv")[0].tag == tag
+
+
 def test_a_later_version_is_refused(saved):
     with pytest.raises(InputError, match="reads version 1, not 2"):
         read_results(saved(VERSION_1.read_text().replace(",1\n", ",2\n")))

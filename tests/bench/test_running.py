@@ -138,7 +138,10 @@ def test_the_back_end_is_the_one_timed_and_what_it_lacks_is_skipped(monkeypatch)
         "why_unsupported",
         lambda problem: "causal" * (problem.heads == 3) or None,
     )
-    done, skipped = bench(["1x8x8x8x8xf64", "3x8x8x8x8xf32"], backend="reference", rounds=1).results
+    too_wide_for_the_cpu = "1x8x8x1025x8xf64"
+    done, skipped = bench(
+        [too_wide_for_the_cpu, "3x8x8x8x8xf32"], backend="reference", rounds=1
+    ).results
     assert (done.backend, done.ok, done.error) == ("reference", True, 0)
     assert skipped.note == 'skipped: the "reference" back end does not support causal'
 
@@ -188,6 +191,7 @@ def test_dtypes_replace_a_suites_own():
     ("arguments", "cause"),
     [
         ({"problems": [3]}, "problems must be a string"),
+        ({"problems": "ours.csv"}, "after --problems"),
         ({"rounds": 0}, "rounds"),
         ({"max_seconds": float("nan")}, "max_seconds"),
         ({"max_gigabytes": 0}, "max_gigabytes"),

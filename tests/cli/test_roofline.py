@@ -30,6 +30,7 @@ def test_both_kinds_of_file_go_under_the_ceilings_that_ours_holds(command):
     status, out, _ = command("roofline", OURS, THEIRS, "-o", "plot.svg")
     ceilings = [line[9:] for line in out.splitlines() if line.startswith("ceiling: ")]
     assert status == 0 and "points: 4; rows left out, as not ok: 2" in out
+    assert "points above every ceiling: 1;" in out
     assert ceilings == [
         f"{row.peak_tflops:.4g} TFLOP/s, {row.memory_gbs:.4g} GB/s "
         f"({dtypes} on {row.machine}, threads: 2)"
@@ -42,6 +43,7 @@ def test_a_ceiling_that_is_not_given_is_measured(command, monkeypatch):
     monkeypatch.setattr(limits, "memory_bandwidth", lambda: 30e9)
     status, out, _ = command("roofline", THEIRS, "-o", "plot.PNG", "--peak-tflops", "1307")
     assert status == 0 and "1307 TFLOP/s, 30 GB/s (peak as given; measured now" in out
+    assert "above" not in out
     assert Path("plot.PNG").read_bytes().startswith(b"\x89PNG")
 
 

@@ -39,6 +39,15 @@ def test_layout(result_of, qkv):
     assert_array_equal(result_of("in.npz", "--layout", "bshd"), attention(**swapped, layout="bshd"))
 
 
+def test_scales_in_the_file_are_used(result_of, refusal, qkv):
+    scales = {"k_scale": 0.25, "v_scale": np.float32([2, 3]).reshape(2, 1, 1)}
+    np.savez("in.npz", **qkv, **{f"layer.{name}": it for name, it in scales.items()})
+    expected = attention(**qkv, **scales, backend="reference")
+    assert_array_equal(result_of("in.npz", "--backend", "reference"), expected)
+    np.savez("in.npz", **qkv, k_scale=1, K_scale=2)
+    assert "could be k_scale" in refusal("run", "in.npz")
+
+
 def test_threads(command, qkv):
     np.savez("in.npz", **qkv)
     assert command("run", "in.npz", "--threads", "3").status == 0

@@ -1,5 +1,6 @@
 """Exported objects, linked by a C compiler and compared with the oracle and the Python call."""
 
+import re
 import struct
 
 import numpy as np
@@ -123,6 +124,12 @@ def run_example(files, *flags):
     flags = (*STRICT, "-pedantic", "-std=c99", *flags)
     execute(require_program("cc"), *flags, files.example, files.object, "-lm", "-o", program)
     assert "relative error" in execute(program)
+
+
+def test_no_export_name_can_clash_with_one_of_the_examples_own(first):
+    endings = set(re.findall(r"\bfirst(_\w+)", first.header.read_text()))
+    words = re.findall(r"\b(?!first_|anyattn_)\w+", first.example.read_text())
+    assert "_input" in endings and not [it for it in words if it.endswith(tuple(endings))]
 
 
 @linux_only

@@ -17,6 +17,9 @@ MOST_SCORES = 1 << 22
 _ROWS = 32
 _FEWEST_PLACES = 6
 _MOST_PLACES = 64
+_MOST_HEADS = 1024
+_MOST_WIDENED = 1 << 25
+"""Elements of K and V that the rows spread over the heads may cost."""
 _OPTIONS_OF_ANY_ROW = {"causal", "window", "mask", *SCALES}
 
 _Place = tuple[slice, slice, slice]
@@ -24,7 +27,7 @@ _Place = tuple[slice, slice, slice]
 
 class Check:
     def __init__(self, workload: Workload) -> None:
-        self._places = _sampled_places(workload)
+        self._workload, self._places = workload, _sampled_places(workload)
         if self._places:
             self._shape = (*workload.q.shape[:3], workload.v.shape[3])
             self._exact = _joined([_part(workload, place).exact() for place in self._places])
@@ -44,24 +47,37 @@ class Check:
             return relative_error(result, self._exact)
         if result.shape != self._shape or not np.isfinite(result).all():
             return math.inf
-        return relative_error(_joined([result[place] for place in self._places]), self._exact)
+        places, exact = self._places, self._exact
+        # A row that was never written is likely to be zeros. So is one that sees no key, and
+        # those come first.
+        if len(blank := np.argwhere(~result.any(axis=3))):
+            last = _place(*blank[blank[:, 2].argmax()].tolist(), 1)
+            places, exact = [*places, last], _joined([exact, _part(self._workload, last).exact()])
+        return relative_error(_joined([result[place] for place in places]), exact)
 
 
 def _sampled_places(workload: Workload) -> list[_Place]:
-    """Runs of rows, each in one head, from the very first to the very last; none to check all."""
+    """Runs of rows from the very first to the very last, and a row a head; none to check all."""
     if type(workload) is not Workload or workload.options.keys() - _OPTIONS_OF_ANY_ROW:
         return []
-    (batch, heads, queries, _), keys = workload.q.shape, workload.k.shape[2]
+    (batch, heads, queries, head_size), (keys, value_size) = workload.q.shape, workload.v.shape[2:]
     # Widening a head's K and V costs about as much as a run of rows does.
     if batch * heads * keys * (queries + _ROWS) <= MOST_SCORES:
         return []
     count = min(max(MOST_SCORES // (2 * _ROWS * keys), _FEWEST_PLACES), _MOST_PLACES)
     last = (batch - 1, heads - 1, max(queries - _ROWS, 0))
-    drawn = np.random.default_rng(0).integers(0, last, (count - 2, 3), endpoint=True).tolist()
-    return [
-        (slice(b, b + 1), slice(h, h + 1), slice(row, row + _ROWS))
-        for b, h, row in sorted({(0, 0, 0), last, *map(tuple, drawn)})
+    random = np.random.default_rng(0)
+    drawn = random.integers(0, last, (count - 2, 3), endpoint=True).tolist()
+    runs = [_place(b, h, row, _ROWS) for b, h, row in sorted({(0, 0, 0), last, *map(tuple, drawn)})]
+    count = min(batch * heads, _MOST_HEADS, _MOST_WIDENED // (keys * (head_size + value_size)))
+    return runs + [
+        _place(*divmod(index * batch * heads // count, heads), int(random.integers(queries)), 1)
+        for index in range(count)
     ]
+
+
+def _place(entry: int, head: int, row: int, rows: int) -> _Place:
+    return slice(entry, entry + 1), slice(head, head + 1), slice(row, row + rows)
 
 
 def _part(workload: Workload, place: _Place) -> Workload:

@@ -62,6 +62,9 @@ def choose(choice: Choice, backend: str) -> tuple[Suite, list[str]]:
 
 def _own_cases(choice: Choice) -> tuple[tuple[Case, ...], list[str]]:
     heads, kv_heads, causal = choice.heads, choice.kv_heads, choice.causal
+    for name in choice.problems:
+        if name.lower().endswith((".csv", ".tsv")):
+            raise InputError(f"{shown(name)} is not a problem name; a file goes after --problems")
     cases = [
         parse_problem(it, heads=heads, kv_heads=kv_heads, causal=causal) for it in choice.problems
     ]

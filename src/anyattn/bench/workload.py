@@ -57,7 +57,8 @@ class Workload:
         options = {
             name: it for name, it in self.options.items() if name not in SCALES or np.ndim(it)
         }
-        call = prepare(self.q, self.k, self.v, **options)
+        # Every back end does the same work, and this one refuses no problem.
+        call = prepare(self.q, self.k, self.v, **{**options, "backend": "reference"})
         return counts.flops(call.problem, call.inputs), counts.bytes_moved(call.problem)
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 from typing import Any, NoReturn
 
-import anyattn
-from anyattn.cases import Case, parse_problem
 from anyattn.errors import InputError
 from anyattn.problem.options import shown
 
@@ -39,13 +37,6 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--kv-heads", type=count, metavar="H", help="key/value heads (default: as --heads)")
 
 
-def case_of(name: str, options: argparse.Namespace) -> Case:
-    """The PROBLEM of that name, with the flags of `add_problem_options`."""
-    return parse_problem(
-        name, heads=options.heads, kv_heads=options.kv_heads, causal=options.causal
-    )
-
-
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads",
@@ -53,9 +44,3 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="threads to use (default: as `anyattn info` says)",
     )
-
-
-def fix_threads(options: argparse.Namespace) -> int:
-    """Settles the number of threads, which loading PyTorch could otherwise lower."""
-    anyattn.set_num_threads(options.threads or anyattn.get_num_threads())
-    return anyattn.get_num_threads()

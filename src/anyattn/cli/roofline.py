@@ -33,4 +33,9 @@ def execute(options: argparse.Namespace) -> int:
         print(f"ceiling: {ceiling}")
     left_out = f"; rows left out, as not ok: {drawn.left_out}" if drawn.left_out else ""
     print(f"wrote {options.output}; points: {drawn.points}{left_out}")
+    if drawn.above:
+        print(
+            f"points above every ceiling: {drawn.above}; "
+            "give their machine's with --peak-tflops and --bandwidth-gbs"
+        )
     return 0

@@ -14,9 +14,9 @@ import anyattn
 from anyattn.api import prepare
 from anyattn.bench.accuracy import error_bound, relative_error
 from anyattn.bench.timing import format_seconds, time_turn
-from anyattn.bench.workload import Workload, make_workload
+from anyattn.bench.workload import SCALES, Workload, make_workload
 from anyattn.cases import parse_problem
-from anyattn.cli.arguments import add_threads, fix_threads
+from anyattn.cli.arguments import add_threads
 from anyattn.cli.files import open_arrays
 from anyattn.cli.files.output import write_npy
 from anyattn.cli.masks import usable_mask
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="?",
         metavar="INPUTS",
-        help=".npz or .safetensors with q, k, v and maybe mask (default: 1 x 1 x 4096 x 64)",
+        help=".npz or .safetensors of q, k, v, maybe mask and scales (default: 1 x 1 x 4096 x 64)",
     )
     add("-o", "--output", metavar="OUT.npy", help="write the result here")
     add("--check", action="store_true", help="compare with float64; exit 1 if it is too far")
@@ -64,7 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    fix_threads(options)
+    # Settled first, since loading PyTorch could lower it.
+    anyattn.set_num_threads(options.threads or anyattn.get_num_threads())
     keywords = _keywords(options)
     if options.output is not None:
         _check_output(options.output, options.inputs)
@@ -128,18 +129,30 @@ def _built_in(keywords: dict[str, Any]) -> tuple[Workload, dict[str, str]]:
 def _from_file(path: str, keywords: dict[str, Any]) -> tuple[Workload, dict[str, str]]:
     """The checked workload, and rows that say how the file was understood."""
     with open_arrays(path) as stored:
-        roles = assign_roles([it.name for it in stored])
-        readers = dict(stored)
+        names = [it.name for it in stored]
+        roles, readers = assign_roles(names) | _scales_among(names), dict(stored)
         arrays = {role: readers[name]() for role, name in roles.items()}
     q, k, v = arrays["q"], arrays["k"], arrays["v"]
     if "mask" in arrays:
         arrays["mask"] = usable_mask(arrays["mask"], q.shape, keywords["layout"])
-    keywords = {**keywords, "mask": arrays.get("mask")}
+    keywords = {**keywords, **{role: arrays[role] for role in ("mask", *SCALES) if role in arrays}}
     prepare(q, k, v, **keywords)
     rows = {role: f"{_described(arrays[role])}, from {name!r}" for role, name in roles.items()}
     if unused := [name for name in readers if name not in roles.values()]:
         rows["not used"] = listed(unused)
     return Workload(q, k, v, keywords), rows
+
+
+def _scales_among(names: list[str]) -> dict[str, str]:
+    """Without its scale, a quantised tensor would stand for other numbers."""
+    found = {}
+    for scale in SCALES:
+        fitting = [name for name in names if name.lower().rpartition(".")[2] == scale]
+        if len(fitting) > 1:
+            raise InputError(f"each of {listed(fitting)} could be {scale}; keep only one")
+        if fitting:
+            found[scale] = fitting[0]
+    return found
 
 
 def _check(result: NDArray[Any], workload: Workload) -> bool:

@@ -20,6 +20,8 @@ _MARKERS = "os^Dv<>pP*"
 _DASHES = ("-", "--", "-.")
 _LOWEST, _HIGHEST = 1e-12, 1e12
 _NOTABLY_HIGHER = 1.4
+_LEGEND_LINE = 0.19
+"""Inches."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class Roofline:
     points: int
     left_out: int
     """Rows that are not `ok` or have no figures."""
+    above: int
+    """Points well above every peak, which therefore is not their machine's."""
 
 
 def roofline(
@@ -65,10 +69,12 @@ def roofline(
     if not drawn:
         raise InputError(f"no row of {', '.join(read)} is ok and has figures to plot")
     ceilings = _ceilings(drawn, *given)
-    with picture(output, 8, 5.2) as axes:
+    with picture(output, 8, 4.4 + _LEGEND_LINE * (len(points) + len(ceilings))) as axes:
         _draw(axes, points, ceilings)
     left_out = sum(map(len, read.values())) - len(drawn)
-    return Roofline(ceilings=ceilings, points=len(drawn), left_out=left_out)
+    highest = _NOTABLY_HIGHER * max(it.peak_tflops for it in ceilings)
+    above = sum((row.tflops or 0) > highest for row in drawn)
+    return Roofline(ceilings=ceilings, points=len(drawn), left_out=left_out, above=above)
 
 
 def _in_range(name: str, value: float | None) -> float | None:
@@ -155,17 +161,11 @@ def _draw(axes: Any, points: Mapping[str, Sequence[Result]], ceilings: Sequence[
         for dtype, marker in markers.items():
             xy = [(it.arithmetic_intensity, it.tflops) for it in points[path] if it.dtype == dtype]
             if xy:
-                axes.scatter(
-                    *zip(*xy, strict=True),
-                    30,
-                    colour,
-                    marker=marker,
-                    alpha=0.8,
-                    linewidths=0,
-                    zorder=3,
-                )
+                x, y = zip(*xy, strict=True)
+                axes.scatter(x, y, 30, colour, marker=marker, alpha=0.8, linewidths=0, zorder=3)
         (swatch,) = axes.plot([], [], color=colour, linewidth=6)
-        legend.append((swatch, label(name if names.count(name) == 1 else path)))
+        title = label(name if names.count(name) == 1 else path)
+        legend.append((swatch, title if points[path] else f"{title} (no row to plot)"))
     axes.figure.legend(*zip(*legend, strict=True), loc="outside lower left")
     shapes = [
         (axes.scatter([], [], 30, "#777777", marker=it, linewidths=0), label(dtype, 16))
@@ -173,7 +173,7 @@ def _draw(axes: Any, points: Mapping[str, Sequence[Result]], ceilings: Sequence[
         if dtype
     ]
     if shapes:
-        axes.legend(*zip(*shapes, strict=True), loc="lower right")
+        axes.legend(*zip(*shapes, strict=True), loc="upper left", bbox_to_anchor=(1, 1))
     axes.set(
         xscale="log", yscale="log", xlim=(left, right), xlabel="FLOP per byte", ylabel="TFLOP/s"
     )

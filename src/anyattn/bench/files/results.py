@@ -113,7 +113,8 @@ def write_results(path: str, results: Sequence[Result]) -> None:
         values |= {"index": index, "format_version": VERSION}
         writer.writerow({name: _cell(value) for name, value in values.items()})
     with whole_file(path) as file:
-        file.write(text.getvalue().encode())
+        # Without the mark, Excel takes UTF-8 for its own code page.
+        file.write(text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig"))
 
 
 def _cell(value: object) -> object:
