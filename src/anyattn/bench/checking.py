@@ -51,7 +51,7 @@ class Check:
         # A row that was never written is likely to be zeros. So is one that sees no key, and
         # those come first.
         if len(blank := np.argwhere(~result.any(axis=3))):
-            last = _place(*blank[blank[:, 2].argmax()].tolist(), 1)
+            last = _place(*blank[blank[:, 2].argmax()].tolist())
             places, exact = [*places, last], _joined([exact, _part(self._workload, last).exact()])
         return relative_error(_joined([result[place] for place in places]), exact)
 
@@ -71,12 +71,12 @@ def _sampled_places(workload: Workload) -> list[_Place]:
     runs = [_place(b, h, row, _ROWS) for b, h, row in sorted({(0, 0, 0), last, *map(tuple, drawn)})]
     count = min(batch * heads, _MOST_HEADS, _MOST_WIDENED // (keys * (head_size + value_size)))
     return runs + [
-        _place(*divmod(index * batch * heads // count, heads), int(random.integers(queries)), 1)
-        for index in range(count)
+        _place(index // heads, index % heads, int(random.integers(queries)))
+        for index in (step * batch * heads // count for step in range(count))
     ]
 
 
-def _place(entry: int, head: int, row: int, rows: int) -> _Place:
+def _place(entry: int, head: int, row: int, rows: int = 1) -> _Place:
     return slice(entry, entry + 1), slice(head, head + 1), slice(row, row + rows)
 
 
