@@ -55,7 +55,8 @@ bench = ["bench", "--case", "tiny", "--peers", "--rounds", "1"]
 sys.exit(main(["run", "in.npz", "--check"]) or main(["info"]) or main(bench))
 """
     process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (process.returncode, process.stderr) == (0, "")
+    (progress,) = process.stderr.splitlines()
+    assert process.returncode == 0 and progress.startswith("[1/1] tiny")
     for peer in ("PyTorch", "ONNX Runtime", "OpenVINO"):
         assert f"{peer} is left out" in process.stdout
 
