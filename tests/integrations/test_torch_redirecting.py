@@ -94,20 +94,52 @@ def test_a_request_for_weights_is_reported_or_dropped():
         assert layer(x, x, x)[1] is None
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_replays_our_dropout(reentrant):
+def dropping(x):
+    return bound_early(x, x, x, dropout_p=0.5)
+
+
+def checkpointed(layer, reentrant=True):
     checkpoint = require("torch.utils.checkpoint").checkpoint
+    return lambda x: checkpoint(layer, x, use_reentrant=reentrant)
 
-    def gradient(run):
-        torch.manual_seed(0)
-        x = X.clone().requires_grad_()
-        with use_anyattn():
-            run(lambda x: bound_early(x, x, x, dropout_p=0.5), x).sum().backward()
-        return x.grad
 
-    plain = gradient(lambda layer, x: layer(x))
-    replayed = gradient(lambda layer, x: checkpoint(layer, x, use_reentrant=reentrant))
-    assert torch.equal(plain, replayed)
+def gradient(layer, backward=torch.Tensor.backward):
+    torch.manual_seed(0)
+    x = X.clone().requires_grad_()
+    backward(layer(x).sum())
+    return x.grad
+
+
+def test_checkpointing_replays_our_dropout():
+    block = use_anyattn()
+    inside, expected = block(lambda loss: loss.backward()), gradient(block(dropping))
+    for layer in (
+        block(checkpointed(dropping)),
+        block(checkpointed(checkpointed(dropping))),
+        checkpointed(block(dropping)),
+    ):
+        assert torch.equal(gradient(layer), expected)
+        assert torch.equal(gradient(layer, inside), expected)
+    assert torch.equal(gradient(block(checkpointed(dropping, reentrant=False)), inside), expected)
+    with pytest.raises(anyattn.UnsupportedError, match="first ran outside"):
+        gradient(checkpointed(dropping), inside)
+
+
+def test_checkpoints_outside_the_block_stay_with_pytorch():
+    block, layer = use_anyattn(), checkpointed(dropping)
+    expected = gradient(lambda x: dropping(block(dropping)(dropping(x))))
+    assert torch.equal(gradient(lambda x: layer(block(layer)(layer(x)))), expected)
+
+
+def test_a_checkpoint_that_fails_leaves_no_block_open():
+    def fails_when_repeated(x):
+        if torch.is_grad_enabled():
+            raise KeyError
+        return dropping(x)
+
+    with pytest.raises(KeyError):
+        gradient(use_anyattn()(checkpointed(fails_when_repeated)))
+    assert not torch.overrides.has_torch_function((X,))
 
 
 def test_blocks_nest_and_end_on_an_exception():
@@ -136,17 +168,25 @@ def test_only_threads_that_enter_are_redirected():
     assert block.calls == 6
 
 
-def test_a_compiled_model_holds_our_operator():
+@torch.no_grad()
+@pytest.mark.parametrize("opens_block", [False, True])
+def test_a_compiled_model_holds_our_operator(opens_block):
     def backend(graph, inputs):
         graphs.append(graph.code)
         return graph
 
+    def model(x):
+        with use_anyattn() if opens_block else contextlib.nullcontext():
+            return layer(x, src_key_padding_mask=padding)
+
     graphs, x = [], torch.randn(2, 30, 16)
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
-    compiled = torch.compile(lambda x: layer(x), backend=backend, fullgraph=True)
-    with use_anyattn():
+    padding = torch.arange(30) >= torch.tensor([[30], [11]])
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    with contextlib.nullcontext() if opens_block else use_anyattn():
         results = [compiled(x), compiled(x)]
-    torch.testing.assert_close(results, [layer(x)] * 2)
+    assert torch.backends.mha.get_fastpath_enabled()
+    torch.testing.assert_close(results, [layer(x, src_key_padding_mask=padding)] * 2)
     assert ["anyattn.attention" in code for code in graphs] == [True]
 
 

@@ -5,16 +5,24 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, nullcontext
 from types import FunctionType
 from typing import Any
 
 import torch
+from torch.backends import mha
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
+from anyattn.integrations.torch import _checkpoints
 from anyattn.integrations.torch._function import scaled_dot_product_attention
 from anyattn.problem.options import flag
+
+
+def _check_padding(mask: torch.Tensor, keys: int, batch: int) -> None:
+    """PyTorch's own check has a message that dynamo cannot trace."""
+    if mask.shape != (batch, keys):
+        raise AssertionError(f"key_padding_mask must be {(batch, keys)}, got {tuple(mask.shape)}")
 
 
 def _body_of(function: Any) -> Callable[..., Any]:
@@ -25,6 +33,8 @@ def _body_of(function: Any) -> Callable[..., Any]:
     names = function.__globals__ | dict.fromkeys(
         ("has_torch_function", "has_torch_function_unary"), lambda _: False
     )
+    names["_check_key_padding_mask"] = _check_padding
+    del names["__name__"]  # Or dynamo would look the names up in PyTorch's module.
     body = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
     return body
@@ -57,15 +67,19 @@ _CALLERS = {
         torch.autograd.grad,
     )
 }
-_WATCHED = frozenset((*_ATTENTION, *_CALLERS))
-_COUNTING = threading.Lock()
+_SET_GRAD_MODE = torch._C._set_grad_enabled
+_WATCHED = frozenset((*_ATTENTION, *_CALLERS, _SET_GRAD_MODE))
+_LOCK = threading.Lock()
+_fast_paths_before: list[bool] = []
+"""PyTorch's setting as each open block found it. Whichever closes last restores the first."""
 
 
 class use_anyattn(TorchFunctionMode, ContextDecorator):
     """Sends this thread's calls of PyTorch's `scaled_dot_product_attention` to anyattn.
 
-    A context manager or a decorator. It catches the function under any name, and turns off the
-    native fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoder`, which bypass it.
+    A context manager or a decorator. It catches the function under any name. The native fast
+    paths of `nn.MultiheadAttention` and `nn.TransformerEncoder` bypass it, so they are off in
+    every thread while a block is open.
 
     Args:
         drop_weights: Has `nn.MultiheadAttention` return None for its weights, so that calls with
@@ -83,8 +97,19 @@ class use_anyattn(TorchFunctionMode, ContextDecorator):
             _never_compile_alone(use_anyattn.__torch_function__)
 
     def __enter__(self) -> use_anyattn:
-        super().__enter__()  # type: ignore[no-untyped-call]
+        _push_mode(self)  # type: ignore[no-untyped-call]
+        if not is_dynamo_compiling():
+            _checkpoints.accept_running()
+        # The layers avoid their fast paths under a mode, but dynamo tells them that there is none.
+        with nullcontext() if is_dynamo_compiling() else _LOCK:
+            _fast_paths_before.append(mha.get_fastpath_enabled())
+            mha._is_fastpath_enabled = False  # Dynamo cannot trace the setter.
         return self
+
+    def __exit__(self, *exception: Any) -> None:
+        with nullcontext() if is_dynamo_compiling() else _LOCK:
+            mha._is_fastpath_enabled = _fast_paths_before.pop()
+        _pop_mode()  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -94,7 +119,13 @@ class use_anyattn(TorchFunctionMode, ContextDecorator):
                 func = torch.unflatten  # Under a mode, dynamo fails on the method of that name.
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
+        if func is _SET_GRAD_MODE:
+            if not is_dynamo_compiling():
+                _checkpoints.follow(self)
+            return func(*args, **kwargs)
         if func not in _CALLERS:
+            if not is_dynamo_compiling():
+                _checkpoints.check_running()
             out = scaled_dot_product_attention(*args, **kwargs)
             self._count("calls")
             return out
@@ -103,13 +134,16 @@ class use_anyattn(TorchFunctionMode, ContextDecorator):
                 self._report_miss()
                 return func(*args, **kwargs)
             kwargs = kwargs | {"need_weights": False}
-        with self:
+        _push_mode(self)  # type: ignore[no-untyped-call]
+        try:
             return _CALLERS[func](*args, **kwargs)
+        finally:
+            _pop_mode()  # type: ignore[no-untyped-call]
 
     def _count(self, name: str) -> None:
         # A graph would depend on the count, and be compiled again for every call.
         if not is_dynamo_compiling():
-            with _COUNTING:
+            with _LOCK:
                 setattr(self, name, getattr(self, name) + 1)
 
     def _report_miss(self) -> None:
