@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,13 +36,37 @@ def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]
         from anyattn import merging_tensors
 
         if merging_tensors.is_needed(outs, lses):
-            return merging_tensors.merge(*_checked(outs, lses, layout, merging_tensors.floats))
+            return _merge_in(sys.modules["torch"], merging_tensors, outs, lses, layout)
     if sys.modules.get("jax") is not None:
         from anyattn.api.jax import merging as in_jax
 
         if in_jax.is_needed(outs, lses):
-            return in_jax.merge(*_checked(outs, lses, layout, in_jax.floats))
+            return _merge_in(sys.modules["jax.numpy"], in_jax, outs, lses, layout)
     return _merge_on_host(outs, lses, layout)
+
+
+def _merge_in(xp: Any, layer: Any, outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
+    """In a framework's own operations, `xp`, which its gradients and compilers can follow.
+
+    Each `where` keeps a NaN out of the gradients as well, which a weight of zero would not.
+    """
+    outs, lses, heads_last = _checked(outs, lses, layout, layer.floats)
+    stacked = layer.cast(xp.stack(lses), layer.widest())
+    present = stacked != -math.inf
+    has_keys = present.any(0)
+    peak = xp.where(has_keys, xp.amax(layer.constant(stacked), 0), 0)
+    terms = xp.exp(xp.where(present, stacked, -math.inf) - peak)
+    total = xp.where(has_keys, terms.sum(0), 1)
+    lse = xp.where(has_keys, peak + xp.log(total), -math.inf)
+
+    weights = layer.cast(terms / total, xp.promote_types(outs[0].dtype, xp.float32))
+    if heads_last:
+        weights, present = weights.mT, present.mT
+    out = 0
+    for index, part in enumerate(outs):
+        rows, weight = present[index, ..., None], weights[index, ..., None]
+        out = out + xp.where(rows, part, 0) * xp.where(rows, weight, 0)
+    return layer.cast(out, outs[0].dtype), layer.cast(lse, lses[0].dtype)
 
 
 @host_arrays.uncompiled

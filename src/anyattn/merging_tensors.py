@@ -1,9 +1,7 @@
-"""`merge` in PyTorch's own operators, which autograd and compilers can follow on any device."""
+"""What `merge` needs to work in PyTorch's own operators, on any device."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,24 +28,13 @@ def floats(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def merge(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], heads_last: bool
-) -> tuple[Tensor, Tensor]:
-    """Each `where` keeps a NaN out of the gradients as well, which a weight of zero would not."""
-    stacked = torch.stack(list(lses)).double()
-    present = stacked != -math.inf
-    has_keys = present.any(0)
-    peak = torch.where(has_keys, stacked.detach().amax(0), 0)
-    terms = (torch.where(present, stacked, -math.inf) - peak).exp()
-    total = torch.where(has_keys, terms.sum(0), 1)
-    lse = torch.where(has_keys, peak + total.log(), -math.inf)
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype)
 
-    dtype = torch.promote_types(outs[0].dtype, torch.float32)
-    weights = (terms / total).to(dtype)
-    if heads_last:
-        weights, present = weights.mT, present.mT
-    out = weights.new_zeros(())
-    for index, part in enumerate(outs):
-        rows, weight = present[index, ..., None], weights[index, ..., None]
-        out = out + torch.where(rows, part, 0) * torch.where(rows, weight, 0)
-    return out.to(outs[0].dtype), lse.to(lses[0].dtype)
+
+def constant(tensor: Tensor) -> Tensor:
+    return tensor.detach()
+
+
+def widest() -> torch.dtype:
+    return torch.float64

@@ -1,8 +1,7 @@
-"""`merge` in JAX's own operations, which its transformations can follow."""
+"""What `merge` needs to work in JAX's own operations."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,21 +26,13 @@ def floats(name: str, array: Any) -> Any:
     return array
 
 
-def merge(outs: Sequence[Any], lses: Sequence[Any], heads_last: bool) -> tuple[Any, Any]:
-    """Each `where` keeps a NaN out of the gradients as well, which a weight of zero would not."""
-    stacked = jnp.stack(lses).astype(jnp.result_type(outs[0], lses[0], jnp.float32))
-    present = stacked != -jnp.inf
-    has_keys = present.any(0)
-    peak = jnp.where(has_keys, jax.lax.stop_gradient(stacked).max(0), 0)
-    terms = jnp.exp(jnp.where(present, stacked, -jnp.inf) - peak)
-    total = jnp.where(has_keys, terms.sum(0), 1)
-    lse = jnp.where(has_keys, peak + jnp.log(total), -jnp.inf)
+def cast(array: Any, dtype: Any) -> Any:
+    return array.astype(dtype)
 
-    weights = terms / total
-    if heads_last:
-        weights, present = weights.mT, present.mT
-    out: Any = sum(
-        jnp.where(rows[..., None], part, 0) * jnp.where(rows, weight, 0)[..., None]
-        for part, weight, rows in zip(outs, weights, present, strict=True)
-    )
-    return out.astype(outs[0].dtype), lse.astype(lses[0].dtype)
+
+def constant(array: Any) -> Any:
+    return jax.lax.stop_gradient(array)
+
+
+def widest() -> Any:
+    return jax.dtypes.canonicalize_dtype(jnp.float64)
