@@ -109,6 +109,7 @@ def test_bad_input():
         (lambda: flash.flash_attn_varlen_func(x, x, x, cu, cu, 3, 2), "max_seqlen_k"),
         (lambda: flash.flash_attn_varlen_func(x[:4], x, x, cu, cu, 3, 3), "cu_seqlens_q must end"),
         (lambda: flash.flash_attn_varlen_func(x, x.half(), x, cu, cu, 3, 3), "one floating"),
+        (lambda: flash.flash_attn_func(*[x[None].to(torch.float8_e5m2)] * 3), "16 bits or more"),
         (lambda: flash.flash_attn_func(*[x[None]] * 3, window_size=4), "window_size"),
     ):
         with pytest.raises(anyattn.InputError, match=cause):

@@ -5,13 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from anyattn.api.options import Options, Placement
-from anyattn.api.preparing import prepare_call
+from anyattn.api.preparing import Call, prepare_call
 from anyattn.frameworks import framework_of, numpy_arrays
 from anyattn.problem.model import NO_EXTRAS, Extras
 
 
 def infer(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
-    problem, plan, inputs, out = prepare_call(q, k, v, options, placement)
+    return run(prepare_call(q, k, v, options, placement), q, k, v, options, placement)
+
+
+def run(call: Call, q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
+    """The result of a call that was prepared from these arguments."""
+    problem, plan, inputs, out = call
     framework = framework_of("q", q)
     device, lse_shape = problem.q.device, problem.lse_shape
     lse = framework.allocate(problem.sum_dtype, lse_shape, device) if lse_shape else None

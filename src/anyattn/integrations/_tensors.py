@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from anyattn.dtypes import FLOATING
 from anyattn.errors import InputError
 
 try:
@@ -12,6 +13,8 @@ except ImportError as error:
     raise ImportError(
         f'this integration needs PyTorch ({error}); install it with: pip install "anyattn[torch]"'
     ) from error
+
+_FLOATING = tuple(getattr(torch, dtype.name) for dtype in FLOATING)
 
 
 def check_tensor(name: str, value: Any, axes: tuple[str, ...] | None = None) -> None:
@@ -26,11 +29,12 @@ def check_tensor(name: str, value: Any, axes: tuple[str, ...] | None = None) -> 
 
 
 def check_dtypes(names: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    """The core would take integers as quantised values, which no caller here can mean."""
-    if q.dtype == k.dtype == v.dtype and q.dtype.is_floating_point:
+    """The core would take integers and float8 as quantised values, which no caller here means."""
+    if q.dtype == k.dtype == v.dtype and q.dtype in _FLOATING:
         return
-    floating = all(each.dtype.is_floating_point for each in (q, k, v))
+    floating = all(each.dtype in _FLOATING for each in (q, k, v))
     if not (floating and torch.is_autocast_enabled(q.device.type)):
         raise InputError(
-            f"{names} must have one floating dtype, got {q.dtype}, {k.dtype} and {v.dtype}"
+            f"{names} must have one floating dtype of 16 bits or more, "
+            f"got {q.dtype}, {k.dtype} and {v.dtype}"
         )

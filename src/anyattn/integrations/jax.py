@@ -5,14 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from anyattn.api import attention
+from anyattn.dtypes import FLOATING
 from anyattn.errors import InputError, UnsupportedError
+from anyattn.frameworks.numpy_arrays import dtype_of
 from anyattn.problem.options import flag, shown
 
 try:
     import jax
     import jax.numpy as jnp
 except ImportError as error:
-    raise ImportError('anyattn.integrations.jax needs JAX: pip install ".[jax]"') from error
+    raise ImportError(
+        f'this integration needs JAX ({error}); install it with: pip install "anyattn[jax]"'
+    ) from error
 
 __all__ = ["dot_product_attention"]
 
@@ -103,8 +107,10 @@ def _tensors(*given: Any) -> list[Any]:
     """Each with four axes."""
     query, key, value = arrays = [jnp.asarray(array) for array in given]
     described = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
-    if not query.dtype == key.dtype == value.dtype or not jnp.issubdtype(key.dtype, jnp.floating):
-        raise InputError(f"query, key and value must have one floating dtype, got {described}")
+    if not query.dtype == key.dtype == value.dtype or dtype_of(key.dtype) not in FLOATING:
+        raise InputError(
+            f"query, key and value must have one floating dtype of 16 bits or more, got {described}"
+        )
     tensors = [array.reshape((1,) * (4 - array.ndim) + array.shape) for array in arrays]
     if any(tensor.ndim > 4 for tensor in tensors) or tensors[1].shape != tensors[2].shape:
         raise InputError(

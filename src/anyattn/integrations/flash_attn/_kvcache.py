@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,18 @@ import torch
 from torch import Tensor
 
 from anyattn import host_arrays, paging
-from anyattn.api import paged_attention
-from anyattn.api.arguments import borrow, on_host
+from anyattn.api import inference, paged_attention
+from anyattn.api.arguments import on_host
 from anyattn.api.options import Options, Placement
 from anyattn.api.preparing import prepare_call
+from anyattn.arrays import Array, Form
 from anyattn.errors import InputError
+from anyattn.frameworks.torch_tensors import borrow_for_writing
 from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.flash_attn import _rotary
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
 from anyattn.problem.aliasing import share_memory
+from anyattn.problem.model import Inputs
 from anyattn.problem.options import MAX_OFFSET, flag, per_batch, whole_number
 from anyattn.problem.sequences import Integers, integer_array
 
@@ -78,24 +82,25 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         options["mask"] = _after_padding(cache_leftpad, lengths, capacity, q.device)
     rotates = rotary_cos is not None or rotary_sin is not None
-
-    if k is not None or v is not None:
-        k, v = _new_tokens(k, v, k_cache, v_cache, batch)
-        _check_room(cache_seqlens, lengths, k.shape[1], capacity)
-        table_name = "cache_batch_idx" if block_table is None else "block_table"
-        counts = np.full(batch, k.shape[1])
-        slots = paging.new_slots(table, lengths, counts, pages, page_size, table_name)
+    if k is None and v is None:
         if rotates:
-            q, k = _rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, options)
-        lengths = lengths + counts
-        # Raises whatever the attention below would, while the cache is still as it was.
-        placement = Placement(None, None, table, paged=True)
-        prepare_call(q, k_cache, v_cache, Options(kv_lengths=lengths, **options), placement)
+            raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
+        result = paged_attention(q, k_cache, v_cache, table, lengths, **options)
+    else:
+        k, v = _new_tokens(k, v, k_cache, v_cache, batch)
+        new = k.shape[1]
+        _check_room(cache_seqlens, lengths, new, capacity)
+        table_name = "cache_batch_idx" if block_table is None else "block_table"
+        slots = paging.new_slots(table, lengths, np.full(batch, new), pages, page_size, table_name)
+        if rotates:
+            is_ordered = flag("causal", causal) or options["window"] is not None
+            q, k = _rotary.rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, is_ordered)
+        given = Options(kv_lengths=lengths + new, **options), Placement(None, None, table, True)
+        # Every check is made while the cache is still as it was.
+        call = prepare_call(q, k_cache, v_cache, *given)
+        _check_writable(k_cache, v_cache, call.inputs)
         _append(k_cache, v_cache, k, v, slots)
-    elif rotates:
-        raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
-
-    result = paged_attention(q, k_cache, v_cache, table, lengths, **options)
+        result = inference.run(call, q, k_cache, v_cache, *given)
     return (result[0], softmax_lse(result[1])) if return_softmax_lse else result
 
 
@@ -148,41 +153,34 @@ def _new_tokens(
 def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) -> None:
     if cache_seqlens is None:
         raise InputError("cache_seqlens is needed with k and v, to say where they go")
-    for i in np.flatnonzero(lengths + new > capacity):
-        raise InputError(
-            f"cache_seqlens[{i}] is {lengths[i]}, so a cache of {capacity} tokens has no room "
-            f"for {new} more"
-        )
+    for i, length in enumerate(lengths.tolist()):
+        if length + new > capacity:
+            raise InputError(
+                f"cache_seqlens[{i}] is {length}, so a cache of {capacity} tokens has no room "
+                f"for {new} more"
+            )
 
 
-def _rotate(
-    q: Tensor,
-    k: Tensor,
-    cos: Any,
-    sin: Any,
-    lengths: Integers,
-    interleaved: bool,
-    options: dict[str, Any],
-) -> tuple[Tensor, Tensor]:
-    def rotated(x: Tensor, steps: int) -> Tensor:
-        _rotary.check_tables(cos, sin, x)
-        positions = torch.from_numpy(lengths[:, None] + np.arange(steps))
-        return _rotary.rotated(x, cos, sin, positions, interleaved)
+def _check_writable(k_cache: Tensor, v_cache: Tensor, inputs: Inputs) -> None:
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if cache.is_neg() or 0 in cache.stride():
+            paging.check_own_slots(name, borrow_for_writing(name, cache).to_numpy())
+        if cache.is_inference() and not torch.is_inference_mode_enabled():
+            raise InputError(f"{name} was made under inference_mode, and can change only there")
+    if _overlap(inputs.k.form, inputs.v.form, inputs.v.address - inputs.k.address):
+        raise InputError("k_cache overlaps v_cache in memory; pass separate tensors")
 
-    is_ordered = flag("causal", options["causal"]) or options["window"] is not None
-    return rotated(q, q.shape[1] if is_ordered else 1), rotated(k, k.shape[1])
+
+@lru_cache(maxsize=1024)
+def _overlap(first: Form, second: Form, distance: int) -> bool:
+    """Only addresses are compared, so the views need no memory behind them."""
+    start = 1 + max(-distance, 0)
+    views = (Array(first, start, None), Array(second, start + distance, None))
+    return share_memory(*(each.to_numpy() for each in views))
 
 
 def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: paging.Slots) -> None:
     """Writes with PyTorch, which unlike `append_to_pages` reaches a GPU's memory."""
-    memory = []
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        memory.append(borrow(name, cache).to_numpy())
-        paging.check_own_slots(name, memory[-1])
-        if cache.is_inference() and not torch.is_inference_mode_enabled():
-            raise InputError(f"{name} was made under inference_mode, and can change only there")
-    if share_memory(*memory):
-        raise InputError("k_cache overlaps v_cache in memory; pass separate tensors")
-    index = tuple(torch.from_numpy(each).to(k.device) for each in slots)
-    k_cache.index_put_(index, k.flatten(0, 1))
-    v_cache.index_put_(index, v.flatten(0, 1))
+    index = tuple(torch.from_numpy(each.reshape(k.shape[:2])) for each in slots)
+    k_cache.index_put_(index, k)
+    v_cache.index_put_(index, v)

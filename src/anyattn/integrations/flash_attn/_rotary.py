@@ -4,38 +4,63 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anyattn.errors import InputError
 from anyattn.integrations._tensors import check_tensor
+from anyattn.problem.sequences import Integers
 
 
-def check_tables(cos: Any, sin: Any, q: Tensor) -> None:
+def rotate(
+    q: Tensor, k: Tensor, cos: Any, sin: Any, starts: Integers, interleaved: bool, is_ordered: bool
+) -> tuple[Tensor, Tensor]:
+    """Both are `(batch, seqlen, nheads, headdim)`. Unless `is_ordered`, q stays at `starts`."""
+    _check_tables(cos, sin, q.device, min(q.shape[3], k.shape[3]))
+    if not cos.shape[1]:
+        return q, k
+    q_steps, k_steps = q.shape[1] if is_ordered else 1, k.shape[1]
+    turns = _turns(cos, sin, starts, max(q_steps, k_steps), q.dtype)
+    q_turns, k_turns = (
+        (turns,) * 2 if q_steps == k_steps else (turns[:, :q_steps], turns[:, :k_steps])
+    )
+    return _turned(q, q_turns, interleaved), _turned(k, k_turns, interleaved)
+
+
+def _check_tables(cos: Any, sin: Any, device: torch.device, headdim: int) -> None:
     for name, table in (("rotary_cos", cos), ("rotary_sin", sin)):
         check_tensor(name, table, ("seqlen_ro", "rotary_dim / 2"))
-        if not table.is_floating_point() or table.device != q.device:
+        if not table.is_floating_point() or table.device != device:
             raise InputError(
-                f"{name} must be floating and on {q.device}, got {table.dtype} on {table.device}"
+                f"{name} must be floating and on {device}, got {table.dtype} on {table.device}"
             )
-    if cos.shape != sin.shape or 2 * cos.shape[1] > q.shape[-1]:
+    if cos.shape != sin.shape or 2 * cos.shape[1] > headdim:
         raise InputError(
             f"rotary_cos and rotary_sin must have one shape, at most half of headdim "
-            f"{q.shape[-1]} wide; got {tuple(cos.shape)} and {tuple(sin.shape)}"
+            f"{headdim} wide; got {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """x is `(batch, seqlen, nheads, headdim)`; `positions`, on the host, `(batch, seqlen or 1)`."""
-    if positions.numel() and (last := int(positions.max())) >= len(cos):
+def _turns(cos: Tensor, sin: Tensor, starts: Integers, steps: int, dtype: torch.dtype) -> Tensor:
+    """Complex numbers, `(batch, steps, 1, pairs)`, with which a turn is one product."""
+    if starts.size and steps and (last := max(starts.tolist()) + steps - 1) >= cos.shape[0]:
         raise InputError(f"rotary_cos has {len(cos)} rows, but position {last} is needed")
-    wide, pairs = torch.promote_types(x.dtype, torch.float32), cos.shape[1]
-    cos, sin = (table[positions].unsqueeze(2).to(wide) for table in (cos, sin))
+    positions = torch.from_numpy(starts[:, None, None] + np.arange(steps)[:, None])
+    wide = torch.promote_types(dtype, torch.float32)
+    return torch.complex(cos[positions].to(wide), sin[positions].to(wide))
+
+
+def _turned(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
+    pairs, wide = turns.shape[3], turns.dtype.to_real()
+    is_whole = 2 * pairs == x.shape[3]
+    part = (x if is_whole else x[..., : 2 * pairs]).to(wide)
     if interleaved:
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        # A copy, since a complex view needs even strides and offsets.
+        numbers = part.clone(memory_format=torch.contiguous_format).view(turns.dtype)
+        part = numbers.mul_(turns).view(wide)
     else:
-        first, second = slice(pairs), slice(pairs, 2 * pairs)
-    real, imaginary, result = x[..., first], x[..., second], x.clone()
-    result[..., first] = real * cos - imaginary * sin
-    result[..., second] = real * sin + imaginary * cos
-    return result
+        numbers = torch.complex(*part.split_with_sizes((pairs, pairs), 3)).mul_(turns)
+        part = torch.cat((numbers.real, numbers.imag), 3)
+    part = part.to(x.dtype)
+    return part if is_whole else torch.cat((part, x[..., 2 * pairs :]), 3)
