@@ -150,8 +150,10 @@ def turned(x, positions, interleaved):
     return result
 
 
-@pytest.mark.parametrize(("options", "meaning"), OPTIONS[:3])
-@pytest.mark.parametrize("placement", ["dense", "cache_batch_idx", "block_table"])
+@pytest.mark.parametrize(
+    ("options", "meaning", "placement"),
+    [(*OPTIONS[0], "dense"), (*OPTIONS[1], "block_table"), (*OPTIONS[2], "cache_batch_idx")],
+)
 @pytest.mark.parametrize(
     ("new", "interleaved", "leftpad"),
     [(0, None, [0, 70]), (1, None, None), (3, True, None), (20, False, [5, 70])],

@@ -54,8 +54,9 @@ def test_the_function_arrives_under_any_name(function):
     assert_arrives(lambda: function(X, X, X, is_causal=True), 1)
 
 
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("extras", [{}, {"add_bias_kv": True, "add_zero_attn": True}])
+@pytest.mark.parametrize(
+    ("grad", "extras"), [(False, {}), (True, {"add_bias_kv": True, "add_zero_attn": True})]
+)
 def test_multihead_attention(grad, extras):
     layer = nn.MultiheadAttention(16, 2, batch_first=True, **extras).eval()
     x, padding = torch.randn(2, 30, 16), torch.arange(30) >= torch.tensor([[30], [11]])

@@ -18,13 +18,9 @@ _FLOATING = tuple(getattr(torch, dtype.name) for dtype in FLOATING)
 
 
 def check_tensor(name: str, value: Any, axes: tuple[str, ...] | None = None) -> None:
-    """`axes` names each axis, and a digit fixes its length."""
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
-    if axes is not None and (
-        value.dim() != len(axes)
-        or any(axis.isdigit() and value.shape[i] != int(axis) for i, axis in enumerate(axes))
-    ):
+    if axes is not None and value.dim() != len(axes):
         raise InputError(f"{name} must be ({', '.join(axes)}), got shape {tuple(value.shape)}")
 
 

@@ -177,7 +177,10 @@ def flash_attn_varlen_kvpacked_func(
 
 
 def _unpacked(name: str, packed: Tensor, tokens: tuple[str, ...]) -> tuple[Tensor, ...]:
-    check_tensor(name, packed, (*tokens, str(len(name)), *_HEADS))
+    axes = (*tokens, str(len(name)), *_HEADS)
+    check_tensor(name, packed, axes)
+    if packed.shape[-3] != len(name):
+        raise InputError(f"{name} must be ({', '.join(axes)}), got shape {tuple(packed.shape)}")
     return packed.unbind(-3)
 
 
