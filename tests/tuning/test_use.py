@@ -135,6 +135,14 @@ def test_gradients_of_packed_sequences_follow_their_own_records():
     torch.testing.assert_close(after, before, atol=1e-4, rtol=1e-4)
 
 
+def test_empty_tiles_win_with_gradients_too():
+    leaves = [require("torch").tensor(it, requires_grad=True) for it in qkv()]
+    before = anyattn.attention(*leaves)
+    record(qkv(), TILES, training=True)
+    assert anyattn.attention(*leaves, tiles=Tiles()).equal(before)
+    assert not anyattn.attention(*leaves).equal(before)
+
+
 def test_a_running_process_keeps_the_records_that_it_first_read(records_file):
     record(qkv(), TILES)
     assert anyattn.explain(*qkv()).record

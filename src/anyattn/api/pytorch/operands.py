@@ -45,6 +45,7 @@ class Operands(NamedTuple):
     backend: str | None
     block_q: int | None
     block_kv: int | None
+    """Both are None without `tiles`, and 0 where given tiles leave a size to the planner."""
     return_lse: bool
     validate: bool
     keep_stats: bool
@@ -52,12 +53,12 @@ class Operands(NamedTuple):
 
     def as_call(self) -> tuple[Tensor, Tensor, Tensor, Options, Placement | None]:
         keywords: dict[str, Any] = {name: getattr(self, name) for name in _SAME_IN_OPTIONS}
-        has_tiles = self.block_q is not None or self.block_kv is not None
+        tiles = Tiles(self.block_q or None, self.block_kv or None)
         options = Options(
             **keywords | functions.decode(self.functions, self.tables),
             window=(self.window_left, self.window_right),
             seed=None if self.seed is None else int(self.seed),
-            tiles=Tiles(self.block_q, self.block_kv) if has_tiles else None,
+            tiles=None if self.block_q is None else tiles,
         )
         placement = None
         if self.cu_seqlens_k is not None or self.block_table is not None:

@@ -24,6 +24,7 @@ PICKLE_ADVICE = (
 
 # What numpy.savez makes of bfloat16, the only 2-byte type that it has no name for.
 _NAMELESS_PAIR = np.dtype("V2")
+_NAMELESS_BYTE = np.dtype("V1")
 
 
 def list_arrays(file: BinaryIO) -> list[StoredArray]:
@@ -53,6 +54,10 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
             )
         if dtype == _NAMELESS_PAIR:
             dtype = BFLOAT16.numpy
+        elif dtype == _NAMELESS_BYTE:
+            raise InputError(
+                f"{name!r} may be float8, but .npz does not say which; use .safetensors"
+            )
         elif dtype.kind not in "fiub":
             raise InputError(f"{name!r} must hold real numbers, got dtype {dtype}")
         array = read_array(name, stream, shape, dtype, "F" if fortran_order else "C")
