@@ -8,11 +8,13 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from anyattn.bench.files.problems import read_problems
+from anyattn.bench.files.sheets import path_text
 from anyattn.bench.suites import SUITES, Suite, select, without_pytorch
+from anyattn.bench.values import count, texts
 from anyattn.cases import Case, dtype_name, dtype_named, parse_problem, problem_name
 from anyattn.dtypes import DType
 from anyattn.errors import InputError
-from anyattn.problem.options import shown
+from anyattn.problem.options import flag, shown
 
 
 class Choice(NamedTuple):
@@ -25,6 +27,22 @@ class Choice(NamedTuple):
     suite: str | None
     groups: Sequence[str]
     cases: Sequence[str]
+
+    @classmethod
+    def checked(cls, **given: object) -> Choice:
+        """From a caller's arguments, which have the fields' names."""
+        file, suite = given["problems_file"], given["suite"]
+        return cls(
+            problems=texts("problems", given["problems"]),
+            problems_file=None if file is None else path_text("problems_file", file),
+            causal=flag("causal", given["causal"]),
+            heads=count("heads", given["heads"]),
+            kv_heads=count("kv_heads", given["kv_heads"]),
+            dtypes=texts("dtypes", given["dtypes"]),
+            suite=None if suite is None else str(suite),
+            groups=texts("groups", given["groups"]),
+            cases=texts("cases", given["cases"]),
+        )
 
 
 def choose(choice: Choice, backend: str) -> tuple[Suite, list[str]]:

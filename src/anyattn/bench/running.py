@@ -16,11 +16,10 @@ from anyattn.bench.files.sheets import Path, path_text
 from anyattn.bench.results import Pace
 from anyattn.bench.session import Session
 from anyattn.bench.suites import Suite
-from anyattn.bench.values import positive, texts
-from anyattn.cases import LARGEST_SIZE
+from anyattn.bench.values import count, positive
 from anyattn.dispatch import backend_name
 from anyattn.errors import InputError
-from anyattn.problem.options import flag, shown, whole_number
+from anyattn.problem.options import flag, shown
 from anyattn.runtime.threads import MAX_THREADS
 from anyattn.whole_files import check_writable
 
@@ -79,14 +78,11 @@ def bench(
         tag: The file's `tag` column; the default is each problem's group.
         verbose: Prints progress and the report, as the command does.
     """
-    choice = Choice(
-        texts("problems", problems),
-        None if problems_file is None else path_text("problems_file", problems_file),
-        flag("causal", causal), _count("heads", heads), _count("kv_heads", kv_heads),
-        texts("dtypes", dtypes), None if suite is None else str(suite),
-        texts("groups", groups), texts("cases", cases),
+    choice = Choice.checked(
+        problems=problems, problems_file=problems_file, causal=causal, heads=heads,
+        kv_heads=kv_heads, dtypes=dtypes, suite=suite, groups=groups, cases=cases,
     )  # fmt: skip
-    rounds, threads = _count("rounds", rounds), _count("threads", threads, MAX_THREADS)
+    rounds, threads = count("rounds", rounds), count("threads", threads, MAX_THREADS)
     seconds, gigabytes = (
         positive("max_seconds", max_seconds),
         positive("max_gigabytes", max_gigabytes),
@@ -115,7 +111,7 @@ def bench(
         pace=Pace(threads, rounds or chosen.rounds, chosen.turn_share, seconds or DEFAULT_SECONDS),
         verbose=flag("verbose", verbose),
     )  # fmt: skip
-    with _threads_restored():
+    with threads_restored():
         session.run(chosen, notes, flag("peers", peers))
     return Benchmark(results=tuple(session.rows), ok=session.sound, report="\n".join(session.lines))
 
@@ -128,12 +124,8 @@ def _run_on_gpu(choice: Choice, rounds: int | None, csv: str | None) -> bool:
     return run(choice.groups, choice.cases, rounds or Suite(()).rounds, csv=csv)
 
 
-def _count(name: str, value: object, highest: int = LARGEST_SIZE) -> int | None:
-    return None if value is None else whole_number(name, value, 1, highest)
-
-
 @contextmanager
-def _threads_restored() -> Iterator[None]:
+def threads_restored() -> Iterator[None]:
     torch = sys.modules.get("torch")
     ours, theirs = anyattn.get_num_threads(), torch and torch.get_num_threads()
     try:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
+from anyattn.cases import LARGEST_SIZE
 from anyattn.errors import InputError
-from anyattn.problem.options import finite_number, shown
+from anyattn.problem.options import finite_number, shown, whole_number
 
 
 def one_or_many(value: object) -> list[object]:
@@ -26,3 +27,7 @@ def positive(name: str, value: object) -> float | None:
     if number is not None and number <= 0:
         raise InputError(f"{name} must be more than 0, got {shown(value)}")
     return number
+
+
+def count(name: str, value: object, highest: int = LARGEST_SIZE) -> int | None:
+    return None if value is None else whole_number(name, value, 1, highest)

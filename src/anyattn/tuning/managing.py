@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from anyattn import dispatch
 from anyattn.bench.values import one_or_many
@@ -30,14 +29,10 @@ def remove_tuning_records(records: TuningRecord | Iterable[TuningRecord]) -> int
     return sum(it in unwanted for it in before.values())
 
 
-@contextmanager
-def suspended(calls: Likeness) -> Iterator[TuningRecord | None]:
-    """Gives the record of these calls, which meanwhile get the planner's tiles."""
+def current_record(calls: Likeness) -> TuningRecord | None:
+    """As it is on disk now."""
     dispatch.forget_plans()
-    try:
-        yield store.in_use(calls.backend).pop(calls, None)
-    finally:
-        dispatch.forget_plans()
+    return store.in_use(calls.backend).get(calls)
 
 
 def keep(record: TuningRecord) -> None:

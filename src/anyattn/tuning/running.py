@@ -12,10 +12,10 @@ from anyattn.backends.protocol import Tiles
 from anyattn.bench.budget import PILOT, Budget, default_gigabytes
 from anyattn.bench.choosing import Choice, choose
 from anyattn.bench.contenders import device_for, own_libraries
-from anyattn.bench.files.sheets import Path, path_text
-from anyattn.bench.running import DEFAULT_SECONDS, _count, _threads_restored
+from anyattn.bench.files.sheets import Path
+from anyattn.bench.running import DEFAULT_SECONDS, threads_restored
 from anyattn.bench.suites import SUITES
-from anyattn.bench.values import positive, texts
+from anyattn.bench.values import count, positive
 from anyattn.cases import Case
 from anyattn.errors import InputError
 from anyattn.problem.options import flag, shown
@@ -67,12 +67,9 @@ def tune(
         max_gigabytes: A problem that would need more is skipped; the default is half the memory.
         verbose: Prints progress and the report, as the command does.
     """
-    choice = Choice(
-        texts("problems", problems),
-        None if problems_file is None else path_text("problems_file", problems_file),
-        flag("causal", causal), _count("heads", heads), _count("kv_heads", kv_heads),
-        texts("dtypes", dtypes), None if suite is None else str(suite),
-        texts("groups", groups), texts("cases", cases),
+    choice = Choice.checked(
+        problems=problems, problems_file=problems_file, causal=causal, heads=heads,
+        kv_heads=kv_heads, dtypes=dtypes, suite=suite, groups=groups, cases=cases,
     )  # fmt: skip
     backend, verbose = dispatch.backend_name(backend), flag("verbose", verbose)
     budget = Budget(
@@ -80,14 +77,14 @@ def tune(
         positive("max_gigabytes", max_gigabytes) or default_gigabytes(),
         own_libraries(backend)[0],
         # Settled first, since loading PyTorch could lower it.
-        _count("threads", threads, MAX_THREADS) or anyattn.get_num_threads(),
+        count("threads", threads, MAX_THREADS) or anyattn.get_num_threads(),
     )
     chosen, notes = cases_of(choice, backend, flag("backward", backward))
     store.check_writable()
     for note in notes if verbose else ():
         print(note)
     results = []
-    with _threads_restored():
+    with threads_restored():
         for result in Session(backend, budget, verbose).run(chosen):
             results.append(result)
             if verbose:

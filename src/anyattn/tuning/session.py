@@ -21,7 +21,7 @@ from anyattn.problem.model import Problem
 from anyattn.problem.validate import validate
 from anyattn.records.model import Likeness, TuningRecord, likeness_of, tiles_text
 from anyattn.tuning.candidates import Candidates
-from anyattn.tuning.managing import keep, suspended
+from anyattn.tuning.managing import current_record, keep
 from anyattn.tuning.search import Findings, fault_of, search
 from anyattn.tuning.trials import Trials
 
@@ -81,9 +81,7 @@ class Session:
                     fitting.append(case)
             if fitting:
                 self._show(f"[{number}/{len(alike)}] {calls} on {calls.device}")
-                with suspended(calls) as earlier:
-                    result = self._tune(calls, fitting, earlier)
-                yield result
+                yield self._tune(calls, fitting, current_record(calls))
 
     def _why_unable(self, case: Case) -> str | None:
         if case.variant == "packed":
