@@ -1,5 +1,6 @@
 """Masks reach the kernel as structure: packed batches, overlays, and no Sq x Sk tensor."""
 
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -51,7 +52,7 @@ class SquareTensors(TorchDispatchMode):
     ("kind", "batch"),
     [
         *(("gemma2", batch) for batch in ("plain", "left", "position_ids", "offsets")),
-        *(("llama4_text", batch) for batch in ("plain", "left", "both")),
+        *(("llama4_text", batch) for batch in ("left", "both")),
         ("modernbert", "right"),
     ],
 )
@@ -64,6 +65,52 @@ def test_a_training_step_makes_no_square_tensor(kind, batch):
 
     assert count("anyattn") == 0
     assert batch != "plain" or count("eager") > 0
+
+
+@pytest.mark.parametrize("last", [1, 3])
+def test_gemma4_drops_rows_of_its_mask_without_building_it(calls, last):
+    def run(model):
+        return model(TOKENS, attention_mask=real_tokens("left"), logits_to_keep=last).logits
+
+    assert_like_eager(run, "gemma4_text")
+    assert calls[-1].queries == last
+    model = tiny("gemma4_text")
+    with SquareTensors() as seen:
+        run(model)
+    assert seen.count == 0
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+@pytest.mark.parametrize(
+    "overlay", [{}, {"and_mask_function": lambda b, h, q, kv: (q - kv) % 2 == 0}], ids=len
+)
+def test_slices_of_a_mask_keep_its_meaning(overlay, is_edited):
+    q, k = torch.randn(2, 3, 2, LENGTH, 8)
+    ours, eager = (
+        masking_utils.create_chunked_causal_mask(
+            tiny("llama4_text", using=using).config, q[:, 0], None, None, **overlay
+        )[:, :, 2:11]
+        for using in ("anyattn", "eager")
+    )
+    attend = transformers.AttentionInterface()["anyattn"]
+
+    def run(mask):
+        rows = mask[:, :, 1:-2, :LENGTH]
+        if is_edited:
+            mask[..., 0] = 0
+        return attend(None, q[:, :, :6], k, k, rows)[0]
+
+    torch.testing.assert_close(run(ours), run(eager))
+
+
+def test_building_a_large_mask_is_announced():
+    create = partial(masking_utils.create_causal_mask, tiny("llama").config)
+    arguments = torch.zeros(1, 1024, 8), None, None
+    with pytest.warns(UserWarning, match="rule of its own"):
+        create(*arguments, or_mask_function=lambda b, h, q, kv: kv < 3)
+    mask = create(*arguments)
+    with pytest.warns(UserWarning, match="reads its mask's values"):
+        mask.clone()
 
 
 def with_gradients(model, run):

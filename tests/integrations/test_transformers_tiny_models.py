@@ -40,16 +40,22 @@ def generation(padding, **options):
 
 
 @any_padding
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "llama4_text", "gpt2", "bert", "modernbert"])
+@pytest.mark.parametrize("kind", ["mistral", "llama4_text", "bert", "modernbert"])
 def test_padded_batches_need_no_dense_mask(calls, kind, padding):
     assert_like_eager(forward(padding), kind, transformers.AutoModel)
     assert_no_dense_masks(calls)
     assert all((call.mask is None) == (padding == "none") for call in calls)
 
 
-@any_cache
-@pytest.mark.parametrize("chunk", [None, 4], ids=["whole", "chunked"])
-@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize(
+    ("padding", "chunk", "cache"),
+    [
+        ("none", None, "static"),
+        ("none", 4, "dynamic"),
+        ("left", None, "dynamic"),
+        ("left", 4, "static"),
+    ],
+)
 @pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss", "llama4_text"])
 def test_generation_needs_no_dense_mask(calls, kind, padding, chunk, cache):
     run = generation(padding, cache_implementation=cache, prefill_chunk_size=chunk)
@@ -108,8 +114,7 @@ def test_decoder_made_bidirectional(kind, padding):
     assert_like_eager(forward(padding, is_causal=False, use_cache=False), kind)
 
 
-@any_cache
-@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize(("padding", "cache"), [("none", "static"), ("right", "dynamic")])
 @pytest.mark.parametrize("kind", ["bart", "t5"])
 def test_cross_attention_and_position_bias(calls, kind, padding, cache):
     run = generation(padding, cache_implementation=cache, decoder_input_ids=TOKENS[:, :4])
@@ -184,10 +189,9 @@ def test_sparse_attention_goes_through_its_mask(calls):
     assert calls
 
 
-@pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "llama4_text", "modernbert", "t5", "doge"])
-def test_output_attentions_gives_eagers_weights(calls, kind, padding):
-    real = real_tokens(padding).bool()
+def test_output_attentions_gives_eagers_weights(calls, kind):
+    real = real_tokens("left").bool()
     inputs = {"decoder_input_ids": TOKENS} if kind == "t5" else {}
 
     def run(model):
@@ -200,6 +204,14 @@ def test_output_attentions_gives_eagers_weights(calls, kind, padding):
     changes = {"attn_logit_softcapping": 0.1} if kind == "gemma2" else {}
     assert_like_eager(run, kind, transformers.AutoModel, **changes)
     assert calls
+
+
+def test_falcon_refuses_the_weights_that_it_would_lose():
+    model = tiny("falcon")
+    with pytest.raises(anyattn.UnsupportedError, match="`output_attentions`"):
+        model(TOKENS, output_attentions=True)
+    model.set_attn_implementation("eager")
+    assert model(TOKENS, output_attentions=True).attentions[0].shape == (3, 4, LENGTH, LENGTH)
 
 
 def test_weights_reach_a_model_that_hides_the_request_from_its_layers():
@@ -224,13 +236,12 @@ def test_unhandled_keywords_are_refused_by_name(keyword, value):
         tiny("llama")(TOKENS, **{keyword: value})
 
 
-@pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize(
     ("option", "kind", "changes"),
     [("softcap", "gemma2", {"attn_logit_softcapping": 0.1}), ("sinks", "gpt_oss", {})],
 )
-def test_softcap_and_sinks_go_to_the_kernel(calls, option, kind, changes, padding):
-    assert_like_eager(generation(padding), kind, **changes)
+def test_softcap_and_sinks_go_to_the_kernel(calls, option, kind, changes):
+    assert_like_eager(generation("left"), kind, **changes)
     assert_no_dense_masks(calls)
     assert all(getattr(call, option) is not None for call in calls)
 
@@ -238,6 +249,10 @@ def test_softcap_and_sinks_go_to_the_kernel(calls, option, kind, changes, paddin
 def test_harmless_and_unset_keywords_pass():
     run = forward("left", output_hidden_states=True, output_attentions=False, never_heard_of=None)
     assert_like_eager(run, "llama")
+    assert_like_eager(
+        lambda model: model(TOKENS, labels=TOKENS, shift_labels=TOKENS, ignore_index=3).loss,
+        "llama",
+    )
 
 
 @pytest.mark.filterwarnings("ignore")

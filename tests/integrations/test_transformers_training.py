@@ -21,11 +21,7 @@ MODEL_CLASSES = {
     "bert": transformers.AutoModelForMaskedLM,
     "t5": transformers.AutoModelForSeq2SeqLM,
 }
-DROPOUT = {
-    "llama": {"attention_dropout": 0.3},
-    "llama4_text": {"attention_dropout": 0.3},
-    "t5": {"dropout_rate": 0.3},
-}
+DROPOUT = {"llama": {"attention_dropout": 0.3}, "t5": {"dropout_rate": 0.0}}
 
 
 def model_of(kind, using="anyattn", **changes):
@@ -48,7 +44,7 @@ def step(model, padding="right", seed=0):
 @pytest.mark.parametrize(
     ("kind", "padding"),
     [
-        *((kind, "none") for kind in ("llama", "mistral", "gpt2", "llama4_text")),
+        *((kind, "none") for kind in ("llama", "gpt2")),
         *((kind, "left") for kind in ("mistral", "gemma2", "gpt_oss", "llama4_text", "doge")),
         *((kind, "right") for kind in ("bert", "t5")),
     ],

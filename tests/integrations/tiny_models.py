@@ -18,6 +18,16 @@ CONFIGS = {
     "llama": DECODER,
     "mistral": {**DECODER, "sliding_window": 5},
     "gemma2": {**DECODER, **MIXED_WINDOWS, "attn_logit_softcapping": None},
+    "gemma4_text": {
+        **DECODER,
+        "num_hidden_layers": 4,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 8,
+        "hidden_size_per_layer_input": 0,
+    },
+    "falcon": LAYERS,
     "gpt2": {**LAYERS, "scale_attn_by_inverse_layer_idx": True},
     "gpt_oss": {**DECODER, "num_local_experts": 2, "num_experts_per_tok": 1},
     "llama4_text": {

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 __all__ = ["register"]
 
-_NAME = "anyattn"
-
 
 def register() -> None:
     """Makes `attn_implementation="anyattn"` available to every model. Safe to call again."""
@@ -16,7 +14,7 @@ def register() -> None:
 
         from anyattn.integrations.transformers._forward import attention_forward
         from anyattn.integrations.transformers._masks import create_mask
-        from anyattn.integrations.transformers._own_attention import watch_models
+        from anyattn.integrations.transformers._own_attention import NAME, watch_models
     except ImportError as error:
         raise ImportError(
             f"this integration needs PyTorch and transformers 5.27 or later ({error}); "
@@ -24,6 +22,6 @@ def register() -> None:
         ) from error
 
     # Given no mask function under the same name, transformers drops padding and causality.
-    AttentionMaskInterface.register(_NAME, create_mask)
-    AttentionInterface.register(_NAME, attention_forward)
-    watch_models(_NAME)
+    AttentionMaskInterface.register(NAME, create_mask)
+    AttentionInterface.register(NAME, attention_forward)
+    watch_models()

@@ -17,6 +17,7 @@ _HARMLESS = frozenset(
         "max_length_q",
         "max_length_k",
         # Meant for other parts of the model, which hands all its keywords down.
+        "ignore_index",
         "labels",
         "logits_to_keep",
         "num_items_in_batch",
@@ -24,6 +25,7 @@ _HARMLESS = frozenset(
         "output_router_logits",
         "return_dict",
         "seq_idx",
+        "shift_labels",
         "token_type_ids",
         # Asks for a repeatable backward pass, which anyattn's always is.
         "deterministic",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,9 @@ from transformers import masking_utils
 from anyattn.integrations.transformers._deferred_mask import DeferredMask, LazyValues
 from anyattn.integrations.transformers._patterns import recognise
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
+
+# A smaller mask's memory is not worth a warning.
+_LARGE_SIDE = 1024
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -62,6 +66,7 @@ def create_mask(
         boolean = build_boolean()
         if boolean is None:
             return None
+        _warn_if_large(q_length, kv_length, "masks by a rule of its own")
         visibility = Visibility(boolean)
     else:
         first_position = q_offset - kv_offset
@@ -81,12 +86,21 @@ def create_mask(
         # This runs inside an operator, where vmap fails. Recognised functions need none.
         keep = boolean
         if keep is None:
+            _warn_if_large(q_length, kv_length, "reads its mask's values")
             keep = build_boolean(allow_is_bidirectional_skip=False, use_vmap=False)
         assert keep is not None
         return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
-    shape = (batch_size, 1, q_length, kv_length)
-    return DeferredMask(visibility, LazyValues(build_additive), shape, dtype, device)
+    sizes, rows = (batch_size, 1, q_length, kv_length), range(q_length)
+    return DeferredMask(visibility, LazyValues(build_additive), sizes, rows, dtype, device)
+
+
+def _warn_if_large(queries: int, keys: int, habit: str) -> None:
+    if min(queries, keys) >= _LARGE_SIDE:
+        warnings.warn(
+            f"this model {habit}, so even on anyattn its mask takes queries x keys memory",
+            stacklevel=1,
+        )
 
 
 def _padding(

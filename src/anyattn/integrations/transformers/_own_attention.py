@@ -1,4 +1,4 @@
-"""Lets the models that have attention code of their own load, and says that they will use it."""
+"""Sees models choose anyattn, and provides for those that keep some attention to themselves."""
 
 from __future__ import annotations
 
@@ -9,24 +9,39 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from anyattn.errors import UnsupportedError
+
+NAME = "anyattn"
+
 
 @cache
-def watch_models(name: str) -> None:
+def watch_models() -> None:
     """transformers has no hook for this, so the method that vets a model's choice is wrapped."""
     vet = PreTrainedModel.get_correct_attn_implementation
 
     @wraps(vet)
     def vet_and_prepare(model: Any, *arguments: Any, **keywords: Any) -> str:
         chosen = vet(model, *arguments, **keywords)
-        if chosen == name:
-            _prepare(model.__class__, name)
+        if chosen == NAME:
+            _prepare(model.__class__)
+            hooks = model._forward_pre_hooks.values()
+            if model.config.model_type == "falcon" and _refuse_weights not in hooks:
+                model.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = vet_and_prepare  # type: ignore[assignment,method-assign]
 
 
+def _refuse_weights(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+    if keywords.get("output_attentions") and model.config._attn_implementation == NAME:
+        raise UnsupportedError(
+            f"{type(model).__name__} keeps `output_attentions` from its attention function, and "
+            'would return no weights; use attn_implementation="eager"'
+        )
+
+
 @cache
-def _prepare(model_class: type[PreTrainedModel], name: str) -> None:
+def _prepare(model_class: type[PreTrainedModel]) -> None:
     # SAM, GIT and a few more look a layer's class up by the implementation's name.
     modules = (sys.modules.get(base.__module__) for base in model_class.__mro__)
     tables = [
@@ -36,12 +51,12 @@ def _prepare(model_class: type[PreTrainedModel], name: str) -> None:
         if label.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table
     ]
     for table in tables:
-        table.setdefault(name, table["eager"])
+        table.setdefault(NAME, table["eager"])
     # The test below reads a source file, which a class from a notebook lacks.
     is_in_library = model_class.__module__.startswith("transformers")
     if tables or (is_in_library and not model_class._can_set_attn_implementation()):
         warnings.warn(
             f"{model_class.__name__} comes with attention code of its own, which runs "
-            f'as under attn_implementation="eager" and not on {name}',
+            f'as under attn_implementation="eager" and not on {NAME}',
             stacklevel=2,
         )

@@ -46,12 +46,12 @@ def weights(
 
 
 def _visible(visibility: Visibility, scores: torch.Tensor) -> torch.Tensor:
-    mask, causal, window, q_offset, mask_mod, _ = visibility
+    mask, causal, window, _, mask_mod, _ = visibility
     b, h, rows, columns = (
         torch.arange(size, device=scores.device).view(-1, *[1] * (3 - axis))
         for axis, size in enumerate(scores.shape)
     )
-    behind = rows + (len(columns) - len(rows) if q_offset is None else q_offset) - columns
+    behind = rows + visibility.first_position(len(rows), len(columns)) - columns
     left, right = window or (None, None)
     visible = torch.ones_like(behind, dtype=torch.bool)
     if left is not None:
