@@ -118,7 +118,7 @@ def test_the_default_of_a_second_search_is_the_planners(tune):
     seen = set()
 
     def seconds(tiles, keys):
-        seen.add(anyattn.explain(*QKV).record)
+        seen.add(anyattn.explain(*QKV, tiles=tiles).record)
         return sloping(tiles, keys)
 
     assert tune(seconds).record.speedup == 1.25 and seen == {None}
