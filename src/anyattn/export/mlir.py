@@ -85,8 +85,8 @@ def export_mlir(
     stem = _name(case) + (f"_{found.name}" if found else "")
     module = building.draft(signature, found, tuning)
     if found:
-        command = shlex.join(["iree-compile", f"{stem}.mlir", "-o", f"{stem}.vmfb", *found.flags])
-        module = module._replace(source=f"// {command}\n\n{module.source}")
+        command = ["iree-compile", f"{stem}.mlir", "-o", f"{stem}.vmfb", *module.flags(found)]
+        module = module._replace(source=f"// {shlex.join(command)}\n\n{module.source}")
     contents, report = {".mlir": module.source.encode()}, None
     if flag("compile", compile) and found:
         compiled, report = _compile(module, found, float(timeout), Path(directory, stem))

@@ -25,6 +25,9 @@ class Draft(NamedTuple):
     lowering: Lowering | None
     """None where IREE chooses."""
 
+    def flags(self, target: Target) -> tuple[str, ...]:
+        return self.lowering.flags if self.lowering else target.flags
+
 
 def draft(signature: Signature, target: Target | None, tuning: TuningSpec | None) -> Draft:
     element = signature.op_element(target)
@@ -35,7 +38,8 @@ def draft(signature: Signature, target: Target | None, tuning: TuningSpec | None
 def build(
     module: Draft, target: Target, time_limit: float = TIME_LIMIT, kernel: str = "attention"
 ) -> tuple[Compiled, KernelReport]:
-    compiled = compile_source(module.source, target.flags, time_limit=time_limit, listings=True)
+    flags = module.flags(target)
+    compiled = compile_source(module.source, flags, time_limit=time_limit, listings=True)
     language, suffix = _LISTINGS[target.family]
     listing = compiled.listings.get(suffix, "")
     choices = module.lowering.spec.given() if module.lowering else {"tuning": "IREE's own"}

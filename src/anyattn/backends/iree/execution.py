@@ -70,7 +70,7 @@ class IreePlan:
         kernels = {spec.block: kernel_for(spec) for spec in self.specs}
 
         def kernel(q: Floats, k: Floats, *others: Floats) -> list[Floats]:
-            return kernels.get((q.shape[1], k.shape[2]), kernels[None])(q, k, *others)
+            return kernels.get((q.shape[1], k.shape[1]), kernels[None])(q, k, *others)
 
         def work(block: Block, is_stopped: Callable[[], bool]) -> None:
             with np.errstate(all="ignore"):
@@ -118,7 +118,7 @@ class IreePlan:
             mask = block.mask(keys) if spec.masked else padding_mask(keys)
             if mask is None:
                 continue
-            k = np.ascontiguousarray(block.stored("k", keys, spec.head_size).swapaxes(1, 2))
+            k = block.stored("k", keys, spec.head_size)
             v = block.stored("v", keys, spec.value_size)
             part, in_base_2, total = attend(q, k, v, mask, *scalars)
             peak = natural_peaks(in_base_2)
@@ -139,8 +139,7 @@ def _without_hidden_keys(
         seen = mask[head, row] != -np.inf
         place = (slice(head, head + 1), slice(row, row + 1))
         query = q[place] if seen.any() else np.zeros_like(q[place])
-        keys = np.where(seen, k[head : head + 1], np.float32(0))
-        values = np.where(seen[:, None], v[head : head + 1], np.float32(0))
+        keys, values = (np.where(seen[:, None], it[place[0]], np.float32(0)) for it in (k, v))
         again = kernel(query, keys, values, mask[place], *scalars)
         for result, better in zip(results, again, strict=True):
             result[place] = better

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from anyattn.backends.iree.compiler import CompileError, compile_source
 from anyattn.backends.iree.ir import Function, Tensor
 from anyattn.backends.iree.targets import Target, find_target
-from anyattn.backends.iree.tuning import CPU_ROWS, Lowering, cpu_keys, round_up
+from anyattn.backends.iree.tuning import CPU_ROWS, SPARE_KEYS, Lowering, cpu_keys, round_up
 from anyattn.codegen import cache
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Problem
@@ -63,10 +63,14 @@ class Spec(NamedTuple):
     def source(self, target: Target) -> str:
         code = Function()
         rows, keys = self.block or ("%m", "%k2")
+        columns = self.block[1] + SPARE_KEYS if self.block else "%columns"
+        q = code.argument("q", ("%b", rows, self.head_size), "f32")
+        k = code.argument("k", ("%b", self.head_size, columns), "f32")
+        v = code.argument("v", ("%b", keys, self.value_size), "f32")
         operands: list[tuple[Tensor, tuple[str, ...]]] = [
-            (code.argument("q", ("%b", rows, self.head_size), "f32"), ("b", "m", "k1")),
-            (code.argument("k", ("%b", self.head_size, keys), "f32"), ("b", "k1", "k2")),
-            (code.argument("v", ("%b", keys, self.value_size), "f32"), ("b", "k2", "n")),
+            (q, ("b", "m", "k1")),
+            (code.resized(k, (*k.shape[:2], keys)), ("b", "k1", "k2")),
+            (v, ("b", "k2", "n")),
         ]
         if self.masked:
             operands.append((code.argument("mask", ("%b", rows, keys), "f32"), ("b", "m", "k2")))
@@ -91,6 +95,13 @@ class Spec(NamedTuple):
         return code.module(results, {"tuning": self.lowering(target).compilation_info(_LOOPS)})
 
 
+def _transposed(k: Floats) -> Floats:
+    heads, keys, size = k.shape
+    columns = np.empty((heads, size, keys + SPARE_KEYS), np.float32)
+    columns[..., :keys] = k.swapaxes(1, 2)
+    return columns
+
+
 class Kernel:
     """Runs on the thread that calls it. IREE's own threads would not survive a fork."""
 
@@ -98,8 +109,9 @@ class Kernel:
         self._binary = binary
         self._idle: deque[Any] = deque()
 
-    def __call__(self, *arrays: Floats) -> list[Floats]:
+    def __call__(self, q: Floats, k: Floats, *others: Floats) -> list[Floats]:
         """The sums, the peaks times log2(e), and the totals."""
+        arrays = (q, _transposed(k), *others)
         try:
             function = self._idle.pop()
         except IndexError:  # A loaded module serves one thread at a time.
@@ -121,13 +133,13 @@ def load(binary: bytes, driver: str) -> Any:
 @lru_cache(maxsize=64)
 def kernel_for(spec: Spec) -> Kernel:
     target = find_target("cpu")
-    source = spec.source(target)
-    inputs = (source, target.flags, host_target(), version("iree-base-compiler"))
+    source, flags = spec.source(target), spec.lowering(target).flags
+    inputs = (source, flags, host_target(), version("iree-base-compiler"))
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     binary = cache.read(key)
     if binary is None:
         try:
-            binary = compile_source(source, target.flags).output
+            binary = compile_source(source, flags).output
         except CompileError as error:
             raise error.kept_in_a_temporary_file() from None
         cache.write(key, binary)

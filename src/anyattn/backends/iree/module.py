@@ -10,7 +10,7 @@ import numpy as np
 
 from anyattn.backends.iree.ir import Function, Length, Tensor
 from anyattn.backends.iree.signature import ELEMENTS, KNEE, MASK_ELEMENTS, Signature
-from anyattn.backends.iree.tuning import Lowering, round_up
+from anyattn.backends.iree.tuning import SPARE_KEYS, Lowering, round_up
 
 # Each makes `%both`, whether a key is seen, from `%visible` and an element of the caller's mask.
 _JOINING = {
@@ -121,11 +121,13 @@ class _Writer:
     def _keys_along_lanes(self, k: Tensor, loops: list[str]) -> tuple[Tensor, list[str]]:
         """Transposes k once, which the op would otherwise do in every step."""
         code, swapped = self.code, [*loops[:-2], "k1", "k2"]
-        inputs = [(k, [swapped.index(loop) for loop in loops])]
-        transposed = code.one_kernel(
-            lambda: code.generic(inputs, self._empty(swapped, k.element), [], "%in0")
+        *outer, keys, size = k.shape
+        columns = int(keys) + SPARE_KEYS
+        inputs = [(code.resized(k, (*outer, columns, size)), [swapped.index(it) for it in loops])]
+        wide = code.one_kernel(
+            lambda: code.generic(inputs, code.empty((*outer, size, columns), "f32"), [], "%in0")
         )
-        return transposed, swapped
+        return code.resized(wide, (*outer, size, keys)), swapped
 
     def _widened(self, tensor: Tensor, element: str) -> Tensor:
         """Exact, but for int32 beyond 2**24."""

@@ -18,6 +18,8 @@ _MAX_THREADS = 1024
 _ENOUGH_WORKGROUPS = 256
 CPU_ROWS = 4
 """Query rows whose sums stay in registers together."""
+SPARE_KEYS = 16
+"""Unused columns after a transposed K's rows, which would otherwise share a few cache sets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,12 @@ class Lowering:
             tiles, warps_m=self.warps_m, warps_n=self.warps_n, intrinsic=self.intrinsic.name,
             waves_per_eu=self.waves_per_eu, flush_denormals=self.flush_denormals,
         )  # fmt: skip
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """On a CPU, IREE would otherwise add up a row's weights one lane at a time."""
+        by_vector = () if self.intrinsic else ("--iree-llvmcpu-reassociate-fp-reductions",)
+        return (*self.target.flags, *by_vector)
 
     @property
     def multiples(self) -> dict[str, int]:
