@@ -172,7 +172,7 @@ def test_without_a_target_nothing_is_tuned_or_compiled(tmp_path):
     assert "compilation_info" not in written.mlir.read_text()
 
 
-def test_a_failure_is_kept_beside_the_last_export(tmp_path):
+def test_a_failure_is_kept_beside_the_last_export_until_the_next(tmp_path):
     require("iree.compiler")
     old = export_mlir(SDXL, tmp_path, target="gfx942", compile=False).mlir
     before = old.read_bytes()
@@ -184,6 +184,7 @@ def test_a_failure_is_kept_beside_the_last_export(tmp_path):
     assert "96" in old.with_suffix(".error.mlir").read_text()
     assert old.read_bytes() == before
     assert len(list(tmp_path.iterdir())) == 3
+    assert {*export_mlir(SDXL, tmp_path, target="gfx942").files} == {*tmp_path.iterdir()}
 
 
 @pytest.mark.parametrize(

@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 from anyattn.arrays import Array
 from anyattn.backends.iree.blocks import Block, natural_peaks, padding_mask, queries_of
 from anyattn.backends.iree.kernel import KEY_STEP, Floats, Spec, kernel_for
-from anyattn.backends.iree.tuning import CPU_ROWS
 from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.visibility import hidden_share
 from anyattn.runtime.threads import get_num_threads
 
-_BLOCK = (512, 1024)
+_BLOCK = (1024, 1024)
 _MASKED_BLOCK = (256, 256)
 """Rows and keys. The op adds keys up one by one in float32, so a long run loses accuracy."""
+_RUNS_IN_FLOAT32 = 8
+"""More than this are joined in float64."""
 _ELEMENTS_AT_ONCE = 1 << 19
 _SCORES_FOR_A_THREAD = 1 << 17
 _SCORES_FOR_A_SECOND_KERNEL = 1 << 23
@@ -35,19 +36,24 @@ class IreePlan:
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
         self.problem, self.spec = problem, Spec.of(problem)
         rows, keys = _MASKED_BLOCK if self.spec.masked else _BLOCK
-        steps = rows // CPU_ROWS // max(problem.group, 1)
-        self.block_q = tiles.block_q or max(1, steps * CPU_ROWS)
+        self._given_rows, self._most_rows = tiles.block_q, rows
         self.block_kv = tiles.block_kv or keys
         self.specs = [self.spec]
-        """With one more for whole blocks, where a sequence has enough of them to repay it."""
-        rows = self.block_q * problem.group
+        """With one more for whole runs of keys, where there are enough of them to repay it."""
         if (
             problem.heads * problem.queries * problem.keys >= _SCORES_FOR_A_SECOND_KERNEL
-            and problem.queries >= self.block_q
             and problem.keys >= self.block_kv
-            and rows % CPU_ROWS == self.block_kv % KEY_STEP == 0
+            and self.block_kv % KEY_STEP == 0
         ):
-            self.specs.append(self.spec._replace(block=(rows, self.block_kv)))
+            self.specs.append(self.spec._replace(keys=self.block_kv))
+
+    @property
+    def block_q(self) -> int:
+        """Fewer rows where a thread would have none. A mask's blocks are the least, and fixed."""
+        problem = self.problem
+        share = problem.batch * problem.heads * problem.queries // self._threads()
+        rows = min(self._most_rows, max(share, _MASKED_BLOCK[0]))
+        return self._given_rows or max(1, rows // max(problem.group, 1))
 
     def explain(self, inputs: Inputs) -> Explanation:
         problem = self.problem
@@ -67,17 +73,18 @@ class IreePlan:
     ) -> None:
         result = out.to_numpy(self.problem.out)
         log_sums = lse.to_numpy().reshape(result.shape[:3]) if lse else None
-        kernels = {spec.block: kernel_for(spec) for spec in self.specs}
+        kernels = {spec.keys: kernel_for(spec) for spec in self.specs}
 
         def kernel(q: Floats, k: Floats, *others: Floats) -> list[Floats]:
-            return kernels.get((q.shape[1], k.shape[1]), kernels[None])(q, k, *others)
+            return kernels.get(k.shape[1], kernels[None])(q, k, *others)
 
         def work(block: Block, is_stopped: Callable[[], bool]) -> None:
             with np.errstate(all="ignore"):
                 sums, peaks, totals = self._attend(kernel, block, is_stopped)
                 rows = result[block.place]
-                means = np.where(totals[..., None] == 0, 0, sums / totals[..., None])
-                rows[...] = means[..., : rows.shape[2]].reshape(rows.shape)
+                sums /= totals.astype(sums.dtype)[..., None]
+                sums[totals == 0] = 0
+                rows[...] = sums[..., : rows.shape[2]].reshape(rows.shape)
                 if log_sums is not None:
                     log_sums[block.place] = (peaks + np.log(totals)).reshape(rows.shape[:2])
 
@@ -92,14 +99,14 @@ class IreePlan:
         return max(1, min(get_num_threads(), scores // _SCORES_FOR_A_THREAD))
 
     def _blocks(self, inputs: Inputs) -> Iterator[Block]:
-        problem, spec = self.problem, self.spec
-        rows = min(self.block_q, problem.queries) * problem.group
+        problem, spec, block_q = self.problem, self.spec, self.block_q
+        rows = min(block_q, problem.queries) * problem.group
         keys = min(self.block_kv, problem.keys)
         of_a_head = rows * keys + (rows + keys) * (spec.head_size + spec.value_size)
         step = max(1, _ELEMENTS_AT_ONCE // max(of_a_head, 1))
         for entry in range(problem.batch if problem.heads else 0):
             for heads in _runs(problem.kv_heads, step):
-                for queries in _runs(queries_of(problem, inputs, entry), self.block_q):
+                for queries in _runs(queries_of(problem, inputs, entry), block_q):
                     yield Block(problem, inputs, entry, heads, queries)
 
     def _attend(
@@ -111,7 +118,8 @@ class IreePlan:
         attend = partial(_without_hidden_keys, kernel) if spec.masked else kernel
         peaks = block.sinks()
         totals = (peaks != -np.inf).astype(np.float64)
-        sums = np.zeros((*block.shape, spec.value_size))
+        is_short = self.problem.keys <= _RUNS_IN_FLOAT32 * self.block_kv
+        sums = np.zeros((*block.shape, spec.value_size), np.float32 if is_short else np.float64)
         for keys in block.runs_of_keys(self.block_kv):
             if is_stopped():
                 break
@@ -124,8 +132,9 @@ class IreePlan:
             peak = natural_peaks(in_base_2)
             highest = np.maximum(peaks, peak)
             old, new = np.exp(peaks - highest), np.exp(peak - highest)
-            sums *= old[..., None]
-            sums += part * new[..., None]
+            sums *= old.astype(sums.dtype)[..., None]
+            part *= new.astype(np.float32)[..., None]
+            sums += part
             peaks, totals = highest, totals * old + total * new
         return sums, peaks, totals
 

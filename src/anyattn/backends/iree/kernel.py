@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from anyattn.backends.iree.compiler import CompileError, compile_source
 from anyattn.backends.iree.ir import Function, Tensor
 from anyattn.backends.iree.targets import Target, find_target
-from anyattn.backends.iree.tuning import CPU_ROWS, SPARE_KEYS, Lowering, cpu_keys, round_up
+from anyattn.backends.iree.tuning import SPARE_KEYS, Lowering, cpu_keys, round_up
 from anyattn.codegen import cache
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Problem
@@ -27,8 +27,10 @@ from anyattn.problem.model import Problem
 LOWEST = float(np.finfo(np.float32).min)
 KEY_STEP = 16
 """A run of keys must be a multiple of this: IREE gives weight to the lanes past a ragged end."""
-_LOOPS = ("b", "m", "n", "k1", "k2")
+_LOOPS = ("b", "g", "m", "n", "k1", "k2")
 _SIZE_STEP = 16
+_GROUP = 3
+"""Rows in one step. IREE keeps each of their numbers as a whole vector, and more crowd the cache."""
 
 Floats = NDArray[np.float32]
 
@@ -41,8 +43,8 @@ class Spec(NamedTuple):
     masked: bool
     """Otherwise the mask is one row, which hides the padding."""
     softcap: bool
-    block: tuple[int, int] | None = None
-    """Fixed numbers of rows and keys, at twice the speed. None takes any."""
+    keys: int | None = None
+    """A fixed length of the run, which is faster. None takes any."""
 
     @classmethod
     def of(cls, problem: Problem) -> Spec:
@@ -56,24 +58,23 @@ class Spec(NamedTuple):
         )
 
     def lowering(self, target: Target) -> Lowering:
-        keys = self.block[1] if self.block else KEY_STEP
-        step = math.gcd(keys, cpu_keys(self.head_size, self.value_size))
-        return Lowering(target, CPU_ROWS, self.value_size, step)
+        step = math.gcd(self.keys or KEY_STEP, cpu_keys(self.head_size, self.value_size))
+        return Lowering(target, _GROUP, self.value_size, step)
 
     def source(self, target: Target) -> str:
         code = Function()
-        rows, keys = self.block or ("%m", "%k2")
-        columns = self.block[1] + SPARE_KEYS if self.block else "%columns"
-        q = code.argument("q", ("%b", rows, self.head_size), "f32")
+        rows, by_row = ("%b", "%groups", _GROUP), _LOOPS[:3]
+        keys, columns = (self.keys, self.keys + SPARE_KEYS) if self.keys else ("%keys", "%columns")
+        q = code.argument("q", (*rows, self.head_size), "f32")
         k = code.argument("k", ("%b", self.head_size, columns), "f32")
         v = code.argument("v", ("%b", keys, self.value_size), "f32")
         operands: list[tuple[Tensor, tuple[str, ...]]] = [
-            (q, ("b", "m", "k1")),
+            (q, (*by_row, "k1")),
             (code.resized(k, (*k.shape[:2], keys)), ("b", "k1", "k2")),
             (v, ("b", "k2", "n")),
         ]
         if self.masked:
-            operands.append((code.argument("mask", ("%b", rows, keys), "f32"), ("b", "m", "k2")))
+            operands.append((code.argument("mask", (*rows, keys), "f32"), (*by_row, "k2")))
         else:
             operands.append((code.argument("mask", (keys,), "f32"), ("k2",)))
         body = [f"%new = arith.mulf %score, {code.number(1)} : f32"]
@@ -86,13 +87,23 @@ class Spec(NamedTuple):
                 f"%new = arith.mulf %capped, {code.number(1 / math.log(2))} : f32",
             ]
         zero = code.number(0)
+        # Unless some operand has them in another order, IREE joins g and m into one loop.
+        swapped, by_place = ("%b", _GROUP, "%groups"), ("b", "m", "g")
         starts = [
-            (code.filled(("%b", rows, self.value_size), "f32", zero), ("b", "m", "n")),
-            (code.filled(("%b", rows), "f32", code.number(LOWEST)), ("b", "m")),
-            (code.filled(("%b", rows), "f32", zero), ("b", "m")),
+            (code.filled((*rows, self.value_size), "f32", zero), (*by_row, "n")),
+            (code.filled(swapped, "f32", code.number(LOWEST)), by_place),
+            (code.filled(swapped, "f32", zero), by_place),
         ]
         results = code.attention(_LOOPS, operands, code.number(1), starts, body, [], is_tuned=True)
         return code.module(results, {"tuning": self.lowering(target).compilation_info(_LOOPS)})
+
+
+def _in_groups(rows: Floats) -> Floats:
+    """With the last group filled up, so that IREE needs no code for part of one."""
+    if spare := -rows.shape[1] % _GROUP:
+        filler = np.zeros((len(rows), spare, rows.shape[2]), np.float32)
+        rows = np.concatenate((rows, filler), axis=1)
+    return rows.reshape(len(rows), -1, _GROUP, rows.shape[2])
 
 
 def _transposed(k: Floats) -> Floats:
@@ -109,16 +120,17 @@ class Kernel:
         self._binary = binary
         self._idle: deque[Any] = deque()
 
-    def __call__(self, q: Floats, k: Floats, *others: Floats) -> list[Floats]:
+    def __call__(self, q: Floats, k: Floats, v: Floats, mask: Floats, *cap: Floats) -> list[Floats]:
         """The sums, the peaks times log2(e), and the totals."""
-        arrays = (q, _transposed(k), *others)
+        arrays = (_in_groups(q), _transposed(k), v, _in_groups(mask) if mask.ndim > 1 else mask)
         try:
             function = self._idle.pop()
         except IndexError:  # A loaded module serves one thread at a time.
             function = load(self._binary, "local-sync")
-        results = [np.array(result.to_host()) for result in function(*arrays)]
+        sums, *others = (result.to_host() for result in function(*arrays, *cap))
         self._idle.append(function)
-        return results
+        results = (sums, *(it.swapaxes(1, 2) for it in others))
+        return [it.reshape(len(q), -1, *it.shape[3:])[:, : q.shape[1]] for it in results]
 
 
 def load(binary: bytes, driver: str) -> Any:

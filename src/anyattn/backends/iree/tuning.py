@@ -16,7 +16,7 @@ _LIMITS = {
 _TILES = ("block_q", "block_v", "block_kv")
 _MAX_THREADS = 1024
 _ENOUGH_WORKGROUPS = 256
-CPU_ROWS = 4
+_CPU_ROWS = 4
 """Query rows whose sums stay in registers together."""
 SPARE_KEYS = 16
 """Unused columns after a transposed K's rows, which would otherwise share a few cache sets."""
@@ -105,7 +105,7 @@ class Lowering:
             )
             pipeline = self._gpu_pipeline()
         else:
-            rows = next(n for n in range(CPU_ROWS, 0, -1) if self.block_q % n == 0)
+            rows = next(n for n in range(_CPU_ROWS, 0, -1) if self.block_q % n == 0)
             vector = _along(loops, outer | {"m": rows, "n": self.block_v})
             config = (
                 f"#iree_cpu.lowering_config<distribution = {workgroup}, "
@@ -158,7 +158,7 @@ def choose(
         _refuse(set(spec.given()) - set(_TILES), "applies only to GPUs")
         return Lowering(
             target,
-            spec.block_q or _even_tile(sizes["m"], 64, CPU_ROWS),
+            spec.block_q or _even_tile(sizes["m"], 64, _CPU_ROWS),
             spec.block_v or _even_tile(sizes["n"], 128, 16),
             spec.block_kv or cpu_keys(sizes["k1"], sizes["n"]),
         )
