@@ -8,6 +8,8 @@ PROBLEM = "attention_4x64x32x32x64xf16"
 def test_it_reports_the_files_the_spec_and_the_resources(command):
     require("iree.compiler")
     flags = ("--block-kv", "64", "--no-flush-denormals", "--runtime-scale", "--mask", "additive")
+    Path("out").mkdir()
+    Path(f"out/{PROBLEM}_gfx942.error.txt").write_text("of an earlier failure, so to be removed")
     done = command("export", "mlir", PROBLEM, "--target", "gfx942", "-o", "out", *flags)
     assert (done.status, done.err) == (0, "")
     assert all(str(path) in done.out for path in Path("out").iterdir())

@@ -66,7 +66,7 @@ def test_quantised_inputs_with_their_scales_and_a_mask(
 ):
     main = on_cpu(
         f"8x70x8x8x81x{name}", heads=4, kv_heads=2, causal=True, mask=mask_kind, mask_axes=axes,
-        qkv_scales=True,
+        qkv_scales=True, tuning=TuningSpec(block_kv=8),
     )  # fmt: skip
     shapes = (2, 4, 70, 8), (2, 2, 81, 8), (2, 2, 81, 8)
     pairs = [random_stored(shape, dtype, seed=seed) for seed, shape in enumerate(shapes)]
@@ -126,7 +126,8 @@ def test_the_defaults_for_a_large_problem(sdxl):
 def test_tiles_warps_and_flushing_reach_the_assembly(export, sdxl):
     """A warp gets twice the rows and twice the keys, so four times the products."""
     spec = TuningSpec(block_q=128, block_kv=64, warps_m=2, flush_denormals=False)
-    tuned = export(SDXL, target="gfx942", tuning=spec)
+    tuned = export(SDXL, target="gfx942", tuning=spec, causal=True, kv_heads=10)
+    assert tuned.report.code["amdgcn"].count(".amdhsa_kernel ") == 1, "no kernel writes a mask"
     assert len(matrix_instructions(tuned)) == 4 * len(matrix_instructions(sdxl))
     assert tuned.report.shared_bytes > 1.9 * sdxl.report.shared_bytes
     assert setting(tuned, "max_flat_workgroup_size") == 2 * 64
@@ -145,8 +146,8 @@ def test_the_intrinsic_and_waves_reach_the_assembly_with_one_head(export):
 @pytest.mark.parametrize(
     ("problem", "target", "options", "instruction"),
     [
-        ("1x100x72x72x77xbf16", "gfx942", {"causal": True}, "v_mfma_f32_16x16x16_bf16"),
-        ("8x1x64x64x256xf8E4M3FNUZ", "mi300x", {"kv_heads": 2}, "v_mfma_f32_16x16x32_fp8_fp8"),
+        ("1x100x24x24x77xbf16", "gfx942", {"causal": True}, "v_mfma_f32_16x16x16_bf16"),
+        ("8x1x32x32x64xf8E4M3FNUZ", "mi300x", {"kv_heads": 2}, "v_mfma_f32_16x16x32_fp8_fp8"),
         ("8x64x32x32x64xi8", "gfx1100", {"dynamic": True, "qkv_scales": True}, "v_wmma_f32"),
         ("2x64x32x32x64xf8E4M3FN", "sm_80", {"mask": "bool"}, "mma.sync.aligned.m16n8k16"),
     ],
@@ -158,12 +159,6 @@ def test_any_shape_gets_matrix_instructions(export, problem, target, options, in
     assert report.spills == (None if target == "sm_80" else 0)
 
 
-def test_causality_takes_no_memory(export):
-    """Beside the op's kernel there is none that could write a mask."""
-    written = export("4x256x64x64x256xf16", target="gfx942", causal=True, kv_heads=2)
-    assert written.report.code["amdgcn"].count(".amdhsa_kernel ") == 1
-
-
 def test_without_a_target_nothing_is_tuned_or_compiled(tmp_path):
     written = export_mlir("20X4096x64x64x4096xF16", tmp_path)
     assert written.files == (tmp_path / f"{SDXL}.mlir",)
@@ -172,7 +167,7 @@ def test_without_a_target_nothing_is_tuned_or_compiled(tmp_path):
     assert "compilation_info" not in written.mlir.read_text()
 
 
-def test_a_failure_is_kept_beside_the_last_export_until_the_next(tmp_path):
+def test_a_failure_is_kept_beside_the_last_export(tmp_path):
     require("iree.compiler")
     old = export_mlir(SDXL, tmp_path, target="gfx942", compile=False).mlir
     before = old.read_bytes()
@@ -184,7 +179,6 @@ def test_a_failure_is_kept_beside_the_last_export_until_the_next(tmp_path):
     assert "96" in old.with_suffix(".error.mlir").read_text()
     assert old.read_bytes() == before
     assert len(list(tmp_path.iterdir())) == 3
-    assert {*export_mlir(SDXL, tmp_path, target="gfx942").files} == {*tmp_path.iterdir()}
 
 
 @pytest.mark.parametrize(

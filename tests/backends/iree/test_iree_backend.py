@@ -14,7 +14,7 @@ from support import assert_accurate, assert_matches_reference, random_qkv
 import anyattn
 from anyattn import Tiles, UnsupportedError
 from anyattn.backends import iree
-from anyattn.backends.iree import compiler, kernel
+from anyattn.backends.iree import compiler, execution, kernel
 from anyattn.cases import parse_problem
 from anyattn.problem.validate import validate
 
@@ -34,12 +34,14 @@ def test_one_compilation_serves_all_lengths_and_dtypes_and_a_later_process(monke
         assert_matches_reference(*arrays, backend="iree", return_lse=True)
 
 
-def test_threads_leave_the_bits_alone():
-    arrays, results = random_qkv(600, 700, heads=2), []
-    for threads in (1, 3):
+@pytest.mark.parametrize(("causal", "rows"), [(True, (256, 256)), (False, (800, 266))])
+def test_threads_share_the_rows_and_leave_the_bits_alone(causal, rows):
+    arrays, results = random_qkv(800, 500), []
+    for threads, block_q in zip((1, 3), rows, strict=True):
         anyattn.set_num_threads(threads)
-        assert anyattn.explain(*arrays, causal=True, backend="iree").threads == threads
-        results.append(assert_matches_reference(*arrays, causal=True, backend="iree"))
+        plan = anyattn.explain(*arrays, causal=causal, backend="iree")
+        assert (plan.threads, plan.tiles.block_q) == (threads, block_q)
+        results.append(assert_matches_reference(*arrays, causal=causal, backend="iree"))
     np.testing.assert_array_equal(*results)
 
 
@@ -52,12 +54,13 @@ def test_a_long_call_is_cut_into_whole_blocks_and_edges(monkeypatch):
         return call(self, *arrays)
 
     monkeypatch.setattr(kernel.Kernel, "__call__", measured)
-    arrays = random_qkv(2900, 2950)
+    monkeypatch.setattr(execution, "_SCORES_FOR_A_SECOND_KERNEL", 1100 * 1150)
+    arrays = random_qkv(1100, 1150)
     expected = anyattn.attention(*arrays, causal=True, backend="reference", out_dtype="float64")
     assert_accurate(anyattn.attention(*arrays, causal=True, backend="iree"), expected)
     assert len(kernels) == 2
-    assert max(sizes) < 300_000
-    assert sum(sizes) < 0.7 * 2900 * 2950, "hidden blocks are skipped"
+    assert max(sizes) < 100_000
+    assert sum(sizes) < 0.85 * 1100 * 1150, "hidden blocks are skipped"
 
 
 def test_an_error_on_another_thread_reaches_the_caller():

@@ -30,7 +30,7 @@ KEY_STEP = 16
 _LOOPS = ("b", "g", "m", "n", "k1", "k2")
 _SIZE_STEP = 16
 _GROUP = 3
-"""Rows in one step. IREE keeps each of their numbers as a whole vector, and more crowd the cache."""
+"""Rows in one step. IREE keeps each of their numbers as a vector, so more crowd the cache."""
 
 Floats = NDArray[np.float32]
 
