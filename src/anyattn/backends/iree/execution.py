@@ -119,7 +119,7 @@ class IreePlan:
         peaks = block.sinks()
         totals = (peaks != -np.inf).astype(np.float64)
         is_short = self.problem.keys <= _RUNS_IN_FLOAT32 * self.block_kv
-        sums = np.zeros((*block.shape, spec.value_size), np.float32 if is_short else np.float64)
+        sums: NDArray[Any] = np.zeros((*block.shape, spec.value_size), "f4" if is_short else "f8")
         for keys in block.runs_of_keys(self.block_kv):
             if is_stopped():
                 break

@@ -127,7 +127,8 @@ class Kernel:
             function = self._idle.pop()
         except IndexError:  # A loaded module serves one thread at a time.
             function = load(self._binary, "local-sync")
-        sums, *others = (result.to_host() for result in function(*arrays, *cap))
+        # Copies: freeing IREE's own while another thread runs the module corrupts 3.12's heap.
+        sums, *others = [np.array(result.to_host()) for result in function(*arrays, *cap)]
         self._idle.append(function)
         results = (sums, *(it.swapaxes(1, 2) for it in others))
         return [it.reshape(len(q), -1, *it.shape[3:])[:, : q.shape[1]] for it in results]
