@@ -59,7 +59,7 @@ class Explanation:
             "vector widths": widths,
             "blocks skipped": f"{self.skipped:.1%}",
         }
-        return "\n".join(f"{name:<16}{value}" for name, value in rows.items())
+        return _aligned(rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,12 @@ class KernelReport:
             **self.plan,
             "listings": ", ".join(self.code),
         }
-        return "\n".join(f"{name:<15} {value}" for name, value in rows.items())
+        return _aligned(rows)
+
+
+def _aligned(rows: Mapping[str, object]) -> str:
+    width = max(15, *map(len, rows))
+    return "\n".join(f"{name:<{width}} {value}" for name, value in rows.items())
 
 
 class Results(NamedTuple):
