@@ -51,6 +51,8 @@ def unsupported(
 
 def backend_name(backend: object, device: str = "cpu") -> str:
     if backend is None:
+        if device == webgpu.DEVICE_NAME:
+            return "webgpu"
         return "triton" if device.startswith("cuda:") else "cpu"
     if isinstance(backend, str) and backend in BACKENDS:
         return backend

@@ -52,7 +52,7 @@ class Recorder:
     def borrow(self, array: Any) -> Array:
         table = self._borrow(f"an array in {self.name}", array)
         dtype = table.form.dtype
-        if dtype.kind == "other" or not table.form.device.startswith(("cpu", "cuda")):
+        if dtype.kind == "other" or not table.form.device.startswith(("cpu", "cuda", "webgpu")):
             raise InputError(
                 f"an array in {self.name} must hold booleans, integers or floats in host memory "
                 f"or on q's GPU, got {dtype} on device {table.form.device}"

@@ -17,7 +17,7 @@ from anyattn.backends.webgpu.operands import Allocation
 from anyattn.dtypes import BOOL, FLOAT64, FLOATING, QUANTISED, DType
 from anyattn.errors import InputError
 from anyattn.frameworks import framework_of, numpy_arrays
-from anyattn.problem.options import shown
+from anyattn.problem.options import shown, whole_number
 from anyattn.problem.shapes import broadcast
 
 MAX_RANK = 4
@@ -48,6 +48,18 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self} has no axes")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`copy` and `pickle` go through host memory."""
+        return _uploaded, (self.numpy(),)
+
     def __getitem__(self, index: Any) -> DeviceArray:
         address, shape, strides = self._address, [], []
         parts = _index_of_each_axis(index, self.ndim)
@@ -77,18 +89,22 @@ class DeviceArray:
 
     def swapaxes(self, first: int, second: int) -> DeviceArray:
         """A view with two axes exchanged."""
+        first, second = (
+            whole_number("each axis", axis, -self.ndim, self.ndim - 1) for axis in (first, second)
+        )
         shape, strides = list(self.shape), list(self._form.strides)
         for axes in (shape, strides):
             axes[first], axes[second] = axes[second], axes[first]
         form = self._form._replace(shape=tuple(shape), strides=tuple(strides))
         return DeviceArray(self._allocation, form, self._address)
 
-    def reshape(self, shape: tuple[int, ...]) -> DeviceArray:
+    def reshape(self, *lengths: Any) -> DeviceArray:
         """A view of a contiguous array in another shape. One length may be -1."""
+        wanted = lengths[0] if len(lengths) == 1 else lengths
         try:
-            shape = np.broadcast_to(False, self.shape).reshape(shape).shape
+            shape = np.broadcast_to(False, self.shape).reshape(wanted).shape
         except (TypeError, ValueError):
-            raise InputError(f"{self} cannot take the shape {shown(shape)}") from None
+            raise InputError(f"{self} cannot take the shape {shown(wanted)}") from None
         if not self._is_contiguous:
             raise InputError(f"only a contiguous array can be reshaped, and this {self} is not")
         return DeviceArray(self._allocation, _checked_form(self._form.dtype, shape), self._address)
@@ -164,6 +180,10 @@ def borrow_any(name: str, array: Any) -> Array:
 def upload(array: Array) -> DeviceArray:
     form = _checked_form(array.form.dtype, array.form.shape)
     return _whole(the_device().upload(array.to_numpy()), form)
+
+
+def _uploaded(values: NDArray[Any]) -> DeviceArray:
+    return upload(numpy_arrays.borrow("array", values))
 
 
 def _checked_form(dtype: DType, shape: tuple[int, ...]) -> Form:

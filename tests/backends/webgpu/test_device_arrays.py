@@ -1,4 +1,5 @@
-from functools import partial
+import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import anyattn
 from anyattn import webgpu
 
 pytestmark = pytest.mark.usefixtures("device")
-attend = partial(anyattn.attention, backend="webgpu")
 
 INDICES = [..., 1, (-1, 2, 3), (slice(None), slice(1, 4)), (..., slice(None, None, -2)), slice(0)]
 
@@ -36,6 +36,16 @@ def test_numbers_broadcasts_and_overlapping_views_can_be_written():
     assert array[0, 0].item() == 2.5
 
 
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_has_memory_of_its_own(clone):
+    array = webgpu.zeros(6).reshape(2, 3)
+    twin = clone(array)
+    twin[1] = 1
+    assert (len(twin), bool(twin[1, 0]), bool(array[1, 0])) == (2, True, False)
+
+
 def test_a_cache_is_uploaded_once_and_grows_in_place(device, monkeypatch):
     q, k, v = random_qkv(70, 70, batch=2, heads=8, kv_heads=2)
     k_cache, v_cache = (webgpu.zeros((2, 2, 4096, 8)) for _ in "kv")
@@ -48,7 +58,9 @@ def test_a_cache_is_uploaded_once_and_grows_in_place(device, monkeypatch):
     for n in range(62, 70):
         k_cache[:, :, n], v_cache[:, :, n] = k[:, :, n], webgpu.to_device(v[:, :, n])
         query = webgpu.to_device(q[:, :, n : n + 1])
-        steps.append(attend(query, k_cache, v_cache, kv_lengths=n + 1, return_lse=True)[0])
+        steps.append(
+            anyattn.attention(query, k_cache, v_cache, kv_lengths=n + 1, return_lse=True)[0]
+        )
     assert max(uploaded) <= q[:, :, 0].nbytes
     assert isinstance(steps[0], webgpu.DeviceArray)
     out = np.concatenate([step.numpy() for step in steps], axis=2)
@@ -71,9 +83,9 @@ def test_each_view_gets_the_width_that_its_place_allows(queries):
     places = {"q": (q, 0, 4), "k": (k, 8, 8), "v": (v, 2, 8), "mask": (mask, 0, 2)}
     call = {name: within(*place)[1] for name, place in places.items()}
     around, call["out"] = within(q, 1, 3)
-    widths = anyattn.explain(**call, backend="webgpu").vector_widths
+    widths = anyattn.explain(**call).vector_widths
     assert widths == {"q": 4, "k": 8, "v": 2, "mask": 2, "out": 1}
-    assert attend(**call) is call["out"]
+    assert anyattn.attention(**call) is call["out"]
     assert_accurate(call["out"].numpy(), exact_attention(q, k, v, mask=mask)[0])
     assert np.isnan(around.numpy()[..., [0, 17, 18]]).all()
 
@@ -81,8 +93,26 @@ def test_each_view_gets_the_width_that_its_place_allows(queries):
 def test_scales_slopes_and_sinks_may_be_on_the_device():
     arrays = dict(zip("qkv", random_qkv(4, 50, heads=2), strict=True))
     arrays |= {"k_scale": normal((2, 50, 1)), "alibi_slopes": normal(2) / 9, "sinks": normal(2)}
-    out = attend(**{name: webgpu.to_device(x) for name, x in arrays.items()})
+    out = anyattn.attention(**{name: webgpu.to_device(x) for name, x in arrays.items()})
     assert_accurate(out.numpy(), exact_attention(**arrays)[0])
+
+
+def test_tables_may_be_on_the_device():
+    arrays = random_qkv(4, 50, heads=2)
+    tables = [normal((100, 2), "float16"), np.arange(100, dtype=np.int32) % 3, normal(100) > -1]
+
+    def options(place):
+        bias, kinds, kept = (anyattn.table(place(x)[::-2]) for x in tables)
+        return {
+            "score_mod": lambda score, b, h, i, j: score + bias[j, h],
+            "mask_mod": lambda b, h, i, j: (kinds[i] == kinds[j]) & kept[j],
+        }
+
+    out = anyattn.attention(*map(webgpu.to_device, arrays), **options(webgpu.to_device))
+    exact = anyattn.attention(*arrays, **options(np.asarray), backend="reference")
+    assert_accurate(out.numpy(), exact.astype(np.float64))
+    with pytest.raises(anyattn.InputError, match="on device webgpu and q on cpu"):
+        anyattn.attention(*arrays, **options(webgpu.to_device))
 
 
 @pytest.mark.parametrize(
@@ -93,12 +123,13 @@ def test_scales_slopes_and_sinks_may_be_on_the_device():
         (lambda x: webgpu.zeros((1,) * 5), "at most 4 axes"),
         (lambda x: webgpu.zeros((2, -1)), "each length of shape"),
         (lambda x: x[[0, 1]], "ints, slices and"),
+        (lambda x: x.swapaxes(0, 2), "each axis"),
         (lambda x: x[:, 1:].reshape((-1,)), "only a contiguous array"),
         (lambda x: x.__setitem__(0, np.zeros(7, np.float32)), "must broadcast"),
         (lambda x: x.__setitem__(0, np.zeros(8, np.int8)), "array's dtype float32"),
-        (lambda x: attend(x.numpy(), x, x), "k is on device webgpu and q on cpu"),
-        (lambda x: attend(x, x, x, out=x), "out overlaps q"),
-        (lambda x: attend(x, x, x, kv_lengths=x[0, :1]), "in host memory"),
+        (lambda x: anyattn.attention(x.numpy(), x, x), "k is on device webgpu and q on cpu"),
+        (lambda x: anyattn.attention(x, x, x, out=x), "out overlaps q"),
+        (lambda x: anyattn.attention(x, x, x, kv_lengths=x[0, :1]), "in host memory"),
     ],
 )
 def test_bad_input(action, message):
@@ -112,5 +143,8 @@ def test_what_cannot_be_done_says_so(device):
         x[4]
     with pytest.raises(anyattn.UnsupportedError, match="back ends that do: webgpu"):
         anyattn.attention(x, x, x, backend="cpu")
+    results = webgpu.zeros((5, 8))
+    with pytest.raises(anyattn.UnsupportedError, match="views of one device array"):
+        anyattn.attention(x, x, x, out=results[:4], sinks=results[4, :1])
     with pytest.raises(anyattn.UnsupportedError, match="holds at most"):
         webgpu.zeros((device.largest_buffer // 1024, 1024))

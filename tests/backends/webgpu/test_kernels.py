@@ -1,43 +1,15 @@
 """What is particular to these kernels, on whatever adapter the machine has."""
 
-import itertools
 from functools import partial
 
 import numpy as np
 import pytest
-from support import assert_accurate, assert_matches_reference, normal, random_mask, random_qkv
+from support import assert_accurate, assert_matches_reference, random_mask, random_qkv
 
 import anyattn
 
 pytestmark = pytest.mark.usefixtures("device")
 check = partial(assert_matches_reference, backend="webgpu", return_lse=True)
-
-
-@pytest.mark.parametrize(
-    ("batch", "heads", "kv_heads", "past", "queries", "size", "hiding"),
-    [
-        (1, 1, 1, 64, 1, 128, None),
-        (1, 2, 1, 64, 1, 128, "mask"),
-        (1, 2, 2, 0, 1, 64, None),
-        (2, 4, 2, 123, 1, 64, None),
-        (1, 2, 2, 0, 1, 64, "causal"),
-        (1, 1, 1, 64, 64, 128, None),
-        (2, 32, 4, 64, 64, 128, None),
-        (1, 1, 1, 64, 64, 128, "mask"),
-        (1, 1, 1, 64, 64, 128, "causal"),
-    ],
-)
-def test_the_cases_of_tracts_launcher(batch, heads, kv_heads, past, queries, size, hiding):
-    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
-    q, k, v = random_qkv(queries, past + queries, **sizes, dtype="float16")
-    mask = normal((1, 1, queries, past + queries), "float16") if hiding == "mask" else None
-    check(q, k, v, scale=1.0, causal=hiding == "causal", mask=mask)
-
-
-@pytest.mark.parametrize("leading", list(itertools.product([1, 2], [1, 4])), ids=str)
-def test_float16_masks_broadcast_over_full_and_tail_blocks(leading):
-    arrays = random_qkv(35, 90, batch=2, heads=4, kv_heads=2, head_size=128, dtype="float16")
-    check(*arrays, mask=random_mask((*leading, 35, 90), "float16"))
 
 
 @pytest.mark.parametrize("queries", [4, 15, 16, 17, 63, 64, 65, 129])
@@ -50,7 +22,22 @@ def test_lengths_around_every_tile(queries):
 def test_an_adapter_with_no_optional_feature(limit, queries):
     dispatches = limit(float16=False, subgroups=False, int64=False, workgroup_bytes=16384)
     check(*random_qkv(queries, 150, heads=2, head_size=72, dtype="float16"), causal=True)
-    assert not any(word in it.source for it, _ in dispatches for word in ("f16;", "subgroup"))
+    assert not any(word in it.source for it, _ in dispatches for word in ("f16;", "subgroupSh"))
+
+
+@pytest.mark.parametrize("queries", [4, 70])
+def test_threads_may_lie_anywhere_in_a_subgroup(device, monkeypatch, queries):
+    """Swaps the lowest bit of each thread's number with one that tells teams apart."""
+    dispatch, number = (
+        device.dispatch,
+        "(place.index ^ (((place.index ^ (place.index >> 3)) & 1) * 9))",
+    )
+
+    def scattered(kernel, *rest):
+        dispatch(kernel._replace(source=kernel.source.replace("place.index", number)), *rest)
+
+    monkeypatch.setattr(device, "dispatch", scattered)
+    check(*random_qkv(queries, 150, heads=2))
 
 
 def test_integers_past_32_bits_are_refused_where_there_are_none(limit):

@@ -1,8 +1,9 @@
-"""What needs no adapter: plans, reports and errors."""
+"""Plans, reports and errors."""
 
+import dataclasses
 import itertools
-import os
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -19,7 +20,7 @@ from anyattn.backends.webgpu import device as devices
 from anyattn.backends.webgpu.targets import NAMED
 from anyattn.dtypes import FLOAT16
 
-ELEMENT_BYTES = {"vec4f": 16, "vec4<f32>": 16, "vec4<f16>": 8, "i32": 4}
+ELEMENT_BYTES = {"vec4f": 16, "vec4<f32>": 16, "vec4<f16>": 8, "atomic<i32>": 4}
 
 
 def report(target=None, tiles=None, queries=100, options=None, **sizes):
@@ -92,8 +93,6 @@ def test_an_unknown_target():
 def test_what_is_missing_is_refused(sizes, message):
     with pytest.raises(anyattn.UnsupportedError, match=f'"webgpu" back end .* {message}'):
         anyattn.attention(*random_qkv(4, 9, **sizes), backend="webgpu")
-    with pytest.raises(anyattn.UnsupportedError, match=message):
-        report(**sizes)
 
 
 @pytest.fixture
@@ -116,10 +115,30 @@ def test_without_an_adapter_the_error_names_the_drivers(unopened, monkeypatch):
         anyattn.attention(*random_qkv(4, 9), backend="webgpu")
 
 
-def test_a_forked_child_is_refused_rather_than_left_to_hang(device, monkeypatch):
-    monkeypatch.setattr(device, "process", os.getpid() + 1)
-    with pytest.raises(anyattn.UnsupportedError, match="spawn"):
-        anyattn.attention(*random_qkv(4, 9), backend="webgpu")
+FORKING = """
+import os, sys, anyattn
+x = anyattn.webgpu.zeros(4)
+if not os.fork():
+    try:
+        x.numpy()
+    except anyattn.UnsupportedError as error:
+        print(error)
+    sys.exit()
+print(os.wait()[1], x.numpy())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely with threads")
+def test_a_forked_child_is_refused_and_exits_cleanly(device):
+    printed = subprocess.check_output([sys.executable, "-c", FORKING], text=True, timeout=120)
+    assert printed.endswith('with "spawn"\n0 [0. 0. 0. 0.]\n')
+
+
+def test_a_reports_values_line_up_after_a_long_label():
+    plan = {"a label of over fifteen letters": "value"}
+    text = str(dataclasses.replace(report(), plan=plan))
+    assert text.startswith(f"{'backend':<31} webgpu")
+    assert "a label of over fifteen letters value" in text
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,10 @@ class Storage(NamedTuple):
 
 
 def add_reader(source: Source, name: str, storage: Storage, length: int | None) -> None:
-    """`NAME_read(row, column)` gives a piece, with zeros from `length` on."""
+    """`NAME_read(row, column)` gives a piece, with zeros from `length` on.
+
+    A mask has no `length`. Its accesses stop at the workgroup's last key.
+    """
     add_fetch(source, name, storage)
     _add_piece_constant(source, name, storage)
     size = storage.dtype.size
@@ -45,8 +48,9 @@ def add_reader(source: Source, name: str, storage: Storage, length: int | None) 
         quads = [f"words{swizzle * (storage.quads > 1)}" for swizzle in swizzles]
     else:
         lines, starts = [], range(0, 4, storage.width)
+        last = length - storage.width if length else f"(key_stop - 1) & {-storage.width}"
         for n in starts:
-            value = f"{name}_fetch(row + (column + {n}) * args.{name}_stride3)"
+            value = f"{name}_fetch(row + min(column + {n}, {last}) * args.{name}_stride3)"
             if n and length and length % 4:
                 value = f"select({storage.words}(), {value}, column + {n} < {length})"
             lines.append(f"let at{n} = {value};")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -77,8 +79,8 @@ class Device:
         return Binding(buffer, 0, size)
 
     def upload(self, values: NDArray[Any], usage: str = "STORAGE") -> Binding:
+        binding = self.zeros(values.nbytes, usage)
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        binding = self.zeros(data.size, usage)
         whole_words = data.size // 4 * 4
         with self._lock:
             if whole_words:
@@ -103,7 +105,8 @@ class Device:
         if len(kernel.buffers) > self.target.bindings:
             raise UnsupportedError(
                 f"this call needs {len(kernel.buffers)} buffers at once, and a kernel on "
-                f"{self.target.name} can have {self.target.bindings}; use fewer tables"
+                f"{self.target.name} can have {self.target.bindings}; each mask, bias, scale "
+                "and table takes one"
             )
         arguments = {"minus_infinity": _MINUS_INFINITY_BITS, **arguments}
         words = np.array([arguments[name] & 0xFFFFFFFF for name in kernel.arguments], np.uint32)
@@ -168,8 +171,25 @@ def _open() -> Device:
         import wgpu
     except ImportError as error:
         raise UnsupportedError(f'the "webgpu" back end does not support {NEEDS_WGPU}') from error
+    if sys.platform == "linux":
+        _leave_opengl_unloaded()
     try:
         adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     except (RuntimeError, ValueError) as error:
         raise UnsupportedError(f"{_NO_ADAPTER} ({' '.join(str(error).split())})") from error
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _release_nothing(wgpu))
     return Device(adapter)
+
+
+def _leave_opengl_unloaded() -> None:
+    """Once wgpu has loaded Mesa's OpenGL driver, a forked child crashes as it exits."""
+    from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+    with suppress(RuntimeError):  # The program has used wgpu already, and its choice stands.
+        set_instance_extras(backends=["Primary"])
+
+
+def _release_nothing(wgpu: Any) -> None:
+    """The buffers that a forked child inherits are still its parent's."""
+    wgpu.GPUObjectBase.__del__ = lambda self: None

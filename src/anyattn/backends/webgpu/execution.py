@@ -95,6 +95,9 @@ class _Call:
             )
             for name, form in plan.forms.items()
         }
+        sinks, out = self._operands.get("sinks"), self._operands["out"]
+        if sinks and sinks.shares_buffer_with(out):
+            raise UnsupportedError("on WebGPU, sinks and out cannot be views of one device array")
         self._arguments = {
             "scale": float_bits(problem.scale),
             "group": problem.group,
@@ -107,8 +110,6 @@ class _Call:
                 storage = table_storage(form.dtype, form.device, self._wide)
                 self._operands[name] = Operand(name, table, storage)
         self._bindings: dict[str, Binding] = {}
-        if any(bounded.function.tables for bounded in self._functions.values()):
-            self._bindings["faults"] = self._device.zeros(4 * len(ROLES))
 
     def run(self) -> None:
         plan = self._plan
@@ -120,6 +121,8 @@ class _Call:
         finish = kernels.finishing_kernel(
             plan.tiling.value_size, *map(storage.get, kernels.FINISHING)
         )
+        if kernels.FAULTS in attend.buffers:
+            self._bindings["faults"] = self._device.zeros(4 * len(ROLES))
         whole = whole_job(plan.problem, self._inputs, plan.tiling, plan.target)
         for job in divided(whole, self._binding_sizes):
             self._enter(job)
@@ -201,13 +204,12 @@ def _functions(problem: Problem, inputs: Inputs) -> dict[str, Bounded]:
 
 
 def _adjustment(problem: Problem, inputs: Inputs) -> Bounded | None:
-    form, slopes = problem.variant.alibi_slopes, inputs.extras.alibi_slopes
-    if not (form and slopes):
-        return adjustment(problem, inputs) if problem.variant.softcap else None
-    # Tracing reads no slope, and keeps only their address where a binding needs their owner.
-    variant = problem.variant._replace(alibi_slopes=form._replace(device="cpu"))
-    bounded = adjustment(dataclasses.replace(problem, variant=variant), inputs)
-    tables = (slopes._replace(form=form),)
+    slopes = inputs.extras.alibi_slopes
+    if not (slopes or problem.variant.softcap):
+        return None
+    bounded = adjustment(problem, inputs)
+    # Tracing keeps only the slopes' address, and a binding needs their owner.
+    tables = tuple(it._replace(owner=slopes and slopes.owner) for it in bounded.function.tables)
     return bounded._replace(function=bounded.function._replace(tables=tables))
 
 

@@ -13,7 +13,9 @@ from anyattn.backends.webgpu.device import float_bits
 from anyattn.backends.webgpu.source import Source
 from anyattn.expr.nodes import Expression, Function, Node
 
-ROLES = ("adjustment", "mask_mod", "score_mod")
+ADJUSTMENT = "adjustment"
+"""Softcap and ALiBi. The slopes cover every head, so its indices need no check."""
+ROLES = (ADJUSTMENT, "mask_mod", "score_mod")
 """Each has a word in the `faults` buffer, in this order."""
 
 _TYPES = {"bool": "Bools", "int": "Ints", "float": "vec4f"}
@@ -113,9 +115,10 @@ def _number(role: str, node: Node) -> str:
 
 def _lookup(role: str, node: Node, indices: list[str]) -> str:
     table, fault = table_name(role, node.slot), f"{ROLES.index(role)}, {node.slot}u"
-    steps = (
-        f" + checked({index}, args.{table}_length{axis}, matters, {fault})"
-        f" * args.{table}_stride{axis}"
-        for axis, index in enumerate(indices)
-    )
+    if role != ADJUSTMENT:
+        indices = [
+            f"checked({index}, args.{table}_length{axis}, matters, {fault})"
+            for axis, index in enumerate(indices)
+        ]
+    steps = (f" + vec4i({at}) * args.{table}_stride{axis}" for axis, at in enumerate(indices))
     return f"{table}_gather(vec4i(args.{table}_base){''.join(steps)})"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from anyattn.arrays import Form
 from anyattn.backends.webgpu import accessors
 from anyattn.backends.webgpu.accessors import Storage
-from anyattn.backends.webgpu.expressions import ROLES, add_expression, table_name
+from anyattn.backends.webgpu.expressions import ADJUSTMENT, ROLES, add_expression, table_name
 from anyattn.backends.webgpu.operands import MASKS
 from anyattn.backends.webgpu.planner import Tiling, ceil_div
 from anyattn.backends.webgpu.source import Buffer, Kernel, Source
@@ -23,6 +23,7 @@ from anyattn.problem.scores import adjustment_expression
 FINISH_THREADS = 64
 FINISHING = ("out", "lse", "sinks")
 """The arrays of the kernel that finishes the rows. The attention kernel has all the others."""
+FAULTS = Buffer("faults", "atomic<u32>", is_written=True)
 
 
 class Spec(NamedTuple):
@@ -78,7 +79,7 @@ def _attention_kernel(spec: Spec) -> Kernel:
         MASK_IS_BOOLEAN=BOOL in masks,
         ADDS=any(dtype != BOOL for dtype in masks),
         HAS_HOLES=bool(masks) or "mask_mod" in expressions,
-        HAS_TABLES=any(expression.tables for expression in expressions.values()),
+        CHECKS_INDICES=any(it.tables for role, it in expressions.items() if role != ADJUSTMENT),
         WIDE=spec.wide,
         PAGED=spec.paged,
         DROPS=spec.drops,
@@ -102,8 +103,8 @@ def _attention_kernel(spec: Spec) -> Kernel:
         return source.kernel("elements", "blocks", "scores", tiling.kernel)
     source.aliases["Int"] = "i64" if spec.wide else "i32"
     source.constants["LARGEST_CAST"] = LARGEST_CAST
-    if source.constants["HAS_TABLES"]:
-        source.buffers.append(Buffer("faults", "atomic<u32>", is_written=True))
+    if source.constants["CHECKS_INDICES"]:
+        source.buffers.append(FAULTS)
     for role, expression in expressions.items():
         for slot, table in enumerate(expression.tables):
             name = table_name(role, slot)

@@ -83,6 +83,10 @@ class Operand:
     def whole(self) -> Window:
         return tuple(map(range, self.array.form.shape))
 
+    def shares_buffer_with(self, other: Operand) -> bool:
+        """No kernel can read a buffer that it also writes, even in another part."""
+        return self.is_resident and other.is_resident and self._allocation is other._allocation
+
     def size(self, window: Window) -> int:
         """The bytes of the binding."""
         if self.is_resident:

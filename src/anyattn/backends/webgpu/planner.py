@@ -55,11 +55,11 @@ class Tiling(NamedTuple):
     def workgroup_bytes(self) -> int:
         """Each of the kernel's workgroup variables, rounded up to 16 bytes as WebGPU counts."""
         q_tile = self.block_q * self.head_quads * (8 if self.q_in_float16 else 16)
-        sizes = [q_tile, 16 * self.threads]
+        sizes = [q_tile, 16 * self.threads, 4]
         if self.kernel == "decode":
             sizes += [16 * self.block_q * (self.value_quads + 1)]
         else:
-            sizes += [self.kv_tile_quads * (8 if self.kv_in_float16 else 16), 64 * self.threads, 4]
+            sizes += [self.kv_tile_quads * (8 if self.kv_in_float16 else 16), 64 * self.threads]
         return sum(16 * ceil_div(size, 16) for size in sizes)
 
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from anyattn.backends.protocol import KernelReport, Tiles
-from anyattn.backends.webgpu import kernels, lacks, planner
+from anyattn.backends.webgpu import kernels, planner
 from anyattn.backends.webgpu.expressions import table_name
 from anyattn.backends.webgpu.operands import MASKS, VECTORS, storage_of, table_storage
 from anyattn.backends.webgpu.targets import Target
-from anyattn.errors import UnsupportedError
 from anyattn.problem.model import Problem
 
 
 def report(problem: Problem, tiles: Tiles, target: Target) -> KernelReport:
     """Registers and spills are the driver's choice, which WebGPU does not tell."""
-    if missing := lacks(problem):
-        raise UnsupportedError(f'the "webgpu" back end does not support {missing}')
     tiling, expressions = planner.choose(problem, tiles, target), kernels.expressions_of(problem)
     storage = {name: storage_of(name, form) for name, form in kernels.forms_of(problem).items()}
     widths = [f"{name} {storage[name].width}" for name in storage if name in (*VECTORS, *MASKS)]

@@ -31,7 +31,13 @@ fn part_at(split: i32, r: i32) -> i32 {
     return ((block_number * args.splits + split) * args.block_q + r) * (VALUE_QUADS + 1);
 }
 
+// WGSL leaves exp open far below its range, which is where a hidden score's -inf lies.
+fn weights_of(scores: vec4f, peak: vec4f) -> vec4f {
+    let below = scores - peak;
+    return select(exp(below), vec4f(), below < vec4f(-104));
+}
+
 // What sums taken against an old peak are multiplied by. Were exp(0) not exactly 1, they would drift.
 fn rescaling(old_peak: vec4f, peak: vec4f) -> vec4f {
-    return select(exp(old_peak - peak), vec4f(1), old_peak == peak);
+    return select(weights_of(old_peak, peak), vec4f(1), old_peak == peak);
 }

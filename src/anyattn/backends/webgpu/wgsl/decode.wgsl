@@ -38,6 +38,7 @@ fn main(place: Place) {
         return;
     }
     stage_queries();
+    let shuffles = lanes_can_shuffle(place);
     let team = thread / LANES;
     let lane = thread % LANES;
     let part = part_at(i32(place.workgroup.z), 0);
@@ -62,7 +63,7 @@ fn main(place: Place) {
             products = products_with_keys(j, lane);
         }
 #unroll r BLOCK_Q
-        products[r] = across_lanes(place, products[r], true);
+        products[r] = across_lanes(products[r], true, shuffles);
 #end
         if sees_any {
             var highest = peak;
@@ -74,7 +75,7 @@ fn main(place: Place) {
             peak = highest;
             var weights: mat4x4f;
 #unroll r BLOCK_Q
-            weights[r] = exp(scores[r] - peak[r]);
+            weights[r] = weights_of(scores[r], vec4f(peak[r]));
             total[r] = total[r] * correction[r] + sum_of(weights[r]);
             weights[r] *= value_gains(r, j);
 #end

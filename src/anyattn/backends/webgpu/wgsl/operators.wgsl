@@ -22,17 +22,23 @@ fn int_mod(a: Ints, b: Ints) -> Ints {
     return select(a - int_floordiv(a, b) * b, Ints(), b == Ints());
 }
 
+// A GPU divides by a rounded reciprocal, so that its 41 % 41 may be 41.
+fn remainder_of(a: vec4f, b: vec4f) -> vec4f {
+    let rest = a % b;
+    return select(rest, rest - sign(rest) * abs(b), abs(rest) >= abs(b));
+}
+
 fn rounds_down(rest: vec4f, b: vec4f) -> Bools {
     return (rest != vec4f()) & ((rest < vec4f()) != (b < vec4f()));
 }
 
 fn float_mod(a: vec4f, b: vec4f) -> vec4f {
-    let rest = a % b;
+    let rest = remainder_of(a, b);
     return select(rest, rest + b, rounds_down(rest, b));
 }
 
 fn float_floordiv(a: vec4f, b: vec4f) -> vec4f {
-    let rest = a % b;
+    let rest = remainder_of(a, b);
     return select(round((a - rest) / b) - vec4f(rounds_down(rest, b)), a / b, b == vec4f());
 }
 
@@ -93,7 +99,7 @@ fn truncated(x: vec4f) -> Ints {
     return Ints(select(clamp(x, vec4f(-LARGEST_CAST), vec4f(LARGEST_CAST)), vec4f(), is_nan(x)));
 }
 
-#if HAS_TABLES
+#if CHECKS_INDICES
 // An index in range. If it was not and that matters, the table's number is left in `faults`.
 fn checked(index: Ints, length: i32, matters: Bools, function: i32, slot: u32) -> vec4i {
     let wrapped = select(index, index + Int(length), index < Ints());

@@ -8,9 +8,6 @@ const CHUNK_STRIDE = BLOCK_KV + 1;
 
 var<workgroup> kv_tile: array<vec4<KeyElement>, KV_TILE_QUADS>;
 var<workgroup> weight_tile: array<vec4f, 4 * THREADS>;
-#if HAS_HOLES
-var<workgroup> last_tile_seen: i32;
-#end
 
 fn stage_keys(tile: i32, chunk: i32) {
     const PIECES = CHUNK_QUADS / K_QUADS;
@@ -84,13 +81,11 @@ fn products_with_values(tile: i32, team: i32, lane: i32) -> array<mat4x4f, OWN_Q
 
 @compute @workgroup_size(THREADS)
 fn main(place: Place) {
-#if HAS_HOLES
-    last_tile_seen = 0;
-#end
     if !enter(place) {
         return;
     }
     stage_queries();
+    let shuffles = lanes_can_shuffle(place);
     let team = thread / LANES;
     let lane = thread % LANES;
     var rows: array<Row, 4>;
@@ -118,10 +113,7 @@ fn main(place: Place) {
         sees_any |= !all(is_hidden(scores[r]));
 #end
 #if HAS_HOLES
-        if sees_any {
-            last_tile_seen = tile + 1;
-        }
-        if workgroupUniformLoad(&last_tile_seen) != tile + 1 {
+        if !in_any_thread(sees_any, tile + 2) {
             continue;
         }
 #end
@@ -131,11 +123,11 @@ fn main(place: Place) {
         scores[r] = final_scores(rows[r], j, products[r], scores[r]);
         highest[r] = max(highest[r], largest(scores[r]));
 #end
-        highest = across_lanes(place, highest, false);
+        highest = across_lanes(highest, false, shuffles);
         let correction = rescaling(peak, highest);
         peak = highest;
 #unroll r 4
-        let weights = exp(scores[r] - peak[r]);
+        let weights = weights_of(scores[r], vec4f(peak[r]));
         total[r] = total[r] * correction[r] + sum_of(weights);
         weight_tile[r * THREADS + lane * TEAMS + team] = weights * value_gains(r * TEAMS + team, j);
 #end
@@ -147,7 +139,7 @@ fn main(place: Place) {
 #end
     }
 
-    total = across_lanes(place, total, true);
+    total = across_lanes(total, true, shuffles);
     storageBarrier();
 #unroll r 4
     let part = part_at(i32(place.workgroup.z), r * TEAMS + team);

@@ -6,25 +6,22 @@ var<private> key_start: i32;
 var<private> key_stop: i32;
 var<workgroup> q_tile: array<vec4<QueryElement>, HEAD_QUADS * BLOCK_Q>;
 var<workgroup> exchange: array<vec4f, THREADS>;
+var<workgroup> last_vote: atomic<i32>;
 
 struct Place {
     @builtin(workgroup_id) workgroup: vec3u,
-#if SUBGROUPS
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_size) subgroup_size: u32,
-    @builtin(subgroup_invocation_id) member: u32,
-#else
     @builtin(local_invocation_index) index: u32,
+#if SUBGROUPS
+    @builtin(subgroup_size) subgroup_size: u32,
 #end
 }
 
 // Finds this workgroup's share of the tiles that its rows can see. False if there is nothing to do.
 fn enter(place: Place) -> bool {
-#if SUBGROUPS
-    thread = i32(place.subgroup * place.subgroup_size + place.member);
-#else
     thread = i32(place.index);
-#end
+    if thread == 0 {
+        atomicStore(&last_vote, 0);
+    }
     enter_block(place.workgroup);
     kv_head = first_head / args.group;
     let start = max(block.key_start / BLOCK_KV * BLOCK_KV, args.key_start);
@@ -48,13 +45,34 @@ fn stage_queries() {
     workgroupBarrier();
 }
 
+// All threads call this together, after a barrier, and each vote has a positive number of its own.
+fn in_any_thread(condition: bool, vote: i32) -> bool {
+    if condition {
+        atomicStore(&last_vote, vote);
+    }
+    return workgroupUniformLoad(&last_vote) == vote;
+}
+
+// WebGPU does not say which threads share a subgroup, so they ask their neighbours who they are.
+fn lanes_can_shuffle(place: Place) -> bool {
+#if SUBGROUPS
+    var strays = place.subgroup_size < LANES;
+#unroll step LANE_BITS
+    strays |= subgroupShuffleXor(place.index, 1u << step) != (place.index ^ (1u << step));
+#end
+    return !in_any_thread(strays, 1);
+#else
+    return false;
+#end
+}
+
 fn combined(x: vec4f, y: vec4f, adds: bool) -> vec4f { return select(max(x, y), x + y, adds); }
 
 // The sum or the maximum over each run of LANES threads. All threads call this together.
-fn across_lanes(place: Place, x: vec4f, adds: bool) -> vec4f {
+fn across_lanes(x: vec4f, adds: bool, shuffles: bool) -> vec4f {
     var result = x;
 #if SUBGROUPS
-    if place.subgroup_size >= LANES {
+    if shuffles {
 #unroll step LANE_BITS
         result = combined(result, subgroupShuffleXor(result, 1u << step), adds);
 #end
