@@ -72,7 +72,8 @@ def attention(
         out: An array to write the result into.
         out_dtype: The result's type, if not q's.
         return_lse: Also return the log of the softmax denominator, `(B, H, Sq)`.
-        backend: "cpu", "triton", or "reference" for plain float64. The default follows q's device.
+        backend: "cpu", "triton", "webgpu", "iree", or "reference" for plain float64. The default
+            follows q's device.
         tiles: Overrides the planner's block sizes.
         validate: False leaves lengths, offsets, page numbers and table indices that are on a GPU
             unchecked, so that the call never waits for it. The kernels clamp them instead.
