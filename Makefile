@@ -11,9 +11,11 @@ DEV := .venv
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
 
-# With several workers, OpenMP threads that spin would take the cores from each other.
+# With several workers, OpenMP threads that spin would take the cores from each other. Without
+# cached bytecode, each of the many processes that tests start would compile its imports again.
 test: lint
-	OMP_WAIT_POLICY=passive $(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check

@@ -14,7 +14,7 @@ class Finished(NamedTuple):
 
     def row(self, label):
         (line,) = [line for line in self.out.splitlines() if line[:16].strip() == label]
-        return line[16:]
+        return line[16:].lstrip()
 
 
 @pytest.fixture(autouse=True)

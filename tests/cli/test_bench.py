@@ -95,7 +95,7 @@ def test_an_interrupted_run_prints_the_rows_it_has(command, monkeypatch):
         ("--causal", "apply to a PROBLEM"),
         ("1x8x8x8x8xf32 --group decode", "add --suite"),
         ("1x8x8x8x8xf32 --tag x", "--csv"),
-        ("--group startup --csv out.csv", "startup gives none"),
+        ("--group startup --csv out.csv", "these groups give none"),
         ("--problems missing.csv", "cannot read missing.csv"),
     ],
 )

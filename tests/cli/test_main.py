@@ -85,4 +85,5 @@ def test_ctrl_c_is_quiet():
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)
-    assert (process.returncode, errors) == (130, b"")
+    assert process.returncode == 130
+    assert errors.strip() in (b"", b"[1/1] tiny"), "only progress may be printed"

@@ -57,7 +57,8 @@ def choose(choice: Choice, backend: str) -> tuple[Suite, list[str]]:
         suite = suite._replace(cases=own + suite.cases)
     else:
         raise InputError(f"the suite must be one of {', '.join(SUITES)}, gpu; got {shown(name)}")
-    if suite != without_pytorch(suite) and not find_spec("torch"):
+    lacks_pytorch = suite != without_pytorch(suite) and not find_spec("torch")
+    if lacks_pytorch:
         notes.append(
             "train and ring are left out: torch is not installed (pip install 'anyattn[torch]')"
         )
@@ -73,7 +74,8 @@ def choose(choice: Choice, backend: str) -> tuple[Suite, list[str]]:
         free = (case for case in suite.cases if not (case.variant or case.training))
         retyped = (_in_dtype(case, dtype) for case in free for dtype in dtypes)
         suite = suite._replace(cases=tuple(dict.fromkeys(retyped)))
-    if not suite.cases and not suite.fresh_groups:
+    # The flags are not at fault where a missing extra leaves nothing.
+    if not (suite.cases or suite.fresh_groups or lacks_pytorch):
         raise InputError(f"nothing is left to measure. {'. '.join(notes)}")
     return suite, notes
 

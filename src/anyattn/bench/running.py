@@ -103,7 +103,7 @@ def bench(
     backend = backend_name(backend)
     chosen, notes = choose(choice, backend)
     if csv and not chosen.cases:
-        raise InputError(f"--csv takes rows, and {', '.join(chosen.fresh_groups)} gives none")
+        raise InputError(". ".join(["--csv takes rows, and these groups give none", *notes]))
     # Settled first, since loading PyTorch could lower it.
     threads = threads or anyattn.get_num_threads()
     session = Session(

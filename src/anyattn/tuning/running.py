@@ -102,7 +102,7 @@ def cases_of(choice: Choice, backend: str, backward: bool) -> tuple[list[Case], 
         raise InputError(f"the suite must be one of {', '.join(SUITES)}; got {shown(choice.suite)}")
     suite, notes = choose(choice, backend)
     if not suite.cases:
-        raise InputError(f"there is no problem to tune in {', '.join(suite.fresh_groups)}")
+        raise InputError(". ".join(["there is no problem to tune in these groups", *notes]))
     if backward and not find_spec("torch"):
         raise InputError("--backward needs PyTorch: pip install 'anyattn[torch]'")
     dispatch.prepare(PILOT.request(device_for(backend)), backend, Tiles())
