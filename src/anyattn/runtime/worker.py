@@ -62,7 +62,9 @@ def claimed_units(
         start = counter.get()
         left = job.units - start
         claims.only_while((left > 0) & still_wanted(job))
-        share = clamp(left // (3 * job.workers), 1, _TASKS_PER_CLAIM * job.most_units)
+        share = clamp(
+            (left + job.workers) // (2 * job.workers), 1, _TASKS_PER_CLAIM * job.most_units
+        )
         stop = start + select(job.workers > 1, share, left)
         if segment_of:
             last_start, last_stop = segment_of(stop - 1)
