@@ -36,13 +36,28 @@ def test_parts_give_attention_over_all_the_keys(rank, layout, named):
     np.testing.assert_allclose(lse, exact_lse, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("given", "meant"), [(None, "bhsd"), ("bhsd", "bhsd"), ("bshd", "bshd")])
-def test_as_many_heads_as_queries(given, meant):
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+def test_as_many_heads_as_queries_need_a_layout(layout):
     q, k, v = random_qkv(3, 20, heads=3)
-    if meant == "bshd":
+    if layout == "bshd":
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    out, _ = merge(*split_attention(q, k, v, [7], meant), layout=given)
-    assert_accurate(out, exact_attention(q, k, v, layout=meant)[0])
+    parts = tuple(split_attention(q, k, v, [7], layout))
+    with pytest.raises(InputError, match="as many heads as queries"):
+        merge(*parts)
+    assert_accurate(merge(*parts, layout=layout)[0], exact_attention(q, k, v, layout=layout)[0])
+
+
+def test_one_head_and_one_query_need_no_layout():
+    q, k, v = random_qkv(1, 20, batch=2, heads=1)
+    assert_accurate(merge(*split_attention(q, k, v, [7], "bhsd"))[0], exact_attention(q, k, v)[0])
+
+
+def test_no_framework_guesses_the_layout():
+    torch, outs, lses = require("torch"), normal((2, 1, 3, 3, 8)), normal((2, 1, 3, 3))
+    with pytest.raises(InputError, match="as many heads as queries"):
+        merge(torch.tensor(outs, requires_grad=True), torch.tensor(lses))
+    with pytest.raises(InputError, match="as many heads as queries"):
+        require("jax").jit(merge)(outs, lses)
 
 
 def test_packed_sequences():

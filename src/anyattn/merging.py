@@ -26,8 +26,8 @@ def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]
     Args:
         outs, lses: The parts, each as a sequence of arrays or stacked along a new first axis.
         layout: That of the outs: "bhsd", or "bshd", which `varlen_attention`'s results also have.
-            None tells them apart by shape, and means "bhsd" when there are as many heads as
-            queries, since both then fit.
+            None tells them apart by shape. With as many heads as queries both fit, so it must
+            be given.
 
     Returns:
         `(out, lse)`, with the kind, dtype and shape of the first part.
@@ -144,10 +144,10 @@ def _heads_follow_queries(out: tuple[int, ...], lse: tuple[int, ...], layout: An
     rows = out[:-1]
     shapes = {"bhsd": rows, "bshd": (*rows[:-2], *reversed(rows[-2:]))}
     allowed = {name: shape for name, shape in shapes.items() if layout in (None, name)}
-    if len(rows) == 2 and rows[0] > 1 and list(allowed.values()) == [lse, lse]:
+    if len(rows) > 1 and rows[-1] > 1 and list(allowed.values()) == [lse, lse]:
         raise InputError(
-            f"outs of shape {out} could be (heads, queries, size) or (tokens, heads, size); "
-            'pass layout="bhsd" for the first, or "bshd" for packed results'
+            f"outs of shape {out} have as many heads as queries, so their layout cannot be told; "
+            'pass layout="bhsd", or "bshd" if the queries come first, as in packed results'
         )
     for name, shape in allowed.items():
         if lse == shape:
