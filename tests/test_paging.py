@@ -97,10 +97,70 @@ def test_coarser_scales_are_only_read_and_values_saturate(scale):
     np.testing.assert_equal(written(given["k_pages"]), np.clip(np.rint(ratios), -127, 127))
 
 
-def test_float8_saturates_where_a_cast_would_give_nan():
-    given = arguments("float8_e4m3fn", k=np.full((2, 2, 3, 8), -1e30))
+@pytest.mark.parametrize(("dtype", "largest"), [("float8_e4m3fn", 448), ("float16", 65504)])
+def test_floats_saturate_under_a_given_scale(dtype, largest):
+    given = arguments(dtype, k=np.full((2, 2, 3, 8), -1e30), k_scale=0.5)
     append_to_pages(**given)
-    assert (written(given["k_pages"]) == -448).all()
+    assert (written(given["k_pages"]) == -largest).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest", "scales"),
+    [
+        ("float8_e4m3fn", 448, {}),
+        ("float8_e4m3fnuz", 240, {}),
+        ("float8_e5m2", 57344, {}),
+        ("float16", 65504, {}),
+        ("float16", 65504, per_token_scales()),
+        ("bfloat16", 255 * 2.0**120, {}),
+        ("float32", float(np.finfo("float32").max), {}),
+    ],
+)
+def test_unscaled_pages_refuse_what_they_cannot_hold(dtype, largest, scales):
+    given = arguments(dtype, v=np.zeros((2, 2, 3, 5)), **scales)
+    given["v"][1, 1, 2, 4] = -1.2 * largest
+    with pytest.raises(InputError, match=f"v_pages is {dtype}, which ends at"):
+        append_to_pages(**given)
+    assert all((given[name] == UNTOUCHED).all() for name in ("k_pages", "v_pages", *scales))
+    given["v"][1, 1, 2, 4] = -largest * (1 + 1e-9)
+    append_to_pages(**given)
+    assert float(written(given["v_pages"])[1, 1, 2, 4]) == -largest
+
+
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_floating_pages_keep_infinities_and_nans(scale):
+    given = arguments("float16", k_scale=scale)
+    given["k"][0, 0, 0, :3] = np.inf, -np.inf, np.nan
+    append_to_pages(**given)
+    np.testing.assert_equal(written(given["k_pages"])[0, 0, 0, :3], [np.inf, -np.inf, np.nan])
+
+
+def test_exactly_the_calls_that_would_overwrite_another_sequence_are_refused():
+    random, refused = np.random.default_rng(0), 0
+    for _ in range(400):
+        table = random.integers(0, 12, (3, 3)).astype(random.choice(["int32", "int64", "uint64"]))
+        lengths, counts = random.integers(0, 7, 3), random.integers(0, 4, 3)
+        live, new = (
+            [(b, table[b, j // 3], j % 3) for b in range(3) for j in range(start[b], stop[b])]
+            for start, stop in (([0] * 3, lengths), (lengths, lengths + counts))
+        )
+        clashes = any(a[0] != b[0] and a[1:] == b[1:] for a in new for b in live + new)
+        repeats = len({it[1:] for it in new}) < len(new)
+        pages, rows = np.zeros((2, 12, 3, 1, 1)), np.ones((len(new), 1, 1))
+        try:
+            append_to_pages(*pages, rows, rows, table, lengths, cu_seqlens=[0, *counts.cumsum()])
+        except InputError:
+            refused += 1
+            assert (clashes or repeats) and not pages.any()
+        else:
+            assert not clashes and pages.sum() == 2 * len(new)
+    assert 100 < refused < 300
+
+
+def test_sequences_may_share_a_prefix_and_unused_entries_hold_anything():
+    given = arguments(block_table=[[0, 4, 1, 2], [0, 2, 4, -1]], kv_lengths=[7, 4])
+    append_to_pages(**given)
+    np.testing.assert_equal(written(given["k_pages"]), given["k"])
 
 
 def test_floating_pages_hold_values_over_their_scale():
@@ -175,13 +235,14 @@ WITH_NAN = np.where(np.arange(5) == 4, np.nan, normal((2, 2, 3, 5)))
         ({"block_table": [[4, 1], [-1, 0]]}, r"block_table\[1, 0\] .* got -1"),
         ({"block_table": [[4], [2]]}, "sequence 0 would have 6 tokens"),
         ({"block_table": [[4, 1], [1, 0]]}, "two new tokens to slot 0 of page 1"),
+        ({"block_table": [[4, 1], [4, 0]]}, "sequence 1 to slot 0 of page 4, .* of sequence 0"),
         ({"block_table": [4, 1]}, r"\(B, max_pages\)"),
         ({"block_table": np.ones((2, 2))}, "block_table must hold integers"),
         ({"block_table": [[4, 1]]}, "batch size of 1"),
         ({"kv_lengths": [3, -1]}, "kv_lengths must lie"),
         ({"kv_lengths": [3, 0, 0]}, "one for each batch entry"),
         (
-            {"kv_lengths": np.int8([126, 0]), "block_table": np.arange(80).reshape(2, 40) % 6},
+            {"kv_lengths": np.int8([126, 0]), "block_table": np.arange(80).reshape(40, 2).T % 6},
             "cannot hold 129",
         ),
         ({"layout": "sbhd"}, "layout must be"),

@@ -41,10 +41,13 @@ def append_to_pages(
 ) -> Any:
     """Writes k and v after each sequence's last token, in place. On an error nothing is written.
 
+    It refuses to write a slot that is live in another sequence of the call, and a value that
+    unscaled pages cannot hold.
+
     Args:
         k_pages, v_pages: `(pages, page_size, Hkv, D)`, floating or quantised.
         k, v: The new tokens' real values, floating: `(B, Hkv, S, D)`, or as `layout` says.
-        block_table: `(B, max_pages)`. Only the entries that new tokens fall in are read.
+        block_table: `(B, max_pages)`. Entries past the new lengths may hold anything.
         kv_lengths: The tokens that each sequence holds so far. It is not changed.
         cu_seqlens: B + 1 offsets, to give the sequences different numbers of new tokens. k and v
             are then `(tokens, Hkv, D)` in either layout.
@@ -72,6 +75,7 @@ def append_to_pages(
     capacity = table.shape[1] * page_size
     lengths = checks.per_batch("kv_lengths", given_lengths, len(table), 0, capacity)
     slots = new_slots(table, lengths, counts, pages, page_size)
+    _check_ownership(table, lengths, counts, slots, pages, page_size)
     writes = [
         *_writes("k", k_target, k_rows, k_scale, slots),
         *_writes("v", v_target, v_rows, v_scale, slots),
@@ -176,6 +180,44 @@ def new_slots(
     return numbers, places
 
 
+def _check_ownership(
+    table: NDArray[Any],
+    lengths: NDArray[np.int64],
+    counts: NDArray[np.int64],
+    slots: Slots,
+    pages: int,
+    page_size: int,
+) -> None:
+    """Refuses to overwrite another sequence's token. A sequence may reuse its own pages."""
+    numbers, places = slots
+    if len(table) < 2 or not len(numbers):
+        return
+    # One pass over the table finds the few entries in use that name a written page.
+    is_written = np.zeros(pages, bool)
+    is_written[numbers] = True
+    first_keys = np.arange(0, lengths.max(), page_size)
+    in_use = table[:, : len(first_keys)].astype(np.intp, copy=False)
+    entries = np.flatnonzero(is_written.take(in_use, mode="clip"))
+    holders, columns = np.divmod(entries, len(first_keys))
+    held, live = in_use[holders, columns], lengths[holders] - first_keys[columns]
+    real = (live > 0) & (held >= 0) & (held < pages)
+    holders, held, live = holders[real], held[real], np.minimum(live[real], page_size)
+
+    # In order of their slots, the new tokens on an entry's live slots are a run [start, stop).
+    written = numbers * page_size + places
+    order = written.argsort()
+    writers = np.repeat(np.arange(len(table)), counts)[order]
+    starts, stops = written[order].searchsorted([held * page_size, held * page_size + live])
+    for entry in np.flatnonzero(stops > starts):
+        run = slice(starts[entry], stops[entry])
+        for token in run.start + np.flatnonzero(writers[run] != holders[entry]):
+            raise InputError(
+                f"block_table sends a new token of sequence {writers[token]} to slot "
+                f"{places[order[token]]} of page {held[entry]}, which holds a token of sequence "
+                f"{holders[entry]}; assign a free page, or copy a shared one before appending to it"
+            )
+
+
 def _writes(
     name: str, pages: NDArray[Any], rows: NDArray[Any], scale: Any, slots: Slots
 ) -> list[_Write]:
@@ -193,7 +235,10 @@ def _writes(
         )
     scales = _scales(scale_name, scale, pages.shape)
     writes = []
-    if host_arrays.is_array(scale) and scales.shape[:2] == pages.shape[:2]:
+    is_filled_in = host_arrays.is_array(scale) and scales.shape[:2] == pages.shape[:2]
+    if scale is None or (is_filled_in and storage in FLOATING):
+        _check_range(name, rows, pages.dtype)
+    if is_filled_in:
         writes.append(_fill_scales(scale_name, scale, rows, pages))
         row_scales = writes[0].rows
     else:
@@ -205,9 +250,26 @@ def _writes(
     with np.errstate(all="ignore"):
         if storage in QUANTISED:
             stored = quantising.encode(rows, row_scales, storage)
+        elif scale is None:
+            stored = rows.astype(pages.dtype)
         else:
-            stored = (rows if scale is None else rows / row_scales).astype(pages.dtype)
+            ratios, largest = rows / row_scales, quantising.largest_of(storage)
+            saturated = np.where(np.isfinite(rows), ratios.clip(-largest, largest), ratios)
+            stored = saturated.astype(pages.dtype)
     return [*writes, _Write(pages_name, pages, stored)]
+
+
+def _check_range(name: str, rows: NDArray[Any], dtype: np.dtype[Any]) -> None:
+    if rows.dtype == dtype:
+        return
+    with np.errstate(all="ignore"):
+        overflows = np.isfinite(rows) & ~np.isfinite(rows.astype(dtype))
+    if overflows.any():
+        raise InputError(
+            f"{name} holds {float(rows[overflows][0]):g}, but {name}_pages is {dtype}, which ends "
+            f"at {quantising.largest_of(dtype_of(dtype)):g}; pass a {name}_scale that brings it "
+            "within range, or use wider pages"
+        )
 
 
 def _scales(name: str, scale: Any, pages_shape: tuple[int, ...]) -> NDArray[Any]:

@@ -51,7 +51,7 @@ def fitted_scale(
     values: NDArray[Any], axes: tuple[int, ...], storage: DType, scale_dtype: np.dtype[Any]
 ) -> NDArray[Any]:
     """The scale that fills the range of `storage`; NaN over values that are not all finite."""
-    largest, limits = _largest(storage), np.finfo(scale_dtype)
+    largest, limits = largest_of(storage), np.finfo(scale_dtype)
     # Kernels flush denormals to zero, and `largest * scale` must not round up to infinity.
     lowest, highest = float(limits.tiny), float(limits.max) / largest * (1 - float(limits.eps))
     with np.errstate(all="ignore"):
@@ -62,7 +62,7 @@ def fitted_scale(
 
 def encode(values: NDArray[Any], scale: NDArray[Any], storage: DType) -> NDArray[Any]:
     """The nearest stored values, saturating; zeros under a NaN scale."""
-    largest = _largest(storage)
+    largest = largest_of(storage)
     with np.errstate(all="ignore"):
         ratios: NDArray[Any] = _widened(values, to_float64=storage == INT32) / scale
         np.clip(ratios, -largest, largest, out=ratios)
@@ -80,7 +80,7 @@ def check_finite(name: str, values: NDArray[Any]) -> None:
         )
 
 
-def _largest(storage: DType) -> float:
+def largest_of(storage: DType) -> float:
     if storage.kind == "int":
         return float(np.iinfo(storage.numpy).max)
     return float(ml_dtypes.finfo(storage.numpy).max)  # type: ignore[no-untyped-call]
