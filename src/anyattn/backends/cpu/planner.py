@@ -37,7 +37,7 @@ _BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plai
 """A task's queries and outputs, which should stay in the second-level cache."""
 _FEWEST_PAIRED_VALUES = 16
 """In a smaller result, rounded weights exceed the promised error by chance."""
-_PAIRED_SCALES = (2.0**-16, 2.0**16)
+PAIRED_SCALES = (2.0**-16, 2.0**16)
 """Pairs are multiplied before the scale, so with others they could leave float32's range."""
 
 
@@ -173,7 +173,7 @@ def _multiplies_pairs(problem: Problem, target: Target) -> bool:
         multiplies_pairs(target)
         and all(form.dtype == BFLOAT16 for form in forms)
         and problem.value_size >= _FEWEST_PAIRED_VALUES
-        and _PAIRED_SCALES[0] <= abs(problem.scale) <= _PAIRED_SCALES[1]
+        and PAIRED_SCALES[0] <= abs(problem.scale) <= PAIRED_SCALES[1]
         and not (problem.training or any(getattr(variant, name) for name in SCALES))
     )
 
