@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -53,10 +53,12 @@ def whole_file(path: str) -> Iterator[BinaryIO]:
             os.unlink(unfinished)
 
 
-def whole_files(directory: str | os.PathLike[str], contents: Mapping[str, bytes]) -> None:
+def whole_files(
+    directory: str | os.PathLike[str], contents: Mapping[str, bytes], outdated: Iterable[str] = ()
+) -> None:
     """Files of these names in a folder, which is made if need be and may hold others.
 
-    None takes its place until all are on the disk.
+    None takes its place until all are on the disk, and the files named in `outdated` are gone.
     """
     with _folder(os.fspath(directory)), ExitStack() as unfinished:
         for name, content in contents.items():
@@ -66,6 +68,13 @@ def whole_files(directory: str | os.PathLike[str], contents: Mapping[str, bytes]
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        for name in sorted(set(outdated) - set(contents)):
+            try:
+                Path(directory, name).unlink(missing_ok=True)
+            except OSError as error:
+                raise InputError(
+                    f"cannot remove the outdated {Path(directory, name)}: {error.strerror}"
+                ) from None
 
 
 def check_writable_folder(directory: str | os.PathLike[str]) -> None:

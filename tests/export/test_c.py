@@ -11,8 +11,13 @@ from processes import linux_only
 from support import assert_result, exact_attention, random_qkv
 
 import anyattn
+from anyattn.backends.cpu import matmul, planner
 from anyattn.cli import main
+from anyattn.codegen.avx512 import multiplies_pairs
+from anyattn.codegen.ir import fma, matched
+from anyattn.codegen.target import host_target
 from anyattn.export.c import export_c
+from anyattn.export.c.interface import Error
 
 SIZES = {"head_size": 20, "value_size": 35}
 TILES = anyattn.Tiles(block_q=2, block_kv=40)
@@ -64,7 +69,12 @@ def test_options_and_strides(linked, queries):
     check(linked, (q[::-1], k[:, :, ::-2], np.broadcast_to(v[:1, :, :650], (2, 2, 650, 35))))
     check(linked, (q, k, v), causal=True, q_offset=[0, -1], window=(None, 5))
     k[1, :, 3:] = np.nan
-    check(linked, (q, k, v), causal=True, kv_lengths=[530, 3])
+    check(linked, (q, k, v), causal=True, kv_lengths=[530, 3], q_offset=[530 - queries, 0])
+    check(linked, (q, k, v), kv_lengths=[530, 3])
+    check(linked, (q, k, v), causal=True, kv_lengths=[queries, 0])
+    for options in ({"causal": True}, {"window": (4, None)}, {"window": (None, 4)}):
+        with pytest.raises(AssertionError, match=f"exit status 2\n{Error.LENGTHS:d}\n"):
+            linked.attention(q, k, v, kv_lengths=[530, queries - 1], **options)
 
 
 @linux_only
@@ -88,6 +98,34 @@ def test_tiles_and_half_precision(second):
     program = Linked(second)
     for queries in (3, 37):
         check(program, random_qkv(queries, 601, dtype="float16", **SIZES), tiles=TILES)
+
+
+def emulated_pair_products(left, right, sums):
+    """`vdpbf16ps` as two multiply-adds."""
+    bits = [it.reinterpreted(sums.type.as_int) for it in matched(left, right, sums)[:2]]
+    for halves in ([it & -(1 << 16) for it in bits], [it << 16 for it in bits]):
+        sums = fma(*(it.reinterpreted(sums.type) for it in halves), sums)
+    return sums
+
+
+@linux_only
+def test_bfloat16_pairs_give_way_at_extreme_scales(tmp_path, monkeypatch):
+    if not multiplies_pairs(host_target()):
+        monkeypatch.setattr(planner, "multiplies_pairs", lambda target: True)
+        monkeypatch.setattr(matmul, "add_pair_products", emulated_pair_products)
+    program = Linked(export_c("1x1x35x20x1xbf16", tmp_path, tiles=TILES))
+    for queries in (1, 20):
+        q, k, v = random_qkv(queries, 200, dtype="bfloat16", **SIZES)
+        for size, scale in ((1, 0.2), (2.0**64, -(2.0**-126)), (2.0**-64, 2.0**125), (1e19, 0)):
+            inputs = (*((x * size).astype(x.dtype) for x in (q, k)), v)
+            check(program, inputs, same_bits=False, scale=scale)
+
+
+def test_an_object_for_another_system_replaces_the_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyattn.export.c.object_code", lambda *_: b"code")
+    for target in ("avx2-linux", "avx2-windows", "avx2-linux"):
+        files = export_c("1x8x8x8x8xf32", tmp_path, target=target)
+        assert set(tmp_path.iterdir()) == set(files)
 
 
 @linux_only

@@ -167,6 +167,29 @@ def test_without_a_target_nothing_is_tuned_or_compiled(tmp_path):
     assert "compilation_info" not in written.mlir.read_text()
 
 
+def test_new_source_takes_away_what_was_compiled_from_the_old(tmp_path):
+    require("iree.compiler")
+    name = "attention_1x32x16x16x32xf32"
+    other = export_mlir(name, tmp_path, target="gfx942", compile=False).mlir.with_suffix(".vmfb")
+    old = export_mlir(name, tmp_path, target="cpu")
+    for kept in (other, old.mlir.with_suffix(".error.txt"), old.mlir.with_suffix(".notes")):
+        kept.write_text("earlier")
+    before = set(tmp_path.iterdir())
+    export_mlir(name, tmp_path, target="cpu", causal=True, compile=False)
+    gone = {"".join(path.suffixes) for path in before - set(tmp_path.iterdir())}
+    assert gone - {".warnings.txt"} == {".vmfb", ".s", ".error.txt"} and other.exists()
+
+
+def test_the_old_source_stays_if_its_products_cannot_be_removed(tmp_path):
+    require("iree.compiler")
+    old = export_mlir(SDXL, tmp_path, target="cpu", compile=False).mlir
+    before = old.read_bytes()
+    old.with_suffix(".vmfb").mkdir()
+    with pytest.raises(InputError, match="cannot remove the outdated"):
+        export_mlir(SDXL, tmp_path, target="cpu", causal=True, compile=False)
+    assert old.read_bytes() == before and len(list(tmp_path.iterdir())) == 2
+
+
 def test_a_failure_is_kept_beside_the_last_export(tmp_path):
     require("iree.compiler")
     old = export_mlir(SDXL, tmp_path, target="gfx942", compile=False).mlir

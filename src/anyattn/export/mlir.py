@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,8 +22,8 @@ from anyattn.whole_files import check_writable_folder, whole_files
 __all__ = ["MlirExport", "TuningSpec", "export_mlir"]
 
 _DEFAULTS = TuningSpec()
-_MESSAGES = {".error.txt", ".error.mlir", ".warnings.txt"}
-"""Those of an earlier compilation would be taken for this one's."""
+_PRODUCTS = (".vmfb", ".rocmasm", ".ptx", ".s", ".error.txt", ".error.mlir", ".warnings.txt")
+"""Those of an earlier compilation would be taken for the new source's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +93,8 @@ def export_mlir(
     if flag("compile", compile) and found:
         compiled, report = _compile(module, found, float(timeout), Path(directory, stem))
         contents |= compiled
-    whole_files(directory, {stem + suffix: content for suffix, content in contents.items()})
-    for suffix in _MESSAGES - set(contents) if report else ():
-        with suppress(OSError):
-            Path(directory, stem + suffix).unlink()
+    outdated = [stem + suffix for suffix in _PRODUCTS] if found else []
+    whole_files(directory, {stem + suffix: data for suffix, data in contents.items()}, outdated)
     paths = {suffix: Path(directory, stem + suffix) for suffix in contents}
     return MlirExport(
         mlir=paths[".mlir"],

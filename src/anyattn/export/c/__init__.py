@@ -65,7 +65,9 @@ def export_c(
     sources = c_sources(name, object_file, meaning, processor)
     contents = {object_file: object_code(library, processor)}
     contents |= {file: text.encode() for file, text in sources.items()}
-    whole_files(directory, contents)
+    # An earlier export for another system has an object that the new header does not describe.
+    replaces = os.path.exists(Path(directory, f"{name}.h"))
+    whole_files(directory, contents, [f"{name}.o", f"{name}.obj"] if replaces else [])
     return CFiles(*(Path(directory, file) for file in contents))
 
 

@@ -34,10 +34,14 @@ def check_sizes(given: Fields, threads: Value) -> None:
     require(all_heads <= as_value(MAX_ROWS, I64) // longest, Error.SIZE)
 
 
-def check_options(given: Fields, largest_scale: float) -> None:
+def is_scale_within(given: Fields, smallest: float, largest: float) -> Value:
     # The bits of doubles without their signs have the numbers' order, with NaN last.
-    (largest,) = struct.unpack("=q", struct.pack("=d", largest_scale))
-    require((given.scale & _WITHOUT_SIGN) <= largest, Error.SCALE)
+    lowest, highest = struct.unpack("=2q", struct.pack("=2d", smallest, largest))
+    return _within(given.scale & _WITHOUT_SIGN, lowest, highest)
+
+
+def check_options(given: Fields, largest_scale: float) -> None:
+    require(is_scale_within(given, 0, largest_scale), Error.SCALE)
     windows_fit = (given.window_left >= -1) & (given.window_right >= -1)
     require(_within(given.causal, 0, 1) & windows_fit, Error.VISIBILITY)
 
@@ -65,8 +69,16 @@ def copy_per_batch(given: Fields, name: str, copy: Buffer) -> Value:
     with when(given[name].differs(0)), loop(0, given.batch) as entry:
         number = Buffer(given[name], I64).get(entry)
         require(_within(number, lowest, highest), Error.LENGTHS)
+        if name == "kv_lengths":
+            require(~_is_ambiguous(given, number), Error.LENGTHS)
         copy.put(entry, number)
     return select(given[name].differs(0), copy.address, 0)
+
+
+def _is_ambiguous(given: Fields, length: Value) -> Value:
+    """Fewer keys than queries: the queries could be padded on the right, or end with the keys."""
+    uses_positions = given.causal.equals(1) | (given.window_left >= 0) | (given.window_right >= 0)
+    return uses_positions & given.q_offsets.equals(0) & (length > 0) & (length < given.queries)
 
 
 def _within(number: Value, lowest: int, highest: Value | int) -> Value:

@@ -21,7 +21,9 @@ _ROWS_HIDDEN_BY_MEMORY = 8
 class Division:
     """The sizes must have been checked. The result's bits depend only on the recipe."""
 
-    def __init__(self, kernels: Kernels, given: Fields, threads: Value, columns: int) -> None:
+    def __init__(
+        self, kernels: Kernels, given: Fields, threads: Value, columns: int, first_recipe: Index
+    ) -> None:
         self.group = given.heads // given.kv_heads
         rows, head_groups = given.queries * self.group, given.batch * given.kv_heads
         limits = table("most_decode_queries", kernels.most_decode_queries)
@@ -29,7 +31,7 @@ class Division:
         decodes = given.queries <= limit
         recipes = table("recipes", (number for recipe in kernels.recipes for number in recipe))
         self.recipe = recipe = _RECIPE.at(
-            recipes.at(select(decodes, rows, 0) * len(Recipe._fields))
+            recipes.at((select(decodes, rows, 0) + first_recipe) * len(Recipe._fields))
         )
 
         cut = select(decodes, maximum(given.keys, 1), rows)

@@ -5,6 +5,7 @@ A row is one query of one of the heads that share a key/value head.
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from dataclasses import replace
@@ -52,6 +53,8 @@ class Kernels(NamedTuple):
     """Prefill's, then decode's for 1, 2, 3... rows."""
     most_decode_queries: tuple[int, ...]
     """For groups of 1, 2, 3... heads. The last is 0, and stands for all larger groups."""
+    unpaired_at: int
+    """Where the recipes start again, for scales outside `planner.PAIRED_SCALES`; or 0."""
 
 
 def plan_kernels(problem: Problem, tiles: Tiles, target: Target) -> Kernels:
@@ -66,8 +69,11 @@ def plan_kernels(problem: Problem, tiles: Tiles, target: Target) -> Kernels:
     }
     numbers: dict[Kernel, int] = {}
     recipes = []
-    for group, queries in [(1, MAX_LENGTH), *(shapes[rows] for rows in range(1, max(shapes) + 1))]:
-        sized = _resized(problem, group, queries)
+    sizes = [(1, MAX_LENGTH), *(shapes[rows] for rows in range(1, max(shapes) + 1))]
+    # The scale comes at run time, and only an ordinary one lets bfloat16 be multiplied in pairs.
+    in_pairs = planner.choose(replace(problem, scale=1.0), 1, tiles, target).program.spec.in_pairs
+    for scale, (group, queries) in itertools.product((1.0, 0.0) if in_pairs else (1.0,), sizes):
+        sized = _resized(replace(problem, scale=scale), group, queries)
         choice = planner.choose(sized, queries, tiles, target)
         division = divide(sized, choice, [(queries, sized.keys)])
         values = struct.unpack(f"={DIVISION.format}", division.fields)
@@ -89,7 +95,7 @@ def plan_kernels(problem: Problem, tiles: Tiles, target: Target) -> Kernels:
                 split_keys=layout.spec.split_keys,
                 unit_strips=size // layout.partial_size,
             )
-    return Kernels(tuple(numbers), tuple(recipes), tuple(limits))
+    return Kernels(tuple(numbers), tuple(recipes), tuple(limits), len(sizes) if in_pairs else 0)
 
 
 def _resized(problem: Problem, group: int, queries: int) -> Problem:

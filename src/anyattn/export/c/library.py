@@ -9,11 +9,25 @@ from __future__ import annotations
 import hashlib
 import sys
 from dataclasses import dataclass
+from functools import reduce
 
 from anyattn.backends.cpu import arguments
+from anyattn.backends.cpu.planner import PAIRED_SCALES
 from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.flow import call, loop, when
-from anyattn.codegen.ir import F64, I64, POINTER, Index, Operand, Value, emit, minimum, select
+from anyattn.codegen.ir import (
+    F64,
+    I64,
+    POINTER,
+    Index,
+    Operand,
+    Value,
+    as_value,
+    emit,
+    maximum,
+    minimum,
+    select,
+)
 from anyattn.codegen.memory import Buffer, Fields, Record, round_up
 from anyattn.dtypes import FLOAT64, sum_dtype
 from anyattn.export.c import checks
@@ -57,8 +71,13 @@ class Library:
         export(f"{self.prefix}_work", [POINTER], self._work)
 
     def _workspace_size(self, address: Value, threads: Value) -> Value:
+        """Enough for any scale."""
         given = ARGUMENTS.at(address)
-        return _needed_size(given, self._divide(given, threads))
+        checks.check_sizes(given, threads)
+        starts = sorted({0, self.kernels.unpaired_at})
+        return reduce(
+            maximum, (_needed_size(given, self._divide(given, threads, at)) for at in starts)
+        )
 
     def _prepare(self, address: Value, threads: Value, workspace: Value, size: Value) -> Value:
         given, spec = ARGUMENTS.at(address), self.spec
@@ -67,7 +86,11 @@ class Library:
         base = _start_of(workspace)
         note = _NOTE.at(base)
         note.put("fingerprint", 0)
-        division = self._divide(given, threads)
+        checks.check_sizes(given, threads)
+        may_pair = checks.is_scale_within(given, *PAIRED_SCALES)
+        division = self._divide(
+            given, threads, select(may_pair, as_value(0, I64), self.kernels.unpaired_at)
+        )
         wide = spec.q.dtype == FLOAT64
         checks.check_options(given, sys.float_info.max if wide else LARGEST_FLOAT32_SCALE)
         checks.check_tensors(given, spec.value_size)
@@ -98,9 +121,9 @@ class Library:
                 call(Value(POINTER, f"@kernel{number}_{ENTRY}"), base + _JOB_AT)
         return 0
 
-    def _divide(self, given: Fields, threads: Value) -> Division:
-        checks.check_sizes(given, threads)
-        return Division(self.kernels, given, threads, self.spec.head_size + self.spec.value_size)
+    def _divide(self, given: Fields, threads: Value, first_recipe: Index) -> Division:
+        columns = self.spec.head_size + self.spec.value_size
+        return Division(self.kernels, given, threads, columns, first_recipe)
 
     def _put_tensors(self, job: Fields, given: Fields) -> None:
         for tensor in TENSORS:
