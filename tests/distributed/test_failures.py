@@ -157,3 +157,20 @@ def test_a_silent_rank_gives_a_time_out_and_a_dead_one_an_error(tmp_path):
         assert not all("Timed out" in str(it) for it in others)
     finally:
         cluster.close()
+
+
+def test_decoding_with_queries_that_differ(cluster):
+    other = ONES.clone()
+    other[0, 1, 3, 7] = 2
+    ranks = [arguments("sharded_decode", q=q) for q in (ONES, other)]
+    assert_raised(cluster.outcomes(jobs.call, ranks), InputError, "disagree on the checksum of q")
+    assert_still_usable(cluster, 2)
+
+
+def test_decoding_more_queries_than_the_whole_cache_has_keys(cluster):
+    def ranks(length, **options):
+        return [arguments("sharded_decode", causal=True, kv_lengths=length, **options)] * 2
+
+    assert_raised(cluster.outcomes(jobs.call, ranks(1)), InputError, "pass q_offset")
+    for out in cluster.run(jobs.call, ranks(1, q_offset=0)) + cluster.run(jobs.call, ranks(2)):
+        torch.testing.assert_close(out, ONES)

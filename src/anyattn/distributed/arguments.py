@@ -49,8 +49,11 @@ class Arguments:
             check_tensor(name, tensor)
         self.q, self.k, self.v = map(_autocast, tensors)
         self.options = options
+        # The default offset belongs to the whole sequence, so one rank's lengths cannot tell it.
+        own = options._replace(q_offset=0) if options.q_offset is None else options
         with torch.no_grad():
-            self.problem, _, self.inputs, _ = prepare_call(self.q, self.k, self.v, options, None)
+            self.problem, _, self.inputs, _ = prepare_call(self.q, self.k, self.v, own, None)
+        self.q_offsets = None if options.q_offset is None else self.inputs.q_offsets
         self.slopes = self._per_head(options.alibi_slopes, self.inputs.extras.alibi_slopes)
         self.sinks = self._per_head(options.sinks, self.inputs.extras.sinks)
         self.heads_last = str(options.layout) == "bshd" and self.q.ndim > 2
@@ -59,7 +62,7 @@ class Arguments:
 
     def terms(self) -> dict[str, object]:
         """What every rank must have alike."""
-        problem, offsets = self.problem, self.inputs.q_offsets
+        problem, offsets = self.problem, self.q_offsets
         return {
             "the number of axes": self.q.ndim,
             "layout": self.options.layout,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from anyattn.distributed.agreement import Proposal, agree
 from anyattn.distributed.arguments import Arguments, needs_gradient, within_limits
 from anyattn.distributed.partial_results import RunningMerge
 from anyattn.distributed.ranks import Ranks
-from anyattn.errors import UnsupportedError
+from anyattn.errors import InputError, UnsupportedError
 from anyattn.host_arrays import uncompiled
 
 _OF_THE_SHARD = ("kv_lengths", "mask", "bias", "k_scale", "v_scale")
@@ -49,6 +50,7 @@ def sharded_decode(
         own = lengths[ranks.rank] if in_use is None else in_use.tolist()
         parts = ranks.all_gather(torch.tensor(own, dtype=torch.int64, device=ranks.device))
         lengths = [part.tolist() for part in parts]
+        _check_positions(given, lengths)
     own_options: dict[str, Any] = {
         **options,
         "q_offset": _offsets_in_shard(given, lengths, ranks.rank),
@@ -70,16 +72,34 @@ def _check(
                 f"{name} requires gradients, which sharded_decode does not give; "
                 "call under torch.no_grad(), or train with ring_attention"
             )
-    terms = given.terms() | {"the number of queries": given.problem.queries}
+    q = given.q.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    terms = given.terms() | {
+        "the number of queries": given.problem.queries,
+        "the checksum of q": zlib.crc32(q.flatten().view(torch.uint8).numpy().tobytes()),
+    }
     return given, Proposal(terms, (given.problem.keys, given.inputs.kv_lengths is not None))
+
+
+def _check_positions(given: Arguments, lengths: list[list[int]]) -> None:
+    """`attention`'s refusal of a right-padded batch, for the whole cache. All ranks raise."""
+    problem = given.problem
+    uses_positions = problem.causal or problem.window != (None, None) or given.slopes is not None
+    if uses_positions and given.q_offsets is None:
+        for entry, length in enumerate(map(sum, zip(*lengths, strict=True))):
+            if 0 < length < problem.queries:
+                raise InputError(
+                    f"batch entry {entry} has {length} keys in use on all ranks but "
+                    f"{problem.queries} queries, so their positions are unclear; pass q_offset, "
+                    "which is 0 for queries that are padded on the right"
+                )
 
 
 def _offsets_in_shard(given: Arguments, lengths: list[list[int]], rank: int) -> list[int]:
     offsets = []
     for entry, by_rank in enumerate(zip(*lengths, strict=True)):
         offset = sum(by_rank) - given.problem.queries
-        if given.inputs.q_offsets is not None:
-            offset = int(given.inputs.q_offsets[entry])
+        if given.q_offsets is not None:
+            offset = int(given.q_offsets[entry])
         offsets.append(within_limits(offset - sum(by_rank[:rank])))
     return offsets
 

@@ -84,8 +84,8 @@ def _plan(
 ) -> Ring:
     problem = given.problem
     offsets = [sum(k_lengths) - sum(q_lengths)] * problem.batch
-    if given.inputs.q_offsets is not None:
-        offsets = given.inputs.q_offsets.tolist()
+    if given.q_offsets is not None:
+        offsets = given.q_offsets.tolist()
     left, right = reach(problem)
     band = Band(min(offsets, default=0) - left, max(offsets, default=0) + right)
     options = Options(
