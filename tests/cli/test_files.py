@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from optional import require
+from safetensors.numpy import save_file
 
 from anyattn import InputError, attention
 from anyattn.cli.files import open_arrays
@@ -18,7 +18,7 @@ from anyattn.cli.files import open_arrays
 
 def read_all(path):
     with open_arrays(path) as stored:
-        return {name: read() for name, read in stored}
+        return {it.name: it.read() for it in stored if not it.is_metadata}
 
 
 def safetensors_bytes(header, data=b""):
@@ -32,7 +32,7 @@ def small_file(kind):
         header = {"q": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}
         return safetensors_bytes(header, array.tobytes())
     file = io.BytesIO()
-    getattr(np, kind)(file, q=array)
+    np.save(file, array) if kind == "save" else getattr(np, kind)(file, q=array)
     return file.getvalue()
 
 
@@ -69,6 +69,30 @@ def test_a_pipe_is_read():
         assert read_all(f"/dev/fd/{reader}")["q"].tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_several_files_and_npy_by_their_stems(result_of, refusal, qkv):
+    Path("saved").mkdir()
+    scales = {"qscale": 0.5, "kscale": 1.5, "vscale": 0.25}
+    for name, array in {"layer.0.Query": qkv["q"], "k": qkv["k"], **scales}.items():
+        np.save(f"saved/{name}.npy", array)
+    np.savez("saved/rest.npz", v=qkv["v"])
+    paths = sorted(map(str, Path("saved").iterdir()))
+    expected = attention(**qkv, q_scale=0.5, k_scale=1.5, v_scale=0.25, backend="reference")
+    assert_array_equal(result_of(*paths, "--backend", "reference"), expected)
+    assert "the input file" in refusal("run", *paths, "-o", "saved/vscale.npy")
+    assert "'k', 'k' could be k" in refusal("run", *paths, "saved/k.npy")
+    assert refusal("run", *paths, "absent").startswith("anyattn: absent: cannot be read")
+
+
+def test_options_in_safetensors_metadata(result_of, refusal, qkv):
+    notes = {"format": "pt", "causal": "True", "softmax_scale": "0.5", "window_size": "(2, -1)"}
+    save_file(qkv, "in", metadata=notes | {"layout": "bhsd"})
+    expected = attention(**qkv, causal=True, scale=0.5, window=(2, None))
+    assert_array_equal(result_of("in"), expected)
+    save_file(qkv, "in", metadata={"scale": "1/8"})
+    assert "'scale' must be made of numbers" in refusal("run", "in")
+    assert_array_equal(result_of("in", "--ignore", "scale"), attention(**qkv))
+
+
 def test_bfloat16_in_npz_is_read_and_its_result_widened(command, qkv):
     halves = {name: array.astype(ml_dtypes.bfloat16) for name, array in qkv.items()}
     np.savez("in.npz", **halves)
@@ -78,9 +102,21 @@ def test_bfloat16_in_npz_is_read_and_its_result_widened(command, qkv):
     assert_array_equal(np.load("out.npy"), attention(**halves).astype(np.float32), strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "int64", "bool"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float64",
+        "float32",
+        "float16",
+        "bfloat16",
+        "int64",
+        "bool",
+        "float8_e4m3fn",
+        "float8_e4m3fnuz",
+        "float8_e5m2",
+    ],
+)
 def test_safetensors_from_its_own_library(qkv, dtype):
-    save_file = require("safetensors.numpy").save_file
     arrays = {name: array.astype(getattr(ml_dtypes, dtype, dtype)) for name, array in qkv.items()}
     save_file(arrays, "in.safetensors", metadata={"format": "np"})
     read = read_all("in.safetensors")
@@ -107,11 +143,11 @@ def test_nothing_is_unpickled(refusal, result_of, qkv):
     assert "torch.save" in refusal("run", "model.pt")
 
     np.savez("extra.npz", **qkv, config=objects)
-    assert_array_equal(result_of("extra.npz"), attention(**qkv))
+    assert_array_equal(result_of("extra.npz", "--ignore", "config"), attention(**qkv))
     assert not Path("unpickled").exists()
 
 
-@pytest.mark.parametrize("kind", ["savez", "savez_compressed", "safetensors"])
+@pytest.mark.parametrize("kind", ["save", "savez", "savez_compressed", "safetensors"])
 def test_every_truncation_is_refused(kind):
     whole = small_file(kind)
     for length in range(len(whole)):
@@ -161,27 +197,29 @@ def test_a_false_npz_shape_allocates_nothing(refusal, shape, cause):
     [
         ({"shape": [1 << 30, 1 << 30]}, "damaged"),
         ({"shape": [1 << 20, 1 << 20], "data_offsets": [0, 1 << 42]}, "truncated"),
-        ({"shape": [2.0, 2]}, "impossible shape"),
+        ({"shape": [2.0, 2]}, "damaged"),
         ({"shape": None}, "damaged"),
         ({"data_offsets": [-16, 0]}, "damaged"),
-        ({"dtype": "C64"}, "C64"),
+        ({"dtype": "C64", "shape": [2]}, "C64"),
+        ({"shape": [4] + [1] * 99}, "impossible shape"),
     ],
 )
 def test_false_safetensors_headers(refusal, change, cause):
     entry = {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 16], **change}
-    Path("in").write_bytes(safetensors_bytes(dict.fromkeys("qkv", entry), bytes(16)))
-    assert cause in refusal("run", "in")
+    Path("in").write_bytes(safetensors_bytes({"q": entry}, bytes(16)))
+    np.savez("rest.npz", k=0, v=0)
+    assert cause in refusal("run", "in", "rest.npz")
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"", "empty"),
-        (b"q,k,v\n1,2,3\n", "not an .npz or .safetensors"),
-        (b"\x93NUMPY\x01\x00v\x00{'descr'", "one array"),
+        (b"q,k,v\n1,2,3\n", "not an .npy, .npz or .safetensors"),
+        (b"\x93NUMPY\x01\x00v\x00{'descr'", "no array for q, k, v"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ((1 << 60).to_bytes(8, "little") + b"{}", "claims a safetensors header"),
-        ((3).to_bytes(8, "little") + b"{\xff}", "not valid JSON"),
+        ((1 << 60).to_bytes(8, "little") + b"{}", "damaged .safetensors"),
+        ((3).to_bytes(8, "little") + b"{\xff}", "damaged .safetensors"),
     ],
 )
 def test_other_content_is_named(refusal, content, cause):

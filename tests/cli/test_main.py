@@ -48,7 +48,7 @@ def test_only_the_core_dependencies_are_needed(qkv):
     np.savez("in.npz", **qkv)
     script = """
 import sys
-for name in "torch", "onnx", "onnxruntime", "openvino", "safetensors", "transformers":
+for name in "torch", "onnx", "onnxruntime", "openvino", "transformers":
     sys.modules[name] = None
 from anyattn.cli import main
 bench = ["bench", "--case", "tiny", "--peers", "--rounds", "1"]

@@ -97,7 +97,7 @@ def test_no_keys_give_zeros(result_of, qkv):
         ("--layout hsd", "bshd"),
         ("--backend gpu", '"cpu" or "reference"'),
         ("--caus", "--caus"),
-        ("a.npz b.npz", "b.npz"),
+        ("--ignore out", "needs a file"),
     ],
 )
 def test_bad_flags(refusal, flags, cause):

@@ -19,7 +19,7 @@ from anyattn.runtime.threads import usable_processors
 
 HELP = "show the processor, threads, kernel cache, back ends and versions"
 
-_REQUIRED = ("numpy", "ml_dtypes", "llvmlite")
+_REQUIRED = ("numpy", "ml_dtypes", "llvmlite", "safetensors")
 _OPTIONAL = (
     "torch", "triton", "wgpu", "iree-base-compiler", "jax", "transformers", "onnx", "max",
     "matplotlib", "onnxruntime", "openvino",

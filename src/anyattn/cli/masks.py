@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,43 @@ from numpy.typing import NDArray
 
 from anyattn.errors import InputError
 
+_HIDING = -9e3
+"""The mildest value that models add to hide a key is -10,000, which bfloat16 rounds up."""
+
 
 def usable_mask(mask: NDArray[Any], q_shape: tuple[int, ...], layout: str) -> NDArray[Any]:
     return _with_batch_axis_first(_boolean_or_additive(mask), q_shape, layout)
+
+
+def usable_bias(bias: NDArray[Any], q_shape: tuple[int, ...], layout: str) -> NDArray[Any]:
+    """Some models keep a boolean mask under this name."""
+    bias = usable_mask(bias, q_shape, layout)
+    return np.where(bias, np.float32(0), np.float32(-np.inf)) if bias.dtype == np.bool_ else bias
+
+
+def check_unnamed_mask(name: str, array: NDArray[Any], result_shape: tuple[int, ...]) -> None:
+    """What follows q, k and v without a name is as often a result or a scale as a mask."""
+    if array.size == 1:
+        other = "a scale or another option"
+    elif array.dtype.kind in "biu" or _only_hides(values := array.astype(np.float64)):
+        return
+    elif array.size == math.prod(result_shape) and array.shape[-1] % result_shape[-1] == 0:
+        other = "a saved result"
+    elif sorted(array.shape) in (sorted(result_shape[:-1]), sorted((*result_shape[:-1], 1))):
+        other = "a saved log-sum-exp"
+    elif (values >= 0).all() and np.isin(values.sum(-1).round(1), (0, 1)).all():
+        other = "saved attention weights"
+    else:
+        return
+    raise InputError(
+        f"{name!r} has no name, and could be {other} and not a mask; "
+        f"save it under the name of what it is, or pass --ignore {name}"
+    )
+
+
+def _only_hides(values: NDArray[np.float64]) -> bool:
+    hidden = values <= _HIDING
+    return not values.size or bool(hidden.any() and (hidden | (values == 0)).all())
 
 
 def _boolean_or_additive(mask: NDArray[Any]) -> NDArray[Any]:

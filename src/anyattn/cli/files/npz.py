@@ -1,13 +1,13 @@
-"""NumPy's `.npz`: a zip archive of `.npy` files."""
+"""NumPy's `.npy`, and `.npz`: a zip archive of such files."""
 
 from __future__ import annotations
 
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -33,15 +33,16 @@ def list_arrays(file: BinaryIO) -> list[StoredArray]:
     if any(name.endswith("data.pkl") for name in archive.namelist()):
         raise InputError(PICKLE_ADVICE)
     return [
-        StoredArray(member.filename[:-4], partial(_read, archive, member))
+        StoredArray(
+            name := member.filename[:-4], partial(read_npy, name, partial(archive.open, member))
+        )
         for member in archive.infolist()
         if member.filename.lower().endswith(".npy") and not member.filename.startswith("__MACOSX/")
     ]
 
 
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
-    name = member.filename[:-4]
-    with _as_damage(f"{name!r} is damaged or of an unknown type"), archive.open(member) as stream:
+def read_npy(name: str, open_stream: Callable[[], IO[bytes]]) -> NDArray[Any]:
+    with _as_damage(f"{name!r} is damaged or of an unknown type"), open_stream() as stream:
         first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
         with warnings.catch_warnings():
@@ -56,9 +57,9 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
             dtype = BFLOAT16.numpy
         elif dtype == _NAMELESS_BYTE:
             raise InputError(
-                f"{name!r} may be float8, but .npz does not say which; use .safetensors"
+                f"{name!r} may be float8, but NumPy's files do not say which; use .safetensors"
             )
-        elif dtype.kind not in "fiub":
+        elif dtype.kind not in "fiubU":
             raise InputError(f"{name!r} must hold real numbers, got dtype {dtype}")
         array = read_array(name, stream, shape, dtype, "F" if fortran_order else "C")
         # Reaching the end is also what makes zipfile compare the checksum.

@@ -22,17 +22,17 @@ class StoredArray(NamedTuple):
     name: str
     read: Callable[[], NDArray[Any]]
     """Gives a contiguous array in this machine's byte order."""
+    is_metadata: bool = False
+    """It is one of a header's free notes, most of which say nothing about the call."""
 
 
-def byte_count(name: str, shape: Sequence[Any], dtype: np.dtype[Any]) -> int:
-    """The size of an array as its header describes it."""
+def check_shape(name: str, shape: Sequence[Any]) -> None:
     if (
         len(shape) > _MOST_AXES
         or not all(type(length) is int and length >= 0 for length in shape)
         or (0 in shape and math.prod(filter(None, shape)) > _LARGEST_EMPTY_ARRAY)
     ):
         raise InputError(f"the header of {name!r} has an impossible shape, {shown(shape)}")
-    return int(math.prod(shape)) * dtype.itemsize
 
 
 def read_array(
@@ -43,7 +43,8 @@ def read_array(
     order: Literal["C", "F"] = "C",
 ) -> NDArray[Any]:
     """Grows with the bytes that really arrive, so that no header can make it allocate."""
-    size = byte_count(name, shape, dtype)
+    check_shape(name, shape)
+    size = math.prod(shape) * dtype.itemsize
     data = bytearray()
     while len(data) < size:
         chunk = stream.read(min(_CHUNK_BYTES, size - len(data)))
