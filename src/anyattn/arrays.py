@@ -93,6 +93,13 @@ def _fastest_address_reader() -> Callable[[NDArray[Any]], int]:
 address_of = _fastest_address_reader()
 
 
+def is_masked(value: Any) -> bool:
+    """Whether this is a masked array, or a list that holds one. NumPy would drop the mask."""
+    if isinstance(value, (list, tuple)):
+        return not set(map(type, value)) <= {int, float} and any(map(is_masked, value))
+    return isinstance(value, np.ndarray) and hasattr(value, "mask")
+
+
 class _Exported:
     def __init__(self, array: Array, form: Form) -> None:
         self.owner = array.owner

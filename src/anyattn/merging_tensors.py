@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyattn.dtypes import FLOATING_NAMES
 from anyattn.errors import InputError
+from anyattn.frameworks.torch_subclasses import with_values
 from anyattn.frameworks.torch_tensors import FLOATING_DTYPES
 
 
@@ -25,7 +26,8 @@ def is_needed(outs: Any, lses: Any) -> bool:
 def floats(name: str, tensor: Tensor) -> Tensor:
     if tensor.dtype not in FLOATING_DTYPES:
         raise InputError(f"{name} must be {FLOATING_NAMES}, got dtype {tensor.dtype}")
-    return tensor
+    values: Tensor = with_values(name, tensor)
+    return values
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

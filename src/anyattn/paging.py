@@ -152,7 +152,8 @@ def new_slots(
     counts: NDArray[np.int64],
     pages: int,
     page_size: int,
-    table_name: str = "block_table",
+    *,
+    may_repeat: bool = False,
 ) -> Slots:
     for full in np.flatnonzero(lengths + counts > table.shape[1] * page_size):
         raise InputError(
@@ -171,10 +172,12 @@ def new_slots(
             f"from 0 to {pages - 1}, got {numbers[token]}"
         )
     numbers = numbers.astype(np.int64)
+    if may_repeat:
+        return numbers, places
     ordered = np.sort(numbers * page_size + places)
     for slot in ordered[1:][ordered[1:] == ordered[:-1]]:
         raise InputError(
-            f"{table_name} sends two new tokens to slot {slot % page_size} of page "
+            f"block_table sends two new tokens to slot {slot % page_size} of page "
             f"{slot // page_size}; copy a shared page before appending to it"
         )
     return numbers, places

@@ -1,4 +1,5 @@
 import gc
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -167,3 +168,48 @@ def test_a_producer_that_fails_or_returns_no_capsule():
         anyattn.attention(q, k, SimpleNamespace(__dlpack__=refuse))
     with pytest.raises(anyattn.InputError, match=r"^v.__dlpack__\(\) must return"):
         anyattn.attention(q, k, SimpleNamespace(__dlpack__=lambda **options: None))
+
+
+class MlxArray(Legacy):
+    """As in MLX 0.32: an unversioned capsule, and a namespace but no device."""
+
+    is_traced = False
+
+    def __array_namespace__(self):
+        return sys.modules["mlx.core"]
+
+
+@pytest.fixture
+def mlx(monkeypatch):
+    def asarray(values, dtype=None, *, copy=None):
+        if values.dtype.name.startswith("float8"):
+            raise RuntimeError("std::bad_cast")
+        narrowed = np.float32 if values.dtype == np.float64 else values.dtype
+        return MlxArray(values.astype(dtype or narrowed))
+
+    def async_eval(array):
+        if array.is_traced:
+            raise ValueError("[async_eval] Not allowed inside a graph transformation.")
+
+    core = SimpleNamespace(array=MlxArray, asarray=asarray, async_eval=async_eval)
+    core.stop_gradient, core.float32, core.float64 = (lambda x: x), np.float32, np.float64
+    monkeypatch.setitem(sys.modules, "mlx.core", core)
+
+
+@pytest.mark.usefixtures("mlx")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_mlx_arrays_give_mlx_arrays_of_their_dtype(dtype):
+    arrays = random_qkv(4, 20, dtype=dtype)
+    out = anyattn.attention(*map(MlxArray, arrays))
+    assert (type(out), out._array.dtype) == (MlxArray, dtype)
+    assert_accurate(out._array, exact_attention(*arrays)[0])
+
+
+@pytest.mark.usefixtures("mlx")
+def test_what_mlx_cannot_follow_or_hold_is_refused():
+    q, k, v = map(MlxArray, random_qkv(4, 20))
+    with pytest.raises(anyattn.UnsupportedError, match="dtype float8_e4m3fn"):
+        anyattn.quantise(k, "float8_e4m3fn")
+    k.is_traced = True
+    with pytest.raises(anyattn.UnsupportedError, match=r"^k is being traced by MLX"):
+        anyattn.attention(q, k, v)

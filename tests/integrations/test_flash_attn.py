@@ -214,7 +214,6 @@ def test_kvcache_is_full_by_default_and_has_no_gradient():
         ({"cache_seqlens": torch.tensor([0, 14])}, "no room for 3 more"),
         ({"cache_seqlens": -1}, "cache_seqlens must"),
         ({"cache_batch_idx": torch.tensor([0, 2])}, "cache_batch_idx must lie"),
-        ({"cache_batch_idx": torch.tensor([1, 1])}, "cache_batch_idx sends two"),
         ({"cache_leftpad": torch.tensor([0, 6])}, r"cache_leftpad\[1\]"),
         ({"block_table": torch.tensor([[0], [2]])}, r"block_table\[1, 0\]"),
         ({"block_table": [[0, 0], [7, 1]], "cache_seqlens": 16}, r"block_table\[1, 0\]"),
@@ -239,3 +238,59 @@ def test_a_refused_append_writes_nothing(changes, cause):
         flash.flash_attn_with_kvcache(**arguments)
     assert not arguments["k_cache"].any()
     assert not arguments["v_cache"].any()
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_padded_offsets_in_one_graph(paged):
+    inputs = [x.requires_grad_(not paged) for x in torch.randn(3, 32, 4, 8)]
+    options = {"causal": True, "alibi_slopes": torch.rand(3, 4), "return_attn_probs": True}
+    if paged:
+        options["block_table"] = torch.tensor([[3, 0], [1, 2], [0, 0]])
+
+    def attend(q, k, v, cu_q, cu_k):
+        k, v = (x.view(4, 8, 4, 8) if paged else x for x in (k, v))
+        return flash.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 32, 32, **options)[:2]
+
+    def results(function, *bounds):
+        out, lse = function(*inputs, *bounds)
+        return out, lse, () if paged else torch.autograd.grad(out.square().sum(), inputs)
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for bounds in ((offsets(9, 16, 0), offsets(11, 16, 0)), (offsets(9, 16, 7),) * 2):
+        torch.testing.assert_close(results(compiled, *bounds), results(attend, *bounds))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_paged_varlen_raises_only_in_backward(compiled):
+    q, pages = torch.randn(9, 4, 8, requires_grad=True), torch.randn(2, 2, 16, 2, 8)
+
+    def attend(q, k, v, cu_q, cu_k, table):
+        return flash.flash_attn_varlen_func(
+            q, k, v, cu_q, cu_k, 9, 20, return_attn_probs=True, block_table=table
+        )
+
+    run = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    out, lse, _ = run(q, *pages, offsets(9), offsets(20), torch.tensor([[0, 1]]))
+    assert_exact(out.detach(), lse.detach(), q.detach(), *pages.flatten(1, 2)[:, :20], {})
+    with pytest.raises(anyattn.UnsupportedError, match="no backward pass with block_table"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("placement", ["block_table", "cache_batch_idx"])
+def test_filler_requests_may_share_a_scratch_page(placement):
+    (q, k, v), caches = torch.randn(3, 4, 2, 2, 8), torch.randn(2, 3, 16, 2, 8)
+    expected, rows = caches.clone(), torch.tensor([0, 2, 0, 0])
+    options = {placement: rows[:, None] if placement == "block_table" else rows}
+    out, lse = flash.flash_attn_with_kvcache(
+        q,
+        *caches,
+        k,
+        v,
+        cache_seqlens=torch.tensor([0, 5, 0, 1]),
+        return_softmax_lse=True,
+        **options,
+    )
+    new = torch.stack([k, v])
+    expected[:, 2, 5:7], expected[:, 0, 0], expected[:, 0, 1:3] = new[:, 1], new[:, 2, 0], new[:, 3]
+    assert torch.equal(caches, expected)
+    assert_exact(out[1], lse[1], q[1], *expected[:, 2, :7], {})

@@ -24,7 +24,7 @@ def borrow(name: str, array: Any) -> Array:
 
 def on_host(name: str, value: Any) -> Any:
     """A small array of any framework as a NumPy array; anything else as it is."""
-    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+    if type(value) is np.ndarray or not hasattr(value, "__dlpack__"):
         return value
     array = borrow(name, value)
     if getattr(value, "is_cuda", False):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from anyattn.arrays import is_masked
 from anyattn.errors import InputError
 from anyattn.expr.traced import Table
 
@@ -20,9 +21,11 @@ def table(array: Any) -> Any:
         return array
     if isinstance(array, (list, tuple, range)):
         try:
-            array = np.array(array)
+            rows, array = array, np.array(array)
         except ValueError as error:
             raise InputError(f"table takes a list of rows of one length: {error}") from None
+        if is_masked(rows):
+            raise InputError("table takes no masked arrays; pass array.filled(value)")
     if not hasattr(array, "__dlpack__"):
         raise InputError(f"table takes an array or a list, got {type(array).__name__}")
     return Table(array)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from anyattn import dtypes
-from anyattn.arrays import Array
+from anyattn.arrays import Array, is_masked
 from anyattn.dtypes import DType
 from anyattn.errors import InputError
 from anyattn.frameworks import dlpack_arrays, numpy_arrays
@@ -52,8 +52,10 @@ def _recognise(name: str, array: Any) -> Framework:
         _BY_TYPE[type(array)] = torch_tensors
         return torch_tensors
     if issubclass(type(array), np.ndarray):  # Not a proxy that only claims the class.
-        if isinstance(array, np.ma.MaskedArray):
-            raise InputError(f"{name} is a masked array; pass its data, and hide keys with mask=")
+        if is_masked(array):
+            raise InputError(
+                f"{name} is a masked array; pass array.filled(value), and hide keys with mask="
+            )
         return numpy_arrays
     webgpu_arrays = sys.modules.get(f"{__name__}.webgpu_arrays")
     if webgpu_arrays is not None and isinstance(array, webgpu_arrays.DeviceArray):
@@ -68,8 +70,8 @@ def _recognise(name: str, array: Any) -> Framework:
 
 def parse_dtype(name: str, value: Any) -> DType:
     """A dtype given as a name or as any framework's object."""
-    if isinstance(value, str) or type(value).__module__ == "torch":
-        dtype = dtypes.by_name(str(value).removeprefix("torch."))
+    if isinstance(value, str) or type(value).__module__ in ("torch", "mlx.core"):
+        dtype = dtypes.by_name(str(value).removeprefix("torch.").removeprefix("mlx.core."))
         if dtype.kind != "other":
             return dtype
     try:

@@ -76,7 +76,7 @@ def needs_gradient(array: Any) -> bool:
     return False
 
 
-zeros, own_dtype = numpy_arrays.zeros, numpy_arrays.own_dtype
+zeros, own_dtype, draw_seed = numpy_arrays.zeros, numpy_arrays.own_dtype, numpy_arrays.draw_seed
 
 
 def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
@@ -87,34 +87,25 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
     return numpy_arrays.borrow("the result", array)
 
 
-def draw_seed() -> int:
-    if jax_is_compiling():
-        raise seed_needed()
-    return numpy_arrays.draw_seed()
-
-
-def jax_is_compiling() -> bool:
-    """Whether this runs inside `jit` or the like, even if no argument is traced."""
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(jax.device_put(0), jax.core.Tracer)
-
-
-def seed_needed() -> InputError:
-    return InputError(
-        "dropout under a JAX transformation needs a seed, since one drawn now would be used for "
-        "every call; pass seed=key, with a new jax.random key or integer for each step"
-    )
-
-
 def finish(result: Array, like: Any) -> Any:
     """DLPack cannot make arrays, so only libraries with the array API get their own kind back."""
     jax = sys.modules.get("jax")
     if jax and isinstance(like, jax.Array):
         return jax.device_put(result.owner, like.device if like.committed else None)
-    if hasattr(like, "__array_namespace__"):
-        device = getattr(like, "device", None)
-        return like.__array_namespace__().asarray(result.owner, device=device)
-    return result.owner
+    if not hasattr(like, "__array_namespace__"):
+        return result.owner
+    library, dtype = like.__array_namespace__(), result.form.dtype.name
+    # MLX has no `device`, and narrows float64 unless it is asked for.
+    options = {"device": like.device} if hasattr(like, "device") else {}
+    if hasattr(library, dtype):
+        options["dtype"] = getattr(library, dtype)
+    try:
+        return library.asarray(result.owner, **options)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"the library of {type(like).__name__} cannot hold a result of dtype {dtype}; "
+            "ask for another dtype, or pass NumPy arrays"
+        ) from error
 
 
 def _open(name: str, array: Any) -> tuple[Array, bool]:
@@ -131,13 +122,27 @@ def _open(name: str, array: Any) -> tuple[Array, bool]:
     return Array(_form(tensor), (tensor.data or 0) + tensor.byte_offset, capsule), writable
 
 
-def _export(name: str, array: Any) -> Any:
-    jax = sys.modules.get("jax")
+def _check_not_traced(name: str, array: Any) -> None:
+    jax, mlx = sys.modules.get("jax"), sys.modules.get("mlx.core")
     if jax and isinstance(array, jax.core.Tracer):
         raise UnsupportedError(
             f"{name} is being traced by JAX, and its values are needed now; call this outside "
             "jit, grad and vmap"
         )
+    if mlx and isinstance(array, mlx.array):
+        # Under mx.grad an array exports its values, and its gradient would silently be zero.
+        # Only asynchronous evaluation of a new node tells such an array from another.
+        try:
+            mlx.async_eval(mlx.stop_gradient(array))
+        except ValueError as error:
+            raise UnsupportedError(
+                f"{name} is being traced by MLX, which cannot follow anyattn's kernels; call "
+                "this outside mx.grad, mx.vmap and mx.compile"
+            ) from error
+
+
+def _export(name: str, array: Any) -> Any:
+    _check_not_traced(name, array)
     try:
         try:
             return array.__dlpack__(max_version=(1, 1))

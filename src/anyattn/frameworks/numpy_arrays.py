@@ -12,6 +12,7 @@ from anyattn import dtypes
 from anyattn.arrays import Array, Form, address_of, new_array
 from anyattn.dtypes import DType
 from anyattn.errors import InputError, UnsupportedError
+from anyattn.frameworks import jax_tracing
 
 
 def dtype_of(dtype: np.dtype[Any]) -> DType:
@@ -61,6 +62,7 @@ def own_dtype(dtype: DType) -> Any:
 
 
 def draw_seed() -> int:
+    jax_tracing.check_may_draw()
     return int(np.random.randint(2**63 - 1, dtype=np.int64))
 
 

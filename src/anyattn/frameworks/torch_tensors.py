@@ -12,6 +12,8 @@ from anyattn import dtypes
 from anyattn.arrays import Array, Form, new_array
 from anyattn.dtypes import DType
 from anyattn.errors import InputError, UnsupportedError
+from anyattn.frameworks import jax_tracing, torch_subclasses
+from anyattn.frameworks.torch_subclasses import ORDINARY
 
 FLOATING_DTYPES = tuple(getattr(torch, dtype.name) for dtype in dtypes.FLOATING)
 
@@ -39,6 +41,8 @@ def borrow(name: str, array: torch.Tensor) -> Array:
             f"{name} is being traced, and this call cannot be recorded; torch.export and "
             "make_fx record attention on tensors, with no score_mod or mask_mod"
         )
+    if type(array) not in ORDINARY:
+        array = torch_subclasses.readable(name, array)
     if array.is_neg():
         array = array.resolve_neg()
     try:
@@ -72,6 +76,7 @@ def _no_memory(name: str, tensor: torch.Tensor) -> Exception:
 
 
 def borrow_for_writing(name: str, array: torch.Tensor) -> Array:
+    torch_subclasses.check_writable(name, array)
     if array.is_neg():
         raise InputError(f"{name} is a lazily negated view; pass an ordinary tensor")
     borrowed = borrow(name, array)
@@ -106,6 +111,7 @@ def own_dtype(dtype: DType) -> Any:
 
 
 def draw_seed() -> int:
+    jax_tracing.check_may_draw()
     return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn.arrays import is_masked
 from anyattn.errors import InputError
 from anyattn.problem.model import Window
 
@@ -28,7 +29,7 @@ def shown(value: object) -> str:
 def copied(value: Any) -> NDArray[Any]:
     """A new array of the value. What forms none, such as uneven rows, gets the dtype object."""
     try:
-        return np.array(value)
+        return np.array(None if is_masked(value) else value)
     except (TypeError, ValueError, RuntimeError):
         return np.array(None)
 
@@ -94,12 +95,14 @@ def per_batch(name: str, value: Any, batch: int, lowest: int, highest: int) -> N
 def _is_real(value: Any) -> bool:
     """Rules out what `float` would take quietly: text, flags, complex numbers, `[x]` arrays."""
     if isinstance(value, (np.ndarray, np.generic)):
-        return value.ndim == 0 and value.dtype.kind not in "bcSUO"
+        return value.ndim == 0 and value.dtype.kind not in "bcSUO" and not is_masked(value)
     return not isinstance(value, (str, bytes, bool))
 
 
 def _as_int(value: Any) -> int | None:
+    if isinstance(value, bool) or (isinstance(value, np.ndarray) and is_masked(value)):
+        return None
     try:
-        return None if isinstance(value, bool) else operator.index(value)
+        return operator.index(value)
     except TypeError:
         return None

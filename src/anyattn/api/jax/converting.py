@@ -14,7 +14,7 @@ from anyattn.api.jax.arrays import as_jax, has_tracers, is_traced
 from anyattn.api.jax.recipe import FUNCTIONS, SCALARS, SIDES, Operands, Recipe, table_name
 from anyattn.api.options import Options, Placement
 from anyattn.errors import InputError
-from anyattn.frameworks import dlpack_arrays
+from anyattn.frameworks import jax_tracing, numpy_arrays
 from anyattn.problem import options as checks
 
 _ARRAYS = (
@@ -48,7 +48,9 @@ def split(
         (operands if isinstance(seed, jax.Array) else given)["seed"] = seed
     for name in FUNCTIONS:
         if given[name] is not None:
-            function = functions.traced(name, given[name], operands["q"])
+            # Its constants, such as the -inf that hides a key, are no results for JAX to check.
+            with jax.debug_infs(False), jax.debug_nans(False):
+                function = functions.traced(name, given[name], operands["q"])
             operands |= {table_name(name, at): x.owner for at, x in enumerate(function.tables)}
             given[name] = function._replace(tables=())
     recipe = Recipe(
@@ -87,8 +89,8 @@ def _seed(seed: Any, has_traced_operands: bool) -> Any:
     """An int, a traced integer, or two words drawn from a key."""
     if seed is None:
         if has_traced_operands:
-            raise dlpack_arrays.seed_needed()
-        return dlpack_arrays.draw_seed()
+            raise jax_tracing.seed_needed()
+        return numpy_arrays.draw_seed()
     if not isinstance(seed, jax.Array):
         return checks.whole_number("seed", seed, -(2**63), 2**64 - 1)
     is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and not seed.shape

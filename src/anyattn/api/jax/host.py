@@ -56,6 +56,7 @@ class Pass:
 
 class Forward(Pass):
     def run(self, arrays: Operands, results: Operands) -> None:
+        results = _with_float_stats(results)
         call = self.recipe.prepare(arrays, training="stats" in results)
         into = {name: borrow(name, result) for name, result in results.items()}
         call.plan.run(call.inputs, into["out"], into.get("lse"), into.get("stats"))
@@ -65,6 +66,7 @@ class Backward(Pass):
     def run(self, arrays: Operands, results: Operands) -> None:
         for gradient in results.values():
             gradient.fill(0)
+        arrays = _with_float_stats(arrays)
         q, k, v, options, placement = self.recipe.as_call(arrays)
         training.backward(
             q, k, v, options, placement,
@@ -72,6 +74,12 @@ class Backward(Pass):
             wanted=results.keys() - {"q", "k", "v"},
             into=results,
         )  # fmt: skip
+
+
+def _with_float_stats(arrays: Operands) -> Operands:
+    """JAX holds the stats as integers."""
+    bits = arrays.get("stats")
+    return arrays if bits is None else arrays | {"stats": bits.view(f"f{bits.itemsize}")}
 
 
 def _entry(arrays: Operands, index: int) -> Operands:

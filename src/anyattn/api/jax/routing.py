@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from anyattn.api.jax import converting, primitive
@@ -14,7 +15,7 @@ from anyattn.api.jax.host import Backward, Forward
 from anyattn.api.jax.recipe import Operands, Recipe
 from anyattn.api.options import Options, Placement
 from anyattn.errors import InputError, UnsupportedError
-from anyattn.frameworks import dlpack_arrays
+from anyattn.frameworks import jax_tracing
 
 _DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks", "scale")
 
@@ -25,7 +26,7 @@ def is_needed(q: Any, k: Any, v: Any, options: Options, placement: Placement | N
         return True
     has_function = options.score_mod is not None or options.mask_mod is not None
     return options.out is None and (
-        isinstance(q, jax.Array) or (has_function and dlpack_arrays.jax_is_compiling())
+        isinstance(q, jax.Array) or (has_function and jax_tracing.is_compiling())
     )
 
 
@@ -46,19 +47,20 @@ def _forward(recipe: Recipe, operands: Operands, *, training: bool = False) -> O
     if problem.lse_shape:
         shapes["lse"] = (problem.lse_shape, problem.sum_dtype.numpy)
         if training:
-            shapes["stats"] = ((*problem.lse_shape, 2), problem.sum_dtype.numpy)
+            # As bits, or `jax.debug_infs` would stop at the maximum of a row that sees no key.
+            shapes["stats"] = ((*problem.lse_shape, 2), np.dtype(f"i{problem.sum_dtype.size}"))
     if jax.dtypes.canonicalize_dtype(problem.out.dtype.numpy) != problem.out.dtype.numpy:
         raise InputError("out_dtype is float64, which JAX has only with jax_enable_x64")
     return primitive.run(Forward(recipe), operands, shapes)
 
 
 def _forward_and_save(recipe: Recipe, primals: Operands) -> tuple[Operands, Any]:
-    operands = {name: primal.value for name, primal in primals.items()}
+    operands = {name: jnp.asarray(primal.value) for name, primal in primals.items()}
     # The names are keys, because what is saved may hold only arrays as values.
     wanted = dict.fromkeys(
         name
         for name, primal in primals.items()
-        if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating)
+        if primal.perturbed and jnp.issubdtype(operands[name].dtype, jnp.floating)
     )
     for name in wanted:
         if name not in _DIFFERENTIABLE:
@@ -85,12 +87,13 @@ def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
     if "grad_out" not in given:
         given["grad_out"] = jnp.zeros_like(saved["out"])
     names = [name for name in _DIFFERENTIABLE[:-1] if name in wanted or name in ("q", "k", "v")]
-    shapes = {name: (saved[name].shape, saved["stats"].dtype) for name in names}
+    wide = np.dtype(f"f{saved['stats'].dtype.itemsize}")
+    shapes = {name: (saved[name].shape, wide) for name in names}
     sums = primitive.run(Backward(recipe), saved | given, shapes)
     inputs = {name: x for name, x in saved.items() if name not in ("out", "stats")}
     if factors:
         q, scale = inputs["q"], inputs["scale"] = factors
-        sums |= {"q": sums["q"] * scale, "scale": jnp.sum(sums["q"] * q)}
+        sums |= {"q": sums["q"] * scale.astype(wide), "scale": jnp.sum(sums["q"] * q.astype(wide))}
     return (dict.fromkeys(inputs) | {name: _like(inputs[name], sums[name]) for name in wanted},)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from anyattn.api import training
 from anyattn.api.inference import infer
 from anyattn.api.pytorch.operands import DIFFERENTIABLE, SCHEMA, TENSORS, Operands
-from anyattn.errors import UnsupportedError
+from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks.torch_tensors import FLOATING_DTYPES
 
 
@@ -29,9 +29,13 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Checks nothing, so that a bad call raises its usual error once the graph runs."""
+    """Checks little, so that a bad call raises its usual error once the graph runs."""
     operands = Operands(*arguments)
     q = operands.q
+    for name, tensor in zip(TENSORS, operands, strict=False):
+        # One meta tensor sends a real call here, whose result would be uninitialised memory.
+        if tensor is not None and tensor.is_meta and not q.is_meta:
+            raise InputError(f"{name} is on device meta, which holds no values, and q is not")
     out_dtype = operands.out_dtype or (q.dtype if q.dtype in FLOATING_DTYPES else torch.float32)
     out = q.new_empty((*q.shape[:-1], operands.v.shape[-1]), dtype=out_dtype)
     rows = tuple(q.shape[:-1])

@@ -14,6 +14,7 @@ from anyattn.api.pytorch.autocast import autocast
 from anyattn.api.pytorch.operands import DIFFERENTIABLE, Operands
 from anyattn.errors import UnsupportedError
 from anyattn.frameworks import torch_tensors
+from anyattn.frameworks.torch_subclasses import ORDINARY, with_values
 
 _CONSTANTS = ("alibi_slopes", "q_scale", "k_scale", "v_scale")
 
@@ -47,6 +48,11 @@ def attend(q: Tensor, k: Any, v: Any, options: Options, placement: Placement | N
             "paged_attention has no gradients; call it under torch.no_grad(), and train with "
             "attention or varlen_attention"
         )
+    # A subclass's own dispatch would be handed the operator, and knows nothing of it.
+    if _has_subclasses(q, k, v, options, placement):
+        q, k, v = map(with_values, "qkv", (q, k, v))
+        options = Options._make(map(with_values, Options._fields, options))
+        placement = placement and Placement._make(map(with_values, Placement._fields, placement))
     if plain.is_plain(q, k, v, options, placement) and not _trains_constants(options):
         return _run(plain.operands_of(q, k, v, options, placement))
     return _run(converting.operands_of(q, k, v, options, placement))
@@ -57,6 +63,8 @@ def attend_in_graph(q: Any, k: Any, v: Any, options: Options, placement: Placeme
     if not plain.is_plain(q, k, v, options, placement) or _trains_constants(options):
         return None
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    if _has_subclasses(q, k, v, options, placement):
         return None
     q, k, v = autocast(q, k, v, options, placement)
     return _run(plain.operands_of(q, k, v, options, placement))
@@ -74,6 +82,11 @@ def _needs_gradients(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in values
     )
+
+
+def _has_subclasses(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> bool:
+    values = (q, k, v, *options, *(placement or ()))
+    return any(isinstance(value, Tensor) and type(value) not in ORDINARY for value in values)
 
 
 def _trains_constants(options: Options) -> bool:

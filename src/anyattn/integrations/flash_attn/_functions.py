@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from anyattn.api import attention, paged_attention, varlen_attention
 from anyattn.api.arguments import on_host
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
+from anyattn.integrations.flash_attn._forward_only import without_backward
 from anyattn.problem import sequences
 from anyattn.problem.options import MAX_OFFSET, flag, whole_number
 
@@ -68,8 +70,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flash_attn_func` within each of the sequences packed as `(total, nheads, headdim)`.
 
-    With `block_table`, k and v are `(num_blocks, page_block_size, nheads, headdim)`, and there
-    are no gradients. Tokens after the last sequence give zeros.
+    With `block_table`, k and v are `(num_blocks, page_block_size, nheads, headdim)`, and the
+    backward pass raises. Tokens after the last sequence give zeros.
     """
     _check_qkv(q, k, v, _PACKED, _PACKED if block_table is None else ("blocks", "block_size"))
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -77,14 +79,22 @@ def flash_attn_varlen_func(
     rows = q.shape[0]
     q = _in_use(q, _end("q", cu_seqlens_q, max_seqlen_q))
     k_end = _end("k", cu_seqlens_k, max_seqlen_k)
+    if k_end is None:
+        cu_seqlens_q, cu_seqlens_k, block_table = _with_fillers(
+            q, k, cu_seqlens_q, cu_seqlens_k, block_table
+        )
+        if isinstance(alibi_slopes, Tensor) and alibi_slopes.dim() == 2:
+            options["alibi_slopes"] = pad(alibi_slopes, (0, 0, 0, 2))
     if block_table is None:
         k, v = _in_use(k, k_end), _in_use(v, k_end)
         result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     else:
         lengths = cu_seqlens_k.diff()
-        result = paged_attention(
-            q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options
-        )
+        with torch.no_grad():
+            result = paged_attention(
+                q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options
+            )
+        result = without_backward(result, [q, k, v])
     return _result(result, spare=rows - q.shape[0])
 
 
@@ -217,6 +227,21 @@ def _end(side: str, cu_seqlens: Tensor, max_seqlen: Any) -> int | None:
     return int(offsets[-1])
 
 
+def _with_fillers(
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Adds two sequences: the spare queries with no keys, then the spare keys with no queries.
+
+    A graph cannot cut those tokens off, as their number is not known until it runs.
+    """
+    q_ends, k_end = cu_seqlens_q.new_full((2,), q.shape[0]), cu_seqlens_k[-1:]
+    if block_table is None:
+        k_ends = k_end, torch.full_like(k_end, k.shape[0])
+    else:
+        k_ends, block_table = (k_end, k_end), pad(block_table, (0, 0, 0, 2))
+    return torch.cat((cu_seqlens_q, q_ends)), torch.cat((cu_seqlens_k, *k_ends)), block_table
+
+
 def _in_use(tokens: Tensor, end: int | None) -> Tensor:
     return tokens if end is None or end >= tokens.shape[0] else tokens[:end]
 
@@ -225,8 +250,8 @@ def _result(result: Any, spare: int = 0) -> Any:
     """`spare` packed rows, which belong to no sequence, are put back as rows that see no key."""
     out, lse = result if isinstance(result, tuple) else (result, None)
     if spare:
-        out = torch.nn.functional.pad(out, (0, 0, 0, 0, 0, spare))
+        out = pad(out, (0, 0, 0, 0, 0, spare))
     if lse is None:
         return out
-    lse = torch.nn.functional.pad(softmax_lse(lse), (0, spare), value=torch.inf)
+    lse = pad(softmax_lse(lse), (0, spare), value=torch.inf)
     return out, lse, out.new_empty(0)

@@ -16,6 +16,8 @@ from anyattn.api.options import Options, Placement
 from anyattn.api.preparing import prepare_call
 from anyattn.arrays import Array, Form
 from anyattn.errors import InputError
+from anyattn.frameworks import torch_subclasses
+from anyattn.frameworks.torch_subclasses import with_values
 from anyattn.frameworks.torch_tensors import borrow_for_writing
 from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.flash_attn import _rotary
@@ -53,7 +55,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends k and v to the cache, then attends to it. On an error nothing is written.
 
-    The result has no gradient, as in FlashAttention.
+    As in FlashAttention, the result has no gradient, and sequences may share slots, as the filler
+    requests of a padded batch do. A slot that several write gets the last one's token.
 
     Args:
         q, k, v: `(batch, seqlen, nheads, headdim)`.
@@ -90,8 +93,8 @@ def flash_attn_with_kvcache(
         k, v = _new_tokens(k, v, k_cache, v_cache, batch)
         new = k.shape[1]
         _check_room(cache_seqlens, lengths, new, capacity)
-        table_name = "cache_batch_idx" if block_table is None else "block_table"
-        slots = paging.new_slots(table, lengths, np.full(batch, new), pages, page_size, table_name)
+        counts = np.full(batch, new)
+        slots = paging.new_slots(table, lengths, counts, pages, page_size, may_repeat=True)
         if rotates:
             is_ordered = flag("causal", causal) or options["window"] is not None
             q, k = _rotary.rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, is_ordered)
@@ -147,7 +150,7 @@ def _new_tokens(
                 f"{name} must be {wanted[0]}, {cache.dtype} and on {cache.device} to go into "
                 f"{name}_cache; got {tuple(new.shape)}, {new.dtype} and {new.device}"
             )
-    return k.clone(), v.clone()
+    return with_values("k", k).clone(), with_values("v", v).clone()
 
 
 def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) -> None:
@@ -163,6 +166,7 @@ def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) 
 
 def _check_writable(k_cache: Tensor, v_cache: Tensor, inputs: Inputs) -> None:
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        torch_subclasses.check_writable(name, cache)
         if cache.is_neg() or 0 in cache.stride():
             paging.check_own_slots(name, borrow_for_writing(name, cache).to_numpy())
         if cache.is_inference() and not torch.is_inference_mode_enabled():
@@ -181,6 +185,12 @@ def _overlap(first: Form, second: Form, distance: int) -> bool:
 
 def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: paging.Slots) -> None:
     """Writes with PyTorch, which unlike `append_to_pages` reaches a GPU's memory."""
-    index = tuple(torch.from_numpy(each.reshape(k.shape[:2])) for each in slots)
+    shape, flat = tuple(k.shape[:2]), (slots[0] * k_cache.shape[1] + slots[1]).tolist()
+    if len(set(flat)) < len(flat):
+        # Filler requests share a scratch page. Each slot gets its last token, whatever the device.
+        last = list({slot: token for token, slot in enumerate(flat)}.values())
+        k, v = k.flatten(0, 1)[last], v.flatten(0, 1)[last]
+        shape, slots = (len(last),), (slots[0][last], slots[1][last])
+    index = tuple(torch.from_numpy(each.reshape(shape)) for each in slots)
     k_cache.index_put_(index, k)
     v_cache.index_put_(index, v)

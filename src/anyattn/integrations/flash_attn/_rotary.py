@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn.errors import InputError
+from anyattn.frameworks.torch_subclasses import with_values
 from anyattn.integrations._tensors import check_tensor
 from anyattn.problem.sequences import Integers
 
@@ -17,6 +18,7 @@ def rotate(
     q: Tensor, k: Tensor, cos: Any, sin: Any, starts: Integers, interleaved: bool, is_ordered: bool
 ) -> tuple[Tensor, Tensor]:
     """Both are `(batch, seqlen, nheads, headdim)`. Unless `is_ordered`, q stays at `starts`."""
+    cos, sin = with_values("rotary_cos", cos), with_values("rotary_sin", sin)
     _check_tables(cos, sin, q.device, min(q.shape[3], k.shape[3]))
     if not cos.shape[1]:
         return q, k
