@@ -55,11 +55,11 @@ def _merge_in(xp: Any, layer: Any, outs: Any, lses: Any, layout: str | None) -> 
     present = stacked != -math.inf
     has_keys = present.any(0)
     peak = xp.where(has_keys, xp.amax(layer.constant(stacked), 0), 0)
-    terms = xp.exp(xp.where(present, stacked, -math.inf) - peak)
+    terms = xp.exp(xp.where(present, stacked, -math.inf) - peak[None])
     total = xp.where(has_keys, terms.sum(0), 1)
     lse = xp.where(has_keys, peak + xp.log(total), -math.inf)
 
-    weights = layer.cast(terms / total, xp.promote_types(outs[0].dtype, xp.float32))
+    weights = layer.cast(terms / total[None], xp.promote_types(outs[0].dtype, xp.float32))
     if heads_last:
         weights, present = weights.mT, present.mT
     out = 0

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from jax_calls.oracle import SIZES, assert_close, jax, weighted
+from optional import require
 from support import normal, random_mask, random_qkv
 
 import anyattn
@@ -85,3 +86,60 @@ def test_the_manual():
     code = "".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
     assert "assert " in code
     exec(code, {})
+
+
+@pytest.mark.parametrize("how", ["eager", "grad of jit", "jit of grad", "vmap"])
+def test_strict_settings_pass_where_jaxs_function_does(how):
+    options = {
+        "mask": SOME_ROWS_EMPTY,
+        "query_seq_lengths": lengths(29, 11),
+        "key_value_seq_lengths": lengths(70, 0),
+        "return_residual": True,
+    }
+
+    def run(function):
+        def loss(arrays, scale):
+            out, residual = function(*arrays, scale=scale, **options)
+            return (out**2).sum(), (out, residual.clip(-50))
+
+        step = jax.grad(jax.jit(loss) if how == "grad of jit" else loss, (0, 1), has_aux=True)
+        if how == "vmap":
+            return jax.vmap(step, (0, None))([x[None] for x in QKV], 0.3)
+        return (jax.jit(step) if how == "jit of grad" else step)(QKV, 0.3)
+
+    expected = jax.jit(lambda: run(theirs))()
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.debug_infs(True),
+        jax.debug_nans(True),
+    ):
+        results = run(ours)
+    assert_close(results, expected)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_seedless_dropout_on_closed_over_arrays_is_refused_under_jit(library):
+    arrays = [require(library).asarray(x) for x in QKV]
+
+    def attend(**options):
+        return np.asarray(anyattn.attention(*arrays, layout="bshd", dropout_p=0.5, **options))
+
+    with pytest.raises(InputError, match="needs a seed"):
+        jax.jit(attend)()
+    assert np.array_equal(jax.jit(lambda: attend(seed=1))(), attend(seed=1))
+    assert not np.array_equal(attend(), attend())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_strict_settings_pass_with_a_function_and_merge(compiled):
+    def causal(score, b, h, i, j):
+        return jax.numpy.where(j <= i, score, -np.inf)
+
+    def attend(q, k, v):
+        part = anyattn.attention(q, k, v, layout="bshd", score_mod=causal, return_lse=True)
+        return anyattn.merge(*zip(part, part, strict=True), layout="bshd")[0]
+
+    with jax.numpy_rank_promotion("raise"), jax.debug_infs(True), jax.debug_nans(True):
+        out = (jax.jit(attend) if compiled else attend)(*map(jax.numpy.asarray, QKV))
+    assert_close(out, theirs(*QKV, is_causal=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anyattn.api import attention
+from anyattn.api.arguments import on_host
 from anyattn.dtypes import FLOATING
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks.numpy_arrays import dtype_of
@@ -60,16 +61,16 @@ def dot_product_attention(
     shape = jnp.shape(query)
     q, k, v = _tensors(query, key, value)
     batch, queries, heads, _ = q.shape
-    if mask is not None and (mask := jnp.asarray(mask)).dtype != bool:
+    if mask is not None and (mask := _array("mask", mask)).dtype != bool:
         raise InputError(f"mask must be boolean, got {mask.dtype}; pass numbers to add as bias")
-    if bias is not None and not jnp.issubdtype((bias := jnp.asarray(bias)).dtype, jnp.inexact):
+    if bias is not None and not jnp.issubdtype((bias := _array("bias", bias)).dtype, jnp.inexact):
         bias = bias.astype(jnp.promote_types(q.dtype, jnp.float32))
     window: Any = local_window_size
     if window is not None and not isinstance(window, (tuple, list)):
         window = tuple(window) if jnp.ndim(window) else (window, window)
     q_lengths = _lengths("query_seq_lengths", query_seq_lengths, batch, queries)
     kv_lengths = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, k.shape[1])
-    in_use = None if q_lengths is None else jnp.arange(queries) < q_lengths[:, None]
+    in_use = None if q_lengths is None else jnp.arange(queries)[None] < q_lengths[:, None]
     may_see_none = any(x is not None for x in (mask, kv_lengths, window)) and k.shape[1] > 0
     if mask is None and in_use is not None:  # The kernel then skips the padding.
         mask = in_use[:, None, :, None]
@@ -80,18 +81,21 @@ def dot_product_attention(
         kv_lengths=kv_lengths, layout="bshd", return_lse=needs_lse,
     )  # fmt: skip
     if needs_lse:
-        out, lse = out[0], jax.lax.stop_gradient(out[1]).swapaxes(1, 2)
+        # No operation here gives -inf, at which `jax.debug_infs` would stop.
+        out, lse = out[0], jax.lax.stop_gradient(out[1])
+        is_hidden = lse == -jnp.inf
     if may_see_none:
         mean = jnp.repeat(v.mean(axis=1, keepdims=True), heads // max(k.shape[2], 1), axis=2)
-        out = jnp.where((lse == -jnp.inf)[..., None], mean, out)
+        out = jnp.where(is_hidden.swapaxes(1, 2)[..., None], mean, out)
     if in_use is not None:
         out = jnp.where(in_use[..., None, None], out, 0)
     if not return_residual:
         return out.reshape(shape)
     if k.shape[1]:
-        is_hidden = lse == -jnp.inf if in_use is None else (lse == -jnp.inf) | ~in_use[..., None]
+        if in_use is not None:
+            is_hidden |= ~in_use[:, None]
         lse = jnp.where(is_hidden, _HIDDEN_SCORE, lse)
-    return out.reshape(shape), lse.astype(q.dtype).reshape(shape[:-1])
+    return out.reshape(shape), lse.swapaxes(1, 2).astype(q.dtype).reshape(shape[:-1])
 
 
 def _check_implementation(implementation: Any) -> None:
@@ -103,9 +107,14 @@ def _check_implementation(implementation: Any) -> None:
         raise InputError(f'implementation must be None or "xla", got {shown(implementation)}')
 
 
+def _array(name: str, value: Any) -> Any:
+    """JAX would read the memory of a tensor subclass that holds no values."""
+    return jnp.asarray(value if isinstance(value, jax.Array) else on_host(name, value))
+
+
 def _tensors(*given: Any) -> list[Any]:
     """Each with four axes."""
-    query, key, value = arrays = [jnp.asarray(array) for array in given]
+    query, key, value = arrays = list(map(_array, ("query", "key", "value"), given))
     described = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
     if not query.dtype == key.dtype == value.dtype or dtype_of(key.dtype) not in FLOATING:
         raise InputError(
@@ -123,7 +132,7 @@ def _lengths(name: str, lengths: Any, batch: int, longest: int) -> Any:
     """JAX only compares positions with these, so any number is a valid length."""
     if lengths is None:
         return None
-    lengths = jnp.asarray(lengths)
+    lengths = _array(name, lengths)
     if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise InputError(
             f"{name} must hold one integer for each batch entry, shape ({batch},); "
