@@ -4,6 +4,7 @@ import sys
 import pytest
 from optional import require
 
+import anyattn
 from anyattn.integrations.transformers import register
 
 
@@ -33,3 +34,16 @@ def test_registering_again_changes_nothing():
     first = registered()
     assert all("anyattn" in functions for functions in first)
     assert registered() == first
+
+
+def test_rows_that_see_no_key_are_sdpas():
+    from integrations.tiny_models import TOKENS, real_tokens, tiny, torch
+
+    anyattn.integrations.transformers.register()
+    for padding in ("left", "right"):
+        with torch.no_grad():
+            ours, sdpa = (
+                tiny("mistral", using=using)(TOKENS, real_tokens(padding)).logits
+                for using in ("anyattn", "sdpa")
+            )
+        torch.testing.assert_close(ours, sdpa, atol=1e-4, rtol=0)

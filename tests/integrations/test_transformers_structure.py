@@ -8,6 +8,7 @@ from integrations.tiny_models import (
     LENGTH,
     TOKENS,
     assert_like_eager,
+    forward,
     positions_of,
     real_tokens,
     tiny,
@@ -25,12 +26,14 @@ pytestmark = pytest.mark.usefixtures("calls")
 ROWS = ([2, 10, 1], [LENGTH], [6, 7])
 OFFSETS = torch.tensor([0, *accumulate(length for row in ROWS for length in row)])
 BY_POSITIONS = {"position_ids": positions_of(*ROWS), "use_cache": False}
+WITH_CACHE = BY_POSITIONS | {"use_cache": True}
 BY_OFFSETS = {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS}
 BATCHES = {
     "plain": {},
     "left": {"attention_mask": real_tokens("left")},
     "right": {"attention_mask": real_tokens("right")},
     "position_ids": BY_POSITIONS,
+    "cached": WITH_CACHE,
     "offsets": BY_OFFSETS,
     "both": BY_POSITIONS | BY_OFFSETS,
 }
@@ -51,7 +54,7 @@ class SquareTensors(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("kind", "batch"),
     [
-        *(("gemma2", batch) for batch in ("plain", "left", "position_ids", "offsets")),
+        *(("gemma2", batch) for batch in ("plain", "left", "position_ids", "cached", "offsets")),
         *(("llama4_text", batch) for batch in ("left", "both")),
         ("modernbert", "right"),
     ],
@@ -117,7 +120,7 @@ def with_gradients(model, run):
     with torch.enable_grad():
         out = run()
         loss = (out * torch.linspace(-1, 1, out.numel()).view_as(out)).sum()
-        return out, torch.autograd.grad(loss, list(model.parameters()))
+        return out, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +130,9 @@ def with_gradients(model, run):
         ("gemma2", BY_OFFSETS | {"position_ids": positions_of(*ROWS)}),
         ("llama4_text", BY_POSITIONS | BY_OFFSETS),
         ("modernbert", BY_OFFSETS),
+        *((kind, WITH_CACHE) for kind in ("gemma2", "gpt2", "llama4_text")),
+        ("mistral", WITH_CACHE | {"attention_mask": real_tokens("none")}),
+        ("bert", {"position_ids": positions_of(*ROWS)}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -141,11 +147,43 @@ def test_packed_documents_are_as_eager_gives_them_apart(kind, inputs):
     )
 
 
-def test_the_flattening_collators_batch_has_the_loss_of_a_padded_one():
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["mistral", "llama4_text", "doge", "falcon", "gemma4_text"])
+def test_documents_stay_apart_in_any_empty_cache(kind, cache):
+    ours, eager = (tiny(kind, using=using) for using in ("anyattn", "eager"))
+    inputs = {"cache": transformers.StaticCache(ours.config, 20)} if cache == "static" else {}
+    torch.testing.assert_close(
+        ours(TOKENS, **WITH_CACHE, **inputs, logits_to_keep=9).logits,
+        eager(TOKENS, **BY_POSITIONS).logits[:, -9:],
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_positions_that_skip_or_are_padded_mark_no_document():
+    real = real_tokens("holes")
+    skipping, padded = 3 * torch.arange(LENGTH)[None], (real.cumsum(-1) - 1) * real
+    assert_like_eager(lambda model: model(TOKENS, position_ids=skipping).logits, "llama")
+    assert_like_eager(forward("holes", position_ids=padded), "llama")
+
+
+def test_documents_after_cached_tokens_are_refused_on_anyattn_alone():
+    def run(model):
+        cache = transformers.DynamicCache(config=model.config)
+        model(TOKENS, cache=cache)
+        return model(TOKENS, cache=cache, **WITH_CACHE).logits
+
+    with pytest.raises(anyattn.UnsupportedError, match="packs several documents"):
+        run(tiny("llama"))
+    assert run(tiny("llama", using="eager")).shape[1] == LENGTH
+
+
+@pytest.mark.parametrize("with_offsets", [False, True])
+def test_the_flattening_collators_batch_has_the_loss_of_a_padded_one(with_offsets):
     real = real_tokens("right").bool()
     features = [{"input_ids": row[keep]} for row, keep in zip(TOKENS, real, strict=True)]
     collate = transformers.DataCollatorWithFlattening(
-        return_flash_attn_kwargs=True, return_seq_idx=True
+        return_flash_attn_kwargs=with_offsets, return_seq_idx=with_offsets
     )
     eager = tiny("mistral", using="eager")(TOKENS, real, labels=torch.where(real, TOKENS, -100))
     torch.testing.assert_close(tiny("mistral")(**collate(features)).loss, eager.loss)

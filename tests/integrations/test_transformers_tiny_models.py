@@ -227,13 +227,32 @@ def test_weights_reach_a_model_that_hides_the_request_from_its_layers():
     assert_like_eager(run, "llama")
 
 
-@pytest.mark.parametrize(
-    ("keyword", "value"),
-    [("indices", torch.zeros(3, LENGTH, 2, dtype=torch.long)), ("never_heard_of", 0)],
-)
-def test_unhandled_keywords_are_refused_by_name(keyword, value):
+@pytest.mark.parametrize("keyword", ["indices", "block_indices", "block_table", "k_cache"])
+def test_keywords_that_attention_would_read_are_refused_by_name(keyword):
     with pytest.raises(anyattn.UnsupportedError, match=f"`{keyword}`"):
-        tiny("llama")(TOKENS, **{keyword: value})
+        tiny("llama")(TOKENS, **{keyword: torch.zeros(3, LENGTH, 2, dtype=torch.long)})
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, head_mask=None, **kwargs):
+    """Found beside `CustomLayer`, as a model's own is."""
+
+
+class CustomLayer(torch.nn.Module):
+    pass
+
+
+def test_a_keyword_of_a_custom_models_eager_attention_is_refused():
+    attend, x = transformers.AttentionInterface()["anyattn"], torch.randn(1, 2, 5, 8)
+    with pytest.raises(anyattn.UnsupportedError, match="`head_mask`"):
+        attend(CustomLayer(), x, x, x, None, head_mask=torch.ones(2))
+    out, _ = attend(CustomLayer(), x, x, x, None, length=5)
+    torch.testing.assert_close(out.transpose(1, 2), anyattn.attention(x, x, x))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert", "modernbert"])
+def test_keywords_that_a_model_only_passes_along_change_nothing(kind):
+    extras = {"special_tokens_mask": TOKENS * 0, "length": [LENGTH] * 3, "never_heard_of": 0}
+    assert_like_eager(forward("right", **extras), kind, transformers.AutoModel)
 
 
 @pytest.mark.parametrize(

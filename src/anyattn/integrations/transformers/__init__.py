@@ -15,6 +15,7 @@ def register() -> None:
         from anyattn.integrations.transformers._forward import attention_forward
         from anyattn.integrations.transformers._masks import create_mask
         from anyattn.integrations.transformers._own_attention import NAME, watch_models
+        from anyattn.integrations.transformers._position_ids import watch_masks
     except ImportError as error:
         raise ImportError(
             f"this integration needs PyTorch and transformers 5.27 or later ({error}); "
@@ -25,3 +26,4 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, create_mask)
     AttentionInterface.register(NAME, attention_forward)
     watch_models()
+    watch_masks()

@@ -11,6 +11,7 @@ from anyattn.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._keywords import check_keywords
 from anyattn.integrations.transformers._packing import separate
+from anyattn.integrations.transformers._position_ids import separate_in_layer
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
 from anyattn.integrations.transformers._weights import are_collected, weights
 
@@ -32,6 +33,7 @@ def attention_forward(
     sinks: torch.Tensor | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
+    position_ids: torch.Tensor | None = None,
     output_attentions: bool | None = None,
     **keywords: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -54,15 +56,18 @@ def attention_forward(
         visibility = Visibility(attention_mask)
     else:
         visibility = _without_mask(module, is_causal, queries, keys)
-    check_keywords(keywords, attention_mask is not None and visibility.mask is attention_mask)
+    has_dense_mask = attention_mask is not None and visibility.mask is attention_mask
+    check_keywords(module, keywords, has_dense_mask)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         visibility = separate(visibility, query, key, cu_seq_lens_q, cu_seq_lens_k)
+    elif position_ids is not None:
+        visibility = separate_in_layer(visibility, module, query, key, position_ids)
     if sinks is not None and (sinks.shape != (batch, heads, queries, 1) or s_aux is not None):
         raise InputError(
             f"`sinks` must have shape {(batch, heads, queries, 1)} and come without `s_aux`, "
             f"got shape {tuple(sinks.shape)}"
         )
-    mask, causal, window, q_offset, mask_mod, _ = visibility
+    mask, causal, window, q_offset, mask_mod, *_ = visibility
 
     out = attention(
         query.transpose(1, 2),

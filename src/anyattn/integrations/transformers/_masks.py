@@ -11,8 +11,8 @@ import torch
 from transformers import masking_utils
 
 from anyattn.integrations.transformers._deferred_mask import DeferredMask, LazyValues
-from anyattn.integrations.transformers._patterns import recognise
-from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
+from anyattn.integrations.transformers._patterns import is_packed, recognise
+from anyattn.integrations.transformers._visibility import EVERY_KEY, MaskFunction, Visibility
 
 # A smaller mask's memory is not worth a warning.
 _LARGE_SIDE = 1024
@@ -41,6 +41,12 @@ def create_mask(
     """
     # A static cache's offset is a tensor that it goes on to update in place.
     q_offset, kv_offset = int(q_offset), int(kv_offset)
+    visibility = recognise(mask_function, max(q_offset + q_length, kv_offset + kv_length))
+    if kv_length > q_length and is_packed(mask_function):
+        # A static cache's empty slots have no document. `attention_mask` hides them.
+        mask_function = _up_to(q_length, mask_function)
+        if visibility is not None and visibility.mask_mod is not None:
+            visibility = visibility._replace(mask_mod=_up_to(q_length, visibility.mask_mod))
     build_boolean = partial(
         masking_utils.sdpa_mask,
         batch_size=batch_size,
@@ -55,7 +61,6 @@ def create_mask(
         device=device,
         **{**others, "allow_is_causal_skip": False},
     )
-    visibility = recognise(mask_function, max(q_offset + q_length, kv_offset + kv_length))
     boolean = None
     if (
         visibility is None
@@ -93,6 +98,10 @@ def create_mask(
 
     sizes, rows = (batch_size, 1, q_length, kv_length), range(q_length)
     return DeferredMask(visibility, LazyValues(build_additive), sizes, rows, dtype, device)
+
+
+def _up_to(keys: int, function: MaskFunction) -> MaskFunction:
+    return lambda b, h, q_idx, kv_idx: function(b, h, q_idx, kv_idx.clamp(max=keys - 1))
 
 
 def _warn_if_large(queries: int, keys: int, habit: str) -> None:

@@ -31,10 +31,15 @@ def separate(
             "`cu_seq_lens_q` and `cu_seq_lens_k` differ in a causal or windowed layer, where "
             "nothing says how queries and keys line up; pack a batch that has no earlier tokens"
         )
+    return confine(visibility, q_ids, k_ids)
+
+
+def confine(visibility: Visibility, q_ids: torch.Tensor, k_ids: torch.Tensor) -> Visibility:
+    """`visibility`, less the keys whose id is not the query's."""
     if visibility.chunks_span_documents:
         raise UnsupportedError(
-            "`cu_seq_lens_q` does not restart the chunks of chunked attention; pass position_ids "
-            "too, with use_cache=False and no attention_mask"
+            "this packed batch does not restart the chunks of chunked attention; pass "
+            "position_ids that restart with each document, and no padding"
         )
     same = Mask(lambda b, h, q_idx, kv_idx: q_ids[b, q_idx] == k_ids[b, kv_idx])
     earlier = visibility.mask_mod

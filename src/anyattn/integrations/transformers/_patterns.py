@@ -53,7 +53,13 @@ def recognise(function: MaskFunction, length: int) -> Visibility | None:
     except _UnknownFunctionError:
         return None
     has_chunks = any(_code(term) is _CHUNKS for term in rest)
-    return visibility._replace(mask_mod=mask_mod, chunks_span_documents=has_chunks)
+    return visibility._replace(
+        mask_mod=mask_mod, chunks_span_documents=has_chunks, has_documents=bool(documents)
+    )
+
+
+def is_packed(function: MaskFunction) -> bool:
+    return any(_code(term) is _DOCUMENTS for term in _terms(function))
 
 
 def _terms(function: MaskFunction) -> Iterator[MaskFunction]:

@@ -12,7 +12,7 @@ MaskFunction = Callable[[Any, Any, Any, Any], Any]
 
 
 class Visibility(NamedTuple):
-    """All but the last are `anyattn.attention`'s arguments of the same names."""
+    """All but the last two are `anyattn.attention`'s arguments of the same names."""
 
     mask: torch.Tensor | None = None
     causal: bool = False
@@ -21,6 +21,8 @@ class Visibility(NamedTuple):
     mask_mod: MaskFunction | None = None
     chunks_span_documents: bool = False
     """Whether `mask_mod` counts chunks from a row's start, knowing of no documents in it."""
+    has_documents: bool = False
+    """Whether `mask_mod` keeps packed documents apart already."""
 
     def of_rows(self, rows: range, queries: int, keys: int) -> Visibility:
         """The same for a run of the `queries` alone."""

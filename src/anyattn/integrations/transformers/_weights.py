@@ -46,7 +46,7 @@ def weights(
 
 
 def _visible(visibility: Visibility, scores: torch.Tensor) -> torch.Tensor:
-    mask, causal, window, _, mask_mod, _ = visibility
+    mask, causal, window, _, mask_mod, *_ = visibility
     b, h, rows, columns = (
         torch.arange(size, device=scores.device).view(-1, *[1] * (3 - axis))
         for axis, size in enumerate(scores.shape)
