@@ -6,8 +6,8 @@ from typing import Any
 
 from anyattn.api.options import Options, Placement
 from anyattn.api.preparing import Call, prepare_call
-from anyattn.frameworks import framework_of, numpy_arrays
-from anyattn.problem.model import NO_EXTRAS, Extras
+from anyattn.frameworks import framework_of
+from anyattn.problem.model import NO_EXTRAS, Inputs
 
 
 def infer(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
@@ -25,17 +25,21 @@ def run(call: Call, q: Any, k: Any, v: Any, options: Options, placement: Placeme
         plan.run(inputs, out, lse)
         result = framework.finish(out, q)
     else:
-        if inputs.extras is not NO_EXTRAS and device == "cpu" and _may_fail_midway(inputs.extras):
+        if inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs):
             # An index out of range must not leave `out` half written.
-            aside = numpy_arrays.allocate(problem.out.dtype, problem.out_shape)
+            aside = framework.allocate(problem.out.dtype, problem.out_shape, device)
             call = prepare_call(q, k, v, options._replace(out=None), placement)
             call.plan.run(call.inputs, aside, lse)
-            out.to_numpy()[...] = aside.owner
+            if device == "cpu":
+                out.to_numpy()[...] = aside.to_numpy()
+            else:  # Only a kernel can write every kind of device array.
+                plan.run(inputs, out, lse)
         else:
             plan.run(inputs, out, lse)
         result = options.out
     return (result, framework.finish(lse, q)) if lse else result
 
 
-def _may_fail_midway(extras: Extras) -> bool:
-    return any(mod and not mod.stays_in_range for mod in (extras.score_mod, extras.mask_mod))
+def _may_fail_midway(inputs: Inputs) -> bool:
+    functions = inputs.extras.score_mod, inputs.extras.mask_mod
+    return inputs.unchecked is None and any(it and not it.stays_in_range for it in functions)

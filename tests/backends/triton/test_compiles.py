@@ -61,6 +61,11 @@ def test_16_bit_forward_does_not_spill(reports, case):
     assert 32 < kernel["registers"] <= 512
 
 
+def test_functions_divide_with_correct_rounding(reports):
+    *_, kernel = reports["sm_80-float16-16-options"][:2]
+    assert "div.rn.f32" in kernel["code"]["ptx"]
+
+
 def test_hopper_loads_through_tensor_descriptors(reports):
     (kernel,) = reports["sm_90-float16-128-prefill"]
     assert "cp.async.bulk.tensor" in kernel["code"]["ptx"]

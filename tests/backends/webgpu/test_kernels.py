@@ -70,3 +70,20 @@ def test_dropout_has_the_pattern_of_every_back_end(queries):
     arrays = random_qkv(queries, 300, batch=2, heads=4, kv_heads=2)
     call = partial(anyattn.attention, *arrays, dropout_p=0.3, seed=2**63 + 5, causal=True)
     assert_accurate(call(backend="webgpu"), call(backend="reference").astype(np.float64))
+
+
+def test_quotients_do_not_depend_on_the_drivers_rounding(device, monkeypatch):
+    """The driver is made to divide as badly as WGSL allows: two units too low or too high."""
+    dispatch, division = device.dispatch, "let rough = a / b;"
+    sloppy = "let rough = bitcast<vec4f>(bitcast<vec4i>(a / b) + vec4i(-2, 2, -1, -2));"
+
+    def with_sloppy_division(kernel, *rest):
+        source = kernel.source.replace(division, sloppy)
+        changed.append(source != kernel.source)
+        dispatch(kernel._replace(source=source), *rest)
+
+    changed = []
+    monkeypatch.setattr(device, "dispatch", with_sloppy_division)
+    q, k, v = random_qkv(4, 999, heads=3)
+    check(q, k, v, mask_mod=lambda b, h, i, j: np.floor((j + 1) / (4 * h + i + 37)) % 2 == 0)
+    assert any(changed)

@@ -65,3 +65,18 @@ def test_copies_are_divided(limit):
     array[:, 5:55] = values
     np.testing.assert_array_equal(array[::-1, 5:55, ::3].numpy(), values[::-1, :, ::3])
     assert len(dispatches) > 2
+
+
+def test_an_index_out_of_range_in_a_late_part_leaves_out_on_the_device_alone(limit):
+    arrays = random_qkv(4, 20, batch=3)
+    placed, out = list(map(webgpu.to_device, arrays)), webgpu.zeros(arrays[0].shape)
+    index, keep = np.array([0, 1, 2]), anyattn.table(np.array([True, True]))
+    options = {"mask_mod": lambda b, h, i, j: keep[anyattn.table(index)[b]], "out": out}
+    dispatches = limit(workgroups=1)
+    with pytest.raises(anyattn.InputError, match="out of range"):
+        anyattn.attention(*placed, **options)
+    assert len(dispatches) > 2
+    assert not out.numpy().any()
+    index = np.array([0, 1, 1, 2])  # Still not provably in range.
+    anyattn.attention(*placed, **options)
+    assert_result(out.numpy(), exact_attention(*arrays), arrays[0].dtype, {})

@@ -27,7 +27,7 @@ _TEMPLATES = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
-    "div": "{0} / {1}",
+    "div": "float_div({0}, {1})",
     "floordiv": "int_floordiv({0}, {1})",
     "floordiv float": "float_floordiv({0}, {1})",
     "mod": "int_mod({0}, {1})",

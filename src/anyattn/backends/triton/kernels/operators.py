@@ -30,16 +30,28 @@ def int_floordiv(a, b):
 
 
 @triton.jit
-def float_mod(a, b):
+def float_div(a, b):
+    """On a GPU `/` is approximate, and may miss a whole quotient."""
     a, b = tl.broadcast(a, b)
-    rest = a % b
+    return tl.div_rn(a, b)
+
+
+@triton.jit
+def remainder_of(a, b):
+    """On a GPU `%` comes from a rounded quotient."""
+    a, b = tl.broadcast(a, b)
+    return a % b if INTERPRETED else libdevice.fmod(a, b)
+
+
+@triton.jit
+def float_mod(a, b):
+    rest = remainder_of(a, b)
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 @triton.jit
 def float_floordiv(a, b):
-    a, b = tl.broadcast(a, b)
-    rest = a % b
+    rest = remainder_of(a, b)
     quotient = nearest((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0))).to(tl.float32)
     return tl.where(b == 0, a / b, quotient)
 

@@ -22,10 +22,42 @@ fn int_mod(a: Ints, b: Ints) -> Ints {
     return select(a - int_floordiv(a, b) * b, Ints(), b == Ints());
 }
 
-// A GPU divides by a rounded reciprocal, so that its 41 % 41 may be 41.
+// A normal number is its significand times 2^(exponent - 150).
+fn exponent_of(x: vec4f) -> vec4u { return (bitcast<vec4u>(x) >> vec4u(23)) & vec4u(0xffu); }
+
+fn significand_of(x: vec4f) -> vec4u { return (bitcast<vec4u>(x) & vec4u(0x7fffffu)) | vec4u(0x800000u); }
+
+fn is_normal(x: vec4f) -> Bools { return exponent_of(x) - 1u < vec4u(254); }
+
+// So many units in the last place of x, with its sign.
+fn in_units_of(x: vec4f, count: vec4f) -> vec4f {
+    return count * 0x1p-23f * bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0xff800000u));
+}
+
+// A driver's quotient may be 2.5 units off, and so miss a whole number. What it leaves over is
+// found in integers, which no compiler rounds or reorders.
+fn float_div(a: vec4f, b: vec4f) -> vec4f {
+    let rough = a / b;
+    let shift = exponent_of(a) + 150u - exponent_of(rough) - exponent_of(b);
+    let rest = bitcast<vec4i>((significand_of(a) << shift) - significand_of(rough) * significand_of(b));
+    let mended = rough + in_units_of(rough, vec4f(rest) / vec4f(significand_of(b)));
+    return select(rough, mended, is_normal(a) & is_normal(b) & is_normal(rough));
+}
+
+// By long division. A driver's own remainder comes from a rounded quotient.
 fn remainder_of(a: vec4f, b: vec4f) -> vec4f {
-    let rest = a % b;
-    return select(rest, rest - sign(rest) * abs(b), abs(rest) >= abs(b));
+    let divides = is_normal(a) & is_normal(b) & (abs(a) >= abs(b));
+    var left = select(vec4u(), exponent_of(a) - exponent_of(b), divides);
+    var rest = significand_of(a);
+    loop {
+        let digits = min(left, vec4u(8));
+        rest = (rest << digits) % significand_of(b);
+        left -= digits;
+        continuing { break if all(left == vec4u()); }
+    }
+    let size = abs(in_units_of(b, vec4f(rest)));
+    let is_undefined = (exponent_of(a) == vec4u(255)) | is_nan(b) | (b == vec4f());
+    return nan_where(select(a, select(size, -size, a < vec4f()), divides), is_undefined);
 }
 
 fn rounds_down(rest: vec4f, b: vec4f) -> Bools {
@@ -63,6 +95,39 @@ fn float_tanh(x: vec4f) -> vec4f {
     let series = -1.0 / 3 + square * (2.0 / 15 + square * (-17.0 / 315 + square * (62.0 / 2835)));
     let far = 1.0 - 2.0 / (exp(2.0 * clamp(x, vec4f(-20), vec4f(20))) + 1.0);
     return nan_where(select(far, x + x * square * series, square < vec4f(0.1)), is_nan(x));
+}
+
+// The share of a turn by which a magnitude passes its whole turns, in units of 2^-32.
+fn phase_of(significand: u32, exponent: u32) -> u32 {
+    // The binary digits of 1 / (2 pi), after one word of zeros.
+    var digits = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+    let first = max(exponent, 118u) - 118u;
+    let word = first / 32u;
+    let pairs = vec2u(digits[word], digits[word + 1u]) << vec2u(first % 32u);
+    let window = pairs | (vec2u(digits[word + 1u], digits[word + 2u]) >> vec2u(1) >> vec2u(31u - first % 32u));
+    let carried = (significand * bytes_of(window.y).wzy) >> vec3u(8, 16, 24);
+    return significand * window.x + carried.x + carried.y + carried.z;
+}
+
+// WGSL allows its own sine an error of 2^-11, and any error past a half turn.
+fn float_sine(x: vec4f, quarter_turns_ahead: u32) -> vec4f {
+    var phase = vec4u();
+    for (var lane = 0; lane < 4; lane++) {
+        phase[lane] = phase_of(significand_of(x)[lane], exponent_of(x)[lane]);
+    }
+    let is_small = abs(x) < vec4f(0.75);
+    phase = select(select(phase, vec4u() - phase, x < vec4f()), vec4u(), is_small);
+    let quarters = (phase + 0x20000000u) >> vec4u(30);
+    let rest = vec4f(bitcast<vec4i>(phase - (quarters << vec4u(30))));
+    let angle = select(rest * (6.283185307179586 * 0x1p-32), x, is_small);
+    let square = angle * angle;
+    var sine = -1.0 / 6 + square * (1.0 / 120 + square * (-1.0 / 5040 + square * (1.0 / 362880)));
+    sine = angle + angle * square * sine;
+    var cosine = 1.0 / 24 + square * (-1.0 / 720 + square * (1.0 / 40320));
+    cosine = 1.0 + square * (-0.5 + square * cosine);
+    let quadrant = quarters + quarter_turns_ahead;
+    let size = select(sine, cosine, (quadrant & vec4u(1)) != vec4u());
+    return nan_where(select(size, -size, (quadrant & vec4u(2)) != vec4u()), exponent_of(x) == vec4u(255));
 }
 
 fn float_pow(base: vec4f, exponent: vec4f) -> vec4f {
