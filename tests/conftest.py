@@ -18,13 +18,17 @@ if INTERPRETED:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_case: the slow back ends run all its cases, in full")
+
+
 def pytest_collection_modifyitems(config, items):
     gpu_runs.deselect(config, items)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call():
-    with gpu_runs.expecting_rejections():
+def pytest_pyfunc_call(pyfuncitem):
+    with gpu_runs.in_full(pyfuncitem), gpu_runs.expecting_rejections():
         return (yield)
 
 

@@ -5,15 +5,14 @@ a call is left out, with its reason in the report, only by those rules. To write
 
 - List what the back end lacks in `lacks`, and the promises that it does not make in `not_promised`
   and `keeps_out_hidden_nan`. These become expected failures.
-- Make it fit CI's time with `one_test_in` and `within_budget`. Unless ANYATTN_TEST_ALL=1, each test
-  runs only one of its cases.
+- Make it fit CI's time with `runs_every_test` and `within_budget`. Unless ANYATTN_TEST_ALL=1, it
+  runs the tests marked `every_case`, which nothing may leave out, and those of `chosen_cases.py`.
 - Ask for its tools in `set_up`, never on import. In CI, only missing hardware may skip a test.
 """
 
 import importlib
 import os
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from dataclasses import dataclass, field
 from functools import cache, wraps
 from pathlib import Path
 
+import chosen_cases
 import hypothesis
 import numpy as np
 import pytest
@@ -65,11 +65,8 @@ class Rules:
     needs_hardware: dict[str, str] = field(default_factory=dict)
     """Likewise, for tests that an emulator gets wrong. These are skipped."""
     keeps_out_hidden_nan: bool = False
-    every_case: bool = TEST_ALL
-    avoided_cases: str = "float64"
-    """A case whose name matches is chosen only if its test has no other."""
-    one_test_in: int = 1
-    """Unless `every_case`, thins the tests out by a hash of their names."""
+    runs_every_test: bool = True
+    """Whether it can afford a case of each test that `chosen_cases.EVERYWHERE` does not name."""
     set_up: Callable = lambda monkeypatch: None
     """Runs before each test."""
     adapt: Callable = lambda function: function
@@ -108,31 +105,70 @@ def rules_of(item):
 
 
 def deselect(config, items):
-    """Marks the tests that the rules leave out, and keeps one case of each where they say so."""
+    """Marks the tests that the rules leave out, and keeps only the chosen cases."""
     cases = defaultdict(list)
     for item in items:
         if rules := rules_of(item):
-            cases[rules.backend, item.function].append(item)
+            cases[rules.backend, _place(item)].append(item)
             if reason := rules.needs_hardware.get(item.originalname):
                 item.add_marker(pytest.mark.skip(reason=reason))
             elif reason := rules.not_promised.get(item.originalname):
                 item.add_marker(pytest.mark.xfail(reason=reason, run=False))
+    if config.args_source == config.ArgsSource.TESTPATHS and not config.getoption("lf", False):
+        _check_choices(cases)
     dropped = set()
-    for (backend, function), found in cases.items():
-        dropped |= set(found) - set(_chosen(all_rules()[backend], function.__name__, found))
+    for (backend, place), found in cases.items():
+        if not (TEST_ALL or _is_asked_for(config, found[0])):
+            dropped |= set(found) - set(_chosen(all_rules()[backend], place, found))
     if dropped:
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
 
 
-def _chosen(rules, test_name, cases):
-    if rules.every_case:
+def _place(item):
+    file = f"{item.path.parent.name}/{item.path.stem.removeprefix('test_')}"
+    return f"{file}::{item.originalname.removeprefix('test_')}"
+
+
+def _case(item):
+    return re.sub(rf"\b{rules_of(item).backend}\b-?", "", item.callspec.id, count=1)
+
+
+def _is_asked_for(config, item):
+    return any(argument.endswith(f"{item.path.name}::{item.name}") for argument in config.args)
+
+
+def _chosen(rules, place, cases):
+    if cases[0].get_closest_marker("every_case"):
         return cases
-    lot = zlib.crc32(test_name.encode())
-    if (lot >> 16) % rules.one_test_in:
+    named = chosen_cases.EVERYWHERE.get(place)
+    if not named and (not rules.runs_every_test or place in chosen_cases.REPLACED):
         return []
-    runnable = [item for item in cases if not re.search(rules.avoided_cases, item.name)] or cases
-    return [runnable[lot % len(runnable)]]
+    if named := named or chosen_cases.IN_PLACE_OF_THE_FIRST.get(place):
+        return [item for item in cases if _case(item) in named]
+    return [min(cases, key=lambda item: "float64" in item.name)]
+
+
+def _check_choices(cases):
+    """A case that was renamed must not drop out of the run unnoticed."""
+    named = chosen_cases.EVERYWHERE | chosen_cases.IN_PLACE_OF_THE_FIRST
+    found = {place: set(map(_case, items)) for (_, place), items in cases.items()}
+    files = {place.partition("::")[0] for place in found}  # Without PyTorch some are skipped.
+    for place, wanted in (dict.fromkeys(chosen_cases.REPLACED, ()) | named).items():
+        exists = place in found and found[place].issuperset(wanted)
+        if not exists and place.partition("::")[0] in files:
+            raise pytest.UsageError(f"chosen_cases.py names what no test has: {place} {wanted}")
+
+
+@contextmanager
+def in_full(item):
+    """A test that stands for many others fails where another would be left out."""
+    try:
+        yield
+    except (pytest.skip.Exception, pytest.xfail.Exception) as outcome:
+        if item.get_closest_marker("every_case"):
+            pytest.fail(f"this test must run in full, but: {outcome}")
+        raise
 
 
 def route_calls(monkeypatch, item):

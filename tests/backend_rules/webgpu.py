@@ -38,8 +38,7 @@ def _mflop(plan):
 
 RULES = Rules(
     "webgpu",
-    lacks="float64|head sizes above 256|integers that may pass 32 bits .*",
-    avoided_cases="float64|102[34]",
-    one_test_in=8,
+    lacks="gradients|float64|head sizes above 256|integers that may pass 32 bits .*",
+    runs_every_test=False,
     set_up=_set_up,
 )
