@@ -18,6 +18,8 @@ EVERYWHERE = {
     "conformance/not_finite::one_nan_in_a_key_spoils_its_head": ["decode-None-512"],
     "conformance/not_finite::one_nan_in_a_value_spoils_its_column": ["decode-64"],
     "conformance/positions::extreme_offsets": ["decode-4294967301"],
+    "conformance/positions::a_table_is_not_read_for_padding": ["decode"],
+    "conformance/positions::q_lengths_move_the_default_offset": ["decode-[4, 1]"],
     "conformance/positions::windows": ["prefill-(0, 0)-False"],
     "conformance/shapes::empty_axes": ["decode-queries", "prefill-keys"],
     "conformance/varlen::nan_stays_in_its_sequence": ["3"],

@@ -6,7 +6,7 @@ The dense oracle then judges them all.
 from dataclasses import dataclass, replace
 
 import numpy as np
-from support import assert_result, exact_attention, meaning_of, random_qkv
+from support import assert_result, exact_attention, meaning_of, random_qkv, with_offset
 
 import anyattn
 
@@ -69,8 +69,9 @@ class Ragged:
     def exact(self):
         """The padded `(out, lse)`. Rows past a sequence's queries mean nothing."""
         options = {"kv_lengths": np.array(self.kv_lengths, np.int64), **meaning_of(self.options)}
+        in_use = options.get("q_lengths", self.q_lengths)
         if options.get("q_offset") is None:
-            options["q_offset"] = np.subtract(options["kv_lengths"], self.q_lengths)
+            options["q_offset"] = np.subtract(options["kv_lengths"], in_use)
         return exact_attention(self.q, self.k, self.v, **options)
 
     def as_varlen(self):
@@ -96,7 +97,7 @@ class Ragged:
         if packed_q:
             call |= self._restated("q", lambda x: packed(x, self.q_lengths))
             call["cu_seqlens_q"] = boundaries(self.q_lengths)
-        return call
+        return with_offset(call, self.q_lengths if packed_q else self.q.shape[2])
 
     def check_varlen(self):
         return self._checked(anyattn.varlen_attention(**self.as_varlen()), packed_q=True)

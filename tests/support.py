@@ -3,6 +3,9 @@
 The oracle uses no code of the package, so it can judge every back end, the reference included.
 """
 
+import inspect
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 
@@ -66,22 +69,51 @@ def index_grids(shape):
     return np.indices(shape, np.int64, sparse=True)
 
 
-def keys_ahead(shape, q_offset=None, kv_lengths=None):
-    """`j - p`, shaped `(B, 1, Sq, Sk)`."""
+def query_positions(shape, q_offset=None, kv_lengths=None, q_lengths=None):
+    """`p`, shaped `(B, 1, Sq, 1)`."""
     batch, _, queries, keys = shape
     lengths = np.broadcast_to(keys if kv_lengths is None else kv_lengths, batch).astype(np.int64)
-    offsets = lengths - queries if q_offset is None else np.broadcast_to(q_offset, batch)
-    positions = np.arange(queries)[:, None] + offsets.astype(np.int64).reshape(batch, 1, 1, 1)
-    return np.arange(keys) - positions
+    in_use = np.broadcast_to(queries if q_lengths is None else q_lengths, batch).astype(np.int64)
+    offsets = lengths - in_use if q_offset is None else np.broadcast_to(q_offset, batch)
+    return np.arange(queries)[:, None] + offsets.astype(np.int64).reshape(batch, 1, 1, 1)
 
 
-def visible_keys(
-    shape, *, causal=False, window=None, q_offset=None, mask=None, kv_lengths=None, mask_mod=None
-):
+def placing_of(options):
+    return {name: options.get(name) for name in ("q_offset", "kv_lengths", "q_lengths")}
+
+
+def with_offset(options, queries):
+    """Spells out the default `q_offset` if there are fewer keys than queries, as calls must."""
+    q_offset, kv_lengths, q_lengths = placing_of(options).values()
+    if kv_lengths is None or q_offset is not None or q_lengths is not None:
+        return options
+    keys = np.asarray(kv_lengths).astype(np.int64)
+    is_short = ((keys > 0) & (keys < queries)).any()
+    return options | {"q_offset": (keys - queries).tolist()} if is_short else options
+
+
+def keys_ahead(shape, q_offset=None, kv_lengths=None, q_lengths=None):
+    """`j - p`, shaped `(B, 1, Sq, Sk)`."""
+    return np.arange(shape[3]) - query_positions(shape, q_offset, kv_lengths, q_lengths)
+
+
+def rows_in_use(shape, q_lengths=None):
+    """Broadcasts to `(B, H, Sq, 1)`."""
+    in_use = shape[2] if q_lengths is None else q_lengths
+    return np.arange(shape[2])[:, None] < np.reshape(in_use, (-1, 1, 1, 1))
+
+
+def at_positions(function, positions):
+    """`function`, given `q_pos` if it has such a parameter."""
+    takes_them = "q_pos" in inspect.signature(function).parameters
+    return partial(function, q_pos=positions) if takes_them else function
+
+
+def visible_keys(shape, *, causal=False, window=None, mask=None, mask_mod=None, **placing):
     """Which keys each query sees, for scores of shape `(B, H, Sq, Sk)`."""
-    ahead = keys_ahead(shape, q_offset, kv_lengths)
+    ahead, kv_lengths = keys_ahead(shape, **placing), placing.get("kv_lengths")
     left, right = window or (None, None)
-    visible = np.ones(shape, bool)
+    visible = np.ones(shape, bool) & rows_in_use(shape, placing.get("q_lengths"))
     if kv_lengths is not None:
         visible &= np.arange(shape[3]) < np.reshape(kv_lengths, (-1, 1, 1, 1))
     if causal:
@@ -93,6 +125,7 @@ def visible_keys(
     if mask is not None:
         visible &= mask if mask.dtype == bool else mask.astype(np.float64) != -np.inf
     if mask_mod is not None:
+        mask_mod = at_positions(mask_mod, query_positions(shape, **placing))
         with np.errstate(all="ignore"):
             visible &= mask_mod(*index_grids(shape))
     return visible
@@ -134,13 +167,14 @@ def exact_attention(
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
         if alibi_slopes is not None:
-            ahead = keys_ahead(shape, hiding.get("q_offset"), hiding.get("kv_lengths"))
+            ahead = keys_ahead(shape, **placing_of(hiding))
             scores -= real_values(alibi_slopes)[..., None, None] * np.abs(ahead)
         for added in (bias, hiding.get("mask")):
             if added is not None and added.dtype != bool:
                 scores += real_values(added)
                 visible &= real_values(added) != -np.inf
         if score_mod is not None:
+            score_mod = at_positions(score_mod, query_positions(shape, **placing_of(hiding)))
             scores = np.broadcast_to(real_values(score_mod(scores, *index_grids(shape))), shape)
             visible &= scores != -np.inf
         if sinks is not None:  # One more key, which every row sees and whose value is zero.
@@ -148,7 +182,8 @@ def exact_attention(
             scores = np.append(
                 scores, np.broadcast_to(real_values(sinks)[..., None, None], column), 3
             )
-            visible = np.append(visible, scores[..., -1:] != -np.inf, 3)
+            in_use = rows_in_use(shape, hiding.get("q_lengths"))
+            visible = np.append(visible, (scores[..., -1:] != -np.inf) & in_use, 3)
             v = np.pad(v, [(0, 0), (0, 0), (0, 1), (0, 0)])
         peak = scores.max(axis=3, keepdims=True, where=visible, initial=-np.inf)
         weights = np.where(visible, np.exp(scores - peak), 0)
@@ -214,6 +249,6 @@ def assert_result(result, exact, q_dtype, options):
 def assert_matches_reference(q, k, v, **options):
     """Checks `attention` on NumPy arrays against the oracle, and returns what it returned."""
     exact = exact_attention(q, k, v, **meaning_of(options))
-    result = anyattn.attention(q, k, v, **options)
+    result = anyattn.attention(q, k, v, **with_offset(options, exact[1].shape[-1]))
     assert_result(result, exact, q.dtype, options)
     return result

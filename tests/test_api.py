@@ -15,9 +15,9 @@ from anyattn.dispatch import BACKENDS
 QKV = random_qkv(4, 9)
 
 KEYWORDS = [
-    "scale", "causal", "window", "q_offset", "mask", "kv_lengths", "mask_mod", "softcap",
-    "alibi_slopes", "bias", "score_mod", "sinks", "q_scale", "k_scale", "v_scale", "dropout_p",
-    "seed", "layout", "out", "out_dtype", "return_lse", "backend", "tiles", "validate",
+    "scale", "causal", "window", "q_offset", "mask", "kv_lengths", "q_lengths", "mask_mod",
+    "softcap", "alibi_slopes", "bias", "score_mod", "sinks", "q_scale", "k_scale", "v_scale",
+    "dropout_p", "seed", "layout", "out", "out_dtype", "return_lse", "backend", "tiles", "validate",
 ]  # fmt: skip
 
 

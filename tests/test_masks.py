@@ -78,6 +78,46 @@ def test_kernels_agree_with_the_dense_mask_in_prefill_and_decoding(make):
     rows = np.array([KEYS - 1, 60])
     out = anyattn.attention(q[[0, 1], :, rows, None], k, v, mask_mod=make(q_offset=rows))
     assert_accurate(out, exact[[0, 1], :, rows, None])
+    step = anyattn.attention(q[[0, 1], :, rows, None], k, v, mask_mod=make(), q_offset=rows)
+    assert_accurate(step, exact[[0, 1], :, rows, None])
+    assert_accurate(anyattn.attention(q[:, :, -40:], k, v, mask_mod=make()), exact[:, :, -40:])
+
+
+def near(b, h, q_idx, kv_idx, *, q_pos):
+    return abs(q_pos - kv_idx) <= 1
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (masks.Mask(near), "..xxx ...xx"),
+        (~masks.Mask(masks.Mask(near)), "xx... xxx.."),
+        (near & masks.causal(), "..xx. ...xx"),
+        (masks.Mask(diagonal) | near, "x.xxx .x.xx"),
+        (masks.causal(q_offset=0) | masks.chunked(2), "x.xx. xx..x"),
+        (lambda b, h, i, j: masks.sliding_window(1)(b, h, i, j) | (j == 0), "x.xx. x..xx"),
+        (masks.documents([0, 1, 1, 2, 2], q_ids=[1, 0]), ".xx.. x...."),
+    ],
+)
+def test_positions_reach_every_part_of_a_mask(mask, expected):
+    q, k, v = np.zeros((2, 1)), np.zeros((5, 1)), np.eye(5)
+    out = anyattn.attention(q, k, v, mask_mod=mask, backend="reference")
+    assert " ".join(map("".join, np.where(out > 0, "x", "."))) == expected
+
+
+def test_blocks_are_skipped_at_the_calls_positions():
+    q, k, v = random_qkv(64, 4096)
+    call = {"mask_mod": masks.documents(np.arange(4096) // 4000), "tiles": anyattn.Tiles(64, 64)}
+    assert anyattn.explain(q, k, v, **call).skipped == 62 / 64
+    assert anyattn.explain(q, k, v, q_offset=0, **call).skipped == 1 / 64
+
+
+def test_a_query_before_the_first_key_has_no_document():
+    arrays, mask = random_qkv(9, 8), masks.documents(np.zeros(8, int))
+    with pytest.raises(InputError, match="out of range"):
+        anyattn.attention(*arrays, mask_mod=mask)
+    out = anyattn.attention(*arrays, mask_mod=mask, causal=True)
+    assert_accurate(out, exact_attention(*arrays, causal=True)[0])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +159,6 @@ def test_too_few_ids_are_refused():
         (lambda: masks.causal() & np.ones((2, 2), bool), "must be a function"),
         (lambda: np.ones((2, 2), bool) | masks.causal(), "must be a function"),
         (lambda: masks.causal(q_offset=1.0), "q_offset must hold integers"),
-        (lambda: masks.causal(q_offset=None), "q_offset must hold integers"),
         (lambda: masks.causal(q_offset=[[1, 2]]), "one for each batch entry"),
         (lambda: masks.causal(q_offset=[0, 2**40]), "q_offset must be a whole number"),
         (lambda: masks.documents(np.zeros(4)), "ids must hold integers"),

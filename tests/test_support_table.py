@@ -31,8 +31,9 @@ def features():
     floats = ("float64", "float32", "float16", "bfloat16")
     scores, per_head = np.zeros((4, 4), np.float32), np.ones(2, np.float32)
     options = {
-        "causal": True, "window": (1, 1), "q_offset": 0, "kv_lengths": 3, "mask": scores == 0,
-        "bias": scores, "softcap": 5, "alibi_slopes": per_head, "sinks": per_head,
+        "causal": True, "window": (1, 1), "q_offset": 0, "kv_lengths": 3, "q_lengths": 3,
+        "mask": scores == 0, "bias": scores, "softcap": 5, "alibi_slopes": per_head,
+        "sinks": per_head,
         "score_mod": lambda score, b, h, i, j: score + i, "mask_mod": lambda b, h, i, j: j < i,
         "dropout_p": 0.5, "return_lse": True,
     }  # fmt: skip

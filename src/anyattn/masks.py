@@ -1,12 +1,13 @@
 """Ready-made functions for `mask_mod=`, which combine with `&`, `|` and `~`.
 
-A mask function is given the row of a query and not its position, so these take `q_offset`, the
-position of row 0: an int, or one for each batch entry. It is 0 unless given, whatever the call's
-own `q_offset` is; when decoding, pass keys minus queries. Arrays are read in place at each call.
+They follow the call's positions, so a decode step equals that row of the prefill. A `q_offset` of
+a mask's own, an int or one for each batch entry, takes the place of the call's for that mask alone.
+Arrays are read in place at each call.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from anyattn import host_arrays
 from anyattn.errors import InputError
 from anyattn.expr.tables import table
+from anyattn.expr.trace import query_offset, takes_position
 from anyattn.problem import options as checks
 
 __all__ = [
@@ -27,13 +29,13 @@ __all__ = [
     "sliding_window",
 ]
 
-_MaskMod = Callable[[Any, Any, Any, Any], Any]
+_MaskMod = Callable[..., Any]
 
 _LONGEST = 1 << 30
 
 
 class Mask:
-    """A function `(b, h, q_idx, kv_idx)` that is true for the keys to keep.
+    """A function `(b, h, q_idx, kv_idx)`, perhaps with `*, q_pos`, true for the keys to keep.
 
     The other side of `&` or `|` may be a plain function. Wrap one, or use this class as its
     decorator, to combine it with another plain function or to invert it.
@@ -44,18 +46,22 @@ class Mask:
             raise InputError(
                 f"a mask must be a function of (b, h, q_idx, kv_idx), got {checks.shown(function)}"
             )
-        self._function = function
+        self._function, self._takes_position = function, takes_position(function)
 
-    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        return self._function(b, h, q_idx, kv_idx)
+    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any, q_pos: Any = None) -> Any:
+        """Without `q_pos`, the position is the call's, or the row outside any call."""
+        if isinstance(self._function, (Mask, _Joined)):
+            return self._function(b, h, q_idx, kv_idx, q_pos)
+        if not self._takes_position:
+            return self._function(b, h, q_idx, kv_idx)
+        position = q_idx + query_offset() if q_pos is None else q_pos
+        return self._function(b, h, q_idx, kv_idx, q_pos=position)
 
     def __and__(self, other: _MaskMod) -> Mask:
-        second = Mask(other)
-        return Mask(lambda *indices: self(*indices) & second(*indices))
+        return Mask(_Joined(operator.and_, self, Mask(other)))
 
     def __or__(self, other: _MaskMod) -> Mask:
-        second = Mask(other)
-        return Mask(lambda *indices: self(*indices) | second(*indices))
+        return Mask(_Joined(operator.or_, self, Mask(other)))
 
     __rand__ = __and__
     __ror__ = __or__
@@ -65,19 +71,28 @@ class Mask:
 
     def __invert__(self) -> Mask:
         # `~` would turn a plain True into -2.
-        return Mask(lambda *indices: np.logical_not(self(*indices)))
+        return Mask(_Joined(np.logical_not, self))
 
     def __bool__(self) -> bool:
         raise InputError("masks combine with &, | and ~; `and`, `or` and `not` would drop one")
 
 
-def causal(*, q_offset: Any = 0) -> Mask:
+class _Joined:
+    """Asks for no position itself, so that a mask uses one only if a part of it does."""
+
+    def __init__(self, join: Callable[..., Any], *parts: Mask) -> None:
+        self._join, self._parts = join, parts
+
+    def __call__(self, *indices: Any) -> Any:
+        return self._join(*(part(*indices) for part in self._parts))
+
+
+def causal(*, q_offset: Any = None) -> Mask:
     """Keeps the keys up to a query's position. For use under `|` and `~`; else `causal=True`."""
-    offset = _per_batch("q_offset", q_offset, -_LONGEST)
-    return Mask(lambda b, h, q_idx, kv_idx: kv_idx <= q_idx + offset(b))
+    return _on_positions(lambda b, p, j: j <= p, q_offset, -_LONGEST)
 
 
-def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = 0) -> Mask:
+def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = None) -> Mask:
     """Keeps the keys of a query's own document.
 
     Args:
@@ -85,40 +100,43 @@ def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = 0) -> Mask:
         q_ids: The same for each query row. Without it, a query has the id at its position.
     """
     key_id = _per_token("ids", ids)
-    offset = _per_batch("q_offset", q_offset, 0)
+
+    def keeps(b: Any, p: Any, j: Any) -> Any:
+        # A query before the first key has no id, and must not get one counted from the end.
+        return key_id(b, p - (p < 0) * _LONGEST) == key_id(b, j)
+
     if q_ids is None:
-        return Mask(lambda b, h, q_idx, kv_idx: key_id(b, q_idx + offset(b)) == key_id(b, kv_idx))
-    if host_arrays.integers("q_offset", q_offset).any():
+        return _on_positions(keeps, q_offset, 0)
+    if q_offset is not None and host_arrays.integers("q_offset", q_offset).any():
         raise InputError("q_ids has an id for each query row, so q_offset must be left out")
     query_id = _per_token("q_ids", q_ids)
     return Mask(lambda b, h, q_idx, kv_idx: query_id(b, q_idx) == key_id(b, kv_idx))
 
 
-def prefix_lm(length: Any, *, q_offset: Any = 0) -> Mask:
+def prefix_lm(length: Any, *, q_offset: Any = None) -> Mask:
     """Causal, but every query sees the first `length` keys: an int, or one for each batch entry."""
     prefix = _per_batch("length", length, 0)
     return causal(q_offset=q_offset) | (lambda b, h, q_idx, kv_idx: kv_idx < prefix(b))
 
 
-def chunked(size: int, *, q_offset: Any = 0) -> Mask:
+def chunked(size: int, *, q_offset: Any = None) -> Mask:
     """Cuts the positions into runs of `size`, and keeps a query's own run, later keys included."""
     size = checks.whole_number("size", size, 1, _LONGEST)
-    offset = _per_batch("q_offset", q_offset, -_LONGEST)
-    return Mask(lambda b, h, q_idx, kv_idx: (q_idx + offset(b)) // size == kv_idx // size)
+    return _on_positions(lambda b, p, j: p // size == j // size, q_offset, -_LONGEST)
 
 
-def sliding_window(left: int, right: int = 0, *, sink_tokens: int = 0, q_offset: Any = 0) -> Mask:
+def sliding_window(
+    left: int, right: int = 0, *, sink_tokens: int = 0, q_offset: Any = None
+) -> Mask:
     """As `window=(left, right)`, except that the first `sink_tokens` keys never slide out."""
     left = checks.whole_number("left", left, 0, _LONGEST)
     right = checks.whole_number("right", right, 0, _LONGEST)
     sink_tokens = checks.whole_number("sink_tokens", sink_tokens, 0, _LONGEST)
-    offset = _per_batch("q_offset", q_offset, -_LONGEST)
 
-    def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        position = q_idx + offset(b)
-        return (kv_idx <= position + right) & ((kv_idx >= position - left) | (kv_idx < sink_tokens))
+    def keeps(b: Any, p: Any, j: Any) -> Any:
+        return (j <= p + right) & ((j >= p - left) | (j < sink_tokens))
 
-    return Mask(keeps)
+    return _on_positions(keeps, q_offset, -_LONGEST)
 
 
 def neighbourhood(
@@ -126,7 +144,7 @@ def neighbourhood(
     size: int | tuple[int, int],
     *,
     shift_at_edges: bool = True,
-    q_offset: Any = 0,
+    q_offset: Any = None,
 ) -> Mask:
     """Keeps a rectangle of keys around each query, for an image stored row after row.
 
@@ -141,7 +159,6 @@ def neighbourhood(
     sides = size if isinstance(size, (tuple, list)) else (size, size)
     shift = checks.flag("shift_at_edges", shift_at_edges)
     rows, columns = _sides("size", sides, (height, width) if shift else (_LONGEST, _LONGEST))
-    offset = _per_batch("q_offset", q_offset, 0)
 
     def near(query: Any, key: Any, side: int, extent: int) -> Any:
         first = query - side // 2
@@ -149,12 +166,19 @@ def neighbourhood(
             first = np.minimum(np.maximum(first, 0), extent - side)
         return (key >= first) & (key < first + side)
 
-    def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        position = q_idx + offset(b)
-        in_rows = near(position // width, kv_idx // width, rows, height)
-        return in_rows & near(position % width, kv_idx % width, columns, width)
+    def keeps(b: Any, p: Any, j: Any) -> Any:
+        in_rows = near(p // width, j // width, rows, height)
+        return in_rows & near(p % width, j % width, columns, width)
 
-    return Mask(keeps)
+    return _on_positions(keeps, q_offset, 0)
+
+
+def _on_positions(keeps: Callable[[Any, Any, Any], Any], q_offset: Any, lowest: int) -> Mask:
+    """`keeps` is a function of the batch entry, the query's position and the key."""
+    if q_offset is None:
+        return Mask(lambda b, h, q_idx, kv_idx, *, q_pos: keeps(b, q_pos, kv_idx))
+    offset = _per_batch("q_offset", q_offset, lowest)
+    return Mask(lambda b, h, q_idx, kv_idx: keeps(b, q_idx + offset(b), kv_idx))
 
 
 def _per_batch(name: str, value: Any, lowest: int) -> Callable[[Any], Any]:

@@ -65,6 +65,7 @@ def calls(draw):
         "window": draw(st.none() | st.tuples(side, side)),
         "q_offset": per_entry(st.integers(-queries - 2, keys + 2)),
         "kv_lengths": per_entry(st.integers(0, keys).map(lambda unused: keys - unused)),
+        "q_lengths": per_entry(st.integers(0, queries)) if dtype == "float32" else None,
         "return_lse": draw(st.booleans()),
         "tiles": Tiles(block_q=draw(st.none() | st.integers(1, 130))),
     }

@@ -31,12 +31,15 @@ def every_option(dtype):
         "window": (30, 2),
         "q_offset": [40, 24],
         "kv_lengths": [KEYS, 45],
+        "q_lengths": [QUERIES, 13],
         "mask": learned(BATCH, 1, QUERIES, KEYS, dtype=dtype, hidden=0.3),
         "bias": learned(HEADS, QUERIES, KEYS, dtype=dtype),
         "sinks": learned(HEADS, dtype=dtype),
         "softcap": 2.5,
         "alibi_slopes": torch.rand(HEADS) / 20,
-        "score_mod": lambda s, b, h, i, j: s + (s + h).sin() / 2 - (i + j + b) % 3,
+        "score_mod": lambda s, b, h, i, j, *, q_pos: (
+            s + (s + h).sin() / 2 - (i + j + b + q_pos) % 3
+        ),
         "mask_mod": lambda b, h, i, j: (i + 2 * j + 3 * h + b) % 5 != 0,
         "q_scale": 0.75,
         "k_scale": -1.5,

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.every_case
 HEADS, KV_HEADS, KV_LENGTHS = 4, 2, [70, 45]
 Q_LENGTHS = {"decode": [3, 2], "prefill": [21, 10]}
 SCALES = "q_scale k_scale v_scale"
-POSITIONS = "causal window q_offset"
+POSITIONS = "causal window q_offset q_lengths"
 SCORES = "scale softcap alibi_slopes sinks score_mod mask_mod"
 
 
@@ -121,12 +121,15 @@ def batch_of(call, kernel):
         "causal": True,
         "window": (30, 2),
         "q_offset": [40, 24],
+        "q_lengths": [length * 3 // 4 for length in q_lengths],
         "scale": 0.45,
         "softcap": 2.5,
         "alibi_slopes": np.abs(normal((batch, HEADS))) / 20,
         "sinks": normal(HEADS) + 1,
-        "score_mod": lambda s, b, h, i, j: s * 0.75 + relative[h, (i - 2 * j + b) % 9],
-        "mask_mod": lambda b, h, i, j: (i + 2 * j + 3 * h + b) % 5 != 0,
+        "score_mod": lambda s, b, h, i, j, *, q_pos: (
+            s * 0.75 + relative[h, (i - j + b + q_pos) % 9]
+        ),
+        "mask_mod": lambda b, h, i, j, *, q_pos: (i + 2 * j + 3 * h + b + q_pos) % 5 != 0,
         "dropout_p": 0.25,
         "out": np.full((batch, queries, HEADS, value_size), np.nan, call.out_dtype or "bfloat16"),
         "tiles": anyattn.Tiles(block_kv=32),

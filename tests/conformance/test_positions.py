@@ -1,8 +1,12 @@
-"""Causality, windows, offsets and key lengths."""
+"""Causality, windows, offsets, lengths, and the positions that functions are given."""
 
 import numpy as np
 import pytest
-from support import random_qkv
+from ragged import Ragged
+from support import normal, random_qkv, rows_in_use
+
+import anyattn
+from anyattn import masks
 
 FAR = 2**60
 
@@ -73,3 +77,51 @@ def test_decoding_one_token_at_a_time_equals_one_causal_call(attend):
     q, k, v = random_qkv(70, 70, heads=2)
     steps = [attend(q[:, :, i : i + 1], k, v, kv_lengths=i + 1, causal=True) for i in range(70)]
     np.testing.assert_allclose(np.concatenate(steps, 2), attend(q, k, v, causal=True), atol=3e-6)
+
+
+def test_rows_past_q_lengths_are_zeros_whatever_they_hold(check):
+    lengths = np.array([0, 1, 4, 33, 64, 129, 130])
+    q, k, v = random_qkv(130, 140, batch=len(lengths), heads=2, kv_heads=1)
+    q, out = np.where(rows_in_use(q.shape, lengths), q, np.nan), np.full_like(q, np.nan)
+    check(q, k, v, causal=True, q_lengths=lengths, kv_lengths=lengths, sinks=normal(2), out=out)
+
+
+@pytest.mark.parametrize("lengths", [0, 3, [4, 1]], ids=str)
+def test_q_lengths_move_the_default_offset(check, queries, lengths):
+    q, k, v = random_qkv(queries, 600, batch=2, heads=2, kv_heads=1)
+    check(q, k, v, window=(300, 1), q_lengths=lengths)
+    check(q, k, v, window=(300, 1), q_lengths=lengths, q_offset=[7, 400], kv_lengths=[600, 200])
+
+
+@pytest.mark.parametrize("form", ["varlen", "paged", "packed and paged"])
+def test_q_lengths_shorten_ragged_sequences(backend, form):
+    batch = Ragged.random([3, 0, 70, 5], [50, 9, 140, 2])
+    batch = batch.using(causal=True, q_lengths=[0, 0, 41, 2], backend=backend)
+    batch.check_varlen() if form == "varlen" else batch.check_paged(16, form != "paged")
+
+
+def test_functions_get_each_entrys_positions(backend, check, queries):
+    options = {"mask_mod": lambda b, h, i, j, *, q_pos: ((q_pos - j) % 3 != 1) | (i == 0)}
+    if backend != "iree":
+        options["score_mod"] = lambda s, b, h, i, j, *, q_pos: s + (q_pos - j) % 5 - i % 2
+    q, k, v = random_qkv(queries, 150, batch=2, heads=2, kv_heads=1)
+    check(q, k, v, kv_lengths=[150, 90], **options)
+    check(q, k, v, q_offset=[-3, 500], **options)
+
+
+def test_ready_made_masks_follow_each_sequence(backend):
+    ids = np.arange(600) // [[130], [50], [70]]
+    batch = Ragged.random([1, 40, 3], [600, 300, 71]).using(backend=backend)
+    positions = np.arange(40)[:, None] + np.reshape([599, 260, 68], (3, 1, 1))
+    same = positions // np.reshape([130, 50, 70], (3, 1, 1)) == ids[:, None]
+    expected = batch.using(mask=same[:, None], backend="reference").check_varlen()[0]
+    call = batch.using(mask_mod=masks.documents(ids)).as_paged(16, packed_q=True)
+    np.testing.assert_allclose(anyattn.paged_attention(**call)[0], expected, atol=3e-6)
+
+
+def test_a_table_is_not_read_for_padding(attend, queries):
+    """The rows past q_lengths would stand beyond the last id."""
+    q, k, v = random_qkv(queries, 100, heads=2, kv_heads=1)
+    out = attend(q, k, v, q_lengths=2, mask_mod=masks.documents(np.arange(100) // 99))
+    np.testing.assert_allclose(out[0, :, 1], v[0, [0, 0], 99], atol=3e-6)
+    assert not out[:, :, 2:].any()

@@ -45,7 +45,8 @@ def test_each_sequence_has_its_own_offset(mixed):
 
 def test_kv_lengths_shorten_sequences_and_move_the_default_offset(mixed):
     mixed.k[0, :, 600:] = mixed.v[0, :, 600:] = np.nan
-    mixed.using(causal=True, kv_lengths=[600, 50, 0, 130, 0, 513, 1]).check_varlen()
+    mixed = mixed.using(causal=True, kv_lengths=[600, 50, 0, 130, 0, 513, 1])
+    mixed.using(q_lengths=mixed.q_lengths).check_varlen()
 
 
 def test_functions_get_the_sequence_and_indices_within_it(mixed):

@@ -196,6 +196,18 @@ def test_kvcache(options, meaning, placement, new, interleaved, leftpad):
     assert options["cache_seqlens"].tolist() == ends
 
 
+def test_a_cache_may_hold_fewer_keys_than_there_are_queries():
+    q, (k, v) = torch.randn(1, 5, 4, 8), torch.randn(2, 1, 16, 2, 8)
+    expected = flash.flash_attn_func(q, k[:, :3], v[:, :3], causal=True)
+    cached = flash.flash_attn_with_kvcache(q, k, v, cache_seqlens=3, causal=True)
+    appended = flash.flash_attn_with_kvcache(
+        q, k, v, k[:, 2:3], v[:, 2:3], cache_seqlens=2, causal=True
+    )
+    ends, table = (torch.tensor([0, 5]), torch.tensor([0, 3])), torch.tensor([[0]])
+    packed = flash.flash_attn_varlen_func(q[0], k, v, *ends, 5, 3, causal=True, block_table=table)
+    torch.testing.assert_close([cached, appended, packed[None]], [expected] * 3)
+
+
 def test_kvcache_is_full_by_default_and_has_no_gradient():
     q, (k, v) = torch.randn(2, 1, 4, 8, requires_grad=True), torch.randn(2, 2, 40, 2, 8)
     out = flash.flash_attn_with_kvcache(q, k, v)

@@ -1,5 +1,7 @@
 """`score_mod` and `mask_mod` with jax.numpy's functions and with traced arrays."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from jax_calls.oracle import (
@@ -131,3 +133,23 @@ own_rule.defjvps(lambda tangent, *_: 0 * tangent)
 def test_refused_functions(score_mod, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(lambda q: anyattn.attention(q, K, V, score_mod=score_mod), Q)
+
+
+def test_positions_and_padding_under_jit():
+    def decay(score, b, h, q_idx, kv_idx, *, q_pos, xp=jnp):
+        return score - xp.abs(q_pos - kv_idx) / 16
+
+    def options(xp):
+        odd = anyattn.masks.Mask(lambda b, h, q_idx, kv_idx: xp.remainder(kv_idx, 2) == 1)
+        return {"score_mod": partial(decay, xp=xp), "mask_mod": anyattn.masks.chunked(16) | odd}
+
+    def loss(arrays, lengths):
+        call = {"k": K, "v": V, "q_lengths": lengths, "return_lse": True}
+        return weighted(anyattn.attention(**call, **arrays, **options(jnp)))
+
+    lengths, arrays = np.array([29, 11]), {"q": Q.copy(), "scale": np.float32(0.3)}
+    arrays["q"][1, :, 11:] = np.nan
+    value, gradients = jax.jit(jax.value_and_grad(loss))(arrays, lengths)
+    exact = exact_loss(k=K, v=V, q_lengths=lengths, **options(np))
+    assert_close(value, exact(arrays), 2e-5)
+    assert_slopes(gradients, exact, arrays)

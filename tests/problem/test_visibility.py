@@ -15,7 +15,7 @@ POSITIONS = [
     {},
     {"causal": True},
     {"causal": True, "q_offset": [-7, 30]},
-    {"causal": True, "window": (3, 9), "kv_lengths": [37, 11]},
+    {"causal": True, "window": (3, 9), "kv_lengths": [37, 11], "q_lengths": [7, 19]},
     {"window": (0, 0)},
     {"window": (None, 2), "q_offset": 0},
     {"window": (5, None), "kv_lengths": [0, 20]},

@@ -8,7 +8,15 @@ import math
 
 import numpy as np
 from optional import require
-from support import keys_ahead, visible_keys
+from support import (
+    at_positions,
+    keys_ahead,
+    placing_of,
+    query_positions,
+    rows_in_use,
+    visible_keys,
+    with_offset,
+)
 
 import anyattn
 
@@ -80,11 +88,13 @@ def _exact_bhsd(
     shape = (*q.shape[:3], k.shape[2])
     b, h, i, j = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
     visible = torch.from_numpy(visible_keys(shape, **positions))
+    p = torch.from_numpy(query_positions(shape, **placing_of(positions))).expand(shape)
+    in_use = torch.from_numpy(rows_in_use(shape, positions.get("q_lengths")))
     scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
-        ahead = keys_ahead(shape, positions.get("q_offset"), positions.get("kv_lengths"))
+        ahead = keys_ahead(shape, **placing_of(positions))
         scores = scores - alibi_slopes.double()[..., None, None] * torch.from_numpy(np.abs(ahead))
     for added in (bias, mask):
         if added is not None and added.dtype == torch.bool:
@@ -93,12 +103,12 @@ def _exact_bhsd(
             visible &= added != -math.inf
             scores = scores + torch.where(added == -math.inf, 0, added)
     if mask_mod is not None:
-        visible &= mask_mod(b + entry, h, i, j)
+        visible &= at_positions(mask_mod, p)(b + entry, h, i, j)
     if score_mod is not None:
-        scores = score_mod(scores, b + entry, h, i, j) + 0 * scores
+        scores = at_positions(score_mod, p)(scores, b + entry, h, i, j) + 0 * scores
     scores = torch.where(visible, scores, -math.inf)
     sink = scores.new_full((), -math.inf) if sinks is None else sinks[..., None, None]
-    scores = torch.cat([scores, sink.expand(*shape[:3], 1)], 3)
+    scores = torch.cat([scores, torch.where(in_use, sink, -math.inf).expand(*shape[:3], 1)], 3)
     empty = (scores == -math.inf).all(3, keepdim=True)
     scores = torch.where(empty, 0, scores)
     weights = torch.where(empty, 0, scores.softmax(3))[..., :-1]
@@ -121,7 +131,7 @@ def exact_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
         for name in {"mask", "bias", "keep"} & options.keys():
             whole = options[name][(None,) * (4 - options[name].ndim)].expand(batch, -1, -1, -1)
             own[name] = whole[entry, :, : len(part[0]), : len(part[1])]
-        for name in {"kv_lengths", "q_offset"} & options.keys():
+        for name in {"kv_lengths", "q_lengths", "q_offset"} & options.keys():
             own[name] = options[name][entry]
         results.append(exact_attention(*part, layout="bshd", **own))
     outs, lses = zip(*results, strict=True)
@@ -154,7 +164,9 @@ def assert_gradients(q, k, v, *, slack=1, return_lse=True, **options):
     call = {"q": q, "k": k, "v": v, **options}
     is_packed = "cu_seqlens_q" in options
     function = anyattn.varlen_attention if is_packed else anyattn.attention
-    results = function(**call, return_lse=return_lse)
+    is_heads_last = options.get("layout") == "bshd" and q.ndim > 2
+    queries = np.diff(options["cu_seqlens_q"]) if is_packed else q.shape[-2 - is_heads_last]
+    results = function(**with_offset(call, queries), return_lse=return_lse)
     results = results if return_lse else (results,)
     wide = {name: x for name, x in call.items() if name not in _WITHOUT_MEANING and x is not None}
     for name in {*DIFFERENTIABLE} & wide.keys():

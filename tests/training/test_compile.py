@@ -64,11 +64,21 @@ CALLS = {
     "options": lambda: anyattn.attention(
         *qkv(5, 9, heads=2), bias=learned(5, 9), sinks=learned(2), dropout_p=0.3, kv_lengths=[7]
     ),
+    "padded": lambda: anyattn.attention(*qkv(5, 9, batch=2), q_lengths=[2, 5], causal=True),
     "function": lambda: anyattn.attention(
         *qkv(5, 9), score_mod=lambda s, b, h, i, j: s * torch.ones(9)[j]
     ),
     "varlen": lambda: anyattn.varlen_attention(*learned(3, 9, 2, 8), [0, 4, 9], [0, 2, 9]),
 }
+
+
+def test_q_lengths_stay_in_one_graph():
+    def padded(q, k, v, lengths):
+        return anyattn.attention(q, k, v, causal=True, q_lengths=lengths, kv_lengths=lengths)
+
+    arguments = (*qkv(9, 9, batch=2), torch.tensor([9, 4]))
+    assert_like_eager(whole_graph(padded), padded, *arguments)
+    assert not whole_graph(padded)(*arguments)[1, :, 4:].any()
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -53,7 +53,7 @@ def test_given_tiles_win(tiles):
     [
         ({"queries": 33}, {}, True),
         ({"queries": 64, "keys": 5000, "batch": 3}, {}, True),
-        ({"heads": 8, "kv_heads": 4}, {"window": (9, 9), "kv_lengths": 7, "softcap": 3}, True),
+        ({"heads": 8, "kv_heads": 4}, {"window": (9, 9), "kv_lengths": 70, "softcap": 3}, True),
         ({"queries": 32}, {}, False),
         ({"queries": 65}, {}, False),
         ({"kv_heads": 4}, {}, False),
@@ -107,6 +107,13 @@ def test_each_sequence_has_its_own_bits_in_any_batch():
         tokens, packed(k, keys), packed(v, keys), starts, boundaries(keys)
     )
     np.testing.assert_array_equal(together, np.concatenate(alone))
+
+    roomy, out = [60, 9, 4, 70, 1], np.full((144, *tokens.shape[1:]), np.nan, np.float32)
+    arrays = packed(q, roomy), packed(k, keys), packed(v, keys), boundaries(roomy), boundaries(keys)
+    anyattn.varlen_attention(*arrays, q_lengths=queries, out=out)
+    in_use = np.concatenate([np.arange(rows) < n for rows, n in zip(roomy, queries, strict=True)])
+    np.testing.assert_array_equal(out[in_use], together)
+    assert not out[~in_use].any()
 
     table, count = shuffled_table(keys, 16)
     pages = [paged(it, keys, table, count, 16) for it in (k, v)]

@@ -24,6 +24,7 @@ def attention(
     q_offset: Any = None,
     mask: Any = None,
     kv_lengths: Any = None,
+    q_lengths: Any = None,
     mask_mod: Any = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
@@ -53,11 +54,13 @@ def attention(
         scale: Multiplies the scores. The default is `1 / sqrt(D)`.
         causal: Hides keys `j > p`.
         window: `(left, right)` keeps keys `p - left <= j <= p + right`; None is no bound.
-        q_offset: An int, or one for each batch entry. The default, keys minus queries, aligns
-            the last query with the last key; 0 aligns the first with the first.
+        q_offset: An int, or one for each batch entry. The default, `kv_lengths - q_lengths`,
+            aligns the last query with the last key; 0 aligns the first with the first.
         mask: Broadcasts to `(B, H, Sq, Sk)`. True keeps a key; floats are added to the scores.
         kv_lengths: The number of keys in use in each batch entry.
-        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` is true for the keys to keep.
+        q_lengths: The same for the queries. Later rows give zeros and have no gradient.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` is true for the keys to keep. `q_idx` is the
+            row; a keyword-only parameter `q_pos`, here or in `score_mod`, gets the position.
         softcap: Bounds the scores as `softcap * tanh(score / softcap)`.
         alibi_slopes: `(H,)` or `(B, H)`; `slope * |p - j|` is taken from each score.
         bias: Broadcasts to `(B, H, Sq, Sk)` and is added to the scores.
@@ -82,7 +85,7 @@ def attention(
         An array of q's kind, or `(out, lse)`.
     """
     options = tuple.__new__(Options, (
-        scale, causal, window, q_offset, mask, kv_lengths, dropout_p, seed,
+        scale, causal, window, q_offset, mask, kv_lengths, q_lengths, dropout_p, seed,
         layout, out, out_dtype, return_lse, backend, tiles, validate,
         bias, q_scale, k_scale, v_scale, alibi_slopes, sinks, softcap, score_mod, mask_mod,
     ))  # fmt: skip

@@ -12,6 +12,7 @@ class Options(NamedTuple):
     q_offset: Any = None
     mask: Any = None
     kv_lengths: Any = None
+    q_lengths: Any = None
     dropout_p: Any = 0.0
     seed: Any = None
     layout: Any = "bhsd"

@@ -31,6 +31,7 @@ from anyattn.problem.model import (
     Sequences,
     Variant,
 )
+from anyattn.problem.positions import check_alignment
 from anyattn.problem.scores import box_of
 from anyattn.problem.sequences import Integers
 
@@ -51,7 +52,7 @@ def prepare_call(
     q: Any, k: Any, v: Any, options: Options, placement: Placement | None, *, training: bool = False
 ) -> Call:
     (
-        scale, causal, window, q_offset, mask, kv_lengths, dropout_p, seed,
+        scale, causal, window, q_offset, mask, kv_lengths, q_lengths, dropout_p, seed,
         layout, out, out_dtype, return_lse, backend, tiles, validate,
     ) = options[:_FIRST_EXTRA]  # fmt: skip
     if backend is not None:
@@ -95,10 +96,12 @@ def prepare_call(
         variant and variant.structure(),
         ragged.structure() if ragged else unchecked and unchecked.ragged,
         training,
+        q_lengths is not None,
     ))  # fmt: skip
     problem, plan = dispatch.prepare(request, backend, tiles)
 
     located = None
+    may_be_ambiguous = kv_lengths is not None and q_offset is None and q_lengths is None
     if unchecked and unchecked.keeps("q_offset", "q_offsets", q_offset, problem.batch):
         q_offset = None
     if ragged:
@@ -107,11 +110,20 @@ def prepare_call(
         kv_lengths = None
     elif kv_lengths is not None or (unchecked and problem.is_paged):
         kv_lengths = _per_batch("kv_lengths", kv_lengths, problem, 0, problem.keys)
+    if unchecked and unchecked.keeps("q_lengths", "q_lengths", q_lengths, problem.batch):
+        q_lengths = None
+    elif q_lengths is not None:
+        q_lengths = _per_batch("q_lengths", q_lengths, problem, 0, problem.q.shape[2])
+        if located:
+            sequences.check_within("q_lengths", q_lengths, located.q_rows, "queries")
     if q_offset is not None:
         q_offset = _per_batch("q_offset", q_offset, problem, -checks.MAX_OFFSET, checks.MAX_OFFSET)
     inputs = tuple.__new__(Inputs, (
         q, k, v, mask, kv_lengths, q_offset, NO_EXTRAS, located, unchecked and unchecked.arrays,
+        q_lengths,
     ))  # fmt: skip
+    if may_be_ambiguous and not (unchecked and unchecked.holds_lengths):
+        check_alignment(problem, inputs)
     if variant:
         inputs = inputs._replace(extras=variant.data(problem, inputs))
     if out is not None:

@@ -137,7 +137,7 @@ class _Sums:
             return total._replace(form=broadcast_to_scores(name, total.form, scores, cut=cut))
         # Tasks take turns key by key, so here each row needs a sum of its own.
         sequences = self._inputs.sequences
-        rows = int(sequences.q_lengths.max(initial=0)) if sequences else problem.queries
+        rows = int(sequences.q_rows.max(initial=0)) if sequences else problem.queries
         by_row = self._by_row[name] = self._zeros((*scores[:2], rows, 1))
         return by_row._replace(
             form=by_row.form._replace(

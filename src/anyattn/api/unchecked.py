@@ -21,6 +21,10 @@ class Unchecked:
         self.arrays: dict[str, Array] = {}
         self.ragged = placement and self._place(placement)
 
+    @property
+    def holds_lengths(self) -> bool:
+        return "kv_lengths" in self.arrays or "cu_seqlens_q" in self.arrays
+
     def keeps(self, name: str, field: str, value: Any, batch: int) -> bool:
         """Takes one integer for each batch entry, if they are on the device."""
         if not self._is_on_device(name, value):

@@ -104,6 +104,8 @@ class ReferencePlan:
         log_sums = lse.to_numpy().reshape(result.shape[:3]) if lse else np.empty(result.shape[:3])
         if stats:  # The backward pass below computes everything again.
             stats.to_numpy()[...] = 0
+        if inputs.q_lengths is not None:
+            result[...], log_sums[...] = 0, -np.inf
         with np.errstate(all="ignore"):
             for rows in self._runs_of_rows(inputs):
                 weights, _, log_sums[rows.q_place] = _softmax(rows.scores, rows.sink)
@@ -161,10 +163,12 @@ class ReferencePlan:
         """The batch and row indices of one sequence's queries, and of its keys."""
         problem, sequences = self.problem, inputs.sequences
         keys = np.arange(problem.keys if inputs.kv_lengths is None else inputs.kv_lengths[b])
+        rows = np.arange(sequences.q_rows[b] if sequences else problem.queries)
+        if inputs.q_lengths is not None:
+            rows = rows[: inputs.q_lengths[b]]
         if not (sequences and problem.ragged):
-            return (b, np.arange(problem.queries)), (b, keys)
-        rows = sequences.q_starts[b] + np.arange(sequences.q_lengths[b])
-        queries = (0 if problem.ragged.packed_queries else b, rows)
+            return (b, rows), (b, keys)
+        queries = (0 if problem.ragged.packed_queries else b, sequences.q_starts[b] + rows)
         if sequences.block_table is None:
             return queries, (0, sequences.k_starts[b] + keys)
         page, slot = np.divmod(keys, problem.k.shape[2])
@@ -212,7 +216,7 @@ class ReferencePlan:
                 # Finite numbers never add up to the -inf that hides a key.
                 finite = np.isfinite(scores) & np.isfinite(addend)
                 scores = np.where(finite, np.nan_to_num(total), total)
-        leaves = {"score": scores, "b": b, "h": h, "q": i, "kv": j}
+        leaves = {"score": scores, "b": b, "h": h, "q": i, "kv": j, "offset": offset}
         if extras.mask_mod:
             visible &= evaluate(extras.mask_mod.function, leaves, visible)
         if extras.score_mod:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from anyattn.errors import InputError
@@ -14,6 +15,33 @@ from anyattn.expr.traced import Traced
 
 MASK_LEAVES = ("b", "h", "q", "kv")
 SCORE_LEAVES = ("score", *MASK_LEAVES)
+
+# Not an argument, so that a ready-made mask finds it even inside a function of four indices.
+_OFFSET: ContextVar[Callable[[], Any]] = ContextVar("offset", default=lambda: 0)
+
+
+def query_offset() -> Any:
+    """The position of row 0 in the call that is being traced, and 0 outside any."""
+    return _OFFSET.get()()
+
+
+def takes_position(function: Any) -> bool:
+    try:
+        parameter = inspect.signature(function).parameters.get("q_pos")
+    except (TypeError, ValueError):  # Built-in functions may have no signature.
+        return False
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def call_at_offset(function: Any, arguments: Sequence[Any], offset: Callable[[], Any]) -> Any:
+    """`offset` is called only if the function asks for a position."""
+    token = _OFFSET.set(offset)
+    try:
+        if takes_position(function):
+            return function(*arguments, q_pos=arguments[-2] + offset())
+        return function(*arguments)
+    finally:
+        _OFFSET.reset(token)
 
 
 def trace(
@@ -26,9 +54,13 @@ def trace(
 ) -> Function:
     """Every call traces again, so that nothing which the function captured can be stale."""
     recorder = Recorder(name, borrow, dtype_of)
-    arguments = [Traced(recorder, recorder.add(Node(leaf, LEAVES[leaf]))) for leaf in leaves]
+
+    def value_of(leaf: str) -> Traced:
+        return Traced(recorder, recorder.add(Node(leaf, LEAVES[leaf])))
+
+    arguments = [value_of(leaf) for leaf in leaves]
     try:
-        returned = function(*arguments)
+        returned = call_at_offset(function, arguments, lambda: value_of("offset"))
     except (TypeError, IndexError, RuntimeError) as error:
         if isinstance(error, NotImplementedError):
             raise
@@ -46,10 +78,12 @@ def trace(
 
 def _why_not_traced(name: str, function: Any, leaves: Sequence[str], error: Exception) -> str:
     try:
-        inspect.signature(function).bind(*leaves)
+        inspect.signature(function).bind(
+            *leaves, **({"q_pos": 0} if takes_position(function) else {})
+        )
     except TypeError:
         spelled = ", ".join(f"{leaf}_idx" if leaf in ("q", "kv") else leaf for leaf in leaves)
-        return f"{name} must be a function of ({spelled})"
+        return f"{name} must be a function of ({spelled}), or of ({spelled}, *, q_pos)"
     except ValueError:  # Built-in functions may have no signature.
         pass
     return (

@@ -61,6 +61,7 @@ class Request(NamedTuple):
     variant: Variant | None = None
     ragged: Ragged | None = None
     training: bool = False
+    has_q_lengths: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Problem:
     ragged: Ragged | None
     training: bool
     """Whether the forward pass keeps each row's stats, for a backward pass."""
+    has_q_lengths: bool
 
     @property
     def is_paged(self) -> bool:
@@ -149,7 +151,8 @@ class Sequences(NamedTuple):
     """Where a ragged batch's sequences lie: checked private copies, one entry for each."""
 
     q_starts: NDArray[np.int64]
-    q_lengths: NDArray[np.int64]
+    q_rows: NDArray[np.int64]
+    """With any padding past `Inputs.q_lengths`."""
     k_starts: NDArray[np.int64]
     block_table: NDArray[np.int64] | None
 
@@ -171,6 +174,7 @@ class Inputs(NamedTuple):
     """If present, so are `kv_lengths`."""
     unchecked: dict[str, Array] | None = None
     """Under `validate=False`, the lengths, offsets and block table that stay on the device."""
+    q_lengths: NDArray[np.int64] | None = None
 
     def dense_mask(self, name: str) -> Array:
         """The array of one of the problem's `masks`."""

@@ -12,24 +12,30 @@ from anyattn.expr.trace import SCORE_LEAVES, trace
 from anyattn.expr.traced import Table
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.options import MAX_OFFSET
+from anyattn.problem.positions import offsets_of, queries_of
 
 
 def box_of(problem: Problem, inputs: Inputs) -> dict[str, Interval]:
     """The range of each leaf over the call."""
     queries, keys = problem.queries, problem.keys
-    if inputs.sequences:
-        queries = int(inputs.sequences.q_lengths.max(initial=0))
+    if inputs.sequences or inputs.q_lengths is not None:
+        queries = int(queries_of(problem, inputs).max(initial=0))
     if inputs.kv_lengths is not None:
         keys = int(inputs.kv_lengths.max(initial=0))
-    offset = Interval(-queries, keys)
-    if inputs.q_offsets is not None:
-        offset = Interval(
-            int(inputs.q_offsets.min(initial=0)), int(inputs.q_offsets.max(initial=0))
-        )
-    if "q_offsets" in (inputs.unchecked or ()):
-        offset = Interval(-MAX_OFFSET, MAX_OFFSET)
+    offset = _offset_range(problem, inputs)
     sizes = {"b": problem.batch, "h": problem.heads, "q": queries, "kv": keys}
     return {"offset": offset} | {leaf: Interval(0, max(n - 1, 0)) for leaf, n in sizes.items()}
+
+
+def _offset_range(problem: Problem, inputs: Inputs) -> Interval:
+    if inputs.unchecked and inputs.q_offsets is None:
+        if "q_offsets" in inputs.unchecked:
+            return Interval(-MAX_OFFSET, MAX_OFFSET)
+        return Interval(-problem.queries, problem.keys)
+    if inputs.q_offsets is None and inputs.kv_lengths is None and inputs.q_lengths is None:
+        return Interval(problem.keys - problem.queries, problem.keys - problem.queries)
+    offsets = offsets_of(problem, inputs)[queries_of(problem, inputs) > 0].tolist()
+    return Interval(min(offsets, default=0), max(offsets, default=0))
 
 
 def adjustment(problem: Problem, inputs: Inputs) -> Bounded:

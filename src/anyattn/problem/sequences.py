@@ -51,12 +51,7 @@ def packed(
     k_starts, lengths = _spans("k", k_offsets, problem.k.shape[2])
     if kv_lengths is not None:
         used = per_batch("kv_lengths", kv_lengths, problem.batch, 0, problem.k.shape[2])
-        if (used > lengths).any():
-            at = int((used > lengths).argmax())
-            raise InputError(
-                f"kv_lengths[{at}] must be at most that sequence's {lengths[at]} keys, "
-                f"got {used[at]}"
-            )
+        check_within("kv_lengths", used, lengths, "keys")
         lengths = used
     _check_masks_cover(problem, queries[1], lengths)
     return Sequences(*queries, k_starts, None), lengths
@@ -90,6 +85,14 @@ def paged(
             )
     _check_masks_cover(problem, queries[1], lengths)
     return Sequences(*queries, zeros, table), lengths
+
+
+def check_within(name: str, used: Integers, room: Integers, tokens: str) -> None:
+    if (used > room).any():
+        at = int((used > room).argmax())
+        raise InputError(
+            f"{name}[{at}] must be at most that sequence's {room[at]} {tokens}, got {used[at]}"
+        )
 
 
 def _spans(tensor: str, bounds: Integers, tokens: int) -> tuple[Integers, Integers]:

@@ -46,6 +46,7 @@ def validate(request: Request) -> Problem:
         variant=validate_variant(request, layouts, scores) if request.variant else PLAIN,
         ragged=request.ragged,
         training=request.training,
+        has_q_lengths=request.has_q_lengths,
     )
 
 

@@ -11,6 +11,7 @@ from anyattn.dtypes import BOOL
 from anyattn.expr.evaluate import evaluate
 from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.options import UNBOUNDED
+from anyattn.problem.positions import offsets_of
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -28,9 +29,11 @@ def key_ranges(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each query's first and past-the-last key in one batch entry, leaving the mask aside."""
     length = problem.keys if inputs.kv_lengths is None else inputs.kv_lengths[entry]
-    offset = length - problem.queries if inputs.q_offsets is None else inputs.q_offsets[entry]
-    positions = np.arange(problem.queries, dtype=np.int64) + offset
+    rows = np.arange(problem.queries, dtype=np.int64)
+    positions = rows + offsets_of(problem, inputs)[entry]
     left, right = reach(problem)
+    if inputs.q_lengths is not None:
+        length = np.where(rows < inputs.q_lengths[entry], length, 0)
     return np.clip(positions - left, 0, length), np.clip(positions + right + 1, 0, length)
 
 
@@ -84,6 +87,7 @@ def _visible_per_block(
             if mask_mod:
                 heads, queries = np.ogrid[: problem.heads, rows]
                 leaves = {"b": entry, "h": heads[..., None], "q": queries[..., None], "kv": keys}
+                leaves["offset"] = offsets_of(problem, inputs)[entry]
                 visible = visible & evaluate(mask_mod.function, leaves, visible)
             counts = np.add.reduceat(visible, edges, axis=2, dtype=np.int64)
         else:

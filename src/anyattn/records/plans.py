@@ -83,14 +83,17 @@ class _BySequence:
         sequences = inputs.sequences
         assert sequences
         counts: dict[Tiles, list[int]] = {}
-        for count in sorted(set(sequences.q_lengths.tolist()) - {0}):
-            counts.setdefault(self._tiles_for(query_class(count)), []).append(count)
+        rows = sequences.q_rows
+        queries = rows if inputs.q_lengths is None else inputs.q_lengths
+        # A sequence that is all padding needs a part too, which fills in its rows.
+        for count in sorted(set(queries[rows > 0].tolist())):
+            counts.setdefault(self._tiles_for(query_class(max(count, 1))), []).append(count)
         if len(counts) <= 1:
             yield self._plan(next(iter(counts), _DEFAULT)), inputs
             return
         for tiles, own in counts.items():
-            lengths = np.where(np.isin(sequences.q_lengths, own), sequences.q_lengths, 0)
-            yield (
-                self._plan(tiles),
-                inputs._replace(sequences=sequences._replace(q_lengths=lengths)),
-            )
+            is_own = np.isin(queries, own)
+            part = inputs._replace(sequences=sequences._replace(q_rows=rows * is_own))
+            if inputs.q_lengths is not None:
+                part = part._replace(q_lengths=queries * is_own)
+            yield self._plan(tiles), part

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_matches_reference, random_mask, random_qkv, visible_keys
+from support import assert_matches_reference, random_mask, random_qkv, visible_keys, with_offset
 
 import anyattn
 
@@ -57,7 +57,7 @@ def test_padding_after_the_keys(inputs, options, length):
     q, k, v = inputs
     cut = options | {"mask": options["mask"][:, :length]} if "mask" in options else options
     alone = attend(q[1], k[1, :, :length], v[1, :, :length], **cut)
-    padded = attend(q, k, v, kv_lengths=[KEYS, length, 0], **options)
+    padded = attend(q, k, v, **with_offset(options | {"kv_lengths": [KEYS, length, 0]}, q.shape[2]))
     np.testing.assert_array_equal(padded[1], alone)
 
 
@@ -73,7 +73,7 @@ def test_block_q(options, queries):
 def test_hidden_keys_and_values(inputs, options, queries, poison):
     """The poisoned keys are all that the first query does not see, though others may."""
     q, k, v = inputs
-    options = options | {"kv_lengths": [KEYS, 777, 5]}
+    options = with_offset(options | {"kv_lengths": [KEYS, 777, 5]}, queries)
     expected = attend(q, k, v, **options)[:, :, 0]
     hidden = ~visible_keys((3, 2, queries, KEYS), **options)[:, :, 0]
     k[hidden], v[hidden] = poison, poison

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ragged import Ragged, boundaries
-from support import normal, random_stored
+from support import normal, random_stored, with_offset
 
 import anyattn
 
@@ -72,6 +72,7 @@ def test_pages_under_a_packed_q(build, page_size):
 @pytest.mark.parametrize("page_size", [1, 7, 16, 256])
 def test_pages(build, queries, page_size):
     batch = build([queries] * 7)
-    dense = anyattn.attention(batch.q, batch.k, batch.v, kv_lengths=KV_LENGTHS, **batch.options)
+    options = with_offset(batch.options | {"kv_lengths": KV_LENGTHS}, queries)
+    dense = anyattn.attention(batch.q, batch.k, batch.v, **options)
     for result, expected in zip(batch.check_paged(page_size), dense, strict=True):
         np.testing.assert_array_equal(result, expected)

@@ -33,6 +33,7 @@ def every_option(q, k):
         "softcap": 30.0,
         "window": (100, 0),
         "kv_lengths": [7, 900],
+        "q_lengths": [7, 16],
         "score_mod": lambda score, b, h, i, j: score * (j // 3 % 5) ** 2 + j / 41,
         "mask_mod": lambda b, h, i, j: keep[j + table[i]],
         "dropout_p": 0.1,

@@ -70,6 +70,7 @@ def test_unchecked_calls_equal_checked_ones(form):
     function = anyattn.varlen_attention if form == "varlen" else anyattn.paged_attention
     call = batch.as_varlen() if form == "varlen" else batch.as_paged(16, form != "paged")
     call |= {"kv_lengths": np.array([50, 8, 131], np.int32), "q_offset": np.array([47, 0, 70])}
+    call["q_lengths"] = np.array([2, 0, 33])
     checked = on_device(function)(**call, backend="triton")
     np.testing.assert_array_equal(to_numpy(unchecked(function, **call)), checked)
     np.testing.assert_allclose(checked, function(**call), atol=1e-5)
@@ -86,6 +87,15 @@ def test_unchecked_lengths_and_offsets_are_clamped():
     wild = {"kv_lengths": np.array([41, -3, 2**40]), "q_offset": np.array([2**63 - 1, 0, -(2**63)])}
     out = unchecked(anyattn.attention, q=q, k=fenced(k), v=fenced(v), causal=True, **wild)
     exact, _ = exact_attention(q, k, v, kv_lengths=[40, 0, 0])
+    np.testing.assert_allclose(to_numpy(out), exact, atol=1e-5)
+
+
+@pytest.mark.parametrize("keys", [40, 600], ids=["whole rows", "split keys"])
+def test_unchecked_q_lengths_are_clamped(keys):
+    q, k, v = random_qkv(5, keys, batch=3, heads=2, kv_heads=1)
+    out, lengths = to_tensor(np.full_like(q, np.nan)), np.array([2**40, -3, 2])
+    unchecked(anyattn.attention, q=fenced(q), k=k, v=v, causal=True, q_lengths=lengths, out=out)
+    exact, _ = exact_attention(q, k, v, causal=True, q_lengths=[5, 0, 2])
     np.testing.assert_allclose(to_numpy(out), exact, atol=1e-5)
 
 

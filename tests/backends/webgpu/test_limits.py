@@ -25,6 +25,7 @@ def test_dense_calls_are_divided(limit, limits, queries, place):
     arrays = random_qkv(queries, 300, batch=3, heads=6, kv_heads=2)
     mask = random_mask((6, queries, 300))
     options = {"window": (250, 2), "kv_lengths": [300, 0, 131], "return_lse": True}
+    options["q_lengths"] = [queries, 1, queries // 2]
     placed = [place(x) for x in (*arrays, mask)]
     dispatches = limit(**limits)
     result = anyattn.attention(*placed[:3], mask=placed[3], **options, backend="webgpu")

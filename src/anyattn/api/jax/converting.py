@@ -19,7 +19,7 @@ from anyattn.problem import options as checks
 
 _ARRAYS = (
     "mask", "bias", "sinks", "alibi_slopes", "q_scale", "k_scale", "v_scale",
-    "q_offset", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k", "block_table",
+    "q_offset", "kv_lengths", "q_lengths", "cu_seqlens_q", "cu_seqlens_k", "block_table",
 )  # fmt: skip
 
 

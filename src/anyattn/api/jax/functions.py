@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from anyattn.api.jax import jaxprs
 from anyattn.api.jax.arrays import as_jax, is_traced
 from anyattn.arrays import Array, Form
 from anyattn.errors import InputError
+from anyattn.expr import trace
 from anyattn.expr.nodes import Function
 from anyattn.frameworks.numpy_arrays import dtype_of
 
@@ -26,7 +26,11 @@ def traced(name: str, function: Any, q: Any) -> Function:
     except InputError as error:
         if not callable(function):
             raise
-        replay = partial(jaxprs.replay, name, _jaxpr(name, function, q, error))
+        closed = _jaxpr(name, function, q, error)
+
+        def replay(*leaves: Any) -> Any:
+            return jaxprs.replay(name, closed, *leaves, trace.query_offset())
+
         result = preparing.traced(name, replay, q, _described)
     assert result
     return result._replace(
@@ -36,11 +40,15 @@ def traced(name: str, function: Any, q: Any) -> Function:
 
 def _jaxpr(name: str, function: Any, q: Any, first_error: InputError) -> Any:
     score = jax.ShapeDtypeStruct((), jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
-    indices = [jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(np.int64))] * 4
+    indices = [jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(np.int64))] * 5
     leaves = (score, *indices) if name == "score_mod" else indices
+
+    # JAX remembers a function's trace, and with it what the function captured then.
+    def fresh(*values: Any) -> Any:
+        return trace.call_at_offset(function, values[:-1], lambda: values[-1])
+
     try:
-        # JAX remembers a function's trace, and with it what the function captured then.
-        return jax.make_jaxpr(lambda *values: function(*values))(*leaves)
+        return jax.make_jaxpr(fresh)(*leaves)
     except (TypeError, ValueError, IndexError) as error:
         reason = str(error).partition("\n")[0]
         message = f"JAX cannot trace {name}: {reason}. Nor can anyattn: {first_error}"

@@ -18,7 +18,7 @@ _RANKS_WITH_BATCH = {
     **dict.fromkeys(("out", "grad_out", "stats"), 4),
     **dict.fromkeys(("lse", "grad_lse"), 3),
     **dict.fromkeys(("sinks", "alibi_slopes"), 2),
-    **dict.fromkeys(("q_offset", "kv_lengths"), 1),
+    **dict.fromkeys(("q_offset", "kv_lengths", "q_lengths"), 1),
 }
 
 

@@ -93,7 +93,8 @@ def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
     inputs = {name: x for name, x in saved.items() if name not in ("out", "stats")}
     if factors:
         q, scale = inputs["q"], inputs["scale"] = factors
-        sums |= {"q": sums["q"] * scale.astype(wide), "scale": jnp.sum(sums["q"] * q.astype(wide))}
+        used = jnp.where(sums["q"] == 0, 0, q.astype(wide))  # Padding may hold NaN.
+        sums |= {"q": sums["q"] * scale.astype(wide), "scale": jnp.sum(sums["q"] * used)}
     return (dict.fromkeys(inputs) | {name: _like(inputs[name], sums[name]) for name in wanted},)
 
 

@@ -39,6 +39,7 @@ def operands_of(
         mask=tensor("mask", options.mask),
         q_offset=_integers("q_offset", options.q_offset),
         kv_lengths=_integers("kv_lengths", options.kv_lengths),
+        q_lengths=_integers("q_lengths", options.q_lengths),
         scale=call.problem.scale,
         softcap=call.inputs.extras.softcap,
         dropout_p=dropout.probability if dropout else 0.0,

@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     v_scale: Tensor | None
     q_offset: Tensor | None
     kv_lengths: Tensor | None
+    q_lengths: Tensor | None
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
     block_table: Tensor | None

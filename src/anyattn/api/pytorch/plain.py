@@ -27,7 +27,8 @@ def is_plain(q: Any, k: Any, v: Any, options: Options, placement: Placement | No
         and all(absent is None for absent in (options.out, options.score_mod, options.mask_mod))
         and (options.mask is None or isinstance(options.mask, Tensor))
         and all(_is_array(getattr(options, name), _is_number) for name in FLOAT_ARRAYS)
-        and all(_is_array(each, _is_int) for each in (options.q_offset, options.kv_lengths))
+        and all(_is_array(each, _is_int) for each in (options.kv_lengths, options.q_lengths))
+        and _is_array(options.q_offset, _is_int)
         and (placement is None or _is_plain_placement(placement))
         and all(each is None or _is_number(each) for each in (options.scale, options.softcap))
         and _is_number(options.dropout_p)
@@ -61,6 +62,7 @@ def operands_of(
         v_scale=_floats(options.v_scale, q),
         q_offset=_integers(options.q_offset),
         kv_lengths=_integers(options.kv_lengths),
+        q_lengths=_integers(options.q_lengths),
         cu_seqlens_q=_integers(cu_seqlens_q),
         cu_seqlens_k=_integers(cu_seqlens_k),
         block_table=block_table,

@@ -15,6 +15,7 @@ from anyattn.backends.cpu.marshalling import (
     sequences_of,
 )
 from anyattn.backends.cpu.planner import Choice
+from anyattn.backends.padding import fill_padding
 from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn.codegen.target import Target
 from anyattn.problem.model import NO_EXTRAS, Inputs, Problem
@@ -23,7 +24,10 @@ from anyattn.runtime.job import Job
 
 
 class CpuPlan:
-    """In a ragged batch, each sequence goes to the kernel that a call on it alone would use."""
+    """In a ragged batch, each sequence goes to the kernel that a call on it alone would use.
+
+    A dense batch with `q_lengths` counts as ragged.
+    """
 
     def __init__(self, problem: Problem, tiles: Tiles, target: Target) -> None:
         self.problem, self.target, self._tiles = problem, target, tiles
@@ -36,14 +40,15 @@ class CpuPlan:
         self._most_decode_queries = planner.most_decode_queries(problem)
         self._choices: dict[int, Choice] = {}
         self.choice = self._choice_for(problem.queries)
-        self.job = None if problem.ragged else self._dense_job(self.choice, self._shape)
+        is_ragged = self.choice.program.spec.is_ragged
+        self.job = None if is_ragged else self._dense_job(self.choice, self._shape)
 
     def run(
         self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         if self._is_empty:
             return
-        q, k, v, mask, kv_lengths, q_offsets, extras, _, _ = inputs
+        q, k, v, mask, kv_lengths, q_offsets, extras, _, _, q_lengths = inputs
         tensors = (q.address, k.address, v.address, out.address, lse.address if lse else 0)
         job, owners = self.job, (inputs, out, lse)
         is_plain = mask is None and kv_lengths is None and q_offsets is None and extras is NO_EXTRAS
@@ -55,7 +60,9 @@ class CpuPlan:
         if job:
             job.run((owners, optional), *tensors, *optional.addresses)
         else:
-            for part in self._parts(sequences_of(inputs)):
+            if q_lengths is not None:
+                fill_padding(self.problem, inputs, out, lse, stats)
+            for part in self._parts(sequences_of(self.problem, inputs)):
                 choice = self._choice_for(max(each.queries for each in part))
                 job = self._ragged_job(choice, self._shape, part, optional)
                 job.run((owners, optional), *tensors, *optional.addresses)
@@ -70,8 +77,10 @@ class CpuPlan:
         tail = pack_gradients(results, gradients)
         optional = OptionalArrays(problem, inputs, self._scans)
         optional.add("stats", results.stats)
-        if problem.ragged:
-            sequences = [each for each in sequences_of(inputs) if each.queries]
+        if not self.job:
+            sequences = [each for each in sequences_of(problem, inputs) if each.queries]
+            if not sequences:
+                return
             job = self._ragged_job(choice, shape, sequences, optional, tail)
         else:
             job = self._dense_job(choice, shape, tail)
@@ -80,8 +89,14 @@ class CpuPlan:
         optional.raise_any_fault()
 
     def explain(self, inputs: Inputs) -> Explanation:
-        problem, choice = self.problem, self.choice
-        assert self.job, "only dense calls are explained"
+        problem, choice, job = self.problem, self.choice, self.job
+        assert not problem.ragged, "only dense calls are explained"
+        if not job:  # The job of the longest queries stands for them all.
+            parts = self._parts(sequences_of(problem, inputs))
+            sizes = [(each.queries, each.length) for each in parts[0]] if parts else [(0, 0)]
+            choice = self._choice_for(max(sizes)[0])
+            work = divide(problem, choice, sizes).work
+            job = Job(choice.program, self.target, work, arguments.PER_CALL, self._shape)
         spec = choice.program.spec
         tensors = {
             "q": problem.q,
@@ -95,7 +110,7 @@ class CpuPlan:
             backend="cpu",
             kernel=choice.kernel,
             target=str(self.target),
-            threads=self.job.workers(),
+            threads=job.workers(),
             tiles=choice.tiles,
             vector_widths={name: form.vector_width(spec.lanes) for name, form in tensors.items()},
             skipped=hidden_share(problem, inputs, skip_queries, spec.block_kv),

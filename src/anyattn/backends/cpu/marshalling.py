@@ -16,6 +16,7 @@ from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.backends.protocol import Gradients, Results
 from anyattn.expr.bounds import Bounded
 from anyattn.problem.model import NO_EXTRAS, Inputs, Problem
+from anyattn.problem.positions import keys_of, offsets_of, queries_of
 from anyattn.problem.scores import adjustment
 from anyattn.problem.shapes import as_bhsd
 from anyattn.problem.visibility import reach
@@ -87,14 +88,12 @@ class Sequence(NamedTuple):
     offset: int
 
 
-def sequences_of(inputs: Inputs) -> list[Sequence]:
+def sequences_of(problem: Problem, inputs: Inputs) -> list[Sequence]:
     """A ragged batch's sequences, heaviest first."""
-    assert inputs.sequences and inputs.kv_lengths is not None
-    q_starts, queries, k_starts, _ = inputs.sequences
-    offsets = inputs.kv_lengths - queries if inputs.q_offsets is None else inputs.q_offsets
-    columns = (
-        column.tolist() for column in (q_starts, queries, k_starts, inputs.kv_lengths, offsets)
-    )
+    queries, places = queries_of(problem, inputs), inputs.sequences
+    q_starts, k_starts = (places.q_starts, places.k_starts) if places else (0 * queries,) * 2
+    keys, offsets = keys_of(problem, inputs), offsets_of(problem, inputs)
+    columns = (column.tolist() for column in (q_starts, queries, k_starts, keys, offsets))
     sequences = map(Sequence._make, zip(range(len(queries)), *columns, strict=True))
     return sorted(sequences, key=lambda each: -each.queries * each.length)
 

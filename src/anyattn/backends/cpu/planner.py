@@ -193,7 +193,7 @@ def _common_spec(problem: Problem, target: Target) -> dict[str, Any]:
         "mask_mod": variant.mask_mod,
         "dropout": variant.dropout,
         "saves_stats": problem.training,
-        "is_ragged": problem.ragged is not None,
+        "is_ragged": problem.ragged is not None or problem.has_q_lengths,
         "is_paged": problem.is_paged,
         "in_pairs": _multiplies_pairs(problem, target),
         "head_size": problem.head_size,

@@ -14,11 +14,8 @@ from anyattn.backends.iree.signature import KNEE
 from anyattn.backends.iree.tuning import round_up
 from anyattn.expr.evaluate import evaluate
 from anyattn.problem.model import Inputs, Problem
+from anyattn.problem.positions import offsets_of
 from anyattn.problem.visibility import reach
-
-
-def queries_of(problem: Problem, inputs: Inputs, entry: int) -> int:
-    return int(inputs.sequences.q_lengths[entry]) if inputs.sequences else problem.queries
 
 
 class Block:
@@ -32,10 +29,8 @@ class Block:
         self.heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
         self.shape = (kv_heads.stop - kv_heads.start, problem.group * (rows.stop - rows.start))
         length = problem.keys if inputs.kv_lengths is None else int(inputs.kv_lengths[entry])
-        offset = length - queries_of(problem, inputs, entry)
-        if inputs.q_offsets is not None:
-            offset = inputs.q_offsets[entry]
-        self.positions = np.arange(rows.start, rows.stop, dtype=np.int64)[:, None] + offset
+        self.offset = offsets_of(problem, inputs)[entry]
+        self.positions = np.arange(rows.start, rows.stop, dtype=np.int64)[:, None] + self.offset
         left, right = reach(problem)
         self.starts = np.clip(self.positions - left, 0, length)
         self.stops = np.clip(self.positions + right + 1, 0, length)
@@ -97,7 +92,7 @@ class Block:
                 visible = visible & (addends[-1] != -np.inf)
         if mask_mod := self.inputs.extras.mask_mod:
             heads, rows, _ = np.ogrid[self.heads, self.rows, :1]
-            leaves = {"b": self.entry, "h": heads, "q": rows, "kv": columns}
+            leaves = {"b": self.entry, "h": heads, "q": rows, "kv": columns, "offset": self.offset}
             visible = visible & evaluate(mask_mod.function, leaves, visible)
         if not visible.any():
             return None

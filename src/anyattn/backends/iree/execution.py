@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.arrays import Array
-from anyattn.backends.iree.blocks import Block, natural_peaks, padding_mask, queries_of
+from anyattn.backends.iree.blocks import Block, natural_peaks, padding_mask
 from anyattn.backends.iree.kernel import KEY_STEP, Floats, Spec, kernel_for
+from anyattn.backends.padding import fill_padding
 from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Inputs, Problem
+from anyattn.problem.positions import queries_of
 from anyattn.problem.visibility import hidden_share
 from anyattn.runtime.threads import get_num_threads
 
@@ -88,6 +90,8 @@ class IreePlan:
                 if log_sums is not None:
                     log_sums[block.place] = (peaks + np.log(totals)).reshape(rows.shape[:2])
 
+        if self.problem.has_q_lengths:
+            fill_padding(self.problem, inputs, out, lse, stats)
         _share(work, self._blocks(inputs), self._threads())
 
     def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
@@ -104,9 +108,9 @@ class IreePlan:
         keys = min(self.block_kv, problem.keys)
         of_a_head = rows * keys + (rows + keys) * (spec.head_size + spec.value_size)
         step = max(1, _ELEMENTS_AT_ONCE // max(of_a_head, 1))
-        for entry in range(problem.batch if problem.heads else 0):
+        for entry, length in enumerate(queries_of(problem, inputs).tolist()):
             for heads in _runs(problem.kv_heads, step):
-                for queries in _runs(queries_of(problem, inputs, entry), block_q):
+                for queries in _runs(length if problem.heads else 0, block_q):
                     yield Block(problem, inputs, entry, heads, queries)
 
     def _attend(

@@ -14,7 +14,7 @@ from anyattn.arrays import Array, Form
 from anyattn.backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn.backends.triton import planner
 from anyattn.backends.triton.devices import INTERPRETER, Gpu
-from anyattn.backends.triton.kernels import backward, forward, survey
+from anyattn.backends.triton.kernels import backward, forward, padding, survey
 from anyattn.backends.triton.launch import Launch, start
 from anyattn.backends.triton.records import STRETCHES, Arrays, Flow, View
 from anyattn.backends.triton.staging import Stage, descriptor
@@ -84,6 +84,10 @@ class TritonPlan:
             programs = (math.prod(problem.out.shape[:3]), 1, 1)
             arguments = (parts, stats, *results[:2], self._sizes, grid, joining)
             yield Launch(forward.join_splits, programs, arguments, warps=4, stages=1)
+        if problem.has_q_lengths:  # Last, since joining writes every row.
+            programs = (grid.lanes * grid.blocks, 1, 1)
+            filling = (arrays, *results, self._sizes, grid, spec)
+            yield Launch(padding.fill_padding, programs, filling, warps=4, stages=1)
 
     def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
         if 0 not in self.problem.out.shape:

@@ -45,6 +45,7 @@ class Arrays(NamedTuple):
     v_scale: View | None = None
     sinks: View | None = None
     kv_lengths: View | None = None
+    q_lengths: View | None = None
     q_offsets: View | None = None
     cu_seqlens_q: View | None = None
     cu_seqlens_k: View | None = None

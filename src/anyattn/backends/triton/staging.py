@@ -80,6 +80,7 @@ class Stage:
     def _positions(self) -> dict[str, View]:
         inputs, ragged = self._inputs, self._problem.ragged
         on_host = {"kv_lengths": inputs.kv_lengths, "q_offsets": inputs.q_offsets}
+        on_host["q_lengths"] = inputs.q_lengths
         if ragged and (sequences := inputs.sequences):
             on_host["block_table"] = sequences.block_table
             if ragged.packed_queries:

@@ -20,6 +20,7 @@ from anyattn.backends.webgpu.planner import Tiling, ceil_div
 from anyattn.backends.webgpu.targets import Target
 from anyattn.errors import UnsupportedError
 from anyattn.problem.model import Inputs, Problem
+from anyattn.problem.positions import keys_of, offsets_of, queries_of, rows_of
 from anyattn.problem.visibility import reach
 
 Integers = NDArray[np.int64]
@@ -41,19 +42,19 @@ class Batch(NamedTuple):
     right: Integers
     offset_low: Integers
     offset_high: Integers
+    rows: Integers
+    """The queries, and the padding after them."""
     queries: Integers
     keys: Integers
 
 
-BLOCK_FIELDS = (*Batch._fields[:-2], "first_row", "rows", "key_start", "key_stop")
+BLOCK_FIELDS = (*Batch._fields[:-3], "first_row", "rows", "key_start", "key_stop", "is_padding")
 
 
 def batch_of(problem: Problem, inputs: Inputs) -> Batch:
     b, places, ragged = np.arange(problem.batch, dtype=np.int64), inputs.sequences, problem.ragged
     zeros = np.zeros_like(b)
-    queries = places.q_lengths if places else zeros + problem.queries
-    keys = zeros + problem.keys if inputs.kv_lengths is None else inputs.kv_lengths
-    offset = keys - queries if inputs.q_offsets is None else inputs.q_offsets
+    offset = offsets_of(problem, inputs)
     left, right = reach(problem)
     far = 2 * MAX_LENGTH
     return Batch(
@@ -66,8 +67,9 @@ def batch_of(problem: Problem, inputs: Inputs) -> Batch:
         np.maximum(np.minimum(offset + right, far), -far),
         offset,
         offset >> 32,
-        queries,
-        keys,
+        rows_of(problem, inputs),
+        queries_of(problem, inputs),
+        keys_of(problem, inputs),
     )
 
 
@@ -93,17 +95,20 @@ class Job:
     def blocks(self) -> dict[str, Integers]:
         """The `BLOCK_FIELDS` of each block. Later rows see more keys, so they come first."""
         block_q, batch = self.tiling.block_q, self.batch
-        first = self.queries.start * self.fold
-        stops = np.minimum(batch.queries, self.queries.stop) * self.fold
-        counts = (stops - first + block_q - 1) // block_q
-        owners = np.repeat(np.arange(len(counts)), counts)
-        starts = first + block_q * (np.cumsum(counts)[owners] - 1 - np.arange(len(owners)))
-        ends = np.minimum(starts + block_q, stops[owners])
-        own = Batch._make(np.array(batch)[:, owners])
+        # Each sequence has a run of queries and a run of padding, which share no block.
+        edges = np.stack([0 * batch.rows, batch.queries, batch.rows], axis=1)
+        edges = edges.clip(self.queries.start, self.queries.stop) * self.fold
+        firsts, stops = edges[:, :2].ravel(), edges[:, 1:].ravel()
+        counts = (stops - firsts + block_q - 1) // block_q
+        runs = np.repeat(np.arange(len(counts)), counts)
+        starts = firsts[runs] + block_q * (np.cumsum(counts)[runs] - 1 - np.arange(len(runs)))
+        ends = np.minimum(starts + block_q, stops[runs])
+        own, is_padding = Batch._make(np.array(batch)[:, runs // 2]), runs % 2
         key_stop = np.minimum((ends - 1) // self.fold + own.right + 1, own.keys)
         key_start = np.maximum(starts // self.fold + own.left, 0)
-        sees_keys = key_start < key_stop
-        values = (*own[:-2], starts, ends - starts, key_start * sees_keys, key_stop * sees_keys)
+        sees_keys = (key_start < key_stop) & (is_padding == 0)
+        keys = (key_start * sees_keys, key_stop * sees_keys)
+        values = (*own[:-3], starts, ends - starts, *keys, is_padding)
         return dict(zip(BLOCK_FIELDS, values, strict=True))
 
     @cached_property
@@ -148,7 +153,7 @@ class Job:
     @cached_property
     def query_window(self) -> Window:
         batch, queries = self.batch, self.queries
-        stop = int(batch.q_start[-1] + min(batch.queries[-1], queries.stop))
+        stop = int(batch.q_start[-1] + min(batch.rows[-1], queries.stop))
         tokens = range(int(batch.q_start[0]) + queries.start, stop)
         return _covering(batch.q_entry), self.heads, tokens
 
@@ -180,13 +185,13 @@ class Job:
             yield [replace(self, queries=part) for part in parts]
 
     def _with_batch(self, batch: Batch) -> Job:
-        return replace(self, batch=batch, queries=range(int(batch.queries.max())))
+        return replace(self, batch=batch, queries=range(int(batch.rows.max())))
 
 
 def whole_job(problem: Problem, inputs: Inputs, tiling: Tiling, target: Target) -> Job:
     batch = batch_of(problem, inputs)
     table = inputs.sequences.block_table if inputs.sequences else None
-    queries = range(int(batch.queries.max()))
+    queries = range(int(batch.rows.max()))
     return Job(problem, tiling, target, batch, table, range(problem.heads), queries)
 
 

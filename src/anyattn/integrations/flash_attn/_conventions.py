@@ -14,7 +14,6 @@ from anyattn.problem.options import shown
 def score_options(
     softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any
 ) -> dict[str, Any]:
-    """Both libraries align the last query with the last key, so no offset is needed."""
     return {
         "scale": softmax_scale,
         "causal": causal,

@@ -89,7 +89,7 @@ def flash_attn_varlen_func(
         k, v = _in_use(k, k_end), _in_use(v, k_end)
         result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     else:
-        lengths = cu_seqlens_k.diff()
+        lengths, options["q_lengths"] = cu_seqlens_k.diff(), cu_seqlens_q.diff()
         with torch.no_grad():
             result = paged_attention(
                 q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options

@@ -88,6 +88,7 @@ def flash_attn_with_kvcache(
     if k is None and v is None:
         if rotates:
             raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
+        options["q_offset"] = lengths - q.shape[1]
         result = paged_attention(q, k_cache, v_cache, table, lengths, **options)
     else:
         k, v = _new_tokens(k, v, k_cache, v_cache, batch)
@@ -98,6 +99,7 @@ def flash_attn_with_kvcache(
         if rotates:
             is_ordered = flag("causal", causal) or options["window"] is not None
             q, k = _rotary.rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, is_ordered)
+        options["q_offset"] = lengths + new - q.shape[1]
         given = Options(kv_lengths=lengths + new, **options), Placement(None, None, table, True)
         # Every check is made while the cache is still as it was.
         call = prepare_call(q, k_cache, v_cache, *given)

@@ -44,7 +44,8 @@ def classify(group: HeadGroup, rows: RowBox, start: Value, stop: Value) -> Verdi
     expression = group.spec.mask_mod
     assert expression
     verdict = Buffer(stack_slot(I64.vector(2)), I64)
-    ends = (group.entry, group.entry, *rows.heads, *rows.queries, start, stop - 1)
+    offset = group.offset()
+    ends = (group.entry, group.entry, offset, offset, *rows.heads, *rows.queries, start, stop - 1)
     subroutine(
         "classify_block",
         lambda *arguments: _bound(expression, *arguments),
@@ -60,7 +61,8 @@ def _bound(expression: Expression, address: Value, result: Value, *ends: Value) 
     verdict.put(0, 0)
     verdict.put(1, 1)
     with when(captures.fields.may_skip.differs(0)):
-        box = dict(zip(("b", "h", "q", "kv"), map(Interval, ends[::2], ends[1::2]), strict=True))
+        leaves = ("b", "offset", "h", "q", "kv")
+        box = dict(zip(leaves, map(Interval, ends[::2], ends[1::2]), strict=True))
         found = intervals(expression, box, _InKernel(captures))[expression.result]
         assert found
         verdict.put(0, found.low)

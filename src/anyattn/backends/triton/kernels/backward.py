@@ -136,7 +136,9 @@ def load_queries(
     size: tl.constexpr, block: tl.constexpr, dtype: tl.constexpr, full: tl.constexpr,
 ):  # fmt: skip
     """A tile of q or of the result's gradient, with zeros past the sequence's rows."""
-    if descriptor is not None and (full or arrays.cu_seqlens_q is None):
+    if descriptor is not None and (
+        full or (arrays.q_lengths is None and arrays.cu_seqlens_q is None)
+    ):
         tile = descriptor.load([sequence.q_entry, h, sequence.q_start + first, 0])
         tile = tile.reshape(spec.block_q, block)
     else:
@@ -170,6 +172,7 @@ def add_query_tile(
     )
     is_placed: tl.constexpr = (
         arrays.kv_lengths is not None
+        or arrays.q_lengths is not None
         or arrays.q_offsets is not None
         or arrays.cu_seqlens_q is not None
     )

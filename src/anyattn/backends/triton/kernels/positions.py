@@ -74,13 +74,22 @@ def find_block(
 
 
 @triton.jit
-def find_sequence(arrays, sizes, b):
-    q_entry, q_start, queries = b, b * 0, sizes.queries
-    k_entry, k_start, keys = b, b * 0, sizes.keys
+def find_rows(arrays, sizes, b):
+    """A sequence's entry of q, its first row there, and its number of rows with any padding."""
+    entry, start, rows = b, b * 0, sizes.queries
     if arrays.cu_seqlens_q is not None:
-        q_entry, q_start = b * 0, read(arrays.cu_seqlens_q, b, 0, sizes.q_tokens).to(tl.int32)
-        q_stop = read(arrays.cu_seqlens_q, b + 1, q_start, sizes.q_tokens).to(tl.int32)
-        queries = tl.minimum(queries, q_stop - q_start)
+        entry, start = b * 0, read(arrays.cu_seqlens_q, b, 0, sizes.q_tokens).to(tl.int32)
+        stop = read(arrays.cu_seqlens_q, b + 1, start, sizes.q_tokens).to(tl.int32)
+        rows = tl.minimum(rows, stop - start)
+    return entry, start, rows
+
+
+@triton.jit
+def find_sequence(arrays, sizes, b):
+    q_entry, q_start, queries = find_rows(arrays, sizes, b)
+    k_entry, k_start, keys = b, b * 0, sizes.keys
+    if arrays.q_lengths is not None:
+        queries = read(arrays.q_lengths, b, 0, queries).to(tl.int32)
     if arrays.cu_seqlens_k is not None:
         k_entry, k_start = b * 0, read(arrays.cu_seqlens_k, b, 0, sizes.k_tokens).to(tl.int32)
         k_stop = read(arrays.cu_seqlens_k, b + 1, k_start, sizes.k_tokens).to(tl.int32)

@@ -5,7 +5,7 @@
 struct Block {
     b: i32, q_entry: i32, q_start: i32, k_entry: i32, k_start: i32,
     left: i32, right: i32, offset_low: i32, offset_high: i32,
-    first_row: i32, rows: i32, key_start: i32, key_stop: i32,
+    first_row: i32, rows: i32, key_start: i32, key_stop: i32, is_padding: i32,
 }
 
 struct Row { h: i32, i: i32 }

@@ -16,7 +16,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let row = row_at(r);
     var sink = minus_infinity();
 #if HAS_SINKS
-    sink = sinks_gather(vec4i(sinks_row(block.b, row.h, 0))).x;
+    if block.is_padding == 0 {
+        sink = sinks_gather(vec4i(sinks_row(block.b, row.h, 0))).x;
+    }
 #end
     var peak = max(sink, LOWEST);
     for (var split = 0; split < args.splits; split++) {
