@@ -160,6 +160,25 @@ def test_documents_stay_apart_in_any_empty_cache(kind, cache):
     )
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_documents_stay_apart_if_only_the_layer_is_given_position_ids(is_causal):
+    attend, x = transformers.AttentionInterface()["anyattn"], torch.randn(3, 2, LENGTH, 8)
+    out, _ = attend(None, x, x, x, None, is_causal=is_causal, position_ids=positions_of(*ROWS))
+    flat = [x.transpose(1, 2).flatten(0, 1)] * 3
+    exact = anyattn.varlen_attention(*flat, OFFSETS, OFFSETS, causal=is_causal, backend="reference")
+    torch.testing.assert_close(out.flatten(0, 1), exact)
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_documents_do_not_divide_an_encoders_output_of_the_same_length(kind):
+    def run(using, inputs):
+        model = tiny(kind, using=using, is_decoder=True, add_cross_attention=True)
+        return model(TOKENS, encoder_hidden_states=torch.randn(3, LENGTH, 32), **inputs).logits
+
+    ours, eager = run("anyattn", WITH_CACHE), run("eager", BY_POSITIONS)
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
+
+
 def test_positions_that_skip_or_are_padded_mark_no_document():
     real = real_tokens("holes")
     skipping, padded = 3 * torch.arange(LENGTH)[None], (real.cumsum(-1) - 1) * real

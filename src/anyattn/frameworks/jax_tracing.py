@@ -15,7 +15,7 @@ def is_compiling() -> bool:
     from jax.ad_checkpoint import checkpoint_name
 
     # Unlike other primitives, this one starts no device when it runs eagerly.
-    return isinstance(checkpoint_name(0, "anyattn"), jax.core.Tracer)  # type: ignore[no-untyped-call]
+    return isinstance(checkpoint_name(0, "anyattn"), jax.core.Tracer)
 
 
 def seed_needed() -> InputError:

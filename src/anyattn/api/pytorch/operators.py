@@ -34,7 +34,7 @@ def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     q = operands.q
     for name, tensor in zip(TENSORS, operands, strict=False):
         # One meta tensor sends a real call here, whose result would be uninitialised memory.
-        if tensor is not None and tensor.is_meta and not q.is_meta:
+        if isinstance(tensor, Tensor) and tensor.is_meta and not q.is_meta:
             raise InputError(f"{name} is on device meta, which holds no values, and q is not")
     out_dtype = operands.out_dtype or (q.dtype if q.dtype in FLOATING_DTYPES else torch.float32)
     out = q.new_empty((*q.shape[:-1], operands.v.shape[-1]), dtype=out_dtype)

@@ -10,6 +10,8 @@ import sys
 from functools import cache
 from typing import Any
 
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
+
 from anyattn.errors import UnsupportedError
 
 _SELECTIONS = ("indices", "block_indices")
@@ -25,6 +27,7 @@ _ACCOUNTED_FOR = (
 
 
 def check_keywords(module: Any, keywords: dict[str, Any], has_dense_mask: bool) -> None:
+    layer: type = type(module)
     for name, value in keywords.items():
         if value is None or name in _ACCOUNTED_FOR:
             continue
@@ -32,9 +35,9 @@ def check_keywords(module: Any, keywords: dict[str, Any], has_dense_mask: bool) 
             # Sparse models write the keys that they select into a mask, as eager needs them to.
             if not has_dense_mask:
                 raise _refusal(name, "sparse attention with no mask of its selection")
-        elif name in _PAGING or (name == "cache" and "Paged" in type(value).__name__):
+        elif name in _PAGING or (name == "cache" and isinstance(value, PagedAttentionCache)):
             raise _refusal(name, "the paged cache of continuous batching")
-        elif name in _read_by_eager(type(module)):
+        elif name in _read_by_eager(layer):
             raise _refusal(name, "this model's own eager attention reads it")
 
 

@@ -42,7 +42,7 @@ def watch_masks() -> None:
         )
         if config._attn_implementation != NAME or position_ids is None:
             return found
-        return _with_documents(found, position_ids, len(inputs_embeds))
+        return _with_documents(found, position_ids, inputs_embeds.shape[0])
 
     masking_utils._preprocess_mask_arguments = describe_with_documents
 
@@ -67,13 +67,12 @@ def _with_documents(found: Any, position_ids: torch.Tensor, batch: int) -> Any:
 def separate_in_layer(
     visibility: Visibility, module: Any, query: torch.Tensor, key: torch.Tensor, position_ids: Any
 ) -> Visibility:
-    """For models that give `position_ids` to their layers and not to their mask, as encoders do."""
+    """For models that give `position_ids` to their layers and not to their mask."""
     batch, _, queries, _ = query.shape
     if queries == 1 or visibility.has_documents or visibility.mask is not None:
         return visibility
-    is_decoder = getattr(module, "is_decoder", False) and not visibility.causal
-    if is_decoder or getattr(module, "is_cross_attention", False):
-        return visibility  # The keys are another sequence's.
+    if not visibility.causal and _is_cross_attention(module):
+        return visibility
     documents = _documents(position_ids, batch, queries)
     if documents is None:
         return visibility
@@ -82,6 +81,14 @@ def separate_in_layer(
     if visibility.causal:
         raise _after_earlier_tokens()
     return visibility
+
+
+def _is_cross_attention(module: Any) -> bool:
+    """For a layer that is not causal. transformers has no one way to mark these."""
+    owners = (module, getattr(module, "config", None))
+    marks = ("is_cross_attention", "is_decoder", "add_cross_attention")
+    is_marked = any(getattr(owner, mark, False) for owner in owners for mark in marks)
+    return is_marked or "Cross" in type(module).__name__
 
 
 def _documents(position_ids: Any, batch: int, tokens: int) -> torch.Tensor | None:
