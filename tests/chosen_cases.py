@@ -26,6 +26,7 @@ EVERYWHERE = {
     "expr/tables::an_index_out_of_range_raises_before_anything_is_written": [
         "decode-149-0-mask_mod"
     ],
+    "expr/types::the_buckets_of_t5": ["decode"],
 }
 
 # For the back ends that can afford a case of every test. They run a test's first case that is not

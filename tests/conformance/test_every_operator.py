@@ -44,6 +44,7 @@ ON_INTEGERS = {
     **numpys("floor_divide mod bitwise_and bitwise_or bitwise_xor", 2),
     **numpys("invert"),
     "cube": lambda x, y: x**3,
+    **{f"to {to}": lambda x, y, to=to: x.astype(to) for to in ("int8", "uint16", "int32")},
     "bool &": lambda x, y: (x < 3) & (y < 3),
     "bool |": lambda x, y: (x < 3) | (y < 3),
     "bool ^": lambda x, y: (x < 3) ^ (y < 3),
@@ -57,10 +58,11 @@ ON_FLOATS = {
     **numpys("divide floor_divide mod", 2),
     "to int": lambda x, y: within(1e10, np.where(x == x, x, 0)).astype(np.int64),
     "from int": lambda x, y: (within(99, np.where(x == x, x, 0)).astype(np.int64)).astype(x.dtype),
+    **{f"to {to}": lambda x, y, to=to: x.astype(to) for to in ("float16", "bfloat16")},
     "from bool": lambda x, y: (x < y).astype(x.dtype),
 }
 ELEMENTARY = {
-    **numpys("exp2 expm1 log tanh sin cos"),
+    **numpys("exp exp2 expm1 log log2 log10 tanh sin cos"),
     "float exponent": lambda x, y: x ** within(3, y),
     "whole exponent": lambda x, y: x**3,
     "negative exponent": lambda x, y: x**-2,
@@ -72,7 +74,7 @@ GROUPS = {
     "elementary functions": (ELEMENTARY, FLOATS),
 }
 # The rounding of an exponent costs more the larger it is.
-ULPS = dict.fromkeys(ELEMENTARY, 16) | {"expm1": 128, "float exponent": 128}
+ULPS = dict.fromkeys(ELEMENTARY, 16) | {"exp": 128, "expm1": 128, "float exponent": 128}
 ULPS |= {"sqrt": 2, "floor_divide": 2}
 NEAR_ZERO = {"sin": 2e-7, "cos": 2e-7}
 
@@ -114,7 +116,7 @@ def mistakes(operators, values, backend):
         x, y, chosen = table(np.tile(values, 2))[j], table(second)[i], table(choice)[i]
         result = x
         for number, f in enumerate(operators.values()):
-            result = np.where(chosen == number, f(x, y), result)
+            result = np.where(chosen == number, f(x, y).astype(x.dtype), result)
         if not is_float:
             return result == answers[0, i, j]
         low, high = answers[0, i, j], answers[1, i, j]
@@ -140,6 +142,27 @@ def test_operators(backend, group):
     assert not found, f"wrong: {', '.join(found)}; at {found}"
 
 
+@pytest.mark.parametrize("backend", ["triton", "webgpu"])
+@np.errstate(all="ignore")
+def test_elementary_functions_that_decide_nothing(backend):
+    """They take quicker code. With one visible key, the log-sum-exp is the score."""
+    x = np.array([1e-6, 0.25, 0.3, 1, 2.5, 7.25, 41], np.float32)
+    functions = {**ELEMENTARY, **numpys("sqrt")}
+
+    def score_mod(score, b, h, i, j):
+        operand = score + table(x)[j]
+        for head, f in enumerate(functions.values()):
+            score = np.where(h == head, f(operand, operand), score)
+        return score
+
+    zeros = np.zeros((len(functions), len(x), 8), np.float32)
+    options = {"window": (0, 0), "return_lse": True, "backend": backend}
+    _, found = anyattn.attention(zeros, zeros, zeros, score_mod=score_mod, **options)
+    for (name, f), row in zip(functions.items(), found, strict=True):
+        exact = f(*[x.astype(np.float64)] * 2)
+        np.testing.assert_allclose(row, exact, rtol=1e-5, atol=2e-7, err_msg=name)
+
+
 def test_tables_of_every_dtype(backend):
     rng, tables = np.random.default_rng(0), {}
     for dtype in dtypes._BY_NAME.values():
@@ -148,7 +171,8 @@ def test_tables_of_every_dtype(backend):
             drawn = rng.integers(limits.min, min(limits.max, 2**63 - 1), 16)
         else:
             drawn = rng.integers(-40, 40, 16) / 8 if dtype.kind == "float" else rng.random(16) < 0.5
-        tables[dtype] = drawn.astype(dtype.numpy)
+        if (backend, dtype) != ("webgpu", dtypes.FLOAT64):  # It cannot compare in float64.
+            tables[dtype] = drawn.astype(dtype.numpy)
     is_right = np.arange(16) % 3 > 0
     answers = {
         "float": np.stack([x.astype(np.float32) for x in tables.values()]) + ~is_right,
@@ -177,14 +201,15 @@ def steps(function, *leaves):
         made.append(function(*(operands[leaf] for leaf in leaves)))
         return made[0]
 
-    nodes = trace("function", run, ("score", "q"), "float", None).expression.nodes
-    nodes = nodes[: made[0]._position + 1]
+    trace("function", run, ("score", "q"), "float", None, dtypes.FLOAT32)
+    recorded = made[0]._recorder.nodes[: made[0]._position + 1]
+    nodes = [it._replace(kind=it.kind.replace("double", "float")) for it in recorded]
     return [(it.op, it.kind, nodes[it.arguments[0]].kind) for it in nodes if it.arguments]
 
 
 def test_every_operator_of_the_package_is_the_last_step_of_a_case():
     kinds = {"bool": bool, "int": np.int64, "float": np.float32}
-    casts = [lambda x, to=to: x.astype(to) for to in kinds.values()]
+    casts = [lambda x, to=to: x.astype(to) for to in (*kinds.values(), np.int8, np.float16)]
     by_numbers = [lambda x, f=f: f(x, 3) for f in FUNCTIONS.values()]
     possible = set()
     for function, arity in itertools.product({*FUNCTIONS.values(), *casts, *by_numbers}, (1, 2, 3)):
@@ -196,4 +221,4 @@ def test_every_operator_of_the_package_is_the_last_step_of_a_case():
         for operators, values in GROUPS.values()
         for function in operators.values()
     }
-    assert possible == checked
+    assert possible - {("cast", "float", "float")} == checked

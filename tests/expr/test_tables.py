@@ -41,7 +41,8 @@ def test_every_dtype_by_row_and_by_key(backend, qkv, dtypes):
 
     def score_mod(score, b, h, i, j, wrap=table):
         for values, size in tables:
-            score = score + (wrap(values)[j] / size) * (0.5 + wrap(values)[i] / size) / 4
+            by_key, by_row = (wrap(values)[at].astype(np.float32) for at in (j, i))
+            score = score + (by_key / size) * (0.5 + by_row / size) / 4
         return score
 
     exact, _ = exact_attention(*qkv, score_mod=lambda *x: score_mod(*x, lambda a: a.astype(float)))

@@ -122,7 +122,6 @@ own_rule.defjvps(lambda tangent, *_: 0 * tangent)
         (lambda s, b, h, i, j: jax.lax.erf(s), UnsupportedError, "uses erf"),
         (lambda s, b, h, i, j: jax.lax.stop_gradient(s), UnsupportedError, "uses stop_gradient"),
         (lambda s, b, h, i, j: own_rule(jnp.abs(s)), UnsupportedError, "custom_jvp"),
-        (lambda s, b, h, i, j: s + (jnp.uint32(i) - 1), UnsupportedError, "uint32"),
         (lambda s, b, h, i, j: jnp.asarray(TABLE)[h].sum(), UnsupportedError, "reduce_sum"),
         (lambda s, b, h, i, j: (s * jnp.ones(3))[h], InputError, r"shape \(3,\)"),
         (lambda s, b, h, i, j: jnp.ones(3) * s, InputError, "one number"),

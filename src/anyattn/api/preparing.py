@@ -10,10 +10,11 @@ from anyattn.api.options import Options, Placement
 from anyattn.api.unchecked import Unchecked
 from anyattn.arrays import Array
 from anyattn.backends.protocol import Plan, Tiles
-from anyattn.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from anyattn.dtypes import FLOAT32, FLOAT64, DType
 from anyattn.errors import InputError
 from anyattn.expr.bounds import bound
-from anyattn.expr.nodes import Function, Kind
+from anyattn.expr.nodes import Function
+from anyattn.expr.promotion import rules_of
 from anyattn.expr.recorder import Borrow
 from anyattn.expr.trace import MASK_LEAVES, SCORE_LEAVES, trace
 from anyattn.frameworks import framework_of, parse_dtype
@@ -149,13 +150,13 @@ def traced(name: str, function: Any, q: Any, borrow: Borrow = borrow) -> Functio
     if function is None or isinstance(function, Function):
         return function
 
-    def dtype_of(kind: Kind) -> Any:
-        floating = FLOAT64 if "float64" in str(getattr(q, "dtype", "")) else FLOAT32
-        return framework_of("q", q).own_dtype({"bool": BOOL, "int": INT64, "float": floating}[kind])
+    def dtype_of(dtype: DType) -> Any:
+        return framework_of("q", q).own_dtype(dtype)
 
+    scores = FLOAT64 if getattr(getattr(q, "dtype", None), "itemsize", 0) == 8 else FLOAT32
     if name == "score_mod":
-        return trace(name, function, SCORE_LEAVES, "float", borrow, dtype_of)
-    return trace(name, function, MASK_LEAVES, "bool", borrow, dtype_of)
+        return trace(name, function, SCORE_LEAVES, "float", borrow, scores, rules_of(q), dtype_of)
+    return trace(name, function, MASK_LEAVES, "bool", borrow, scores, rules_of(q), dtype_of)
 
 
 class _VariantArguments:

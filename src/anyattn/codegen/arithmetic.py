@@ -26,7 +26,12 @@ def floor_divide(value: Value, divisor: Value) -> Value:
     value, divisor = matched(value, divisor)
     if value.type.kind == "float":
         # From the remainder, so that 1 // 0.1 is 9 although 1 / 0.1 rounds to 10.
-        exact = elementary.round_to_even((value - modulo(value, divisor)) / divisor)
+        size = modulo(absolute(value), absolute(divisor))
+        rest = select(value < 0, -size, size)
+        rounds_down = rest.differs(0) & (rest < 0).differs(divisor < 0)
+        near = (value - rest) / divisor - rounds_down.to(value.type.element)
+        below = elementary.floor(near)
+        exact = select(near - below > 0.5, below + 1, below)
         return select(divisor.equals(0), value / divisor, exact)
     is_special = divisor.equals(0) | divisor.equals(-1)
     safe = select(is_special, 1, divisor)

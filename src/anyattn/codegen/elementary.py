@@ -101,6 +101,10 @@ def exp2(exponent: Value) -> Value:
     return select(is_large, halved + halved, halved)
 
 
+def exp(x: Value) -> Value:
+    return exp2(x * LOG2_E)
+
+
 def _exp2_less_one(exponent: Value) -> Value:
     """2**x - 1 below the overflow, with a small relative error near 0."""
     (power,), (fraction,) = _split_powers([exponent])
@@ -151,17 +155,27 @@ def _sine(x: Value, half_turns_ahead: float) -> Value:
     return select(round_to_even(half_turns * 0.5).differs(half_turns * 0.5), -sine, sine)
 
 
-def log(x: Value) -> Value:
-    """The natural logarithm, with denormal numbers taken as zero."""
+def split_exponent(x: Value) -> tuple[Value, Value]:
+    """The e and m of x = m * 2**e, with m in [sqrt(1/2), sqrt(2))."""
     type = x.type
-    fraction_bits, bias, largest = format_of(type)
-    # x = m * 2**e with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)).
+    fraction_bits, bias, _ = format_of(type)
     root_half = constant(type, math.sqrt(0.5)).reinterpreted(type.as_int)
     shifted = x.reinterpreted(type.as_int) + ((bias << fraction_bits) - root_half)
     exponent = ((shifted >> fraction_bits) - bias).to(type)
-    mantissa = ((shifted & ((1 << fraction_bits) - 1)) + root_half).reinterpreted(type)
-    ratio = (mantissa - 1) / (mantissa + 1)
-    terms = [2 / (2 * power + 1) for power in range(5 if type.bits == 32 else 11)]
-    result = fma(exponent, LN_2, ratio * polynomials([ratio * ratio], terms)[0])
+    return exponent, ((shifted & ((1 << fraction_bits) - 1)) + root_half).reinterpreted(type)
+
+
+def log(x: Value, base: float = math.e) -> Value:
+    """Denormal numbers are taken as zero. In base 2 a power of two gives a whole number."""
+    exponent, mantissa = split_exponent(x)
+    # log(m) = 2 atanh((m - 1) / (m + 1)).
+    ratio, unit = (mantissa - 1) / (mantissa + 1), math.log(base)
+    terms = [2 / (2 * power + 1) / unit for power in range(5 if x.type.bits == 32 else 11)]
+    fraction = ratio * polynomials([ratio * ratio], terms)[0]
+    return log_at_edges(x, fma(exponent, LN_2 / unit, fraction))
+
+
+def log_at_edges(x: Value, result: Value) -> Value:
+    """`result` where x is positive and finite, and what any logarithm gives elsewhere."""
     special = select(x.equals(0), -math.inf, select(x > 0, x, math.nan))
-    return select((x > 0) & (x <= largest), result, special)
+    return select((x > 0) & (x <= format_of(x.type).largest), result, special)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from anyattn.expr.nodes import Expression, Kind, Node
+from anyattn.expr.nodes import FLOATS, Expression, Kind, Node
 
-_MAY_BE_VERTICAL = ("div", "log", "sqrt", "pow", "power", "exp2", "expm1")
+_MAY_BE_VERTICAL = ("div", "log", "sqrt", "pow", "power", "exp", "exp2", "expm1", "log2", "log10")
 
 
 @lru_cache(maxsize=256)
@@ -18,8 +18,9 @@ def derive(expression: Expression) -> Expression:
     """
     chain = _Chain(expression)
     for position, node in enumerate(expression.nodes):
-        slope = chain.slope_of(position, node) if node.kind == "float" else None
+        slope = chain.slope_of(position, node) if node.kind in FLOATS else None
         chain.slopes.append(slope)
+    chain.kind = expression.nodes[expression.result].kind
     result = chain.or_zero(chain.slopes[expression.result])
     return Expression(tuple(chain.nodes), result, expression.tables)
 
@@ -30,14 +31,20 @@ class _Chain:
     def __init__(self, expression: Expression) -> None:
         self.nodes = list(expression.nodes)
         self.slopes: list[int | None] = []
+        self.kind: Kind = "float"
+        """That of the step in hand, and so of its slope."""
         self._positions = {node: position for position, node in enumerate(self.nodes)}
 
     def slope_of(self, result: int, node: Node) -> int | None:
+        self.kind = node.kind
         if node.op == "score":
             return self._literal(1)
         slopes = [self.slopes[position] for position in node.arguments]
         if node.op in ("floor", "round", "floordiv") or all(slope is None for slope in slopes):
             return None
+        if node.op in ("cast", "narrow"):  # As in the frameworks, rounding passes a slope on.
+            slope = self.or_zero(slopes[0])
+            return slope if self.nodes[slope].kind == node.kind else self._op("cast", slope)
         if node.op == "where":
             return self._op("where", node.arguments[0], *map(self.or_zero, slopes[1:]))
         if node.op in ("minimum", "maximum"):
@@ -77,12 +84,16 @@ class _Chain:
             case "abs", 0:
                 zero = self._literal(0)
                 return op("sub", op("cast", self._less(zero, x)), op("cast", self._less(x, zero)))
+            case "exp", 0:
+                return result
             case "exp2", 0:
                 return op("mul", result, op("log", self._literal(2)))
             case "expm1", 0:
                 return op("add", result, one)
             case "log", 0:
                 return op("div", one, x)
+            case "log2" | "log10", 0:
+                return op("div", one, op("mul", x, op("log", self._literal(int(node.op[3:])))))
             case "tanh", 0:
                 return op("sub", one, op("mul", result, result))
             case "sqrt", 0:
@@ -115,11 +126,11 @@ class _Chain:
     def _less(self, x: int, y: int) -> int:
         return self._op("less", x, y, kind="bool")
 
-    def _literal(self, value: int, kind: Kind = "float") -> int:
-        return self._add(Node("literal", kind, slot=value))
+    def _literal(self, value: int, kind: Kind | None = None) -> int:
+        return self._add(Node("literal", kind or self.kind, slot=value))
 
-    def _op(self, op: str, *arguments: int, kind: Kind = "float") -> int:
-        return self._add(Node(op, kind, arguments))
+    def _op(self, op: str, *arguments: int, kind: Kind | None = None) -> int:
+        return self._add(Node(op, kind or self.kind, arguments))
 
     def _add(self, node: Node) -> int:
         position = self._positions.setdefault(node, len(self.nodes))

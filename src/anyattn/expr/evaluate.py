@@ -1,20 +1,21 @@
-"""Computes an expression with NumPy, in int64 and float64."""
+"""Computes an expression with NumPy. Loose floats are kept in float64."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anyattn.errors import InputError
-from anyattn.expr.nodes import Function, Node
+from anyattn.expr.nodes import NARROW, Function, Node
 
 LARGEST_CAST = 2.0**62
 """A float converts to an integer within this, and NaN converts to 0."""
 
-_TYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
+_TYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64, "double": np.float64}
 _UFUNC_NAMES = {
     "sub": "subtract",
     "mul": "multiply",
@@ -47,6 +48,8 @@ def evaluate(function: Function, leaves: Mapping[str, Any], matters: Any) -> NDA
                 value = _look_up(function, node, arguments, matters)
             else:
                 value = _operation(node)(*arguments) if arguments else leaves[node.op]
+            if node.kind == "float" and node.precision != "loose":
+                value = np.asarray(value).astype(np.float32)
             values.append(np.asarray(value).astype(_TYPES[node.kind], copy=False))
     return np.asarray(values[function.expression.result])
 
@@ -60,6 +63,10 @@ def index_error(function: Function, slot: int) -> InputError:
 
 
 def _operation(node: Node) -> Callable[..., Any]:
+    if node.op in ("wrap", "narrow"):
+        return lambda value: value.astype(NARROW[node.slot].numpy)
+    if (node.op, node.kind) == ("floordiv", "float") and node.precision != "loose":
+        return partial(np.floor_divide, dtype=np.float32)  # It rounds several times.
     if node.op != "cast":
         operation: Callable[..., Any] = getattr(np, _UFUNC_NAMES.get(node.op, node.op))
         return operation

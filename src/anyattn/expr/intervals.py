@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
-from anyattn.expr.nodes import Expression, Node
+from anyattn.expr.nodes import FLOATS, NARROW, Expression, Node
+from anyattn.expr.promotion import limits
 
 
 class Interval(NamedTuple):
@@ -50,7 +51,7 @@ def intervals(
     found: list[Any] = []
     for node in expression.nodes:
         arguments = [found[position] for position in node.arguments]
-        if node.kind == "float":
+        if node.kind in FLOATS:
             found.append(None)
         elif node.op == "number":
             found.append(Interval(*[arithmetic.number(node)] * 2))
@@ -60,6 +61,8 @@ def intervals(
             found.append(rules.fixed(0, 1) if node.kind == "bool" else rules.fixed(*UNKNOWN))
         elif node.op == "lookup":
             found.append(arithmetic.look_up(node, arguments))
+        elif node.op == "wrap":
+            found.append(rules.wrap(arguments[0], *limits(NARROW[node.slot])))
         else:
             rule = getattr(rules, f"{node.kind}_{node.op}", None) or getattr(rules, node.op)
             found.append(arithmetic.wrapped(rule(*arguments)))
@@ -143,6 +146,9 @@ class _Rules:
     def where(self, condition: Interval, x: Interval, y: Interval) -> Interval:
         both = Interval(self._least(x.low, y.low), self._most(x.high, y.high))
         return self._either(condition.low > 0, x, self._either(condition.high > 0, both, y))
+
+    def wrap(self, x: Interval, low: int, high: int) -> Interval:
+        return self._either((x.low >= low) & (x.high <= high), x, self.fixed(low, high))
 
     def int_cast(self, x: Interval) -> Interval:
         return x

@@ -6,14 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from anyattn.arrays import Array
+from anyattn.dtypes import DType
 from anyattn.errors import InputError
 from anyattn.expr.nodes import MAX_OPERATIONS, Expression, Function, Kind, Node, TableType
+from anyattn.expr.precision import settle
 
 Borrow = Callable[[str, Any], Array]
 
 
 class Recorder:
-    def __init__(self, name: str, borrow: Borrow, dtype_of: Callable[[Kind], Any]) -> None:
+    def __init__(self, name: str, borrow: Borrow, dtype_of: Callable[[DType], Any]) -> None:
         self.name = name
         self.dtype_of = dtype_of
         """What `.dtype` gives, so that the function can pass it to its own framework."""
@@ -32,7 +34,7 @@ class Recorder:
         position = self._positions.setdefault(node, len(self.nodes))
         if position == len(self.nodes):
             self.nodes.append(node)
-            self._operations += bool(node.arguments)
+            self._operations += bool(node.arguments) and node.op not in ("wrap", "narrow")
             if self._operations > MAX_OPERATIONS:
                 raise InputError(
                     f"{self.name} has more than {MAX_OPERATIONS} operations; compute the rest "
@@ -59,10 +61,10 @@ class Recorder:
             )
         return table
 
-    def finish(self, result: int) -> Function:
+    def finish(self, result: int, scores: Kind) -> Function:
         self._finished = True
         types = tuple(TableType(table.form.dtype, len(table.form.shape)) for table in self._tables)
-        expression = Expression(tuple(self.nodes), result, types)
+        expression = Expression(*settle(tuple(self.nodes), result, scores), types)
         return Function(self.name, expression, tuple(self._numbers), tuple(self._tables))
 
 

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from anyattn.dtypes import BOOL, DType
 from anyattn.errors import InputError
-from anyattn.expr.nodes import LEAVES, Function, Kind, Node
+from anyattn.expr.nodes import Function, Kind, Node
+from anyattn.expr.promotion import NUMPY, STRONG, Rules, type_of
 from anyattn.expr.recorder import Borrow, Recorder
-from anyattn.expr.symbols import as_kind, kind_of, plain
+from anyattn.expr.symbols import as_type, category_of, plain
 from anyattn.expr.traced import Traced
 
 MASK_LEAVES = ("b", "h", "q", "kv")
@@ -50,13 +52,19 @@ def trace(
     leaves: Sequence[str],
     result: Kind,
     borrow: Borrow,
-    dtype_of: Callable[[Kind], Any] = str,
+    scores: DType,
+    rules: Rules = NUMPY,
+    dtype_of: Callable[[DType], Any] = str,
 ) -> Function:
     """Every call traces again, so that nothing which the function captured can be stale."""
     recorder = Recorder(name, borrow, dtype_of)
+    score = type_of(scores, rules, 1, STRONG, False)
+    index = type_of(rules.integer, rules, 1, STRONG, True)
 
     def value_of(leaf: str) -> Traced:
-        return Traced(recorder, recorder.add(Node(leaf, LEAVES[leaf])))
+        if leaf == "score":
+            return Traced(recorder, recorder.add(Node(leaf, score.kind, (), 0, "typed")), score)
+        return Traced(recorder, recorder.add(Node(leaf, "int")), index)
 
     arguments = [value_of(leaf) for leaf in leaves]
     try:
@@ -68,12 +76,16 @@ def trace(
     if returned is None:
         raise InputError(f"{name} must return a value, got None")
     value = plain(returned, arguments[0])
-    if result == "bool" and kind_of(value) != "bool":
+    if result == "bool" and category_of(value) != "bool":
         raise InputError(
-            f"{name} must return a boolean, such as a comparison, got {kind_of(value)}; "
+            f"{name} must return a boolean, such as a comparison, got {category_of(value)}; "
             "True keeps a key"
         )
-    return recorder.finish(as_kind(value, result, arguments[0])._position)
+    if not isinstance(value, Traced) or (result != "bool" and category_of(value) != "float"):
+        value = as_type(
+            value, index.but(BOOL if result == "bool" else scores, loose=True), arguments[0]
+        )
+    return recorder.finish(value._position, score.kind)
 
 
 def _why_not_traced(name: str, function: Any, leaves: Sequence[str], error: Exception) -> str:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
 
+from anyattn import dtypes
 from anyattn.errors import InputError
-from anyattn.expr.functions import FUNCTIONS, cast
-from anyattn.expr.nodes import Kind
-from anyattn.expr.symbols import Symbol, as_kind, element_kind, first_symbol, kind_of, plain, record
+from anyattn.expr.functions import FUNCTIONS, cast, reflected_divide
+from anyattn.expr.symbols import (
+    Symbol,
+    as_index,
+    as_type,
+    category_of,
+    element_type,
+    first_symbol,
+    plain,
+    record,
+)
 
 _BINARY = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 )  # fmt: skip
 _ONE_SIDED = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
-_CASTS: dict[str, Kind] = {
-    **dict.fromkeys(("float", "double", "half", "bfloat16"), "float"),
-    **dict.fromkeys(("int", "long"), "int"),
-    "bool": "bool",
-}
+_CASTS = {
+    "double": dtypes.FLOAT64, "float": dtypes.FLOAT32, "half": dtypes.FLOAT16,
+    "bfloat16": dtypes.BFLOAT16, "long": dtypes.INT64, "int": dtypes.INT32, "short": dtypes.INT16,
+    "char": dtypes.INT8, "byte": dtypes.UNSIGNED[0], "bool": dtypes.BOOL,
+}  # fmt: skip
 _HARMLESS_KEYWORDS = {"inplace": False, "out": None}
 _KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max"}
 
@@ -30,7 +38,7 @@ _KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max"}
 def _new_number(like: Any, number: int, size: Any, dtype: Any = None, device: Any = None) -> Any:
     if tuple(size):
         raise InputError(f"{like._recorder.name} makes an array of shape {size}; use the shape ()")
-    return as_kind(number, kind_of(like), like).to(dtype=dtype)
+    return as_type(number, like._type, like).to(dtype=dtype)
 
 
 class Traced(Symbol):
@@ -41,7 +49,7 @@ class Traced(Symbol):
     device = "cpu"
 
     def __repr__(self) -> str:
-        return f"<traced {kind_of(self)}>"
+        return f"<traced {self._type.dtype}>"
 
     def __bool__(self) -> NoReturn:
         raise InputError(
@@ -98,16 +106,16 @@ class Traced(Symbol):
 
     @property
     def dtype(self) -> Any:
-        return self._recorder.dtype_of(kind_of(self))
+        return self._recorder.dtype_of(self._type.dtype)
 
     def astype(self, dtype: Any) -> Any:
-        """Only the kind counts: every float has the type of the scores, and every int 64 bits."""
-        dtype = getattr(dtype, "dtype", dtype) if not inspect.isclass(dtype) else dtype
-        name = getattr(dtype, "__name__", str(dtype))
-        for word, kind in _CASTS.items():
-            if word in name:
-                return cast(self, kind)
-        raise InputError(f"{self._recorder.name} converts to {name}; use a bool, int or float type")
+        """Takes any framework's dtype, its name, or a value that has it."""
+        found = dtype._type.dtype if isinstance(dtype, Symbol) else _dtype_meant(dtype)
+        if found.kind == "other":
+            raise InputError(
+                f"{self._recorder.name} converts to {found}; use a bool, int or float type"
+            )
+        return cast(self, found)
 
     type = type_as = astype
 
@@ -156,6 +164,19 @@ class Traced(Symbol):
         )
 
 
+def _dtype_meant(dtype: Any) -> dtypes.DType:
+    if isinstance(dtype, str) and dtype.endswith("Tensor"):  # As in "torch.HalfTensor".
+        return _CASTS.get(dtype.rpartition(".")[2][:-6].lower(), dtypes.by_name(dtype))
+    if not (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        dtype = getattr(dtype, "dtype", dtype)
+    if not isinstance(dtype, (type, np.dtype)):
+        dtype = str(dtype).removeprefix("torch.")
+    try:
+        return dtypes.by_name(np.dtype(dtype).name)
+    except TypeError:
+        return dtypes.by_name(str(dtype))
+
+
 class _UnknownAttributeError(InputError, AttributeError):
     """Still an AttributeError, for libraries that probe with `hasattr`."""
 
@@ -166,6 +187,7 @@ def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name in _BINARY:
     setattr(Traced, f"__r{_name}__", _reflected(FUNCTIONS[_name]))
+Traced.__rtruediv__ = reflected_divide  # type: ignore[attr-defined]
 for _name in (*_BINARY, *_ONE_SIDED, "floor", "ceil", "trunc", "round"):
     setattr(Traced, f"__{_name}__", FUNCTIONS[_name])
 
@@ -209,15 +231,16 @@ class Table:
         is_slicing = any(item is None or item is ... or isinstance(item, slice) for item in indices)
         if not is_slicing:
             indices = tuple(plain(item, like) for item in indices)
-        if is_slicing or len(indices) > len(shape) or any(kind_of(i) != "int" for i in indices):
+        if is_slicing or len(indices) > len(shape) or any(category_of(i) != "int" for i in indices):
             raise InputError(
                 f"{recorder.name} must index a table of shape {shape} with one integer for each "
                 f"axis, got {indices}; .long() converts a traced value"
             )
         if len(indices) < len(shape):
             return Table(self._whole_array, indices)
-        symbols = [as_kind(item, "int", like) for item in indices]
-        return record("lookup", element_kind(array), *symbols, slot=recorder.capture_table(array))
+        symbols = [as_index(item, like) for item in indices]
+        type = element_type(self._whole_array, array.form.dtype)
+        return record("lookup", type, *symbols, slot=recorder.capture_table(array))
 
     def _index_eagerly(self, indices: tuple[Any, ...]) -> Any:
         """Plain numbers and arrays as indices, so that a function also runs without tracing."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anyattn.arrays import Array
+from anyattn.dtypes import sum_dtype
 from anyattn.expr.bounds import Bounded, bound
 from anyattn.expr.intervals import Interval
 from anyattn.expr.nodes import Expression, Function
@@ -62,7 +63,8 @@ def _trace_adjustment(problem: Problem, cap: float | None, slopes_address: int) 
             score = score - Table(Array(slopes, slopes_address, None))[b, h] * abs(q + offset - kv)
         return score
 
-    return trace("softcap and ALiBi", adjust, (*SCORE_LEAVES, "offset"), "float", _already_borrowed)
+    leaves, scores = (*SCORE_LEAVES, "offset"), sum_dtype(problem.q.dtype)
+    return trace("softcap and ALiBi", adjust, leaves, "float", _already_borrowed, scores)
 
 
 def _already_borrowed(name: str, array: Array) -> Array:

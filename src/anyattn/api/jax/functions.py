@@ -13,6 +13,7 @@ from anyattn.api.arguments import borrow, on_host
 from anyattn.api.jax import jaxprs
 from anyattn.api.jax.arrays import as_jax, is_traced
 from anyattn.arrays import Array, Form
+from anyattn.dtypes import FLOAT64
 from anyattn.errors import InputError
 from anyattn.expr import trace
 from anyattn.expr.nodes import Function
@@ -34,8 +35,15 @@ def traced(name: str, function: Any, q: Any) -> Function:
         result = preparing.traced(name, replay, q, _described)
     assert result
     return result._replace(
-        tables=tuple(table._replace(owner=as_jax(name, table.owner)) for table in result.tables)
+        tables=tuple(table._replace(owner=_operand(name, table)) for table in result.tables)
     )
+
+
+def _operand(name: str, table: Array) -> Any:
+    """Without its 64-bit types JAX would round a float64 table, so that travels as words."""
+    if table.form.dtype == FLOAT64 and not jax.config.jax_enable_x64:
+        return jnp.asarray(np.ascontiguousarray(table.owner).view(np.uint32))
+    return as_jax(name, table.owner)
 
 
 def _jaxpr(name: str, function: Any, q: Any, first_error: InputError) -> Any:
@@ -59,5 +67,5 @@ def _described(name: str, array: Any) -> Array:
     """Only a single known value is read now. Anything else has no address."""
     if np.prod(array.shape) == 1 and not is_traced(array):
         return borrow(name, on_host(name, array))
-    array = as_jax(name, array)
+    array = as_jax(name, array) if isinstance(array, jax.Array) else on_host(name, array)
     return Array(Form.contiguous(dtype_of(array.dtype), array.shape), 0, array)

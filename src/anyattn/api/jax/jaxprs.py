@@ -16,8 +16,16 @@ from jax.extend.core import Literal
 
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.expr.functions import FUNCTIONS
-from anyattn.expr.symbols import Symbol, as_kind, kind_of, plain
+from anyattn.expr.symbols import Symbol, as_index, as_type, category_of, plain, promoted
 from anyattn.expr.traced import Table
+from anyattn.frameworks.numpy_arrays import dtype_of
+
+
+def _shift_in_zeros(value: Any, count: Any) -> Any:
+    value, count = promoted((value, count), "int")[1]
+    unsigned = f"uint{8 * value._type.dtype.size}"
+    return value.astype(unsigned) >> count.astype(unsigned)
+
 
 _SAME_NAMES = (
     "add sub mul neg abs sign pow square sqrt rsqrt exp exp2 expm1 log log1p tanh sin cos "
@@ -31,9 +39,10 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "is_finite": FUNCTIONS["isfinite"],
     "shift_left": FUNCTIONS["lshift"],
     "shift_right_arithmetic": FUNCTIONS["rshift"],
+    "shift_right_logical": _shift_in_zeros,
     "clamp": lambda low, x, high: FUNCTIONS["clip"](x, low, high),
     "div": lambda x, y: FUNCTIONS["div"](
-        x, y, rounding_mode="trunc" if kind_of(x) == "int" else None
+        x, y, rounding_mode="trunc" if category_of(x) == "int" else None
     ),
 }
 _RESHAPES = ("squeeze", "reshape", "broadcast_in_dim", "copy")
@@ -67,7 +76,10 @@ class _Replay:
             return values[variable]
 
         jaxpr = closed.jaxpr
-        constants = [x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts]
+        constants = [
+            x if isinstance(x, jax.Array) else np.asarray(x, variable.aval.dtype)
+            for x, variable in zip(closed.consts, jaxpr.constvars, strict=True)
+        ]
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
         for step in jaxpr.eqns:
             results = self._apply(step, [read(variable) for variable in step.invars])
@@ -118,13 +130,16 @@ class _Replay:
         result = step.outvars[0].aval
         if result.size != 1:
             raise self._not_one_number(result.shape)
-        wraps = jnp.issubdtype(result.dtype, jnp.unsignedinteger) and step.primitive.name not in (
-            "convert_element_type",
-            "select_n",
-        )
-        if wraps or jnp.issubdtype(result.dtype, jnp.complexfloating):
+        if jnp.issubdtype(result.dtype, jnp.complexfloating):
             raise self._unknown(f"arithmetic in {result.dtype}")
-        return [function(*(self._numbers(operand)[0] for operand in operands))]
+        numbers = [self._numbers(operand)[0] for operand in operands]
+        found = function(
+            *(
+                self._symbol(number, variable.aval) if isinstance(number, Symbol) else number
+                for number, variable in zip(numbers, step.invars, strict=True)
+            )
+        )
+        return [self._symbol(found, result)]
 
     def _index(self, step: Any, operands: list[Any]) -> Any:
         """As in JAX, an index past an end reads the last entry, or `gather`'s fill value."""
@@ -144,7 +159,7 @@ class _Replay:
         if not isinstance(source, _Rows):
             source = _Rows(source, tuple(0 if length == 1 else None for length in shape))
         chosen = iter(
-            FUNCTIONS["clip"](self._symbol(start), 0, length - 1) if size == 1 else None
+            FUNCTIONS["clip"](as_index(start, self._like), 0, length - 1) if size == 1 else None
             for start, size, length in zip(starts, sizes, shape, strict=True)
             if length != 1
         )
@@ -154,18 +169,21 @@ class _Replay:
             if fills:
                 raise self._not_one_number(sizes)
             return _Rows(source.array, indices)
-        found = Table(source.array)[tuple(map(self._symbol, indices))]
+        found = Table(source.array)[tuple(as_index(at, self._like) for at in indices)]
         if fills:
             fill = np.asarray(params["fill_value"], step.outvars[0].aval.dtype)
-            for start, length in zip(map(self._symbol, starts), shape, strict=True):
+            for start, length in zip(starts, shape, strict=True):
+                start = as_index(start, self._like)
                 found = FUNCTIONS["where"]((start >= 0) & (start < length), found, fill)
         return [found]
 
     def _numbers(self, value: Any) -> list[Any]:
         return value if isinstance(value, list) else [plain(value, self._like)]
 
-    def _symbol(self, number: Any) -> Any:
-        return as_kind(number, kind_of(number), self._like)
+    def _symbol(self, number: Any, aval: Any) -> Any:
+        """With the dtype that JAX has worked out, and under JAX's rules."""
+        type = self._like._type.but(dtype_of(aval.dtype), loose=number._type.loose)
+        return as_type(number, type, self._like)
 
     def _unknown(self, what: str) -> UnsupportedError:
         return UnsupportedError(

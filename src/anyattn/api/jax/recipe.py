@@ -9,6 +9,7 @@ import numpy as np
 from anyattn.api.arguments import borrow
 from anyattn.api.options import Options, Placement
 from anyattn.api.preparing import Call, prepare_call
+from anyattn.dtypes import FLOAT64
 from anyattn.expr.nodes import Function, TableType
 
 Operands = dict[str, Any]
@@ -66,8 +67,15 @@ class Recipe(NamedTuple):
         return self.prepare(arrays, training=training)
 
 
+def _from_words(table: Any) -> Any:
+    return np.ascontiguousarray(table).view(np.float64) if table.dtype == np.uint32 else table
+
+
 def _with_tables(function: Function, arrays: Operands) -> Function:
     names = [table_name(function.name, slot) for slot in range(len(function.expression.tables))]
-    tables = tuple(borrow(name, arrays[name]) for name in names)
+    tables = tuple(
+        borrow(name, _from_words(arrays[name]) if type.dtype == FLOAT64 else arrays[name])
+        for name, type in zip(names, function.expression.tables, strict=True)
+    )
     types = tuple(TableType(table.form.dtype, len(table.form.shape)) for table in tables)
     return function._replace(expression=function.expression._replace(tables=types), tables=tables)

@@ -27,7 +27,9 @@ def decode(text: str, tables: Sequence[Tensor]) -> dict[str, Any]:
     functions, unread = {}, iter(tables)
     for name, steps, result, numbers, table_count in json.loads(text) if text else ():
         arrays = tuple(torch_tensors.borrow(name, next(unread)) for _ in range(table_count))
-        nodes = tuple(Node(op, kind, tuple(arguments), slot) for op, kind, arguments, slot in steps)
+        nodes = tuple(
+            Node(op, kind, tuple(arguments), *rest) for op, kind, arguments, *rest in steps
+        )
         types = tuple(TableType(array.form.dtype, len(array.form.shape)) for array in arrays)
         functions[name] = Function(name, Expression(nodes, result, types), tuple(numbers), arrays)
     return functions

@@ -27,6 +27,12 @@ def lacks(problem: Problem) -> str | None:
         return "gradients"
     if problem.q.dtype == FLOAT64:
         return "float64"
+    for name in ("score_mod", "mask_mod"):
+        expression = getattr(problem.variant, name)
+        if expression and any(
+            it.kind == "double" and it.precision != "loose" for it in expression.nodes
+        ):
+            return f"float64; {name} computes in it, so convert its operands to float32"
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
         return f"head sizes above {MAX_HEAD_SIZE}"
     if max(problem.q.shape[2] * problem.group, problem.keys, problem.k.shape[2]) > MAX_LENGTH:

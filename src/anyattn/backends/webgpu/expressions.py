@@ -11,14 +11,15 @@ from collections.abc import Iterator
 from anyattn.backends.webgpu.accessors import add_function
 from anyattn.backends.webgpu.device import float_bits
 from anyattn.backends.webgpu.source import Source
-from anyattn.expr.nodes import Expression, Function, Node
+from anyattn.dtypes import UNSIGNED
+from anyattn.expr.nodes import FLOATS, NARROW, Expression, Function, Node
 
 ADJUSTMENT = "adjustment"
 """Softcap and ALiBi. The slopes cover every head, so its indices need no check."""
 ROLES = (ADJUSTMENT, "mask_mod", "score_mod")
 """Each has a word in the `faults` buffer, in this order."""
 
-_TYPES = {"bool": "Bools", "int": "Ints", "float": "vec4f"}
+_TYPES = {"bool": "Bools", "int": "Ints", "float": "vec4f", "double": "vec4f"}
 _LEAVES = {
     "score": "score",
     "b": "Ints(Int(block.b))",
@@ -27,11 +28,12 @@ _LEAVES = {
     "kv": "Ints(keys)",
     "offset": "Ints(int_from(block.offset_low, block.offset_high))",
 }
-# A key with a kind takes precedence over the bare name.
+# A key with "exact" or a kind takes precedence over the bare name.
 _TEMPLATES = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
+    "mul exact": "unfused({0} * {1})",
     "div": "float_div({0}, {1})",
     "floordiv": "{kind}_floordiv({0}, {1})",
     "mod": "{kind}_mod({0}, {1})",
@@ -43,11 +45,19 @@ _TEMPLATES = {
     "abs": "abs({0})",
     "pow": "float_pow({0}, {1})",
     "power": "{kind}_power({0}, {1})",
+    "pow exact": "exact_pow({0}, {1})",
+    "exp": "exp({0})",
     "exp2": "exp2({0})",
+    "exp2 exact": "exact_exp2({0})",
     "expm1": "float_expm1({0})",
     "log": "float_log({0})",
+    "log exact": "exact_log({0}, LOG_OF_2, 1.0)",
+    "log2": "exact_log({0}, vec2f(1, 0), 1.4426950409)",
+    "log10": "float_log({0}) * 0.4342944819",
+    "log10 exact": "exact_log10({0})",
     "tanh": "float_tanh({0})",
     "sqrt": "sqrt({0})",
+    "sqrt exact": "exact_sqrt({0})",
     "floor": "floor({0})",
     "round": "round({0})",
     "sin": "float_sine({0}, 0u)",
@@ -82,7 +92,7 @@ def captured(role: str, function: Function) -> dict[str, int]:
     for node in function.expression.nodes:
         if node.op == "number":
             number = function.numbers[node.slot]
-            bits = float_bits(number) if node.kind == "float" else int(number)
+            bits = float_bits(number) if node.kind in FLOATS else int(number)
             arguments |= {f"{role}_low{node.slot}": bits, f"{role}_high{node.slot}": bits >> 32}
     for slot, table in enumerate(function.tables):
         for axis, length in enumerate(table.form.shape):
@@ -98,11 +108,18 @@ def _values(role: str, expression: Expression) -> Iterator[str]:
         elif node.op == "lookup":
             yield f"{_TYPES[node.kind]}({_lookup(role, node, arguments)})"
         elif node.op == "cast":
-            truncates = node.kind == "int" and expression.nodes[node.arguments[0]].kind == "float"
+            truncates = node.kind == "int" and expression.nodes[node.arguments[0]].kind in FLOATS
             yield f"{'truncated' if truncates else _TYPES[node.kind]}({arguments[0]})"
+        elif node.op == "wrap":
+            dtype = NARROW[node.slot]
+            yield f"int_wrap({arguments[0]}, {8 * dtype.size}u, {int(dtype not in UNSIGNED)})"
+        elif node.op == "narrow":
+            yield f"nearest_{NARROW[node.slot]}({arguments[0]})"
         elif arguments:
-            template = _TEMPLATES.get(f"{node.op} {node.kind}") or _TEMPLATES[node.op]
-            yield template.format(*arguments, kind=node.kind)
+            kind = "float" if node.kind == "double" else node.kind
+            keys = (f"{node.op} {node.precision}", f"{node.op} {kind}", node.op)
+            template = next(_TEMPLATES[key] for key in keys if key in _TEMPLATES)
+            yield template.format(*arguments, kind=kind)
         else:
             yield _LEAVES[node.op]
 

@@ -12,7 +12,7 @@ from anyattn.codegen.ir import F64, I64, POINTER, Type
 from anyattn.codegen.memory import Record
 from anyattn.expr.bounds import Bounded
 from anyattn.expr.evaluate import index_error
-from anyattn.expr.nodes import Expression
+from anyattn.expr.nodes import FLOATS, Expression
 
 
 @lru_cache(maxsize=256)
@@ -21,7 +21,7 @@ def record_of(expression: Expression) -> Record:
     fields: dict[str, Type] = {"fault": I64, "fits_32_bits": I64, "may_skip": I64}
     for node in expression.nodes:
         if node.op == "number":
-            fields[f"number{node.slot}"] = F64 if node.kind == "float" else I64
+            fields[f"number{node.slot}"] = F64 if node.kind in FLOATS else I64
     for slot, table in enumerate(expression.tables):
         fields |= {f"table{slot}": POINTER, f"low{slot}": I64, f"high{slot}": I64}
         for part in ("length", "stride"):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from anyattn.backends.cpu.expressions.captures import record_of
-from anyattn.codegen import arithmetic, elementary
-from anyattn.codegen.convert import stored_type, widen
+from anyattn.codegen import arithmetic, elementary, exact
+from anyattn.codegen.convert import narrow, stored_type, widen
 from anyattn.codegen.flow import Variable, when
 from anyattn.codegen.ir import (
+    F32,
+    F64,
     I1,
     I32,
     I64,
@@ -25,9 +27,9 @@ from anyattn.codegen.ir import (
 )
 from anyattn.codegen.memory import Fields, load
 from anyattn.codegen.vectors import any_lane, fold, from_lanes, lane
-from anyattn.dtypes import BOOL
+from anyattn.dtypes import BOOL, UNSIGNED, DType
 from anyattn.expr.evaluate import LARGEST_CAST
-from anyattn.expr.nodes import Expression, Node
+from anyattn.expr.nodes import NARROW, Expression, Node
 
 
 def _keeping_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -47,9 +49,12 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": absolute,
     "minimum": _keeping_nan(minimum),
     "maximum": _keeping_nan(maximum),
+    "exp": elementary.exp,
     "exp2": elementary.exp2,
     "expm1": elementary.expm1,
     "log": elementary.log,
+    "log2": partial(elementary.log, base=2),
+    "log10": partial(elementary.log, base=10),
     "tanh": elementary.tanh,
     "sqrt": elementary.sqrt,
     "floor": elementary.floor,
@@ -65,6 +70,15 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "where": select,
 }
+
+
+def _wrapped(value: Value, dtype: DType) -> Value:
+    """A kernel has 32-bit integers only if every value fits them, before and after it wraps."""
+    if 8 * dtype.size == value.type.bits:
+        return value
+    if dtype in UNSIGNED:
+        return value & (256**dtype.size - 1)
+    return value.to(stored_type(dtype)).to(value.type.element)
 
 
 class Captures:
@@ -89,14 +103,14 @@ class Evaluation:
     whose operands are all scalars stays a scalar.
     """
 
-    def __init__(self, captures: Captures, integer: Type, floating: Type, fault: Variable) -> None:
+    def __init__(self, captures: Captures, integer: Type, fault: Variable) -> None:
         self._captures, self._fault = captures, fault
-        self._types = {"bool": I1, "int": integer, "float": floating}
+        self._types = {"bool": I1, "int": integer, "float": F32, "double": F64}
         self._values: dict[int, Value] = {}
         self._overruns: list[tuple[int, Value]] = []
 
     def given(self, leaves: Mapping[str, Value]) -> Evaluation:
-        later = Evaluation(self._captures, self._types["int"], self._types["float"], self._fault)
+        later = Evaluation(self._captures, self._types["int"], self._fault)
         values, later._overruns = dict(self._values), list(self._overruns)
         later._values = values
         for position, node in enumerate(self._captures.expression.nodes):
@@ -126,6 +140,12 @@ class Evaluation:
     def _compute(self, node: Node, arguments: Sequence[Value]) -> Value:
         if node.op == "lookup":
             return self._look_up(node, arguments)
+        if node.op == "wrap":
+            return _wrapped(arguments[0], NARROW[node.slot])
+        if node.op == "narrow":
+            return widen(narrow(arguments[0], NARROW[node.slot]), NARROW[node.slot], F32)
+        if node.precision == "exact" and node.op in exact.FUNCTIONS:
+            return exact.compute(node.op, _OPERATIONS[node.op], *arguments)
         if node.op != "cast":
             return _OPERATIONS[node.op](*arguments)
         (value,), wanted = arguments, self._types[node.kind]
@@ -168,10 +188,10 @@ def evaluating(
     )
     fits = captures.fields.fits_32_bits.differs(0) if uses_integers else constant(I1, 1)
     with when(fits):
-        body(Evaluation(captures, I32, vector.element, fault), True)
+        body(Evaluation(captures, I32, fault), True)
     if uses_integers:
         with when(~fits):
-            body(Evaluation(captures, I64, vector.element, fault), False)
+            body(Evaluation(captures, I64, fault), False)
     if expression.tables:
         with when(any_lane(fault.value.differs(0))):
             captures.fields.atomic("fault").exchange(fold(fault.value, maximum).to(I64))

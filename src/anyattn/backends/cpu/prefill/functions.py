@@ -121,7 +121,8 @@ def _over_tile(
                 for row in (first + at for at in range(count)):
                     body(of_rows, vector, start + row, row)
 
-            is_short = is_usual and len(expression.nodes) <= _MOST_NODES_UNROLLED
+            steps = sum(node.op != "wrap" for node in expression.nodes)
+            is_short = is_usual and steps <= _MOST_NODES_UNROLLED
             in_runs(0, stop - start, 4 if is_short else 1, over_keys)
 
     evaluating(expression, group.job[name], spec.vector, run)

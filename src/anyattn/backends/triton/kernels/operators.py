@@ -1,5 +1,7 @@
 """The operators of expressions that Triton lacks, or gives another meaning than NumPy."""
 
+import math
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -9,10 +11,12 @@ from anyattn.backends.triton.kernels.elements import (
     INTERPRETED,
     LOG2_E,
     decoded,  # noqa: F401
+    rounded,  # noqa: F401
 )
 from anyattn.expr.evaluate import LARGEST_CAST
 
 FARTHEST_CAST = tl.constexpr(LARGEST_CAST)
+LOG10_E = tl.constexpr(math.log10(math.e))
 
 
 @triton.jit
@@ -33,7 +37,7 @@ def int_floordiv(a, b):
 def float_div(a, b):
     """On a GPU `/` is approximate, and may miss a whole quotient."""
     a, b = tl.broadcast(a, b)
-    return tl.div_rn(a, b)
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 
 
 @triton.jit
@@ -52,7 +56,8 @@ def float_mod(a, b):
 @triton.jit
 def float_floordiv(a, b):
     rest = remainder_of(a, b)
-    quotient = nearest((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0))).to(tl.float32)
+    rounds_down = (rest != 0) & ((rest < 0) != (b < 0))
+    quotient = nearest(float_div(a - rest, b)) - rounds_down.to(rest.dtype)
     return tl.where(b == 0, a / b, quotient)
 
 
@@ -100,9 +105,52 @@ def whole_power(base, exponent):
     while tl.max(left) > 0:
         result = tl.where((left & 1) == 1, result * square, result)
         square, left = square * square, left >> 1
-    if base.dtype == tl.float32:
+    if base.dtype.is_floating():
         result = tl.where(exponent < 0, 1 / result, result)
     return result
+
+
+@triton.jit
+def unfused(product):
+    """The choice keeps the compiler from adding to a product before it is rounded."""
+    return tl.where(product == product, product, float("nan"))
+
+
+@triton.jit
+def snapped(x, within: tl.constexpr):
+    """The whole number that x misses by no more than its own error, or else x."""
+    whole = nearest(x)
+    return tl.where(tl.abs(x - whole) <= tl.abs(x) * within, whole, x)
+
+
+@triton.jit
+def double_log10(x):
+    return snapped(tl.log(x) * LOG10_E, 2.0**-52)
+
+
+@triton.jit
+def double_expm1(x):
+    """The quotient undoes the rounding of the exponential."""
+    grown = tl.exp(x)
+    near_zero = tl.where(grown == 1, x, (grown - 1) * x / tl.log(grown))
+    return tl.where(tl.abs(x) < 1, near_zero, grown - 1)
+
+
+@triton.jit
+def double_tanh(x):
+    grown = double_expm1(2 * tl.where(x > 32, 32, x))
+    return grown / (grown + 2)
+
+
+@triton.jit
+def double_pow(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    is_count = (tl.floor(exponent) == exponent) & (tl.abs(exponent) <= 64)
+    product = whole_power(base, tl.where(is_count, exponent, 0).to(tl.int32))
+    general = snapped(float_pow(base, exponent), 2.0**-49)
+    return tl.where(
+        is_count, product, tl.where((exponent == 0.5) & (base > 0), tl.sqrt(base), general)
+    )
 
 
 @triton.jit

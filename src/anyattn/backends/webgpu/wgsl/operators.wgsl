@@ -160,6 +160,76 @@ fn float_power(base: vec4f, exponent: Ints) -> vec4f {
     return select(result, 1.0 / result, exponent < Ints());
 }
 
+// The choice keeps the compiler from adding to a product before it is rounded.
+fn unfused(product: vec4f) -> vec4f { return nan_where(product, is_nan(product)); }
+
+// WGSL allows its functions several units of error. The next ones mend that where it would show.
+fn high_half(x: vec4f) -> vec4f { return bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0xfffff000u)); }
+
+// a - x * y, for a product near a. Halves of 12 bits multiply without rounding.
+fn residue(a: vec4f, x: vec4f, y: vec4f) -> vec4f {
+    let x1 = high_half(x);
+    let y1 = high_half(y);
+    return unfused(unfused(unfused(a - x1 * y1) - x1 * (y - y1)) - (x - x1) * y1) - (x - x1) * (y - y1);
+}
+
+fn exact_sqrt(x: vec4f) -> vec4f {
+    let rough = sqrt(x);
+    return select(rough, rough + residue(x, rough, rough) / (2.0 * rough), is_normal(x));
+}
+
+// In two parts, of which the first is short enough for a whole multiple of it to be exact.
+const LOG_OF_2 = vec2f(0.693145751953125, 1.4286068203094173e-6);
+
+// With x = (1 + f) * 2**e, it is e * of_two + log(1 + f) * of_e.
+fn exact_log(x: vec4f, of_two: vec2f, of_e: f32) -> vec4f {
+    let shifted = bitcast<vec4i>(x) - vec4i(0x3f3504f3);
+    let e = vec4f(shifted >> vec4u(23));
+    let f = bitcast<vec4f>((shifted & vec4i(0x7fffff)) + vec4i(0x3f3504f3)) - 1.0;
+    let ratio = f / (2.0 + f);
+    let square = ratio * ratio;
+    let tail = square * (2.0 / 3 + square * (2.0 / 5 + square * (2.0 / 7 + square * (2.0 / 9))));
+    let small = unfused(e * of_two.y - ratio * (f - tail) * of_e);
+    let whole = e * of_two.x;
+    let sum = unfused(whole + f * of_e);
+    let lost = unfused(whole - sum) + f * of_e;
+    return select(float_log(x), sum + unfused(lost + small), is_normal(x) & (x > vec4f()));
+}
+
+fn exact_log10(x: vec4f) -> vec4f {
+    let rough = exact_log(x, vec2f(0.301025390625, 4.605038981195214e-6), 0.4342944819);
+    let whole = round(clamp(rough, vec4f(-37), vec4f(38)));
+    let power = float_power(vec4f(10), Ints(abs(whole)));
+    return select(rough, whole, x == select(power, float_div(vec4f(1), power), whole < vec4f()));
+}
+
+fn exact_exp2(x: vec4f) -> vec4f {
+    let power = bitcast<vec4f>((vec4i(x) + vec4i(127)) << vec4u(23));
+    return select(exp2(x), power, (floor(x) == x) & (abs(x) < vec4f(127)));
+}
+
+fn exact_pow(base: vec4f, exponent: vec4f) -> vec4f {
+    let is_count = (floor(exponent) == exponent) & (abs(exponent) <= vec4f(64));
+    let product = float_power(base, Ints(select(vec4f(), exponent, is_count)));
+    let rough = float_pow(base, exponent);
+    let general = select(rough, round(rough), abs(rough - round(rough)) <= abs(rough) * 0x1p-20f);
+    return select(select(general, exact_sqrt(base), (exponent == vec4f(0.5)) & (base > vec4f())), product, is_count);
+}
+
+fn nearest_bfloat16(x: vec4f) -> vec4f { return bitcast<vec4f>(to_bfloat16(x) << vec4u(16)); }
+
+fn nearest_float16(x: vec4f) -> vec4f {
+    let halves = to_float16(x);
+    return from_float16(halves.xz | (halves.yw << vec2u(16)));
+}
+
+// Integers have 32 bits only if every value fits them, before and after it wraps.
+fn int_wrap(x: Ints, bits: u32, has_sign: i32) -> Ints {
+    let half = Ints(Int(1) << (bits - 1u));
+    let lowest = -half * Int(has_sign);
+    return ((x - lowest) & (half + (half - Ints(1)))) + lowest;
+}
+
 fn truncated(x: vec4f) -> Ints {
     return Ints(select(clamp(x, vec4f(-LARGEST_CAST), vec4f(LARGEST_CAST)), vec4f(), is_nan(x)));
 }
