@@ -207,7 +207,7 @@ def test_torch_compile_runs_a_call_with_arrays_between_two_graphs():
         return graph
 
     def layer(x):
-        return anyattn.attention(x * 2, x + 1, x - 1, causal=True, kv_lengths=lengths) + 1
+        return anyattn.attention(x * 2, x + 1, x - 1, causal=True, q_lengths=lengths) + 1
 
     compiled = torch.compile(layer, backend=record)
     for x in (tensors()[0], tensors()[0] * 3):

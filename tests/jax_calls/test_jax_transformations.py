@@ -54,6 +54,7 @@ def test_every_option_may_be_traced():
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda function: function])
 def test_gradients(wrap):
     arrays, options = learned_options(), {"causal": True, "kv_lengths": np.array([70, 20])}
+    options["q_lengths"] = np.array([29, 20])
     gradients = jax.grad(wrap(lambda x: weighted(attention(**x, **options))))(arrays)
     assert gradients.keys() == arrays.keys()
     assert_slopes(gradients, exact_loss(**options), arrays)
