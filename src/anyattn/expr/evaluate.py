@@ -37,6 +37,7 @@ def evaluate(function: Function, leaves: Mapping[str, Any], matters: Any) -> NDA
     An index out of range is an error wherever `matters` is true.
     """
     values: list[Any] = []
+    value: Any
     with np.errstate(all="ignore"):
         for node in function.expression.nodes:
             arguments = [values[position] for position in node.arguments]

@@ -77,7 +77,7 @@ def _wrapped(value: Value, dtype: DType) -> Value:
     if 8 * dtype.size == value.type.bits:
         return value
     if dtype in UNSIGNED:
-        return value & (256**dtype.size - 1)
+        return value & ((1 << 8 * dtype.size) - 1)
     return value.to(stored_type(dtype)).to(value.type.element)
 
 
