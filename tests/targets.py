@@ -2,10 +2,14 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 import pytest
 
 from anyattn import api, dispatch
+from anyattn.api import inference
+from anyattn.backends.cpu import entry, execution
+from anyattn.backends.cpu.kernels import Kernels, UncompiledKernels
 from anyattn.codegen.named_targets import named_target
 from anyattn.codegen.target import describe_processor, host_target
 
@@ -45,13 +49,38 @@ def use_target(target):
     """Within this block, the CPU back end plans and compiles for `target`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("anyattn.backends.cpu.host_target", lambda: target)
-        dispatch.prepare.cache_clear()
+        dispatch.forget_plans()
         try:
             yield
         finally:
-            dispatch.prepare.cache_clear()
+            dispatch.forget_plans()
 
 
 def program_of(q, k, v, **options):
     """The attention kernel that this call would run."""
-    return api.prepare(q, k, v, **options).plan.choice.program
+    call = api.prepare(q, k, v, **options)
+    return call.plan.choice(call.problem.queries).program
+
+
+def schedule_of(q, k, v, **options):
+    """The frame of this call, once its work has been divided."""
+    call = api.prepare(q, k, v, **options)
+    return call.plan.scheduled(call.inputs)
+
+
+def run_no_kernel(monkeypatch, instead=lambda *_, **__: None):
+    """Calls are read and scheduled as usual, and then given to `instead` as to `team.run`."""
+    make = entry.Frame.__init__
+
+    def only_scheduling(frame):
+        make(frame)
+        launch = frame.launch
+        frame.launch = lambda kernels, threads, *results: launch(kernels, -abs(threads), *results)
+
+    monkeypatch.setattr(entry.Frame, "__init__", only_scheduling)
+    monkeypatch.setattr(entry, "idle_frames", [])
+    monkeypatch.setattr(entry.team, "run", instead)
+    monkeypatch.setattr(Kernels, "_load", UncompiledKernels._load)
+    monkeypatch.setattr(execution, "kernels_for", Kernels)
+    monkeypatch.setattr(inference, "_warm", {})
+    monkeypatch.setattr(dispatch, "prepare", lru_cache(dispatch.prepare.__wrapped__))

@@ -9,8 +9,9 @@ import pytest
 from support import random_qkv
 
 import anyattn
-from anyattn.api.options import Options
+from anyattn.api import calls
 from anyattn.dispatch import BACKENDS
+from anyattn.problem.arguments import DEFAULTS, Kind, names_of
 
 QKV = random_qkv(4, 9)
 
@@ -54,9 +55,19 @@ def test_options_are_keyword_only():
 
 
 def test_other_calls_have_the_keywords_and_defaults_of_attention():
-    assert Options()._asdict() == anyattn.attention.__kwdefaults__
+    defaults = anyattn.attention.__kwdefaults__
+    assert defaults | dict.fromkeys(names_of(Kind.OFFSETS, Kind.PAGE_TABLE)) == DEFAULTS
+    assert {*calls.Options.__annotations__, "return_lse"} == set(defaults)
+    for call in (anyattn.varlen_attention, anyattn.paged_attention, anyattn.explain):
+        assert set(inspect.signature(call).parameters) >= defaults.keys() - {"layout"}
     with pytest.raises(TypeError, match="is_causal"):
         anyattn.explain(*QKV, is_causal=True)
+
+
+def test_each_keyword_reaches_its_own_row_of_the_option_table(monkeypatch):
+    monkeypatch.setattr(calls, "attend", lambda arguments: arguments._asdict())
+    names = {name: name for name in ("q", "k", "v", *anyattn.attention.__kwdefaults__)}
+    assert anyattn.attention(**names) == DEFAULTS | names
 
 
 def test_dropout_on_numpy_arrays_follows_their_global_generator():

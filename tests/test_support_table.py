@@ -6,24 +6,25 @@ from pathlib import Path
 
 import numpy as np
 
-from anyattn.api.options import Placement, options_from
 from anyattn.api.preparing import prepare_call
 from anyattn.dispatch import BACKENDS
 from anyattn.dtypes import QUANTISED
+from anyattn.problem.arguments import Arguments
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 _TABLE = re.compile(r"^\| Feature \|.*\n(?:\|.*\n)*", re.MULTILINE)
 
 
-def problem(dtype="float32", size=8, kv_heads=2, placement=None, training=False, **options):
+def problem(dtype="float32", size=8, kv_heads=2, training=False, **options):
     q, k = (np.zeros((1, heads, 4, size), dtype) for heads in (2, kv_heads))
     v = options.pop("v", k)
-    if placement:
-        k = v = k.swapaxes(1, 2) if placement.paged else k[0].swapaxes(0, 1)
-        if placement.cu_seqlens_q:
-            q, options["layout"] = q[0].swapaxes(0, 1), "bshd"
-    given = options_from("attention", options | {"backend": "reference"})
-    return replace(prepare_call(q, k, v, given, placement).problem, training=training)
+    if "cu_seqlens_q" in options:
+        q, k, v = (x[0].swapaxes(0, 1) for x in (q, k, v))
+        options["layout"] = "bshd"
+    elif "block_table" in options:
+        k = v = k.swapaxes(1, 2)
+    given = Arguments(q, k, v, **options, backend="reference")
+    return replace(prepare_call(given).problem, training=training)
 
 
 def features():
@@ -37,8 +38,8 @@ def features():
         "score_mod": lambda score, b, h, i, j: score + i, "mask_mod": lambda b, h, i, j: j < i,
         "dropout_p": 0.5, "return_lse": True,
     }  # fmt: skip
-    packed = Placement([0, 4], [0, 4], None, paged=False)
-    pages = {"placement": Placement(None, None, [[0]], paged=True), "kv_lengths": 4}
+    packed = {"cu_seqlens_q": [0, 4], "cu_seqlens_k": [0, 4]}
+    pages = {"block_table": [[0]], "kv_lengths": 4}
     return {
         **{name: problem(name) for name in floats},
         **{f"{dtype} storage": problem(dtype.numpy) for dtype in QUANTISED},
@@ -47,10 +48,10 @@ def features():
         "V with its own head size": problem(v=np.zeros((1, 2, 4, 3), np.float32)),
         "Grouped heads": problem(kv_heads=1),
         **{f"`{name}`": problem(**{name: value}) for name, value in options.items()},
-        "`varlen_attention`": problem(placement=packed),
+        "`varlen_attention`": problem(**packed),
         "`paged_attention`": problem(**pages),
         "Gradients": problem(training=True),
-        "Gradients of `varlen_attention`": problem(training=True, placement=packed),
+        "Gradients of `varlen_attention`": problem(training=True, **packed),
         "Gradients through pages": problem(training=True, **pages),
         "Gradients with quantised storage": problem("int8", training=True),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from anyattn.backends import cpu, iree, reference, triton, webgpu
 from anyattn.backends.protocol import Backend, Plan, Tiles
@@ -39,6 +40,16 @@ def forget_plans() -> None:
     """The next call reads the tuning records again."""
     store.forget()
     prepare.cache_clear()
+    for plans in _other_caches:
+        plans.clear()
+
+
+_other_caches: list[dict[Any, Any]] = []
+
+
+def forgotten_with_plans(plans: dict[Any, Any]) -> dict[Any, Any]:
+    _other_caches.append(plans)
+    return plans
 
 
 def unsupported(

@@ -39,7 +39,20 @@ FLOATING = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
 FLOATING_NAMES = "float64, float32, float16 or bfloat16"
 QUANTISED = (INT8, INT32, FLOAT8_E4M3FN, FLOAT8_E4M3FNUZ, FLOAT8_E5M2)
 
-_BY_NAME = {dtype.name: dtype for dtype in (*FLOATING, *QUANTISED, *UNSIGNED, INT16, INT64, BOOL)}
+ALL = (*FLOATING, *QUANTISED, *UNSIGNED, INT16, INT64, BOOL)
+DLPACK_TYPES = {
+    **{dtype: (0, 8 * dtype.size) for dtype in (INT8, INT16, INT32, INT64)},
+    **{dtype: (1, 8 * dtype.size) for dtype in UNSIGNED},
+    **{dtype: (2, 8 * dtype.size) for dtype in (FLOAT16, FLOAT32, FLOAT64)},
+    BFLOAT16: (4, 16),
+    BOOL: (6, 8),
+    FLOAT8_E4M3FN: (10, 8),
+    FLOAT8_E4M3FNUZ: (11, 8),
+    FLOAT8_E5M2: (12, 8),
+}
+"""Each one's type code and bits."""
+
+_BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 
 def by_name(name: str) -> DType:

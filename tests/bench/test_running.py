@@ -148,7 +148,7 @@ def test_the_back_end_is_the_one_timed_and_what_it_lacks_is_skipped(monkeypatch)
 
 def test_a_back_end_that_cannot_run_is_refused_at_once(monkeypatch):
     monkeypatch.setattr(dispatch.webgpu, "why_unsupported", lambda problem: "this machine")
-    dispatch.prepare.cache_clear()
+    dispatch.forget_plans()
     with pytest.raises(UnsupportedError, match="this machine"):
         bench(TINY, backend="webgpu")
 

@@ -38,7 +38,7 @@ def run(body, source, result, target=None):
         with own_float_mode():
             body(*map(Buffer, addresses, (type_of(source.dtype), type_of(result.dtype))))
 
-    address = load(Snippet(on_buffers), target or host_target(), "snippet")
+    address = load(Snippet(on_buffers), target or host_target(), "snippet")["snippet"]
     call = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
     call(source.ctypes.data, result.ctypes.data)
     return result

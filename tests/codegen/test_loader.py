@@ -16,7 +16,9 @@ def test_threads_that_want_one_program_compile_it_once():
     emitted = []
     program = Snippet(lambda *_: emitted.append(1))
     with ThreadPoolExecutor(8) as threads:
-        addresses = set(threads.map(lambda _: load(program, host_target(), "snippet"), range(8)))
+        addresses = set(
+            threads.map(lambda _: load(program, host_target(), "snippet")["snippet"], range(8))
+        )
     assert (len(addresses), len(emitted)) == (1, 1)
 
 

@@ -9,7 +9,6 @@ from training.test_functions import OPERATIONS
 
 import anyattn
 from anyattn import dtypes
-from anyattn.api.options import Options
 
 pytestmark = pytest.mark.every_case
 
@@ -54,7 +53,7 @@ def every_option(dtype):
 
 def test_every_option_of_the_package_is_used():
     used = {*every_option(torch.float32), "layout", "backend"}
-    assert used | NOT_IN_TRAINING == set(Options._fields)
+    assert used | NOT_IN_TRAINING == set(anyattn.attention.__kwdefaults__)
 
 
 @pytest.mark.parametrize(("layout", "dtype"), [("bshd", "float32"), ("varlen", "float16")])

@@ -12,7 +12,6 @@ from support import assert_result, normal, random_mask, random_stored
 
 import anyattn
 from anyattn import dtypes
-from anyattn.api.options import Options
 
 pytestmark = pytest.mark.every_case
 
@@ -186,7 +185,7 @@ def test_a_back_end_that_ignored_an_option_would_fail(name, kernel):
 def test_every_option_of_the_package_is_in_a_call(kernel):
     calls = (call for call in CALLS.values() if kernel in call.kernels)
     used = {name for call in calls for name in batch_of(call, kernel).options}
-    assert used | ALWAYS == set(Options._fields)
+    assert used | ALWAYS == set(anyattn.attention.__kwdefaults__)
 
 
 def test_every_dtype_of_the_package_is_in_a_call_in_every_role():

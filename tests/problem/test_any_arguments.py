@@ -10,9 +10,9 @@ from drawing import seeded
 from hypothesis import given
 from hypothesis import strategies as st
 from support import random_qkv
+from targets import run_no_kernel
 
 import anyattn
-from anyattn.runtime.job import Job
 
 _NUMBERS = st.sampled_from([-(2**70), -(2**63), -1, 0, 1, 2, 5, 2**31, 2**63, 10**400])
 _SCALARS = (
@@ -59,7 +59,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_only_documented_errors(name, monkeypatch):
     # Other tests run the kernels. Here each lucky draw would compile one.
-    monkeypatch.setattr(Job, "run", lambda *_: None)
+    run_no_kernel(monkeypatch)
     call, valid = getattr(anyattn, name), CALLS[name]
     assert call(**valid) is not None
 

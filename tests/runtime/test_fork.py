@@ -1,6 +1,7 @@
 """A forked child has none of its parent's threads, and libgomp would wait for them forever."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -41,12 +42,15 @@ def fork_after_threaded_calls(with_torch):
     anyattn.set_num_threads(2)
     inputs = random_qkv(300, 300, heads=4)
     expected = assert_matches_reference(*inputs)
+    if with_torch:
+        inputs = [torch.from_numpy(array) for array in inputs]
 
     def attend():
         np.testing.assert_array_equal(anyattn.attention(*inputs), expected)
         if sys.platform == "linux":
             assert len(os.listdir("/proc/self/task")) > 1, "it has no helper of its own"
 
+    attend()
     in_child(lambda: (attend(), in_child(attend), attend()))
     attend()
 
@@ -56,6 +60,33 @@ def test_children_and_grandchildren_use_threads(with_torch):
     if with_torch:
         require("torch")
     run_isolated(fork_after_threaded_calls, with_torch)
+
+
+def fork_after_a_call_that_was_the_first_parallel_one(kind):
+    import torch
+
+    torch.set_num_threads(2)
+    anyattn.set_num_threads(2)
+    inputs = random_qkv(1024, 1024, heads=4, head_size=16)
+    expected = anyattn.attention(*(inputs if kind == "numpy" else map(torch.from_numpy, inputs)))
+
+    def use_pytorchs_threads():
+        signal.alarm(30)
+        assert torch.ones(1 << 20).sum() == 1 << 20
+        q, k, v = (torch.from_numpy(array).requires_grad_() for array in inputs)
+        out = anyattn.attention(q, k, v)
+        out.sum().backward()
+        np.testing.assert_array_equal(out.detach(), expected)
+        np.testing.assert_allclose(v.grad.sum(2), 1024, rtol=1e-4)
+
+    in_child(use_pytorchs_threads)
+    use_pytorchs_threads()
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_a_call_leaves_pytorch_able_to_fork(kind):
+    require("torch")
+    run_isolated(fork_after_a_call_that_was_the_first_parallel_one, kind)
 
 
 def test_a_first_import_in_the_child_of_a_pytorch_process():

@@ -14,7 +14,8 @@ from anyattn.runtime import threads
 @pytest.fixture(autouse=True)
 def forget_settings(monkeypatch):
     monkeypatch.delitem(sys.modules, "torch", raising=False)
-    remembered = (threads._from_environment, threads.usable_processors)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    remembered = (threads._from_environment, threads._openmp_threads, threads.usable_processors)
     for function in remembered:
         function.cache_clear()
     yield
@@ -52,6 +53,23 @@ def test_the_setting_beats_the_environment_which_beats_the_limits(monkeypatch):
     assert anyattn.get_num_threads() == 7
     anyattn.set_num_threads(None)
     assert anyattn.get_num_threads() == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "torch", "expected"),
+    [
+        ("3", None, 3),
+        (" 2,1", None, 2),
+        ("99", None, 8),
+        ("0", None, 8),
+        ("x", None, 8),
+        ("1", 4, 4),
+    ],
+)
+def test_omp_num_threads_lowers_the_default(monkeypatch, text, torch, expected):
+    imitate(monkeypatch, 8, torch=torch)
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert anyattn.get_num_threads() == expected
 
 
 def test_an_empty_variable_is_unset(monkeypatch):

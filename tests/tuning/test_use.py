@@ -38,7 +38,7 @@ def test_a_record_is_used_and_explained_until_it_is_removed():
 
 def test_a_warm_call_goes_straight_to_the_back_end():
     record(qkv(), TILES)
-    assert type(prepare(*qkv()).plan.run.__self__).__name__ == "CpuPlan"
+    assert type(prepare(*qkv()).plan).__name__ == "CpuPlan"
 
 
 @pytest.mark.parametrize("tiles", [Tiles(), Tiles(block_q=8), Tiles(8, 32)], ids=str)

@@ -1,44 +1,116 @@
-"""The signatures that users see, and the way from a checked call to its result."""
+"""The signatures that users see."""
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, overload
 
-from anyattn.api.inference import infer
-from anyattn.api.options import Options, Placement, options_from
 from anyattn.api.preparing import Call, prepare_call
+from anyattn.api.routing import attend
 from anyattn.backends.protocol import Explanation, Tiles
-from anyattn.errors import InputError, UnsupportedError
+from anyattn.errors import InputError
+from anyattn.problem.arguments import Arguments
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+class AnyArray(Protocol):
+    """A NumPy array, a PyTorch tensor, a JAX array, or any other that has DLPack."""
+
+    def __dlpack__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+
+Q = TypeVar("Q", bound=AnyArray)
+Integers: TypeAlias = int | Sequence[int] | AnyArray
+Floats: TypeAlias = float | Sequence[Any] | AnyArray
+Offsets: TypeAlias = Sequence[int] | AnyArray
+BlockTable: TypeAlias = Sequence[Sequence[int]] | AnyArray
+Layout: TypeAlias = Literal["bhsd", "bshd"] | str
+DTypeLike: TypeAlias = str | object
+"""A name, or a dtype of NumPy, PyTorch, JAX or MLX."""
+ScoreMod: TypeAlias = Callable[..., Any]
+"""`(score, b, h, q_idx, kv_idx)`, and perhaps `*, q_pos`."""
+MaskMod: TypeAlias = Callable[..., Any]
+"""`(b, h, q_idx, kv_idx)`, and perhaps `*, q_pos`."""
+
+
+class PagedOptions(TypedDict, total=False):
+    scale: float | None
+    causal: bool
+    window: tuple[int | None, int | None] | None
+    softcap: float | None
+    dropout_p: float
+    layout: Layout
+    backend: str | None
+    tiles: Tiles | None
+    validate: bool
+    q_offset: Integers | None
+    mask: AnyArray | None
+    q_lengths: Integers | None
+    mask_mod: MaskMod | None
+    alibi_slopes: Floats | None
+    bias: Floats | None
+    score_mod: ScoreMod | None
+    sinks: Floats | None
+    q_scale: Floats | None
+    k_scale: Floats | None
+    v_scale: Floats | None
+    seed: int | AnyArray | None
+    out: AnyArray | None
+    out_dtype: DTypeLike | None
+
+
+class Options(PagedOptions, total=False):
+    kv_lengths: Integers | None
+
+
+@overload
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: Q,
+    k: AnyArray,
+    v: AnyArray,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Q: ...
+@overload
+def attention(
+    q: Q, k: AnyArray, v: AnyArray, *, return_lse: Literal[True], **options: Unpack[Options]
+) -> tuple[Q, Q]: ...
+@overload
+def attention(
+    q: Q, k: AnyArray, v: AnyArray, *, return_lse: bool, **options: Unpack[Options]
+) -> Q | tuple[Q, Q]: ...
+def attention(  # type: ignore[misc]
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
     *,
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
-    q_offset: Any = None,
-    mask: Any = None,
-    kv_lengths: Any = None,
-    q_lengths: Any = None,
-    mask_mod: Any = None,
+    q_offset: Integers | None = None,
+    mask: AnyArray | None = None,
+    kv_lengths: Integers | None = None,
+    q_lengths: Integers | None = None,
+    mask_mod: MaskMod | None = None,
     softcap: float | None = None,
-    alibi_slopes: Any = None,
-    bias: Any = None,
-    score_mod: Any = None,
-    sinks: Any = None,
-    q_scale: Any = None,
-    k_scale: Any = None,
-    v_scale: Any = None,
+    alibi_slopes: Floats | None = None,
+    bias: Floats | None = None,
+    score_mod: ScoreMod | None = None,
+    sinks: Floats | None = None,
+    q_scale: Floats | None = None,
+    k_scale: Floats | None = None,
+    v_scale: Floats | None = None,
     dropout_p: float = 0.0,
-    seed: Any = None,
-    layout: str = "bhsd",
-    out: Any = None,
-    out_dtype: Any = None,
+    seed: int | AnyArray | None = None,
+    layout: Layout = "bhsd",
+    out: AnyArray | None = None,
+    out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     backend: str | None = None,
     tiles: Tiles | None = None,
@@ -84,34 +156,121 @@ def attention(
     Returns:
         An array of q's kind, or `(out, lse)`.
     """
-    options = tuple.__new__(Options, (
-        scale, causal, window, q_offset, mask, kv_lengths, q_lengths, dropout_p, seed,
-        layout, out, out_dtype, return_lse, backend, tiles, validate,
-        bias, q_scale, k_scale, v_scale, alibi_slopes, sinks, softcap, score_mod, mask_mod,
-    ))  # fmt: skip
-    return _attend(q, k, v, options, None)
+    # In the order of `Arguments`, whose own constructor takes twice as long.
+    return attend(tuple.__new__(Arguments, (
+        q, k, v, mask, bias, sinks, alibi_slopes, q_scale, k_scale, v_scale,
+        q_offset, q_lengths, kv_lengths, None, None, None, scale, softcap, dropout_p, seed,
+        causal, window, score_mod, mask_mod, layout, out, return_lse, validate,
+        out_dtype, backend, tiles,
+    )))  # fmt: skip
 
 
+_KEYWORDS = {
+    name: parameter
+    for name, parameter in inspect.signature(attention).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+_KNOWN_KEYWORDS = frozenset(_KEYWORDS)
+
+
+@overload
 def varlen_attention(
-    q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any
+    q: Q,
+    k: AnyArray,
+    v: AnyArray,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Q: ...
+@overload
+def varlen_attention(
+    q: Q,
+    k: AnyArray,
+    v: AnyArray,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Q, Q]: ...
+@overload
+def varlen_attention(
+    q: Q,
+    k: AnyArray,
+    v: AnyArray,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    *,
+    return_lse: bool,
+    **options: Unpack[Options],
+) -> Q | tuple[Q, Q]: ...
+def varlen_attention(
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    **options: Any,
 ) -> Any:
     """`attention` over sequences that are packed end to end, as `(tokens, heads, size)`.
 
     Sequence b has the queries `cu_seqlens_q[b]:cu_seqlens_q[b + 1]`, and its keys likewise.
     Positions count from each sequence's start, and `lse` is `(heads, tokens)`.
     """
-    placement = Placement(cu_seqlens_q, cu_seqlens_k, None, paged=False)
-    return _attend(q, k, v, options_from("varlen_attention", _packed(options)), placement)
+    check_keywords("varlen_attention", options)
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise _missing("cu_seqlens_q" if cu_seqlens_q is None else "cu_seqlens_k")
+    return attend(
+        Arguments(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **_packed(options))
+    )
 
 
+@overload
 def paged_attention(
-    q: Any,
-    k_pages: Any,
-    v_pages: Any,
-    block_table: Any,
-    kv_lengths: Any,
+    q: Q,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    block_table: BlockTable,
+    kv_lengths: Integers,
     *,
-    cu_seqlens_q: Any = None,
+    cu_seqlens_q: Offsets | None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[PagedOptions],
+) -> Q: ...
+@overload
+def paged_attention(
+    q: Q,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    block_table: BlockTable,
+    kv_lengths: Integers,
+    *,
+    cu_seqlens_q: Offsets | None = None,
+    return_lse: Literal[True],
+    **options: Unpack[PagedOptions],
+) -> tuple[Q, Q]: ...
+@overload
+def paged_attention(
+    q: Q,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    block_table: BlockTable,
+    kv_lengths: Integers,
+    *,
+    cu_seqlens_q: Offsets | None = None,
+    return_lse: bool,
+    **options: Unpack[PagedOptions],
+) -> Q | tuple[Q, Q]: ...
+def paged_attention(
+    q: AnyArray,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    block_table: BlockTable,
+    kv_lengths: Integers,
+    *,
+    cu_seqlens_q: Offsets | None = None,
     **options: Any,
 ) -> Any:
     """`attention` over keys and values in pages of `(pages, page_size, heads, size)`.
@@ -120,27 +279,46 @@ def paged_attention(
     `(B, H, Sq, D)` or follows `layout`. With `cu_seqlens_q` it is packed as `(tokens, H, D)`,
     so that one batch can mix prefill and decode.
     """
-    options = (options if cu_seqlens_q is None else _packed(options)) | {"kv_lengths": kv_lengths}
-    placement = Placement(cu_seqlens_q, None, block_table, paged=True)
-    return _attend(q, k_pages, v_pages, options_from("paged_attention", options), placement)
+    check_keywords("paged_attention", options)
+    if block_table is None:
+        raise _missing("block_table")
+    if cu_seqlens_q is not None:
+        options = _packed(options) | {"cu_seqlens_q": cu_seqlens_q}
+    return attend(
+        Arguments(q, k_pages, v_pages, block_table=block_table, kv_lengths=kv_lengths, **options)
+    )
 
 
-def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
-    """How `attention` would run with these arguments. Nothing is computed or compiled."""
-    given, torch = options_from("attention", options), sys.modules.get("torch")
+def explain(
+    q: AnyArray, k: AnyArray, v: AnyArray, *, return_lse: bool = False, **options: Unpack[Options]
+) -> Explanation:
+    """How `attention` would run with these arguments. No kernel is compiled or run."""
+    check_keywords("attention", options)
+    given, torch = Arguments(q, k, v, return_lse=return_lse, **options), sys.modules.get("torch")
     trains = bool(torch and torch.is_grad_enabled()) and any(
-        getattr(each, "requires_grad", False) is True for each in (q, k, v, *given)
+        getattr(each, "requires_grad", False) is True for each in given
     )
     if given.seed is None:  # Drawing one would move the user's generator.
         given = given._replace(seed=0)
     with torch.no_grad() if torch else nullcontext():
-        call = prepare_call(q, k, v, given, None, training=trains)
+        call = prepare_call(given, training=trains)
     return call.plan.explain(call.inputs)
 
 
 def prepare(q: Any, k: Any, v: Any, **options: Any) -> Call:
     """Checks `attention`'s arguments and finds their plan."""
-    return prepare_call(q, k, v, options_from("attention", options), None)
+    check_keywords("attention", options)
+    return prepare_call(Arguments(q, k, v, **options))
+
+
+def check_keywords(function: str, keywords: Any) -> None:
+    for keyword in keywords:
+        if keyword not in _KNOWN_KEYWORDS:
+            raise TypeError(f"{function}() got an unexpected keyword argument {keyword!r}")
+
+
+def _missing(name: str) -> InputError:
+    return InputError(f"{name} must hold integers, got None")
 
 
 def _packed(options: dict[str, Any]) -> dict[str, Any]:
@@ -149,48 +327,14 @@ def _packed(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"layout": "bshd"}
 
 
-def _attend(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        # torch.compile would rewrite the code below without seeing what the addresses point to.
-        if torch.compiler.is_dynamo_compiling():
-            return _attend_while_compiling(q, k, v, options, placement)
-        if torch._C._is_any_autocast_enabled():
-            q, k, v = _pytorch().autocast(q, k, v, options, placement)
-        # With dropout a failed try would draw a seed, and checkpointing would replay another one.
-        may_draw = type(options.dropout_p) is not float or options.dropout_p
-        if may_draw and _pytorch().is_needed(q, k, v, options):
-            return _pytorch().attend(q, k, v, options, placement)
-    # Trying first spares inference the cost of asking every argument about gradients and tracing.
-    try:
-        return infer(q, k, v, options, placement)
-    except (InputError, UnsupportedError) as error:
-        is_unsupported = isinstance(error, UnsupportedError)
-        if torch and is_unsupported and _pytorch().is_needed(q, k, v, options):
-            layer = _pytorch()
-        elif sys.modules.get("jax") and _jax().is_needed(q, k, v, options, placement):
-            layer = _jax()
-        else:
-            raise
-    return layer.attend(q, k, v, options, placement)
+def _spell_out_options(function: Any, *without: str) -> None:
+    """Has `help` and notebooks show `attention`'s keywords in the place of `**options`."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    others = [it for name, it in _KEYWORDS.items() if name not in (*signature.parameters, *without)]
+    function.__signature__ = signature.replace(parameters=[*own, *others])
 
 
-def _attend_while_compiling(
-    q: Any, k: Any, v: Any, options: Options, placement: Placement | None
-) -> Any:
-    from anyattn.frameworks.torch_compile import call_eagerly
-
-    result = _pytorch().attend_in_graph(q, k, v, options, placement)
-    return call_eagerly(_attend, q, k, v, options, placement) if result is None else result
-
-
-def _pytorch() -> Any:
-    import anyattn.api.pytorch as layer
-
-    return layer
-
-
-def _jax() -> Any:
-    import anyattn.api.jax as layer
-
-    return layer
+_spell_out_options(varlen_attention, "layout")
+_spell_out_options(paged_attention)
+_spell_out_options(explain)

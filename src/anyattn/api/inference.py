@@ -1,43 +1,119 @@
-"""The way from a call that needs no gradient to its result."""
+"""The way from a call that needs no gradient to its result.
+
+On the CPU, generated code reads the arguments and gives their structure. A structure that has been
+seen before has its kernels at hand, whatever the shapes. Any other call is validated in Python.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from anyattn.api.options import Options, Placement
+from anyattn import dispatch
+from anyattn.api.parsing import parsed, parsers
 from anyattn.api.preparing import Call, prepare_call
+from anyattn.arrays import Array
+from anyattn.backends.cpu.entry import give_back, raise_any_fault, take_frame
+from anyattn.backends.cpu.execution import CpuPlan
+from anyattn.backends.cpu.kernels import Kernels
+from anyattn.dtypes import DType
 from anyattn.frameworks import framework_of
+from anyattn.problem.arguments import Arguments, Kind, names_of
 from anyattn.problem.model import NO_EXTRAS, Inputs
+from anyattn.runtime.threads import get_num_threads
+
+Taker = Callable[[Arguments, list[Any]], ModuleType | None]
+"""Is shown the arguments that need parsing, and gives the adapter that must have the call."""
+
+_SETTINGS = slice(-len(names_of(Kind.SETTING)), None)
+_MOST_STRUCTURES = 1024
 
 
-def infer(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
-    return run(prepare_call(q, k, v, options, placement), q, k, v, options, placement)
+class _Warm(NamedTuple):
+    kernels: Kernels
+    address: int
+    out_dtype: DType
+    lse_dtype: DType | None
+    empty_like: Callable[[Any], Any] | None
+    """Present if the result is all that is returned, and differs from q only in its values."""
 
 
-def run(call: Call, q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
-    """The result of a call that was prepared from these arguments."""
+_warm: dict[tuple[Any, ...], _Warm] = dispatch.forgotten_with_plans({})
+
+
+def infer(given: Arguments, like: Any, taker: Taker | None = None) -> Any:
+    """The results are of the same kind as `like`, which is q as the caller gave it."""
+    frame, arguments = take_frame(), given
+    structure, values = frame.read(given), None
+    if type(structure) is int and structure:
+        if taker and (adapter := taker(given, [given[it[0]] for it in parsers(structure)])):
+            give_back(frame)
+            return adapter.attend(given)
+        arguments = parsed(given, structure)
+        structure, values = frame.read_parsed(arguments)
+    key = None if type(structure) is int else (structure, arguments[_SETTINGS])
+    warm = _warm.get(key)  # type: ignore[arg-type]
+    if warm is None:
+        give_back(frame)
+        return _infer_cold(arguments, like, given.out, key)
+
+    kernels, address, out_dtype, lse_dtype, empty_like = warm
+    out = lse = None
+    if empty_like:
+        result = out = empty_like(like)
+    else:
+        framework, (out_shape, lse_shape) = framework_of("q", like), frame.result_shapes()
+        out = None if arguments.out else framework.allocate(out_dtype, out_shape)
+        lse = lse_dtype and framework.allocate(lse_dtype, lse_shape)
+    threads = get_num_threads()
+    status = frame.launch(address, threads, out, lse)
+    if status and not frame.finish(status, kernels, (threads, out, lse), (arguments, values), like):
+        return _infer_cold(arguments, like, given.out, None)
+    give_back(frame)
+    if values:
+        raise_any_fault(arguments, values)
+    return result if empty_like else _finished(like, out, lse, given.out)
+
+
+def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] | None) -> Any:
+    call = prepare_call(arguments)
+    problem = call.problem
+    if key and isinstance(call.plan, CpuPlan) and 0 not in problem.out.shape:
+        if len(_warm) >= _MOST_STRUCTURES:
+            _warm.clear()
+        kernels, lse_dtype = call.plan.kernels, problem.sum_dtype if problem.lse_shape else None
+        is_like_q = problem.out[:2] == problem.q[:2] and not (call.out or lse_dtype)
+        empty_like = None
+        if is_like_q and type(arguments.q) is not Array:
+            empty_like = framework_of("q", like).empty_like
+        _warm[key] = _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like)
+    return run(call, like, out)
+
+
+def run(call: Call, like: Any, given_out: Any = None) -> Any:
+    """The results of a prepared call."""
     problem, plan, inputs, out = call
-    framework = framework_of("q", q)
-    device, lse_shape = problem.q.device, problem.lse_shape
+    framework, device, lse_shape = framework_of("q", like), problem.q.device, problem.lse_shape
     lse = framework.allocate(problem.sum_dtype, lse_shape, device) if lse_shape else None
     if out is None:
         out = framework.allocate(problem.out.dtype, problem.out_shape, device)
-        plan.run(inputs, out, lse)
-        result = framework.finish(out, q)
-    else:
-        if inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs):
-            # An index out of range must not leave `out` half written.
-            aside = framework.allocate(problem.out.dtype, problem.out_shape, device)
-            call = prepare_call(q, k, v, options._replace(out=None), placement)
-            call.plan.run(call.inputs, aside, lse)
-            if device == "cpu":
-                out.to_numpy()[...] = aside.to_numpy()
-            else:  # Only a kernel can write every kind of device array.
-                plan.run(inputs, out, lse)
-        else:
-            plan.run(inputs, out, lse)
-        result = options.out
-    return (result, framework.finish(lse, q)) if lse else result
+    elif inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs):
+        # An index out of range must not leave `out` half written.
+        aside = framework.allocate(problem.out.dtype, problem.out_shape, device)
+        trial = prepare_call(inputs.arguments)
+        trial.plan.run(trial.inputs, aside, lse)
+        if device == "cpu":  # Only a kernel can write every kind of device array.
+            out.to_numpy()[...] = aside.to_numpy()
+            return _finished(like, out, lse, given_out)
+    plan.run(inputs, out, lse)
+    return _finished(like, out, lse, given_out)
+
+
+def _finished(like: Any, out: Any, lse: Array | None, given_out: Any) -> Any:
+    framework = framework_of("q", like)
+    result = framework.finish(out, like) if given_out is None else given_out
+    return (result, framework.finish(lse, like)) if lse else result
 
 
 def _may_fail_midway(inputs: Inputs) -> bool:

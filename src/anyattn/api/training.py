@@ -11,37 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from anyattn.api.arguments import borrow, probability
-from anyattn.api.options import Options, Placement
-from anyattn.api.preparing import Call, prepare_call, traced
+from anyattn.api.parsing import borrow
+from anyattn.api.preparing import Call, prepare_call
 from anyattn.arrays import Array
 from anyattn.backends.protocol import Gradients, Results
 from anyattn.dtypes import FLOATING, DType
 from anyattn.errors import InputError
 from anyattn.frameworks import framework_of
+from anyattn.problem.arguments import Arguments
 from anyattn.problem.shapes import as_bhsd, broadcast_to_scores
 
 
-def frozen(options: Options, like: Any) -> Options:
-    """Options that will mean the same later: the seed is drawn and the functions are traced."""
-    seed = options.seed
-    if seed is None and probability("dropout_p", options.dropout_p):
-        seed = framework_of("q", like).draw_seed()
-    return options._replace(
-        seed=seed,
-        score_mod=traced("score_mod", options.score_mod, like),
-        mask_mod=traced("mask_mod", options.mask_mod, like),
-    )
-
-
-def forward(
-    q: Any, k: Any, v: Any, options: Options, placement: Placement | None
-) -> tuple[Any, Any, Any]:
+def forward(arguments: Arguments) -> tuple[Any, Any, Any]:
     """Returns `(out, lse, stats)`. The stats are each row's peak and total, for `backward`.
 
     They are kept apart because one log-sum-exp loses the total when the scores are large.
     """
-    problem, plan, inputs, _ = _prepare(q, k, v, options, placement)
+    problem, plan, inputs, _ = _prepare(arguments)
+    q = arguments.q
     framework, rows = framework_of("q", q), problem.lse_shape
     assert rows
     out = framework.allocate(problem.out.dtype, problem.out_shape, problem.q.device)
@@ -52,11 +39,7 @@ def forward(
 
 
 def backward(
-    q: Any,
-    k: Any,
-    v: Any,
-    options: Options,
-    placement: Placement | None,
+    arguments: Arguments,
     *,
     out: Any,
     stats: Any,
@@ -71,8 +54,8 @@ def backward(
     and v are written once, and so have their inputs' types. `into` holds such arrays, zeroed, for a
     caller whose framework allocates them.
     """
-    call = _prepare(q, k, v, options, placement)
-    problem, layout, rows = call.problem, str(options.layout), call.problem.lse_shape
+    call = _prepare(arguments)
+    problem, layout, rows = call.problem, str(arguments.layout), call.problem.lse_shape
     assert rows
     results = Results(
         _checked("out", out, problem.out_shape, layout),
@@ -80,7 +63,7 @@ def backward(
         _checked("grad_out", grad_out, problem.out_shape, layout),
         None if grad_lse is None else _checked("grad_lse", grad_lse[..., None], (*rows, 1), "bhsd"),
     )
-    sums = _Sums(call, q, layout, into or {})
+    sums = _Sums(call, arguments.q, layout, into or {})
     parts = {name: sums.for_tensor(name) for name in "qkv"}
     for name in wanted:
         parts[name] = sums.for_sinks() if name == "sinks" else sums.for_mask(name)
@@ -88,10 +71,10 @@ def backward(
     return sums.finish()
 
 
-def _prepare(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Call:
-    if options.out is not None:
+def _prepare(arguments: Arguments) -> Call:
+    if arguments.out is not None:
         raise InputError("out cannot be given to a call that needs gradients")
-    return prepare_call(q, k, v, options._replace(return_lse=True), placement, training=True)
+    return prepare_call(arguments._replace(return_lse=True), training=True)
 
 
 def _checked(

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyattn.api.arguments import borrow
-from anyattn.api.options import Placement
+from anyattn.api.parsing import borrow
 from anyattn.arrays import Array
 from anyattn.errors import InputError
+from anyattn.problem.arguments import Arguments
 from anyattn.problem.model import Ragged
 from anyattn.problem.shapes import broadcast
 
 
 class Unchecked:
-    def __init__(self, device: str, placement: Placement | None) -> None:
-        self._device = device
+    def __init__(self, given: Arguments) -> None:
+        self._device = given.q.form.device
         self.arrays: dict[str, Array] = {}
-        self.ragged = placement and self._place(placement)
+        is_ragged = given.block_table is not None or given.cu_seqlens_k is not None
+        self.ragged = self._place(given) if is_ragged else None
 
     @property
     def holds_lengths(self) -> bool:
@@ -33,8 +34,9 @@ class Unchecked:
         self.arrays[field] = array._replace(form=broadcast(name, array.form, "(B,)", (batch,)))
         return True
 
-    def _place(self, placement: Placement) -> Ragged:
-        cu_seqlens_q, cu_seqlens_k, block_table, is_paged = placement
+    def _place(self, given: Arguments) -> Ragged:
+        cu_seqlens_q, cu_seqlens_k = given.cu_seqlens_q, given.cu_seqlens_k
+        block_table, is_paged = given.block_table, given.block_table is not None
         width = None
         if is_paged:
             count, width = self._require("block_table", block_table, "(B, max_pages)", 2)

@@ -12,6 +12,8 @@ from anyattn.problem.model import Inputs, Problem
 from anyattn.problem.options import whole_number
 
 MAX_BLOCK = 8192
+MOST_EXACT_QUERIES = 16
+"""Up to here each count of queries may have a kernel of its own."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,19 @@ class Tiles:
             size = getattr(self, name)
             if size is not None:
                 object.__setattr__(self, name, whole_number(f"tiles.{name}", size, 1, MAX_BLOCK))
+
+
+class TunedTiles(NamedTuple):
+    """A tuning record, for the sequences whose `query_class` is `most_queries`."""
+
+    most_queries: int
+    tiles: Tiles
+    fewest_heads: int
+    record: str
+
+
+def query_class(queries: int) -> int:
+    return queries if queries <= MOST_EXACT_QUERIES else 1 << (queries - 1).bit_length()
 
 
 @dataclass(frozen=True, kw_only=True)

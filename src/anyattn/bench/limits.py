@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,21 +11,22 @@ import numpy as np
 
 from anyattn.bench import timing
 from anyattn.codegen.avx512 import add_pair_products, multiplies_pairs
+from anyattn.codegen.compiler import Program
 from anyattn.codegen.flow import Variable, loop
 from anyattn.codegen.ir import F32, I32, I64, POINTER, Value, constant, current, fma
+from anyattn.codegen.loader import load
 from anyattn.codegen.memory import Buffer, Record, round_up
 from anyattn.codegen.target import host_target
 from anyattn.dtypes import BFLOAT16, DType
-from anyattn.runtime.job import Job, Work
+from anyattn.runtime import team
 from anyattn.runtime.threads import get_num_threads
-from anyattn.runtime.worker import claimed_units, define_worker, job_fields
+from anyattn.runtime.worker import ENTRY, HEADER, claims, define_worker
 
 PAST_EVERY_CACHE = 512 << 20
 LARGEST_READ = 1 << 30
 
-_ARGUMENTS = Record(data=POINTER, unit_size=I64)
-# Long enough to be worth every thread, and short enough to run the way short calls do.
-_NOMINAL_SECONDS = 0.1
+_JOB = HEADER + Record(data=POINTER, unit_size=I64)
+_SCRATCH_SIZE = 4096
 _STREAMS = 4
 
 
@@ -36,8 +38,6 @@ def goes_in_pairs(dtype: DType) -> bool:
 def fma_peak(share: float = 1.0, in_pairs: bool = False) -> float:
     """FLOP/s of a loop that touches only registers, in float32 or in pairs of bfloat16."""
     target, steps, units = host_target(), 4_000, 128 * get_num_threads()
-    work = Work(units, 8, _NOMINAL_SECONDS, scratch_size=target.registers * target.vector_bytes)
-    job = Job(_Arithmetic(in_pairs), target, work, _ARGUMENTS, b"")
     data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
     flops = (
         units
@@ -46,22 +46,38 @@ def fma_peak(share: float = 1.0, in_pairs: bool = False) -> float:
         * (4 if in_pairs else 2)
         * (target.vector_bytes // 4)
     )
-    return flops / _best_time(lambda: job.run(data, data.ctypes.data, steps), share)
+    return flops / _best_time(_runner(_Arithmetic(in_pairs), units, data.ctypes.data, steps), share)
 
 
 def read_bandwidth(nbytes: int, share: float = 1.0) -> float:
     """Bytes per second of repeated streaming reads of that much memory."""
     units = 16 * get_num_threads()
     unit_size = round_up(max(1, min(nbytes, LARGEST_READ) // units), 256 * _STREAMS)
-    work = Work(units, units, _NOMINAL_SECONDS, scratch_size=256)
-    job = Job(_Reading(), host_target(), work, _ARGUMENTS, b"")
     data = np.ones(units * unit_size + 64, np.uint8)
     start = round_up(data.ctypes.data, 64)
-    return units * unit_size / _best_time(lambda: job.run(data, start, unit_size), share)
+    return units * unit_size / _best_time(_runner(_Reading(), units, start, unit_size), share)
 
 
 def memory_bandwidth() -> float:
     return read_bandwidth(PAST_EVERY_CACHE)
+
+
+def _runner(program: Program, units: int, data: int, unit_size: int) -> Callable[[], None]:
+    """Runs a probe on every thread, the way a short call runs."""
+    entry, workers = load(program, host_target(), ENTRY)[ENTRY], get_num_threads()
+    scratch = np.empty((workers, _SCRATCH_SIZE), np.uint8)
+    fields = dict.fromkeys(_JOB.fields, 0) | {"workers": workers, "units": units, "data": data}
+    fields |= {
+        "scratch": scratch.ctypes.data,
+        "scratch_size": _SCRATCH_SIZE,
+        "unit_size": unit_size,
+    }
+
+    def run() -> None:
+        job = np.frombuffer(_JOB.pack(fields), np.int64).copy()
+        team.run(entry, job.ctypes.data, workers, 0, (job, scratch), beside_torch=True)
+
+    return run
 
 
 def _best_time(run: Callable[[], None], share: float) -> float:
@@ -87,11 +103,11 @@ class _Arithmetic:
         define_worker(self._work)
 
     def _work(self, address: Value, scratch: Value) -> None:
-        job, target = job_fields(address, _ARGUMENTS), current().target
+        job, target = _JOB.at(address, fixed=True), current().target
         data = Buffer(job.data, F32.vector(target.vector_bytes // 4))
         sums = [Variable(data.get(index)) for index in range(_chains(target.registers))]
         left, right = data.get(len(sums)), data.get(len(sums) + 1)
-        with claimed_units(job) as (_, count), loop(0, count * job.unit_size):
+        with claims(job, operator.add) as (start, stop), loop(0, (stop - start) * job.unit_size):
             for total in sums:
                 if self.in_pairs:
                     total.set(add_pair_products(left, right, total.value))
@@ -110,11 +126,11 @@ class _Reading:
         define_worker(self._work)
 
     def _work(self, address: Value, scratch: Value) -> None:
-        job, chunk = job_fields(address, _ARGUMENTS), I32.vector(16)
+        job, chunk = _JOB.at(address, fixed=True), I32.vector(16)
         seen = Variable(constant(chunk, 0))
-        with claimed_units(job) as (first, count):
+        with claims(job, operator.add) as (first, stop):
             data = Buffer(job.data + first * job.unit_size, chunk)
-            length = count * job.unit_size // (chunk.size * _STREAMS)
+            length = (stop - first) * job.unit_size // (chunk.size * _STREAMS)
             with loop(0, length) as index:
                 for stream in range(_STREAMS):
                     seen.set(seen.value | data.get(index + length * stream))

@@ -23,7 +23,8 @@ from anyattn.cli.saved_call import SavedCall, described, read_call
 from anyattn.cli.text import print_rows
 from anyattn.dispatch import BACKENDS, backend_name
 from anyattn.errors import InputError
-from anyattn.problem.options import MAX_OFFSET, shown, whole_number
+from anyattn.problem.arguments import MAX_OFFSET
+from anyattn.problem.options import shown, whole_number
 from anyattn.whole_files import check_writable
 
 HELP = "compute attention on the arrays in files, or on a built-in problem"

@@ -22,10 +22,10 @@ from anyattn.codegen.ir import (
 _ATTRIBUTES = 'noinline nounwind "no-builtins" "prefer-vector-width"="512" align 64'
 
 
-def stack_slot(type: Type) -> Value:
+def stack_slot(type: Type, count: int = 1) -> Value:
     module = current()
     name = "%" + module.fresh_name()
-    module.stack_slots.append(f"{name} = alloca {type}")
+    module.stack_slots.append(f"{name} = alloca {type}, i32 {count}")
     return Value(POINTER, name)
 
 
@@ -117,18 +117,36 @@ def in_runs(start: Index, stop: Index, run: int, body: Callable[[Value, int], No
 
 
 def define(
-    name: str, parameters: Sequence[Type], body: Callable[..., None], *, exported: bool = False
+    name: str,
+    parameters: Sequence[Type],
+    body: Callable[..., Index | None],
+    *,
+    exported: bool = False,
+    result: Type | None = None,
 ) -> None:
-    """Adds a function that returns nothing. `body` gets its parameters."""
+    """Adds a function. `body` gets its parameters, and returns its result if it has one."""
     module = current()
     outer = module.body, module.stack_slots
     module.body, module.stack_slots = [], []
     values = [Value(type, "%" + module.fresh_name()) for type in parameters]
-    body(*values)
+    returned = body(*values)
+    emit_void("ret void" if returned is None else f"ret {as_value(returned, result or I64)}")
     linkage = "" if exported else "internal "
-    header = f"define {linkage}void @{name}({', '.join(map(str, values))}) {_ATTRIBUTES} {{"
-    module.functions[name] = "\n".join([header, *module.stack_slots, *module.body, "ret void\n}"])
+    header = f"define {linkage}{result or 'void'} @{name}({', '.join(map(str, values))})"
+    lines = [f"{header} {_ATTRIBUTES} {{", *module.stack_slots, *module.body, "}"]
+    module.functions[name] = "\n".join(lines)
     module.body, module.stack_slots = outer
+
+
+def leave_with(result: Index) -> None:
+    """Returns from the function that is being defined."""
+    emit_void(f"ret {as_value(result, I64)}\n{current().fresh_name()}:")
+
+
+def require(condition: Value, otherwise: Index) -> None:
+    """Returns `otherwise` from the function unless `condition` holds."""
+    with when(~condition):
+        leave_with(otherwise)
 
 
 def subroutine(name: str, body: Callable[..., None], *arguments: Index) -> None:
@@ -136,12 +154,28 @@ def subroutine(name: str, body: Callable[..., None], *arguments: Index) -> None:
 
     A hot loop then has every register to itself, and its name shows in profiles and assembly.
     """
+    call(*_defined(name, body, arguments, None))
+
+
+def function(name: str, body: Callable[..., Index], *arguments: Index) -> Value:
+    """A subroutine that returns an integer."""
+    return result_of(I64, *_defined(name, body, arguments, I64))
+
+
+def _defined(
+    name: str, body: Callable[..., Index | None], arguments: Sequence[Index], result: Type | None
+) -> list[Value]:
     values = [as_value(argument, I64) for argument in arguments]
     if name not in current().functions:
-        define(name, [value.type for value in values], body)
-    call(Value(POINTER, f"@{name}"), *values)
+        define(name, [value.type for value in values], body, result=result)
+    return [Value(POINTER, f"@{name}"), *values]
 
 
 def call(function: Value, *arguments: Value) -> None:
     """Calls a function by address with the C convention, dropping any result."""
     emit_void(f"call void {function.name}({', '.join(map(str, arguments))})")
+
+
+def result_of(type: Type, function: Value, *arguments: Value) -> Value:
+    """Calls a function by address with the C convention."""
+    return emit(type, f"call {type} {function.name}({', '.join(map(str, arguments))})")

@@ -136,6 +136,13 @@ class Value:
         }[source.kind, result.kind]
         return emit(result, f"{opcode} {self} to {result}")
 
+    def as_integer(self) -> Value:
+        """A pointer's address."""
+        return emit(I64, f"ptrtoint {self} to i64")
+
+    def as_pointer(self) -> Value:
+        return emit(POINTER, f"inttoptr {self} to ptr")
+
     def zero_extended(self, element: Type) -> Value:
         result = element.vector(self.type.lanes)
         return emit(result, f"zext {self} to {result}")
@@ -208,6 +215,15 @@ def minimum(first: Operand, second: Operand) -> Value:
 
 def clamp(value: Operand, lowest: Operand, highest: Operand) -> Value:
     return minimum(highest, maximum(lowest, value))
+
+
+def ceil_divide(value: Value, divisor: Index) -> Value:
+    return (value + divisor - 1) // divisor
+
+
+def bit_length(value: Value) -> Value:
+    zeros = intrinsic(f"llvm.ctlz.{value.type.suffix}", value.type, value, constant(I1, 0))
+    return value.type.bits - zeros
 
 
 def fma(factor: Operand, other: Operand, addend: Operand) -> Value:

@@ -18,7 +18,7 @@ from anyattn.codegen.target import Target, host_target
 
 T = TypeVar("T")
 
-_addresses: dict[tuple[Program, Target, str], int] = {}
+_libraries: dict[tuple[Program, Target], dict[str, int]] = {}
 _library_numbers = itertools.count()
 _lock = threading.RLock()
 
@@ -29,14 +29,14 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def load(program: Program, target: Target, symbol: str) -> int:
-    """The address of one of the program's exported functions, valid until the process ends."""
-    identity = (program, target, symbol)
-    if identity not in _addresses:
+def load(program: Program, target: Target, *symbols: str) -> dict[str, int]:
+    """The addresses of all the program's exported functions, valid until the process ends."""
+    identity = (program, target)
+    if identity not in _libraries:
         with _lock:
-            if identity not in _addresses:
-                _addresses[identity] = _link(_code(program, target), symbol)
-    return _addresses[identity]
+            if identity not in _libraries:
+                _libraries[identity] = _link(_code(program, target), symbols)
+    return _libraries[identity]
 
 
 def _code(program: Program, target: Target) -> bytes:
@@ -48,10 +48,12 @@ def _code(program: Program, target: Target) -> bytes:
     return code
 
 
-def _link(code: bytes, symbol: str) -> int:
-    builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
-    library = builder.link(_engine(), f"anyattn{next(_library_numbers)}")
-    return int(keep_forever(library)[symbol])
+def _link(code: bytes, symbols: tuple[str, ...]) -> dict[str, int]:
+    builder = llvm.JITLibraryBuilder().add_object_img(code)
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    library = keep_forever(builder.link(_engine(), f"anyattn{next(_library_numbers)}"))
+    return {symbol: int(library[symbol]) for symbol in symbols}
 
 
 @cache

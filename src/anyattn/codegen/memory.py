@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from anyattn.codegen.flow import loop
 from anyattn.codegen.ir import (
     F64,
     I32,
@@ -37,6 +38,12 @@ def load(type: Type, address: Value, align: int = 1) -> Value:
 
 def store(address: Value, value: Value, align: int = 1) -> None:
     emit_void(f"store {value}, {address}, align {align}")
+
+
+def clear(address: Value, size: Index) -> None:
+    """Zeroes a multiple of 8 bytes."""
+    with loop(0, size, I64.size) as at:
+        store(address + at, constant(I64, 0))
 
 
 def prefetch(address: Value, *, level: int = 1) -> None:
@@ -134,30 +141,33 @@ class Record:
     def pack(self, values: Mapping[str, float]) -> bytes:
         return struct.pack("=" + self.format, *[values[name] for name in self.fields])
 
-    def at(self, address: Value) -> Fields:
-        return Fields((self,), address)
+    def __add__(self, other: Record) -> Record:
+        """One after the other."""
+        assert not self.fields.keys() & other.fields.keys()
+        return Record(**self.fields, **other.fields)
+
+    def at(self, address: Value, *, fixed: bool = False) -> Fields:
+        return Fields(self, address, fixed)
 
 
 class Fields:
-    """Records that lie end to end in a kernel's memory. Reading an attribute loads that field."""
+    """A record in a kernel's memory. Reading an attribute loads that field."""
 
-    def __init__(self, records: tuple[Record, ...], address: Value, *, fixed: bool = False) -> None:
+    def __init__(self, record: Record, address: Value, fixed: bool) -> None:
         """`fixed` promises that only atomics change, so LLVM may move other loads out of loops."""
-        self._records = records
-        self._metadata = ", !invariant.load !{}" if fixed else ""
+        self._record = record
+        self.is_fixed = fixed
         self.address = address
 
     def _locate(self, name: str) -> tuple[Type, Value]:
-        start = 0
-        for record in self._records:
-            if name in record.fields:
-                return record.fields[name], self.address + (start + record.offsets[name])
-            start += record.size
-        raise AttributeError(name)
+        if name not in self._record.fields:
+            raise AttributeError(name)
+        return self._record.fields[name], self.address + self._record.offsets[name]
 
     def __getattr__(self, name: str) -> Value:
         type, address = self._locate(name)
-        return emit(type, f"load {type}, {address}, align 8{self._metadata}")
+        metadata = ", !invariant.load !{}" if self.is_fixed else ""
+        return emit(type, f"load {type}, {address}, align 8{metadata}")
 
     __getitem__ = __getattr__
 
@@ -165,8 +175,15 @@ class Fields:
         type, address = self._locate(name)
         store(address, as_value(value, type), align=8)
 
+    def update(self, **values: Operand) -> None:
+        for name, value in values.items():
+            self.put(name, value)
+
+    def address_of(self, name: str) -> Value:
+        return self._locate(name)[1]
+
     def atomic(self, name: str) -> Atomic:
-        return Atomic(self._locate(name)[1])
+        return Atomic(self.address_of(name))
 
 
 class Arena:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyattn.api.arguments import probability
-from anyattn.api.options import Options, options_from
+from anyattn.api.calls import check_keywords
+from anyattn.api.parsing import bounded_number
 from anyattn.api.preparing import prepare_call
 from anyattn.arrays import Array
 from anyattn.errors import InputError, UnsupportedError
-from anyattn.problem.options import MAX_OFFSET
+from anyattn.problem.arguments import MAX_OFFSET, Arguments
 
 _ALWAYS_SUPPORTED = (
     "scale", "causal", "window", "q_offset", "softcap", "alibi_slopes", "sinks",
@@ -35,7 +35,7 @@ def within_limits(offset: int) -> int:
     return max(-MAX_OFFSET, min(offset, MAX_OFFSET))
 
 
-class Arguments:
+class ShardArguments:
     def __init__(
         self,
         function: str,
@@ -43,16 +43,16 @@ class Arguments:
         keywords: dict[str, Any],
         also_supported: Collection[str] = (),
     ) -> None:
-        options = options_from(function, keywords)
-        _check_supported(function, options, (*_ALWAYS_SUPPORTED, *also_supported))
+        check_keywords(function, keywords)
+        _check_supported(function, keywords, (*_ALWAYS_SUPPORTED, *also_supported))
         for name, tensor in zip("qkv", tensors, strict=True):
             check_tensor(name, tensor)
         self.q, self.k, self.v = map(_autocast, tensors)
-        self.options = options
+        self.options = options = Arguments(self.q, self.k, self.v, **keywords)
         # The default offset belongs to the whole sequence, so one rank's lengths cannot tell it.
         own = options._replace(q_offset=0) if options.q_offset is None else options
         with torch.no_grad():
-            self.problem, _, self.inputs, _ = prepare_call(self.q, self.k, self.v, own, None)
+            self.problem, _, self.inputs, _ = prepare_call(own)
         self.q_offsets = None if options.q_offset is None else self.inputs.q_offsets
         self.slopes = self._per_head(options.alibi_slopes, self.inputs.extras.alibi_slopes)
         self.sinks = self._per_head(options.sinks, self.inputs.extras.sinks)
@@ -101,9 +101,9 @@ class Arguments:
         return torch.from_numpy(borrowed.to_numpy().astype(np.float64)).to(self.q.device)
 
 
-def _check_supported(function: str, options: Options, supported: Collection[str]) -> None:
-    for name, value in options._asdict().items():
-        given = probability(name, value) if name == "dropout_p" else value is not None
+def _check_supported(function: str, options: dict[str, Any], supported: Collection[str]) -> None:
+    for name, value in options.items():
+        given = bounded_number(name, value) if name == "dropout_p" else value is not None
         if given and name not in supported:
             raise UnsupportedError(
                 f"{function} does not support {name} on any back end; "

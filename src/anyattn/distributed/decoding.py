@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from anyattn.api import attention
 from anyattn.distributed.agreement import Proposal, agree
-from anyattn.distributed.arguments import Arguments, needs_gradient, within_limits
+from anyattn.distributed.arguments import ShardArguments, needs_gradient, within_limits
 from anyattn.distributed.partial_results import RunningMerge
 from anyattn.distributed.ranks import Ranks
 from anyattn.errors import InputError, UnsupportedError
@@ -64,8 +64,8 @@ def sharded_decode(
 
 def _check(
     tensors: tuple[torch.Tensor, ...], options: dict[str, Any]
-) -> tuple[Arguments, Proposal]:
-    given = Arguments("sharded_decode", tensors, options, _OF_THE_SHARD)
+) -> tuple[ShardArguments, Proposal]:
+    given = ShardArguments("sharded_decode", tensors, options, _OF_THE_SHARD)
     for name, value in (*zip("qkv", tensors, strict=True), *options.items()):
         if needs_gradient(value):
             raise UnsupportedError(
@@ -80,7 +80,7 @@ def _check(
     return given, Proposal(terms, (given.problem.keys, given.inputs.kv_lengths is not None))
 
 
-def _check_positions(given: Arguments, lengths: list[list[int]]) -> None:
+def _check_positions(given: ShardArguments, lengths: list[list[int]]) -> None:
     """`attention`'s refusal of a right-padded batch, for the whole cache. All ranks raise."""
     problem = given.problem
     uses_positions = problem.causal or problem.window != (None, None) or given.slopes is not None
@@ -94,7 +94,7 @@ def _check_positions(given: Arguments, lengths: list[list[int]]) -> None:
                 )
 
 
-def _offsets_in_shard(given: Arguments, lengths: list[list[int]], rank: int) -> list[int]:
+def _offsets_in_shard(given: ShardArguments, lengths: list[list[int]], rank: int) -> list[int]:
     offsets = []
     for entry, by_rank in enumerate(zip(*lengths, strict=True)):
         offset = sum(by_rank) - given.problem.queries
@@ -105,7 +105,7 @@ def _offsets_in_shard(given: Arguments, lengths: list[list[int]], rank: int) -> 
 
 
 def _merge_over_ranks(
-    ranks: Ranks, given: Arguments, out: torch.Tensor, lse: torch.Tensor
+    ranks: Ranks, given: ShardArguments, out: torch.Tensor, lse: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     merged = RunningMerge(tuple(out.shape), out.dtype, out.device, given.heads_last)
     for part in ranks.all_gather(torch.cat([out, lse.reshape(*out.shape[:3], 1)], dim=3)):

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from anyattn.api import training
-from anyattn.api.options import Options
 from anyattn.distributed.arguments import within_limits
 from anyattn.distributed.circulation import GradientRelay, Piece, circulate
 from anyattn.distributed.orders import Span
 from anyattn.distributed.partial_results import RunningMerge
 from anyattn.distributed.ranks import Ranks
 from anyattn.distributed.schedule import Schedule
+from anyattn.problem.arguments import Arguments
 
 
 class Softmax(NamedTuple):
@@ -33,7 +33,7 @@ class Softmax(NamedTuple):
 class Ring:
     ranks: Ranks
     schedule: Schedule
-    options: Options
+    options: dict[str, Any]
     """Those that every block has alike."""
     q_offsets: list[int]
     """Of the whole sequence, for each batch entry."""
@@ -47,8 +47,8 @@ class Ring:
         leading_stats = merged.peak.new_zeros((*q.shape[:3], 2))
 
         def attend(queries: Span, keys: Piece) -> None:
-            rows, options = queries.held, self._options_of(queries, keys.span)
-            out, lse, stats = training.forward(q[:, :, rows], keys.k, keys.v, options, None)
+            rows = queries.held
+            out, lse, stats = training.forward(self._block(q, queries, keys))
             trails = (lse < merged.peak[:, :, rows])[..., None]
             leading_stats[:, :, rows] = torch.where(trails, leading_stats[:, :, rows], stats)
             merged.add(out, lse, rows)
@@ -82,11 +82,7 @@ class Ring:
         def differentiate(queries: Span, keys: Piece, share: Piece) -> None:
             rows = queries.held
             gradients = training.backward(
-                q[:, :, rows],
-                keys.k,
-                keys.v,
-                self._options_of(queries, keys.span),
-                None,
+                self._block(q, queries, keys),
                 out=out[:, :, rows],
                 stats=softmax.leading_stats[:, :, rows].contiguous(),
                 grad_out=grad_out[:, :, rows],
@@ -112,9 +108,10 @@ class Ring:
         relay.wait()
         return grad_q, grad_k, grad_v
 
-    def _options_of(self, queries: Span, keys: Span) -> Options:
-        shift = queries.start - keys.start
-        return self.options._replace(q_offset=[within_limits(it + shift) for it in self.q_offsets])
+    def _block(self, q: torch.Tensor, queries: Span, keys: Piece) -> Arguments:
+        shift = queries.start - keys.span.start
+        offsets = [within_limits(offset + shift) for offset in self.q_offsets]
+        return Arguments(q[:, :, queries.held], keys.k, keys.v, q_offset=offsets, **self.options)
 
     def _zeros_like(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.new_zeros(tensor.shape, dtype=self.sum_dtype)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from anyattn.api.options import Options
 from anyattn.distributed.agreement import Proposal, agree
-from anyattn.distributed.arguments import Arguments, needs_gradient
+from anyattn.distributed.arguments import ShardArguments, needs_gradient
 from anyattn.distributed.orders import check_order
 from anyattn.distributed.passes import Ring, Softmax
 from anyattn.distributed.ranks import Ranks
@@ -56,9 +55,9 @@ def ring_attention(
 
 def _check(
     tensors: tuple[torch.Tensor, ...], order: str, options: dict[str, Any]
-) -> tuple[Arguments, Proposal]:
+) -> tuple[ShardArguments, Proposal]:
     check_order(order)
-    given = Arguments("ring_attention", tensors, options)
+    given = ShardArguments("ring_attention", tensors, options)
     problem = given.problem
     for name, form in zip("qkv", (problem.q, problem.k, problem.v), strict=True):
         if form.dtype not in FLOATING:
@@ -77,7 +76,7 @@ def _check(
 
 def _plan(
     ranks: Ranks,
-    given: Arguments,
+    given: ShardArguments,
     order: str,
     q_lengths: tuple[int, ...],
     k_lengths: tuple[int, ...],
@@ -88,14 +87,14 @@ def _plan(
         offsets = given.q_offsets.tolist()
     left, right = reach(problem)
     band = Band(min(offsets, default=0) - left, max(offsets, default=0) + right)
-    options = Options(
-        scale=problem.scale,
-        causal=problem.causal,
-        window=problem.window,
-        softcap=given.inputs.extras.softcap,
-        alibi_slopes=given.slopes,
-        out_dtype=problem.sum_dtype.name,
-    )
+    options = {
+        "scale": problem.scale,
+        "causal": problem.causal,
+        "window": problem.window,
+        "softcap": given.inputs.extras.softcap,
+        "alibi_slopes": given.slopes,
+        "out_dtype": problem.sum_dtype.name,
+    }
     schedule = schedule_for(q_lengths, k_lengths, order, band)
     return Ring(ranks, schedule, options, offsets, given.sum_dtype, given.heads_last)
 

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyattn.arrays import Array
+from anyattn.dtypes import DType
 from anyattn.expr.intervals import UNKNOWN, Interval, intervals
 from anyattn.expr.nodes import Function, Node
 
-_LARGEST_TABLE_SCANNED = 1 << 22
+LARGEST_TABLE_SCANNED = 1 << 22
 
 
 class Bounded(NamedTuple):
@@ -39,13 +40,18 @@ def bound(function: Function, box: Mapping[str, Interval]) -> Bounded:
     return Bounded(function, magnitude, stays_in_range, table_ranges)
 
 
-def _value_range(table: Array) -> Interval:
-    dtype = table.form.dtype
-    if dtype.kind != "int" or 0 in table.form.shape:
+def widest_range(dtype: DType) -> Interval:
+    """Of a table that has not been read."""
+    if dtype.kind != "int":
         return Interval(0, 1)
+    return _within_64_bits(Interval(-(256**dtype.size), 256**dtype.size))
+
+
+def _value_range(table: Array) -> Interval:
     form = table.form.without_repeats()
-    if form.device != "cpu" or math.prod(form.shape) > _LARGEST_TABLE_SCANNED:
-        return _within_64_bits(Interval(-(256**dtype.size), 256**dtype.size))
+    is_scanned = form.device == "cpu" and 0 < math.prod(form.shape) <= LARGEST_TABLE_SCANNED
+    if form.dtype.kind != "int" or not is_scanned:
+        return widest_range(form.dtype)
     values = table.to_numpy(form)
     return _within_64_bits(Interval(int(values.min()), int(values.max())))
 

@@ -46,6 +46,15 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.c_void_p),
+    )
+
+
 _ALIGNMENT = 64
 _READ_ONLY_OR_COPIED = 0b11
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -59,6 +68,15 @@ _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
 _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def tensor_describer(kind: type) -> int | None:
+    """The function of DLPack's exchange API that fills in a `DLTensor` for an object of `kind`."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if not _is_named(capsule, b"dlpack_exchange_api"):
+        return None
+    api = _ExchangeApi.from_address(_contents(capsule, b"dlpack_exchange_api"))
+    return api.describe if api.major == 1 else None
 
 
 def borrow(name: str, array: Any) -> Array:

@@ -1,10 +1,12 @@
-"""Keeps a seed from being drawn while JAX traces, whatever kind of arrays the call has."""
+"""Tells whether JAX is tracing, whatever kind of arrays a call has, without importing JAX."""
 
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from anyattn.errors import InputError
+from anyattn.problem.arguments import Arguments
 
 
 def is_compiling() -> bool:
@@ -28,3 +30,25 @@ def seed_needed() -> InputError:
 def check_may_draw() -> None:
     if is_compiling():
         raise seed_needed()
+
+
+def needs_primitive(arguments: Arguments, values: list[Any]) -> bool:
+    """Whether a call with these values cannot simply run on its arrays' memory."""
+    jax = sys.modules["jax"]
+    if has_tracers(values):
+        return True
+    if arguments.out is not None:
+        return False
+    # A function may be written in jax.numpy, or capture traced arrays.
+    has_function = arguments.score_mod is not None or arguments.mask_mod is not None
+    if not isinstance(arguments.q, jax.Array):
+        return has_function and is_compiling()
+    arrays = [value for value in values if isinstance(value, jax.Array)]
+    is_on_one_cpu = all(getattr(array.device, "platform", None) == "cpu" for array in arrays)
+    return has_function or isinstance(arguments.seed, jax.Array) or not is_on_one_cpu
+
+
+def has_tracers(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(has_tracers, value))
+    return isinstance(value, sys.modules["jax"].core.Tracer)

@@ -53,6 +53,10 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
     return new_array((form, address_of(array), array))
 
 
+def empty_like(array: NDArray[Any]) -> NDArray[Any]:
+    return np.empty(array.shape, array.dtype)
+
+
 def zeros(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
     return borrow("zeros", np.zeros(shape, dtype.numpy))
 

@@ -16,6 +16,10 @@ ORDINARY = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
 """The last two stand for ordinary tensors while PyTorch traces."""
 
 
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
 def is_opaque(value: Any) -> bool:
     """Whether this is a tensor that gives PyTorch's operators a meaning of its own."""
     kind: Any = type(value)

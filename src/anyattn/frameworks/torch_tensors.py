@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,15 +10,23 @@ from torch.autograd import forward_ad
 
 from anyattn import dtypes
 from anyattn.arrays import Array, Form, new_array
+from anyattn.backends.cpu.entry import read_tensors_through
 from anyattn.dtypes import DType
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks import jax_tracing, torch_subclasses
-from anyattn.frameworks.torch_subclasses import ORDINARY
+from anyattn.frameworks.dlpack_arrays import tensor_describer
+from anyattn.frameworks.torch_subclasses import ORDINARY, is_fake
 
 FLOATING_DTYPES = tuple(getattr(torch, dtype.name) for dtype in dtypes.FLOATING)
 
 _jit_is_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_autocasts = torch._C._is_any_autocast_enabled
+_transforms = torch._C._are_functorch_transforms_active
+
+# Older releases have no exchange API, and their tensors are borrowed in Python.
+if describe := tensor_describer(torch.Tensor):
+    read_tensors_through(describe, torch.Tensor, torch.nn.Parameter)
 
 
 @lru_cache(maxsize=1024)
@@ -62,6 +70,24 @@ def borrow(name: str, array: torch.Tensor) -> Array:
     return new_array((form, address, array))
 
 
+def is_watching() -> bool:
+    """Whether PyTorch is casting, tracing or transforming the operations of this thread."""
+    return bool(
+        _autocasts() or _dispatch_modes() or _jit_is_tracing() or _transforms()
+        or forward_ad._current_level >= 0
+    )  # fmt: skip
+
+
+def needs_operator(q: Any, values: list[Any]) -> bool:
+    """Whether any of these values of a call is fake, or needs a gradient."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and (
+            (value.requires_grad and torch.is_grad_enabled()) or is_fake(value)
+        ):
+            return isinstance(q, torch.Tensor)
+    return False
+
+
 def fx_is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
@@ -100,6 +126,9 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
     if not address and tensor.numel():
         raise _no_memory("the result", tensor)
     return new_array((form, address, tensor))
+
+
+empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def zeros(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:

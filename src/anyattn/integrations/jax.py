@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anyattn.api import attention
-from anyattn.api.arguments import on_host
+from anyattn.api.parsing import on_host
 from anyattn.dtypes import FLOATING
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.frameworks.numpy_arrays import dtype_of

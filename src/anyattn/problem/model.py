@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -175,6 +175,8 @@ class Inputs(NamedTuple):
     unchecked: dict[str, Array] | None = None
     """Under `validate=False`, the lengths, offsets and block table that stay on the device."""
     q_lengths: NDArray[np.int64] | None = None
+    arguments: Any = None
+    """The same call as parsed `Arguments`, with no `out`."""
 
     def dense_mask(self, name: str) -> Array:
         """The array of one of the problem's `masks`."""

@@ -14,9 +14,6 @@ from anyattn.arrays import is_masked
 from anyattn.errors import InputError
 from anyattn.problem.model import Window
 
-MAX_OFFSET = 1 << 60
-"""Leaves room to add a window and a row number within 64 bits."""
-
 UNBOUNDED = 1 << 61
 """A window this wide hides nothing at any allowed offset."""
 

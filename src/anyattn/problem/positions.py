@@ -62,11 +62,11 @@ def _rule_on_positions(problem: Problem) -> str | None:
         return "window"
     if variant.alibi_slopes:
         return "alibi_slopes"
-    if _uses_position(variant.mask_mod):
+    if uses_position(variant.mask_mod):
         return "mask_mod"
-    return "score_mod" if _uses_position(variant.score_mod) else None
+    return "score_mod" if uses_position(variant.score_mod) else None
 
 
-def _uses_position(expression: Expression | None) -> bool:
+def uses_position(expression: Expression | None) -> bool:
     nodes = expression.nodes if expression else ()
     return any(nodes[at].op == "offset" for node in nodes for at in node.arguments)

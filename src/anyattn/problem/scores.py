@@ -11,8 +11,8 @@ from anyattn.expr.intervals import Interval
 from anyattn.expr.nodes import Expression, Function
 from anyattn.expr.trace import SCORE_LEAVES, trace
 from anyattn.expr.traced import Table
+from anyattn.problem.arguments import MAX_OFFSET
 from anyattn.problem.model import Inputs, Problem
-from anyattn.problem.options import MAX_OFFSET
 from anyattn.problem.positions import offsets_of, queries_of
 
 
@@ -53,12 +53,18 @@ def adjustment_expression(problem: Problem) -> Expression | None:
     return _trace_adjustment(problem, 1.0 if variant.softcap else None, 0).expression
 
 
+def softcap_numbers(cap: Any) -> tuple[Any, Any]:
+    """In the order in which the adjustment captures them."""
+    return 1 / cap, cap
+
+
 def _trace_adjustment(problem: Problem, cap: float | None, slopes_address: int) -> Function:
     slopes = problem.variant.alibi_slopes
 
     def adjust(score: Any, b: Any, h: Any, q: Any, kv: Any, offset: Any) -> Any:
         if cap is not None:
-            score = cap * (score * (1 / cap)).tanh()
+            inverse, factor = softcap_numbers(cap)
+            score = factor * (score * inverse).tanh()
         if slopes:
             score = score - Table(Array(slopes, slopes_address, None))[b, h] * abs(q + offset - kv)
         return score

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anyattn.backends.protocol import Tiles
+from anyattn.backends.protocol import MOST_EXACT_QUERIES, Tiles, query_class
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Problem
-
-_MOST_EXACT_QUERIES = 16
-"""Up to here each count may have a kernel of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +36,7 @@ class Likeness:
             "head size " + "/".join(map(str, dict.fromkeys((self.head_size, self.value_size)))),
             f"group {self.group}",
             f"queries {most // 2 + 1} to {most}"
-            if most > _MOST_EXACT_QUERIES
+            if most > MOST_EXACT_QUERIES
             else f"queries {most}",
             *(name for name in ("causal", "training") if getattr(self, name)),
         )
@@ -89,10 +86,6 @@ def likeness_of(backend: str, problem: Problem, queries: int) -> Likeness:
         causal=problem.causal and queries > 1,
         training=problem.training,
     )
-
-
-def query_class(queries: int) -> int:
-    return queries if queries <= _MOST_EXACT_QUERIES else 1 << (queries - 1).bit_length()
 
 
 def _device_name(backend: str, device: str) -> str:

@@ -9,13 +9,21 @@ from functools import cache
 import numpy as np
 
 from anyattn.arrays import Array
-from anyattn.backends.protocol import Backend, Explanation, Gradients, Plan, Results, Tiles
+from anyattn.backends.protocol import (
+    Backend,
+    Explanation,
+    Gradients,
+    Plan,
+    Results,
+    Tiles,
+    TunedTiles,
+    query_class,
+)
 from anyattn.problem.model import Inputs, Problem
 from anyattn.records import store
-from anyattn.records.model import TuningRecord, likeness_of, query_class
+from anyattn.records.model import TuningRecord, likeness_of
 
 _DEFAULT = Tiles()
-_ON_THE_PROCESSOR = ("cpu", "iree")
 
 
 def recorded_plan(name: str, backend: Backend, problem: Problem) -> Plan:
@@ -23,30 +31,30 @@ def recorded_plan(name: str, backend: Backend, problem: Problem) -> Plan:
     records = store.in_use(name)
     if not records:
         return backend.plan(problem, _DEFAULT)
+    if plan_by_sequence := getattr(backend, "plan_by_sequence", None):
+        tuned = (
+            TunedTiles(calls.most_queries, record.tiles, record.fewest_heads, str(record))
+            for calls, record in records.items()
+            if record.tiles != _DEFAULT and calls == likeness_of(name, problem, calls.most_queries)
+        )
+        return plan_by_sequence(problem, tuple(tuned))
     queries = problem.queries
     if problem.ragged and problem.ragged.packed_queries:
-        if name in _ON_THE_PROCESSOR:
+        if name == "iree":
             return _BySequence(
-                lambda count: _tiles(records.get(likeness_of(name, problem, count)), problem),
+                lambda count: _tiles(records.get(likeness_of(name, problem, count))),
                 lambda tiles: backend.plan(problem, tiles),
             )
         # The lengths may be on the device, where a call must not wait for them.
         queries = -(-problem.q.shape[2] // max(problem.batch, 1))
     record = records.get(likeness_of(name, problem, queries))
-    tiles = _tiles(record, problem)
+    tiles = _tiles(record)
     plan = backend.plan(problem, tiles)
     return _Recorded(plan, record) if record and tiles != _DEFAULT else plan
 
 
-def _tiles(record: TuningRecord | None, problem: Problem) -> Tiles:
-    if record is None:
-        return _DEFAULT
-    # With fewer heads, the same blocks could leave threads idle. Only here is block_q free to
-    # follow the batch, since it leaves the bits alone.
-    is_free = record.calls.backend == "cpu" and not problem.training
-    if is_free and problem.batch * problem.heads < record.fewest_heads:
-        return Tiles(None, record.tiles.block_kv)
-    return record.tiles
+def _tiles(record: TuningRecord | None) -> Tiles:
+    return _DEFAULT if record is None else record.tiles
 
 
 class _Recorded:

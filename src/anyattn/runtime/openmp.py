@@ -1,6 +1,7 @@
 """Borrows PyTorch's OpenMP threads.
 
 They spin for milliseconds after each operator, and would take the cores from a second pool.
+libgomp hangs in the child of a thread that has a team, so a borrowed team is ended before a fork.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ from functools import cache
 from pathlib import Path
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
+_PAUSE_SOFT = 1  # omp_pause_soft, which keeps the settings.
 
 
 def run(entry: int, job: int, workers: int) -> bool:
     """Runs `entry(job)` on PyTorch's threads, if it has enough. Says whether it did."""
+    global _has_borrowed
     torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
     runtime = torch_threads and _runtime()
     if not runtime or not torch_threads:
@@ -24,6 +27,7 @@ def run(entry: int, job: int, workers: int) -> bool:
     team = torch_threads()
     if team < workers:
         return False
+    _has_borrowed = True
     runtime.GOMP_parallel(entry, job, team, 0)
     return True
 
@@ -35,7 +39,7 @@ def _runtime() -> ctypes.CDLL | None:
     try:
         # Looking through PyTorch's own library finds the very runtime that it is linked to.
         runtime = ctypes.CDLL(sys.modules["torch"]._C.__file__, mode=os.RTLD_NOLOAD)
-        parallel = runtime.GOMP_parallel
+        parallel, _ = runtime.GOMP_parallel, runtime.omp_pause_resource_all
     except (AttributeError, OSError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -52,12 +56,18 @@ def _is_forked() -> bool:
         return True
 
 
+def _before_fork() -> None:
+    """The next parallel region, ours or PyTorch's, starts the team again."""
+    if _has_borrowed and (runtime := _runtime()):
+        runtime.omp_pause_resource_all(_PAUSE_SOFT)
+
+
 def _after_fork() -> None:
     global _forked_since_import
     _forked_since_import = True
     _runtime.cache_clear()
 
 
-_forked_since_import = False
+_forked_since_import = _has_borrowed = False
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -41,8 +41,7 @@ def nap_fields() -> dict[str, int]:
 
 class _Pool:
     def __init__(self) -> None:
-        self._serve = load(PoolProgram(), host_target(), "serve")
-        share = load(PoolProgram(), host_target(), "share")
+        self._serve, share = load(PoolProgram(), host_target(), "serve", "share").values()
         self._share = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_int64)(share)
         memory = keep_forever((c_int64 * ((POOL.size + HELPER.size * MAX_THREADS) // 8))())
         self._address = ctypes.addressof(memory)

@@ -25,13 +25,22 @@ def get_num_threads() -> int:
     """The most threads that a call uses.
 
     Unless `set_num_threads` or `ANYATTN_NUM_THREADS` says otherwise, it is the number of
-    processors that this process may use, and no more than PyTorch's setting if that is loaded.
+    processors that this process may use, but no more than PyTorch's setting if that is loaded, or
+    than `OMP_NUM_THREADS` if it is not.
     """
     chosen = _chosen or _from_environment()
     if chosen:
         return chosen
     torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
-    return min(usable_processors(), torch_threads()) if torch_threads else usable_processors()
+    # PyTorch starts from OMP_NUM_THREADS too, and its user may have changed that since.
+    return min(usable_processors(), torch_threads() if torch_threads else _openmp_threads())
+
+
+@cache
+def _openmp_threads() -> int:
+    """The first of a list is for the outermost level. As in OpenMP, a bad value is passed over."""
+    text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(text) if text.isdecimal() else 0) or MAX_THREADS
 
 
 @cache

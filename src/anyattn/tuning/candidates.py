@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from anyattn.arrays import Array
 from anyattn.backends.protocol import MAX_BLOCK, Backend, Tiles
 from anyattn.errors import UnsupportedError
+from anyattn.problem.arguments import Arguments
 from anyattn.problem.model import Inputs, Problem
 
 _SIZES = sorted(
@@ -68,4 +69,5 @@ class Candidates:
         """Planners round sizes, and shrink them to fit. Explaining reads no array."""
         problem = self._problem
         q, k, v = (Array(form, 0, None) for form in (problem.q, problem.k, problem.v))
-        return self._backend.plan(problem, tiles).explain(Inputs(q, k, v, None, None, None)).tiles
+        inputs = Inputs(q, k, v, None, None, None, arguments=Arguments(q, k, v))
+        return self._backend.plan(problem, tiles).explain(inputs).tiles

@@ -1,25 +1,38 @@
 """Runs the CPU back end's jobs as real AArch64 code, under qemu.
 
-A job is packed as usual but not started. Its memory and its arrays are copied into one file, with
-their addresses adjusted; the driver maps that file at a fixed address and calls the kernel.
+A job is scheduled as usual but not started. Its memory and its arrays are copied into one file,
+with their addresses adjusted; the driver maps that file at a fixed address and calls the worker.
 """
 
 import ctypes
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from optional import require_program
 from processes import HANG_SECONDS
+from targets import run_no_kernel
 
+from anyattn.backends.cpu.kernels import Kernels
+from anyattn.backends.cpu.worker import define_attention_worker
 from anyattn.codegen import compiler
-from anyattn.runtime import job as jobs
-from anyattn.runtime import workspace
+from anyattn.codegen.linking import embed
 
 BASE = 0x20_0000_0000
 DRIVER = Path(__file__).with_name("emulator_driver.c")
 
-_do_nothing = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: None)
+_FIRST_PLACEHOLDER = 0x7E57 << 48
+
+
+@dataclass(frozen=True)
+class _Linked:
+    programs: tuple
+
+    def emit(self):
+        for number, program in enumerate(self.programs):
+            embed(program, f"program{number}_")
+        define_attention_worker()
 
 
 class Emulator:
@@ -27,55 +40,62 @@ class Emulator:
         self._qemu = require_program("qemu-aarch64")
         self._linker = require_program("aarch64-linux-gnu-gcc")
         self._folder = folder
-        self._executables = {}
+        self._executables, self._programs, self._placeholders = {}, {}, {}
 
     def take_over(self, patch):
-        pack, spaces = jobs.Job.run, []
+        def load(kernels, program, *symbols):
+            number = self._programs.setdefault(program, len(self._programs))
+            names, known = [f"program{number}_{it}" for it in symbols], self._placeholders
+            addresses = [known.setdefault(name, _FIRST_PLACEHOLDER + len(known)) for name in names]
+            return dict(zip(symbols, addresses, strict=True))
 
-        def take(size):
-            spaces.append(workspace.Workspace(size))
-            np.asarray(spaces[-1].bytes).fill(0)
-            return spaces[-1]
+        def run(entry, job, workers, seconds, owners, **_):
+            frame, kernels, *others = owners
+            own = [frame._memory, frame._workspace, np.frombuffer(kernels._memory, "uint8")]
+            self._replay(kernels.structure.target, own, list(_arrays_in(others)))
 
-        def run(job, owners, *per_call):
-            pack(job, owners, *per_call)
-            self._replay(job, np.asarray(spaces.pop().bytes), list(_arrays_in(owners)))
+        run_no_kernel(patch, run)
+        patch.setattr(Kernels, "_load", load)
 
-        patch.setattr(jobs, "load", lambda *_: ctypes.cast(_do_nothing, ctypes.c_void_p).value)
-        patch.setattr(workspace, "take", take)
-        patch.setattr(workspace, "give_back", lambda _: None)
-        patch.setattr(jobs.Job, "run", run)
-
-    def _replay(self, job, space, arrays):
-        regions = [space, *map(_bytes_under, arrays)]
+    def _replay(self, target, own, arrays):
+        """`own` is the memory that may hold addresses, the job first."""
+        regions = [*own, *map(_bytes_under, arrays)]
         offsets = np.cumsum([0, *(region.size + -region.size % 4096 for region in regions)])
         path = self._folder / "memory"
         image = np.memmap(path, "uint8", "w+", shape=int(offsets[-1]))
         copies = [image[at : at + it.size] for at, it in zip(offsets, regions, strict=False)]
         for copy, region in zip(copies, regions, strict=True):
             copy[:] = region
-        words = space[: space.size // 8 * 8].view("int64")
+        executable, functions = self._executable(target)
+        words = image[: offsets[len(own)]].view("int64")
+        original = words.copy()
         for offset, region in zip(offsets, regions, strict=False):
-            inside = words - region.ctypes.data
+            inside = original - region.ctypes.data
             (pointers,) = np.nonzero((inside >= 0) & (inside < region.size))
-            image.view("int64")[pointers] = BASE + offset + inside[pointers]
+            words[pointers] = BASE + offset + inside[pointers]
+        for name, placeholder in self._placeholders.items():
+            words[original == placeholder] = functions[name]
         before = [copy.copy() for copy in copies]
-        _execute(self._qemu, "-cpu", job.target.cpu, self._executable(job), path)
-        for copy, old, region in zip(copies, before, regions, strict=True):
+        _execute(self._qemu, "-cpu", target.cpu, executable, path)
+        for copy, old, region in [*zip(copies, before, regions, strict=True)][len(own) :]:
             np.copyto(region, copy, where=copy != old)
 
-    def _executable(self, job):
-        if job.program not in self._executables:
+    def _executable(self, target):
+        """With every program so far, and the addresses of their functions."""
+        linked = _Linked(tuple(self._programs))
+        if linked not in self._executables:
             path = self._folder / f"kernel{len(self._executables)}"
             code = path.with_suffix(".o")
-            code.write_bytes(compiler.object_code(job.program, job.target))
+            code.write_bytes(compiler.object_code(linked, target))
             _execute(self._linker, "-static", f"-DBASE={BASE}L", DRIVER, code, "-o", path)
-            self._executables[job.program] = path
-        return self._executables[job.program]
+            rows = map(str.split, _execute("aarch64-linux-gnu-nm", path).splitlines())
+            functions = {row[2]: int(row[0], 16) for row in rows if len(row) == 3}
+            self._executables[linked] = path, functions
+        return self._executables[linked]
 
 
 def _execute(*command):
-    subprocess.run(command, check=True, timeout=HANG_SECONDS)
+    return subprocess.check_output(command, text=True, timeout=HANG_SECONDS)
 
 
 def _arrays_in(owners):
@@ -84,8 +104,6 @@ def _arrays_in(owners):
     elif isinstance(owners, tuple | list):
         for owner in owners:
             yield from _arrays_in(owner)
-    elif type(owners).__module__.startswith("anyattn.backends"):
-        yield from _arrays_in(list(vars(owners).values()))
 
 
 def _bytes_under(array):

@@ -2,12 +2,12 @@
 
 import ctypes
 import mmap
-from types import SimpleNamespace
 
 import numpy as np
 
+from anyattn import dispatch
+from anyattn.backends.cpu import entry
 from anyattn.frameworks import numpy_arrays
-from anyattn.runtime import workspace
 
 PAGE = mmap.PAGESIZE
 _NO_ACCESS = 0
@@ -39,9 +39,13 @@ def guard_what_anyattn_allocates(side):
     def allocate(dtype, shape, device="cpu"):
         return numpy_arrays.borrow("out", guarded(np.zeros(shape, dtype.numpy), side))
 
-    def take(size):
-        memory = guarded(np.full(size, 0xFF, "uint8"), side)
-        return SimpleNamespace(address=memory.ctypes.data, bytes=memory.data)
+    def grow(frame, size):
+        size = frame["workspace_used"]
+        frame._workspace = guarded(np.full(size, 0xFF, "uint8"), side)
+        frame.update(workspace=frame._workspace.ctypes.data, workspace_size=size)
 
     numpy_arrays.allocate = numpy_arrays.zeros = allocate
-    workspace.take, workspace.give_back = take, lambda _: None
+    numpy_arrays.empty_like = lambda like: guarded(np.zeros(like.shape, like.dtype), side)
+    dispatch.forget_plans()
+    entry.Frame._grow, entry.MOST_IDLE_FRAMES = grow, 0
+    entry.idle_frames.clear()

@@ -21,7 +21,7 @@ from targets import runnable, use_target
 
 import anyattn
 from anyattn.api import training
-from anyattn.api.options import Options
+from anyattn.problem.arguments import Arguments
 
 pytestmark = posix_only
 
@@ -80,15 +80,15 @@ def test_nothing_outside_an_array_is_touched(
 
 def differentiate(arrays, options, place):
     q, k, v = map(place, arrays)
-    options = Options(**options | {name: place(options[name]) for name in ("bias", "sinks")})
-    out, lse, stats = training.forward(q, k, v, options, None)
+    arguments = Arguments(
+        q, k, v, **options | {name: place(options[name]) for name in ("bias", "sinks")}
+    )
+    out, lse, stats = training.forward(arguments)
     upstream = {
         "grad_out": place(normal(out.shape, out.dtype)),
         "grad_lse": place(normal(lse.shape)),
     }
-    return training.backward(
-        q, k, v, options, None, out=out, stats=stats, wanted=("bias", "sinks"), **upstream
-    )
+    return training.backward(arguments, out=out, stats=stats, wanted=("bias", "sinks"), **upstream)
 
 
 def differentiate_between_guards():

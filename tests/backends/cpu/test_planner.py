@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from support import random_qkv
-from targets import FOREIGN, program_of, use_target
+from targets import FOREIGN, program_of, schedule_of, use_target
 
 import anyattn
-from anyattn.api import prepare
 
 
 def blank(*shape, dtype="float32"):
@@ -80,8 +79,7 @@ def test_the_share_of_blocks_skipped(options, share):
 
 def test_a_mask_of_whole_rows_is_scanned_once_for_each_row():
     x, rows = blank(50_000, 8), np.ones((50_000, 1), bool)
-    (scan,) = prepare(x, x, x, mask=rows).plan._scans.values()
-    assert scan.work.seconds < 1e-3
+    assert schedule_of(x, x, x, mask=rows).seconds - schedule_of(x, x, x).seconds < 1e-3
 
 
 def test_a_heavy_function_counts_towards_a_call_worth_interrupting():
@@ -91,5 +89,5 @@ def test_a_heavy_function_counts_towards_a_call_worth_interrupting():
         return score
 
     x = blank(4096, 16)
-    plain, modified = (prepare(x, x, x, score_mod=mod).plan.job.work for mod in (None, heavy))
+    plain, modified = (schedule_of(x, x, x, score_mod=mod) for mod in (None, heavy))
     assert modified.seconds > 20 * plain.seconds

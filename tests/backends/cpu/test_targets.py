@@ -8,11 +8,12 @@ from support import assert_matches_reference, random_mask, random_qkv
 from targets import FOREIGN, program_of, runnable, use_target
 
 import anyattn
-from anyattn import api
+from anyattn.backends.cpu.binding import Binding
+from anyattn.backends.cpu.expressions.bounds import Bounds
 from anyattn.backends.cpu.inspecting import blocks_in
+from anyattn.backends.cpu.mask_scan import MaskScan
 from anyattn.codegen import compiler
 from anyattn.codegen.named_targets import named_target
-from anyattn.runtime.job import Job
 from anyattn.runtime.pool_kernel import PoolProgram
 
 MULTIPLY_ADD = {
@@ -52,14 +53,6 @@ def assert_self_contained(assembly):
     assert not re.search(r"@GOT|:got:", assembly)
 
 
-def programs_run(target, *inputs, **options):
-    programs = []
-    with use_target(target), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "run", lambda job, *_: programs.append(job.program))
-        api.attention(*inputs, **options)
-    return programs
-
-
 def assert_products_stay_in_registers(program, target, multiply_add):
     assembly = compiler.listings(program, target)[1]
     assert_self_contained(assembly)
@@ -93,7 +86,11 @@ def test_amd_multiplies_bfloat16_in_pairs():
 def test_float64_beside_half_types_and_the_pool_need_no_library(name):
     inputs = random_qkv(1, 100, dtype="float64", kv_dtype="float16")
     options = {"mask": random_mask((1, 100), "float16"), "out_dtype": "float16"}
-    programs = programs_run(FOREIGN[name], *inputs, **options)
-    assert programs
-    for program in (*programs, PoolProgram()):
+    with use_target(FOREIGN[name]):
+        kernel = program_of(
+            *inputs, softcap=2.0, mask_mod=lambda b, h, i, j: i**3 // j > h, **options
+        )
+    spec = kernel.spec
+    helpers = (MaskScan(spec.masks[0][1]), Bounds(spec.adjustment, None, spec.mask_mod))
+    for program in (kernel, *helpers, Binding(), PoolProgram()):
         assert_self_contained(compiler.assembly(program, FOREIGN[name]))

@@ -10,13 +10,13 @@ import sys
 import torch
 
 import anyattn
-from anyattn.api.options import Options
 from anyattn.api.preparing import prepare_call
 from anyattn.backends import triton
 from anyattn.backends.protocol import Tiles
 from anyattn.backends.triton.devices import TARGETS
 from anyattn.backends.triton.execution import TritonPlan
 from anyattn.backends.triton.inspection import launches, report_on
+from anyattn.problem.arguments import Arguments
 
 
 def every_option(q, k):
@@ -48,8 +48,8 @@ def reports(case):
     q = torch.empty(2, 32, queries, int(head_size), dtype=getattr(torch, dtype))
     k = q.new_empty(2, 8, 4096, int(head_size))
     extras = every_option(q, k) if kind == "options" else {}
-    options = Options(backend="reference", causal=True, **extras)
-    problem, _, inputs, _ = prepare_call(q, k, k, options, None, training=bool(training))
+    arguments = Arguments(q, k, k, backend="reference", causal=True, **extras)
+    problem, _, inputs, _ = prepare_call(arguments, training=bool(training))
     if not extras:
         return [triton.inspect(problem, Tiles(), target)]
     plan = TritonPlan(problem, Tiles(16, 16), TARGETS[target])  # Small tiles compile quickly.

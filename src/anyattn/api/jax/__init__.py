@@ -3,6 +3,6 @@
 Imported only once such a call is made.
 """
 
-from anyattn.api.jax.routing import attend, is_needed
+from anyattn.api.jax.routing import attend
 
-__all__ = ["attend", "is_needed"]
+__all__ = ["attend"]

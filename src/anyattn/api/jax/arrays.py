@@ -8,17 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anyattn.api.arguments import on_host
+from anyattn.api.parsing import on_host
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.problem.options import shown
 
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
-
-
-def has_tracers(value: Any) -> bool:
-    return any(map(has_tracers, value)) if isinstance(value, (list, tuple)) else is_traced(value)
 
 
 def as_jax(name: str, array: Any) -> Any:

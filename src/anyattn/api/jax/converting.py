@@ -8,28 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anyattn.api.arguments import borrow, number, probability
 from anyattn.api.jax import functions
-from anyattn.api.jax.arrays import as_jax, has_tracers, is_traced
-from anyattn.api.jax.recipe import FUNCTIONS, SCALARS, SIDES, Operands, Recipe, table_name
-from anyattn.api.options import Options, Placement
+from anyattn.api.jax.arrays import as_jax, is_traced
+from anyattn.api.jax.recipe import SCALARS, SIDES, Operands, Recipe, table_name
+from anyattn.api.parsing import borrow, bounded_number, number
 from anyattn.errors import InputError
 from anyattn.frameworks import jax_tracing, numpy_arrays
+from anyattn.frameworks.jax_tracing import has_tracers
 from anyattn.problem import options as checks
+from anyattn.problem.arguments import (
+    FLOAT_ARRAYS,
+    FUNCTIONS,
+    INTEGER_ARRAYS,
+    Arguments,
+    Kind,
+    names_of,
+)
 
-_ARRAYS = (
-    "mask", "bias", "sinks", "alibi_slopes", "q_scale", "k_scale", "v_scale",
-    "q_offset", "kv_lengths", "q_lengths", "cu_seqlens_q", "cu_seqlens_k", "block_table",
-)  # fmt: skip
 
-
-def split(
-    q: Any, k: Any, v: Any, options: Options, placement: Placement | None
-) -> tuple[Recipe, Operands]:
-    given = {"q": q, "k": k, "v": v, **options._asdict()}
-    given |= placement._asdict() if placement else {}
+def split(arguments: Arguments) -> tuple[Recipe, Operands]:
+    given = arguments._asdict()
     operands = {name: _operand(name, given.pop(name)) for name in ("q", "k", "v")}
-    for name in _ARRAYS:
+    for name in names_of(*FLOAT_ARRAYS, *INTEGER_ARRAYS):
         value = given.get(name)
         if isinstance(value, (list, tuple)) or hasattr(value, "__dlpack__"):
             operands[name], given[name] = _operand(name, value), None
@@ -43,7 +43,7 @@ def split(
         }
         given["window"] = tuple(None if is_traced(side) else side for side in window)
     seed, given["seed"] = given["seed"], None
-    if "dropout_p" in operands or probability("dropout_p", given["dropout_p"]):
+    if "dropout_p" in operands or bounded_number("dropout_p", given["dropout_p"]):
         seed = _seed(seed, has_tracers(list(operands.values())))
         (operands if isinstance(seed, jax.Array) else given)["seed"] = seed
     for name in FUNCTIONS:
@@ -53,10 +53,7 @@ def split(
                 function = functions.traced(name, given[name], operands["q"])
             operands |= {table_name(name, at): x.owner for at, x in enumerate(function.tables)}
             given[name] = function._replace(tables=())
-    recipe = Recipe(
-        Options._make(map(given.get, Options._fields)),
-        placement and Placement._make(map(given.get, Placement._fields)),
-    )
+    recipe = Recipe(Arguments._make(map(given.get, Arguments._fields)))
     out_dtype = recipe.check(operands).problem.out.dtype
     return recipe._replace(options=_hashable(recipe.options, out_dtype.name)), _varying_alike(
         operands
@@ -103,10 +100,10 @@ def _seed(seed: Any, has_traced_operands: bool) -> Any:
     return seed
 
 
-def _hashable(options: Options, out_dtype: str) -> Options:
+def _hashable(options: Arguments, out_dtype: str) -> Arguments:
     numbers: dict[str, Any] = {
         name: number(name, value)
-        for name in ("scale", "softcap", "dropout_p")
+        for name in names_of(Kind.NUMBER)
         if (value := getattr(options, name)) is not None
     }
     return options._replace(

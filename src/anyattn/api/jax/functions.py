@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anyattn.api import preparing
-from anyattn.api.arguments import borrow, on_host
+from anyattn.api import parsing
 from anyattn.api.jax import jaxprs
 from anyattn.api.jax.arrays import as_jax, is_traced
+from anyattn.api.parsing import borrow, on_host
 from anyattn.arrays import Array, Form
 from anyattn.dtypes import FLOAT64
 from anyattn.errors import InputError
@@ -23,7 +23,7 @@ from anyattn.frameworks.numpy_arrays import dtype_of
 def traced(name: str, function: Any, q: Any) -> Function:
     """Each table's owner is a JAX array. A function that needs JAX's own values gets those."""
     try:
-        result = preparing.traced(name, function, q, _described)
+        result = parsing.traced(name, function, q, _described)
     except InputError as error:
         if not callable(function):
             raise
@@ -32,7 +32,7 @@ def traced(name: str, function: Any, q: Any) -> Function:
         def replay(*leaves: Any) -> Any:
             return jaxprs.replay(name, closed, *leaves, trace.query_offset())
 
-        result = preparing.traced(name, replay, q, _described)
+        result = parsing.traced(name, replay, q, _described)
     assert result
     return result._replace(
         tables=tuple(table._replace(owner=_operand(name, table)) for table in result.tables)

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from anyattn.api import training
-from anyattn.api.arguments import borrow
-from anyattn.api.jax.recipe import FUNCTIONS, Operands, Recipe
+from anyattn.api.jax.recipe import Operands, Recipe
+from anyattn.api.parsing import borrow
+from anyattn.problem.arguments import FUNCTIONS, Kind, names_of
 
 Axes = tuple[int | None, ...]
 """The axis of each operand that one `vmap` runs along. In the results it is the first."""
 
 _RANKS_WITH_BATCH = {
-    **dict.fromkeys(("q", "k", "v", "mask", "bias", "q_scale", "k_scale", "v_scale"), 4),
+    **dict.fromkeys(names_of(Kind.TENSOR, Kind.SCORES, Kind.SCALE), 4),
     **dict.fromkeys(("out", "grad_out", "stats"), 4),
     **dict.fromkeys(("lse", "grad_lse"), 3),
-    **dict.fromkeys(("sinks", "alibi_slopes"), 2),
-    **dict.fromkeys(("q_offset", "kv_lengths", "q_lengths"), 1),
+    **dict.fromkeys(names_of(Kind.PER_HEAD), 2),
+    **dict.fromkeys(names_of(Kind.PER_BATCH), 1),
 }
 
 
@@ -44,11 +45,12 @@ class Pass:
 
     def _has_free_batch(self, arrays: Operands, mapped: Operands) -> bool:
         """Whether the calls can be the entries of one batch, which runs faster than a loop."""
-        options, placement = self.recipe
+        options = self.recipe.options
         shape = mapped["q"].shape[1:] if "q" in mapped else arrays["q"].shape
         has_dropout = options.seed is not None or "seed" in arrays
         # These would notice their place in the batch.
-        if placement or has_dropout or any(getattr(options, name) for name in FUNCTIONS):
+        is_ragged = "block_table" in arrays or "cu_seqlens_k" in arrays
+        if is_ragged or has_dropout or any(getattr(options, name) for name in FUNCTIONS):
             return False
         is_one_entry = shape[:-3] in ((), (1,)) and (len(shape) > 2 or options.layout == "bhsd")
         return is_one_entry and mapped.keys() <= _RANKS_WITH_BATCH.keys()
@@ -67,9 +69,8 @@ class Backward(Pass):
         for gradient in results.values():
             gradient.fill(0)
         arrays = _with_float_stats(arrays)
-        q, k, v, options, placement = self.recipe.as_call(arrays)
         training.backward(
-            q, k, v, options, placement,
+            self.recipe.as_call(arrays),
             **{name: arrays.get(name) for name in ("out", "stats", "grad_out", "grad_lse")},
             wanted=results.keys() - {"q", "k", "v"},
             into=results,

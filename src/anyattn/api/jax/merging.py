@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from anyattn.api.jax.arrays import as_jax, has_tracers
+from anyattn.api.jax.arrays import as_jax
 from anyattn.dtypes import FLOATING, FLOATING_NAMES
 from anyattn.errors import InputError
+from anyattn.frameworks.jax_tracing import has_tracers
 from anyattn.frameworks.numpy_arrays import dtype_of
 
 

@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyattn.api.arguments import borrow
-from anyattn.api.options import Options, Placement
+from anyattn.api.parsing import borrow
 from anyattn.api.preparing import Call, prepare_call
 from anyattn.dtypes import FLOAT64
 from anyattn.expr.nodes import Function, TableType
+from anyattn.problem.arguments import FUNCTIONS, OPTIONS, Arguments, Kind, names_of
 
 Operands = dict[str, Any]
 
-SCALARS = ("scale", "softcap", "dropout_p", "causal")
+SCALARS = (*names_of(Kind.NUMBER), "causal")
 SIDES = ("window[0]", "window[1]")
-FUNCTIONS = ("score_mod", "mask_mod")
 
 
 def table_name(function: str, slot: int) -> str:
@@ -26,13 +25,13 @@ def table_name(function: str, slot: int) -> str:
 class Recipe(NamedTuple):
     """Hashable, and with no hidden state: equal operands give equal results."""
 
-    options: Options
-    placement: Placement | None
+    options: Arguments
+    """With None for each argument that is an operand."""
 
-    def as_call(self, arrays: Operands) -> tuple[Any, Any, Any, Options, Placement | None]:
+    def as_call(self, arrays: Operands) -> Arguments:
         """The call on these NumPy arrays."""
-        options, placement = self
-        given = {name: arrays[name] for name in Options._fields if name in arrays}
+        options = self.options
+        given = {name: arrays[name] for name in OPTIONS if name in arrays}
         given.pop("out", None)  # In a backward pass, that is the forward one's result.
         given |= {name: given[name][()] for name in SCALARS if name in given}
         if "seed" in given and given["seed"].shape == (2,):
@@ -42,15 +41,13 @@ class Recipe(NamedTuple):
         for name in FUNCTIONS:
             if function := getattr(options, name):
                 given[name] = _with_tables(function, arrays)
-        if placement:
-            placement = Placement._make(map(arrays.get, Placement._fields, placement))
-        return arrays["q"], arrays["k"], arrays["v"], options._replace(**given), placement
+        return options._replace(**given)
 
     def prepare(self, arrays: Operands, *, training: bool) -> Call:
-        q, k, v, options, placement = self.as_call(arrays)
+        arguments = self.as_call(arrays)
         if training:
-            options = options._replace(return_lse=True)
-        return prepare_call(q, k, v, options, placement, training=training)
+            arguments = arguments._replace(return_lse=True)
+        return prepare_call(arguments, training=training)
 
     def check(self, operands: Operands, *, training: bool = False) -> Call:
         """Raises what shapes and dtypes give away. Values are checked when the call runs."""

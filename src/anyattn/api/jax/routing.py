@@ -10,34 +10,22 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from anyattn.api.jax import converting, primitive
-from anyattn.api.jax.arrays import has_tracers
 from anyattn.api.jax.host import Backward, Forward
 from anyattn.api.jax.recipe import Operands, Recipe
-from anyattn.api.options import Options, Placement
 from anyattn.errors import InputError, UnsupportedError
-from anyattn.frameworks import jax_tracing
+from anyattn.problem.arguments import DIFFERENTIABLE, Arguments
 
-_DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks", "scale")
-
-
-def is_needed(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> bool:
-    """Whether the primitive may serve a call that could not be run on its arrays' memory."""
-    if has_tracers((q, k, v, options, placement)):
-        return True
-    has_function = options.score_mod is not None or options.mask_mod is not None
-    return options.out is None and (
-        isinstance(q, jax.Array) or (has_function and jax_tracing.is_compiling())
-    )
+_DIFFERENTIABLE = (*DIFFERENTIABLE, "scale")
 
 
-def attend(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
-    if options.out is not None:
+def attend(arguments: Arguments) -> Any:
+    if arguments.out is not None:
         raise UnsupportedError(
             "out cannot be used under a JAX transformation; take the returned array instead"
         )
     # Outside jit, shard_map cannot run a custom_vjp that has symbolic zeros.
     run = _jitted if jax.sharding.get_abstract_mesh().manual_axes else _attention
-    results = run(*converting.split(q, k, v, options, placement))
+    results = run(*converting.split(arguments))
     return (results["out"], results["lse"]) if "lse" in results else results["out"]
 
 
@@ -86,7 +74,7 @@ def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
     given = {f"grad_{name}": x for name, x in upstream.items() if not isinstance(x, SymbolicZero)}
     if "grad_out" not in given:
         given["grad_out"] = jnp.zeros_like(saved["out"])
-    names = [name for name in _DIFFERENTIABLE[:-1] if name in wanted or name in ("q", "k", "v")]
+    names = [name for name in DIFFERENTIABLE if name in wanted or name in ("q", "k", "v")]
     wide = np.dtype(f"f{saved['stats'].dtype.itemsize}")
     shapes = {name: (saved[name].shape, wide) for name in names}
     sums = primitive.run(Backward(recipe), saved | given, shapes)

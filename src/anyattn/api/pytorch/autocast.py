@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
-from anyattn.api.options import Options, Placement
+from anyattn.problem.arguments import Arguments
 
 _ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def autocast(
-    q: Any, k: Any, v: Any, options: Options, placement: Placement | None
-) -> tuple[Any, Any, Any]:
+def autocast(arguments: Arguments) -> Arguments:
     """Masks and other options keep their precision, which costs the kernels nothing."""
+    q, k, v = arguments.q, arguments.k, arguments.v
     for tensor in (q, k, v):
         if not isinstance(tensor, torch.Tensor):
-            return q, k, v
+            return arguments
     # As in PyTorch, `out` fixes the types. Casting pages would copy every sequence's cache.
-    if options.out is not None or (placement is not None and placement.paged):
-        return q, k, v
+    if arguments.out is not None or arguments.block_table is not None:
+        return arguments
     device = q.device.type
     if q.dtype not in _ELIGIBLE or device == "meta" or not torch.is_autocast_enabled(device):
-        return q, k, v
+        return arguments
     dtype = torch.get_autocast_dtype(device)
-    return _cast(q, dtype), _cast(k, dtype), _cast(v, dtype)
+    return arguments._replace(q=_cast(q, dtype), k=_cast(k, dtype), v=_cast(v, dtype))
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

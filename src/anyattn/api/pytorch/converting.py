@@ -8,56 +8,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyattn.api import training
-from anyattn.api.arguments import borrow, floats, on_host
-from anyattn.api.options import Options, Placement
+from anyattn.api.parsing import borrow, on_host
 from anyattn.api.preparing import prepare_call
 from anyattn.api.pytorch import functions, plain
 from anyattn.api.pytorch.operands import Operands
 from anyattn.arrays import Array
-from anyattn.problem import options as checks
+from anyattn.problem.arguments import (
+    ARRAYS,
+    DIFFERENTIABLE,
+    FUNCTIONS,
+    INTEGER_ARRAYS,
+    OPTIONS,
+    Arguments,
+    names_of,
+)
 
 
-def operands_of(
-    q: Tensor, k: Any, v: Any, options: Options, placement: Placement | None
-) -> Operands:
+def operands_of(given: Arguments) -> Operands:
     # Grad mode stays as it is, so that any other tensor which needs a gradient is refused.
-    options = training.frozen(options, q)
-    detached = {name: _detached(getattr(options, name)) for name in ("mask", "bias", "sinks")}
-    call = prepare_call(
-        q.detach(), _detached(k), _detached(v), options._replace(**detached), placement
-    )
+    detached = given._replace(**{name: _detached(getattr(given, name)) for name in DIFFERENTIABLE})
+    call = prepare_call(detached)
+    checked = call.inputs.arguments
 
-    def tensor(name: str, value: Any, read: Any = borrow) -> Any:
-        return value if value is None or isinstance(value, Tensor) else _copy(read(name, value))
+    def tensor(name: str) -> Any:
+        value = getattr(given, name)
+        if value is None or isinstance(value, Tensor):
+            return value
+        if OPTIONS[name].kind in INTEGER_ARRAYS:
+            return torch.from_numpy(np.array(on_host(name, value), np.int64))
+        return _copy(getattr(checked, name))
 
-    traced = [each for each in (options.score_mod, options.mask_mod) if each is not None]
-    text, tables = functions.encode(traced)
-    dropout = call.inputs.extras.dropout
-    options = options._replace(
-        **{name: tensor(name, getattr(options, name), floats) for name in plain.FLOAT_ARRAYS},
-        mask=tensor("mask", options.mask),
-        q_offset=_integers("q_offset", options.q_offset),
-        kv_lengths=_integers("kv_lengths", options.kv_lengths),
-        q_lengths=_integers("q_lengths", options.q_lengths),
+    text, tables = functions.encode([it for name in FUNCTIONS if (it := getattr(checked, name))])
+    arguments = checked._replace(
+        **{name: tensor(name) for name in names_of(*ARRAYS)},
         scale=call.problem.scale,
-        softcap=call.inputs.extras.softcap,
-        dropout_p=dropout.probability if dropout else 0.0,
-        seed=dropout.seed if dropout else None,
-        causal=call.problem.causal,
-        window=call.problem.window,
-        layout=str(options.layout),
         out_dtype=call.problem.out.dtype.name,
-        return_lse=checks.flag("return_lse", options.return_lse),
-        validate=checks.flag("validate", options.validate),
     )
-    if placement:
-        placement = placement._replace(
-            cu_seqlens_q=_integers("cu_seqlens_q", placement.cu_seqlens_q),
-            cu_seqlens_k=_integers("cu_seqlens_k", placement.cu_seqlens_k),
-            block_table=_integers("block_table", placement.block_table),
-        )
-    return plain.operands_of(q, tensor("k", k), tensor("v", v), options, placement)._replace(
+    return plain.operands_of(arguments)._replace(
         functions=text,
         tables=[each.owner if isinstance(each.owner, Tensor) else _copy(each) for each in tables],
     )
@@ -65,12 +52,6 @@ def operands_of(
 
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
-
-
-def _integers(name: str, value: Any) -> Tensor | None:
-    if value is None or isinstance(value, Tensor):
-        return value
-    return torch.from_numpy(np.array(on_host(name, value), np.int64))
 
 
 def _copy(array: Array) -> Tensor:

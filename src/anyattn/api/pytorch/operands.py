@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
-from anyattn.api.options import Options, Placement
 from anyattn.api.pytorch import functions
 from anyattn.backends.protocol import Tiles
+from anyattn.problem.arguments import Arguments
 
 
 class Operands(NamedTuple):
@@ -52,27 +52,22 @@ class Operands(NamedTuple):
     keep_stats: bool
     """Whether to keep what the backward pass needs, which rules out the decode kernels."""
 
-    def as_call(self) -> tuple[Tensor, Tensor, Tensor, Options, Placement | None]:
+    def as_call(self) -> Arguments:
         keywords: dict[str, Any] = {name: getattr(self, name) for name in _SAME_IN_OPTIONS}
         tiles = Tiles(self.block_q or None, self.block_kv or None)
-        options = Options(
+        return Arguments(
             **keywords | functions.decode(self.functions, self.tables),
             window=(self.window_left, self.window_right),
             seed=None if self.seed is None else int(self.seed),
             tiles=None if self.block_q is None else tiles,
         )
-        placement = None
-        if self.cu_seqlens_k is not None or self.block_table is not None:
-            paged = self.block_table is not None
-            placement = Placement(self.cu_seqlens_q, self.cu_seqlens_k, self.block_table, paged)
-        return self.q, self.k, self.v, options, placement
 
 
 DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks")
 TENSORS = Operands._fields[: Operands._fields.index("tables")]
 
 _SAME_IN_OPTIONS = tuple(
-    name for name in Operands._fields if name in Options._fields and name != "seed"
+    name for name in Operands._fields if name in Arguments._fields and name != "seed"
 )
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",

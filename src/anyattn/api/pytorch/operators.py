@@ -20,11 +20,11 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     lse = stats = None
     with torch.no_grad():
         if operands.keep_stats:
-            out, lse, stats = training.forward(*operands.as_call())
+            out, lse, stats = training.forward(operands.as_call())
         elif operands.return_lse:
-            out, lse = infer(*operands.as_call())
+            out, lse = infer(operands.as_call(), operands.q)
         else:
-            out = infer(*operands.as_call())
+            out = infer(operands.as_call(), operands.q)
     return out, _or_empty(lse, operands.q), _or_empty(stats, operands.q)
 
 
@@ -69,7 +69,7 @@ def _attention_backward(
     operands, names = Operands(*arguments), _marked(needed)
     with torch.no_grad():
         gradients = training.backward(
-            *operands.as_call(),
+            operands.as_call(),
             out=out,
             stats=stats,
             grad_out=grad_out,

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.api.options import Options, Placement
 from anyattn.api.pytorch.operands import Operands
 from anyattn.backends.protocol import Tiles
+from anyattn.problem.arguments import Arguments
 
 FLOAT_ARRAYS = ("bias", "sinks", "alibi_slopes", "q_scale", "k_scale", "v_scale")
 
 _INT64_END = 2**63
-_DENSE = Placement(None, None, None, paged=False)
 _DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
 
 
-def is_plain(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> bool:
+def is_plain(options: Arguments) -> bool:
+    q, k, v = options.q, options.k, options.v
     return (
         all(isinstance(tensor, Tensor) and 2 <= tensor.dim() <= 4 for tensor in (q, k, v))
         and all(absent is None for absent in (options.out, options.score_mod, options.mask_mod))
@@ -29,7 +29,8 @@ def is_plain(q: Any, k: Any, v: Any, options: Options, placement: Placement | No
         and all(_is_array(getattr(options, name), _is_number) for name in FLOAT_ARRAYS)
         and all(_is_array(each, _is_int) for each in (options.kv_lengths, options.q_lengths))
         and _is_array(options.q_offset, _is_int)
-        and (placement is None or _is_plain_placement(placement))
+        and all(_is_array(each, _is_int) for each in (options.cu_seqlens_q, options.cu_seqlens_k))
+        and (options.block_table is None or isinstance(options.block_table, Tensor))
         and all(each is None or _is_number(each) for each in (options.scale, options.softcap))
         and _is_number(options.dropout_p)
         and (options.seed is None or _is_int(options.seed, end=2 * _INT64_END))
@@ -43,10 +44,8 @@ def is_plain(q: Any, k: Any, v: Any, options: Options, placement: Placement | No
     )
 
 
-def operands_of(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, placement: Placement | None
-) -> Operands:
-    cu_seqlens_q, cu_seqlens_k, block_table, _ = _DENSE if placement is None else placement
+def operands_of(options: Arguments) -> Operands:
+    q, k, v = options.q, options.k, options.v
     left, right = (None, None) if options.window is None else options.window
     out_dtype, tiles = options.out_dtype, options.tiles
     return Operands(
@@ -63,9 +62,9 @@ def operands_of(
         q_offset=_integers(options.q_offset),
         kv_lengths=_integers(options.kv_lengths),
         q_lengths=_integers(options.q_lengths),
-        cu_seqlens_q=_integers(cu_seqlens_q),
-        cu_seqlens_k=_integers(cu_seqlens_k),
-        block_table=block_table,
+        cu_seqlens_q=_integers(options.cu_seqlens_q),
+        cu_seqlens_k=_integers(options.cu_seqlens_k),
+        block_table=options.block_table,
         seed=_seed(options.seed) if options.dropout_p != 0 else None,
         tables=[],
         functions="",
@@ -109,12 +108,6 @@ def _is_window(value: Any) -> bool:
 
 def _is_dtype(value: Any) -> bool:
     return value in _DTYPES if isinstance(value, str) else isinstance(value, torch.dtype)
-
-
-def _is_plain_placement(placement: Placement) -> bool:
-    cu_seqlens_q, cu_seqlens_k, block_table, paged = placement
-    has_keys = isinstance(block_table, Tensor) if paged else cu_seqlens_k is not None
-    return has_keys and _is_array(cu_seqlens_q, _is_int) and _is_array(cu_seqlens_k, _is_int)
 
 
 def _floats(value: Any, q: Tensor) -> Tensor | None:

@@ -8,28 +8,28 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from anyattn.api.options import Options, Placement
 from anyattn.api.pytorch import converting, operators, plain
 from anyattn.api.pytorch.autocast import autocast
 from anyattn.api.pytorch.operands import DIFFERENTIABLE, Operands
 from anyattn.errors import UnsupportedError
 from anyattn.frameworks import torch_tensors
 from anyattn.frameworks.torch_subclasses import ORDINARY, with_values
+from anyattn.problem.arguments import Arguments
 
 _CONSTANTS = ("alibi_slopes", "q_scale", "k_scale", "v_scale")
 
 
-def is_needed(q: Any, k: Any, v: Any, options: Options) -> bool:
+def is_needed(arguments: Arguments) -> bool:
     """Whether the operator may serve a call that could not be run on its tensors' memory."""
-    tensors = [each for each in (q, k, v, *options) if isinstance(each, Tensor)]
-    return isinstance(q, Tensor) and (
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    return isinstance(arguments.q, Tensor) and (
         _needs_gradients(*tensors)
         or torch_tensors.fx_is_tracing()
         or torch._guards.detect_fake_mode(tensors) is not None
     )
 
 
-def attend(q: Tensor, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
+def attend(arguments: Arguments) -> Any:
     """For a call made in eager mode, or by a tracer that runs Python as it is."""
     if torch._C._are_functorch_transforms_active():
         raise UnsupportedError(
@@ -39,35 +39,33 @@ def attend(q: Tensor, k: Any, v: Any, options: Options, placement: Placement | N
     if torch._C._is_tracing():
         raise UnsupportedError("q is being traced by torch.jit.trace; use torch.export")
     if forward_ad._current_level >= 0:
-        _refuse_tangents({"q": q, "k": k, "v": v, **options._asdict()})
-    if options.out is not None:
-        cause = "with gradients" if _needs_gradients(q, k, v, *options) else "while tracing"
+        _refuse_tangents(arguments._asdict())
+    if arguments.out is not None:
+        cause = "with gradients" if _needs_gradients(*arguments) else "while tracing"
         raise UnsupportedError(f"out cannot be used {cause}; take the returned tensor instead")
-    if placement and placement.paged and _needs_gradients(q, k, v, *options):
+    if arguments.block_table is not None and _needs_gradients(*arguments):
         raise UnsupportedError(
             "paged_attention has no gradients; call it under torch.no_grad(), and train with "
             "attention or varlen_attention"
         )
     # A subclass's own dispatch would be handed the operator, and knows nothing of it.
-    if _has_subclasses(q, k, v, options, placement):
-        q, k, v = map(with_values, "qkv", (q, k, v))
-        options = Options._make(map(with_values, Options._fields, options))
-        placement = placement and Placement._make(map(with_values, Placement._fields, placement))
-    if plain.is_plain(q, k, v, options, placement) and not _trains_constants(options):
-        return _run(plain.operands_of(q, k, v, options, placement))
-    return _run(converting.operands_of(q, k, v, options, placement))
+    if _has_subclasses(arguments):
+        arguments = Arguments._make(map(with_values, Arguments._fields, arguments))
+    if plain.is_plain(arguments) and not _trains_constants(arguments):
+        return _run(plain.operands_of(arguments))
+    return _run(converting.operands_of(arguments))
 
 
-def attend_in_graph(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> Any:
+def attend_in_graph(arguments: Arguments) -> Any:
     """For a call that dynamo is reading. None if it has to run outside the graph."""
-    if not plain.is_plain(q, k, v, options, placement) or _trains_constants(options):
+    if not plain.is_plain(arguments) or _trains_constants(arguments):
         return None
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
-    if _has_subclasses(q, k, v, options, placement):
+    if _has_subclasses(arguments):
         return None
-    q, k, v = autocast(q, k, v, options, placement)
-    return _run(plain.operands_of(q, k, v, options, placement))
+    arguments = autocast(arguments)
+    return _run(plain.operands_of(arguments))
 
 
 def _run(operands: Operands) -> Any:
@@ -84,13 +82,12 @@ def _needs_gradients(*values: Any) -> bool:
     )
 
 
-def _has_subclasses(q: Any, k: Any, v: Any, options: Options, placement: Placement | None) -> bool:
-    values = (q, k, v, *options, *(placement or ()))
-    return any(isinstance(value, Tensor) and type(value) not in ORDINARY for value in values)
+def _has_subclasses(arguments: Arguments) -> bool:
+    return any(isinstance(value, Tensor) and type(value) not in ORDINARY for value in arguments)
 
 
-def _trains_constants(options: Options) -> bool:
-    return _needs_gradients(*[getattr(options, name) for name in _CONSTANTS])
+def _trains_constants(arguments: Arguments) -> bool:
+    return _needs_gradients(*[getattr(arguments, name) for name in _CONSTANTS])
 
 
 def _refuse_tangents(arguments: dict[str, Any]) -> None:

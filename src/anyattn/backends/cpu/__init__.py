@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from anyattn.backends.cpu.abi import MAX_LENGTH
 from anyattn.backends.cpu.execution import CpuPlan
-from anyattn.backends.cpu.rows import MAX_LENGTH
-from anyattn.backends.protocol import KernelReport, Tiles, why_not_differentiable, why_not_on_host
+from anyattn.backends.protocol import (
+    KernelReport,
+    Tiles,
+    TunedTiles,
+    why_not_differentiable,
+    why_not_on_host,
+)
 from anyattn.codegen.target import host_target
 from anyattn.problem.model import Problem
 
@@ -25,6 +31,10 @@ def lacks(problem: Problem) -> str | None:
 
 def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
     return CpuPlan(problem, tiles, host_target())
+
+
+def plan_by_sequence(problem: Problem, tuned: tuple[TunedTiles, ...]) -> CpuPlan:
+    return CpuPlan(problem, Tiles(), host_target(), tuned)
 
 
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:

@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anyattn.arrays import Array
 from anyattn.backends.cpu import planner
-from anyattn.backends.protocol import Gradients, KernelReport, Results, Tiles
+from anyattn.backends.protocol import KernelReport, Tiles
 from anyattn.codegen.compiler import listings
 from anyattn.codegen.named_targets import named_target
 from anyattn.codegen.target import Target
@@ -62,11 +61,12 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
 
 
 def _choice(problem: Problem, tiles: Tiles, target: Target) -> planner.Choice:
-    if not problem.training:
-        return planner.choose(problem, problem.queries, tiles, target)
-    like_out = Array(problem.out, 0, None)
-    results, gradients = Results(like_out, like_out, like_out, None), Gradients(*[like_out] * 3)
-    return planner.choose_backward(problem, tiles, target, results, gradients)
+    upstream = None
+    if problem.training:
+        like_out = planner.access_of(problem.out)
+        upstream = planner.Upstream(like_out, like_out, None, (), False)
+    rows = problem.queries * problem.group
+    return planner.choose(planner.spec_of(problem, target), rows, tiles, target, upstream)
 
 
 def blocks_in(assembly: str) -> Iterator[Block]:

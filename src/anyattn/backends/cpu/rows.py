@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
+from anyattn.backends.cpu.abi import DROPOUT, MAX_LENGTH, SPAN
 from anyattn.backends.cpu.addressing import HeadGroup
-from anyattn.backends.cpu.arguments import DROPOUT
-from anyattn.backends.cpu.mask_scan import SPAN
 from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.flow import Variable, loop, when
 from anyattn.codegen.ir import (
@@ -23,9 +22,6 @@ from anyattn.codegen.ir import (
 )
 from anyattn.codegen.memory import Arena, Record
 from anyattn.problem.dropout import row_key
-
-MAX_LENGTH = 1 << 30
-"""Key numbers are compared in 32-bit lanes."""
 
 # Some row sees a key in [any_start, any_stop), and every row's range covers [all_start, all_stop).
 _SUMMARY = Record(any_start=I64, any_stop=I64, all_start=I64, all_stop=I64, irregular=I64)

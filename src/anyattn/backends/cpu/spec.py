@@ -35,7 +35,6 @@ class AttentionSpec:
     mask_mod: Expression | None
     dropout: bool
     saves_stats: bool
-    is_ragged: bool
     is_paged: bool
     in_pairs: bool
     """Whether products take two bfloat16 in each lane, and so come before the scale."""

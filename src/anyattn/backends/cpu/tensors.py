@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from anyattn.backends.cpu.spec import Access, AttentionSpec
 from anyattn.codegen.convert import narrow, stored_type, widen
@@ -18,7 +18,7 @@ from anyattn.dtypes import BOOL, FLOAT64
 class Columns:
     """The last axis of one tensor. No access touches more elements than it is asked for."""
 
-    def __init__(self, job: Fields, tensor: str, access: Access) -> None:
+    def __init__(self, job: Fields | Mapping[str, Value], tensor: str, access: Access) -> None:
         self.dtype = access.dtype
         self._contiguous = access.contiguous
         self._stored = stored_type(access.dtype)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from anyattn.backends import cpu
+from anyattn.backends.cpu.kernels import Structure
+from anyattn.backends.cpu.planner import spec_of
 from anyattn.backends.protocol import Tiles
 from anyattn.cases import parse_problem
 from anyattn.codegen.compiler import object_code
 from anyattn.codegen.named_targets import named_target
 from anyattn.codegen.target import Target
 from anyattn.errors import InputError, UnsupportedError
-from anyattn.export.c.kernels import plan_kernels
 from anyattn.export.c.library import Library
 from anyattn.export.c.sources import c_sources
 from anyattn.problem.model import Problem
@@ -77,4 +79,6 @@ def library_for(problem: Problem, tiles: Tiles | None, target: Target, prefix: s
         raise InputError(f"tiles must be an anyattn.Tiles, got {shown(tiles)}")
     if missing := cpu.why_unsupported(problem):
         raise UnsupportedError(f"the CPU kernels do not support {missing}")
-    return Library(prefix, plan_kernels(problem, tiles or Tiles(), target))
+    # The scale comes at run time, and only an ordinary one lets bfloat16 be multiplied in pairs.
+    specs = dict.fromkeys(spec_of(replace(problem, scale=scale), target) for scale in (1.0, 0.0))
+    return Library(prefix, tuple(Structure(spec, 1, target, tiles or Tiles()) for spec in specs))

@@ -1,62 +1,42 @@
-"""A program with the C interface: every kernel that some lengths need, and the code to start one.
+"""A program with the C interface: the scheduler, and every kernel that some lengths need.
 
-A workspace holds, in order: a note of the chosen kernel, its job, copies of the lengths and
-offsets, the memory that the threads share, and each thread's scratch.
+A workspace holds a note that it is prepared, then the job, and then the scheduler's own memory.
 """
 
 from __future__ import annotations
 
 import hashlib
-import sys
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 
-from anyattn.backends.cpu import arguments
+from anyattn.backends.cpu import abi, shapes
+from anyattn.backends.cpu.abi import JOB, KERNELS, PLACE, RECIPE, SEGMENT, SEQUENCE, Status
+from anyattn.backends.cpu.kernels import Structure
 from anyattn.backends.cpu.planner import PAIRED_SCALES
-from anyattn.backends.cpu.spec import AttentionSpec
-from anyattn.codegen.flow import call, loop, when
-from anyattn.codegen.ir import (
-    F64,
-    I64,
-    POINTER,
-    Index,
-    Operand,
-    Value,
-    as_value,
-    emit,
-    maximum,
-    minimum,
-    select,
-)
-from anyattn.codegen.memory import Buffer, Fields, Record, round_up
-from anyattn.dtypes import FLOAT64, sum_dtype
+from anyattn.backends.cpu.schedule import ALIGNMENT, schedule
+from anyattn.backends.cpu.worker import define_attention_worker
+from anyattn.codegen.compiler import Program
+from anyattn.codegen.flow import Variable, call, define, function, require, stack_slot, when
+from anyattn.codegen.ir import F64, I64, POINTER, Index, Value, maximum, minimum, select
+from anyattn.codegen.linking import embed, table
+from anyattn.codegen.memory import Fields, Record, clear, round_up
+from anyattn.dtypes import INT64, DType, sum_dtype
 from anyattn.export.c import checks
-from anyattn.export.c.dividing import ALIGNMENT, Division, aligned
 from anyattn.export.c.interface import ARGUMENTS, AXES, TENSORS, Error
-from anyattn.export.c.kernels import Kernels
-from anyattn.export.c.linking import embed, export
 from anyattn.problem.options import UNBOUNDED
-from anyattn.problem.validate import LARGEST_FLOAT32_SCALE
-from anyattn.runtime.worker import COUNTERS, ENTRY, HEADER
+from anyattn.runtime.worker import ENTRY
 
-_NOTE = Record(fingerprint=I64, kernel=I64)
-# Every field of these gets a value by name. The job's other fields are zero unless named.
-_FILLED = (HEADER, arguments.SHAPE, arguments.DIVISION)
-_JOB = (COUNTERS, arguments.PER_CALL, arguments.STRIDES, *_FILLED)
+_NOTE = Record(fingerprint=I64)
 _JOB_AT = ALIGNMENT
-_COPIES_AT = _JOB_AT + round_up(sum(record.size for record in _JOB), ALIGNMENT)
-_PER_BATCH = ("kv_lengths", "q_offsets")
+_SCHEDULE_AT = _JOB_AT + round_up(JOB.size, ALIGNMENT)
 
 
 @dataclass(frozen=True)
 class Library:
     prefix: str
-    kernels: Kernels
-
-    @property
-    def spec(self) -> AttentionSpec:
-        """For the dtypes and head sizes, which all the kernels share."""
-        return self.kernels.programs[0].spec
+    structures: tuple[Structure, ...]
+    """The first is for ordinary scales, and the last for all others."""
 
     @property
     def fingerprint(self) -> int:
@@ -64,124 +44,121 @@ class Library:
         return int.from_bytes(hashlib.sha256(repr(self).encode()).digest()[:7], "big") + 1
 
     def emit(self) -> None:
-        for number, program in enumerate(self.kernels.programs):
-            embed(program, f"kernel{number}_")
-        export(f"{self.prefix}_workspace_size", [POINTER, I64], self._workspace_size)
-        export(f"{self.prefix}_prepare", [POINTER, I64, POINTER, I64], self._prepare)
-        export(f"{self.prefix}_work", [POINTER], self._work)
+        prefixes: dict[Program, str] = {}
+        for number, structure in enumerate(self.structures):
+            table(f"kernels{number}", list(_words_of(structure, prefixes)))
+        for program, prefix in prefixes.items():
+            embed(program, prefix)
+        define_attention_worker(exported=False)
+        for name, parameters, body in (
+            ("workspace_size", [POINTER, I64], self._workspace_size),
+            ("prepare", [POINTER, I64, POINTER, I64], self._prepare),
+            ("work", [POINTER], self._work),
+        ):
+            define(f"{self.prefix}_{name}", parameters, body, exported=True, result=I64)
 
     def _workspace_size(self, address: Value, threads: Value) -> Value:
-        """Enough for any scale."""
-        given = ARGUMENTS.at(address)
-        checks.check_sizes(given, threads)
-        starts = sorted({0, self.kernels.unpaired_at})
-        return reduce(
-            maximum, (_needed_size(given, self._divide(given, threads, at)) for at in starts)
-        )
+        checks.check_sizes(ARGUMENTS.at(address), threads)
+        return function("needed_size", self._needed_size, address, threads)
+
+    def _needed_size(self, address: Value, threads: Value) -> Value:
+        """No lengths or window need more than one sequence does that has all the heads and keys."""
+        given, most = ARGUMENTS.at(address), Variable(0)
+        memory = stack_slot(I64, (JOB.size + 2 * ALIGNMENT) // I64.size)
+        job = self._described(given, threads, memory, 2 * ALIGNMENT)
+        groups = job.batch * job.kv_heads
+        job.update(batch=1, kv_heads=groups, left=UNBOUNDED, right=UNBOUNDED, scale=0)
+        job.update(workspace=memory + JOB.size, kv_lengths_dtype=0, q_offset_dtype=0)
+        for number in range(len(self.structures)):
+            job.put("kernels", Value(POINTER, f"@kernels{number}"))
+            schedule(memory)
+            most.set(maximum(most.value, job.workspace_used))
+        # Only the bookkeeping may be larger, when the heads are in many sequences.
+        records = given.batch * (SEQUENCE.size + PLACE.size) + groups * SEGMENT.size
+        return most.value + records + (threads + 4) * 2 * ALIGNMENT + _SCHEDULE_AT
 
     def _prepare(self, address: Value, threads: Value, workspace: Value, size: Value) -> Value:
-        given, spec = ARGUMENTS.at(address), self.spec
-        checks.require(workspace.differs(0), Error.NULL)
-        checks.require(size >= ALIGNMENT + _NOTE.size, Error.WORKSPACE)
+        given = ARGUMENTS.at(address)
+        require(workspace.differs(0), Error.NULL)
+        require(size >= ALIGNMENT + _NOTE.size, Error.WORKSPACE)
         base = _start_of(workspace)
-        note = _NOTE.at(base)
-        note.put("fingerprint", 0)
+        _NOTE.at(base).put("fingerprint", 0)
         checks.check_sizes(given, threads)
-        may_pair = checks.is_scale_within(given, *PAIRED_SCALES)
-        division = self._divide(
-            given, threads, select(may_pair, as_value(0, I64), self.kernels.unpaired_at)
+        checks.check_options(given, self.structures[0].header()["largest_scale"])
+        checks.check_pointers(given)
+        require(
+            size >= function("needed_size", self._needed_size, address, threads), Error.WORKSPACE
         )
-        wide = spec.q.dtype == FLOAT64
-        checks.check_options(given, sys.float_info.max if wide else LARGEST_FLOAT32_SCALE)
-        checks.check_tensors(given, spec.value_size)
-        checks.require(size >= _needed_size(given, division), Error.WORKSPACE)
 
-        shared = base + _shared_at(given)
-        _zero(base + _JOB_AT, _COPIES_AT - _JOB_AT)
-        _zero(shared, division.partials_start)
-        job = arguments.attention_job(base + _JOB_AT)
-        values = _job_values(given, division, shared)
-        for name in (name for record in _FILLED for name in record.fields):
-            job.put(name, values[name])
-        for number, name in enumerate(_PER_BATCH):
-            copy = Buffer(base + _COPIES_AT, I64).shifted(number * given.batch)
-            job.put(name, checks.copy_per_batch(given, name, copy))
-        self._put_tensors(job, given)
-        note.put("kernel", division.recipe.kernel)
-        note.put("fingerprint", self.fingerprint)
-        return division.workers
+        job = self._described(given, threads, base + _JOB_AT, size - (ALIGNMENT + _SCHEDULE_AT))
+        require(~shapes.overlaps_itself(abi.view_of(job, "out")), Error.OVERLAP)
+        ends = (Value(POINTER, f"@kernels{number}") for number in (0, len(self.structures) - 1))
+        job.put("kernels", select(checks.is_scale_within(given, *PAIRED_SCALES), *ends))
+        job.put("workspace", base + _SCHEDULE_AT)
+        workers = schedule(job.address)
+        require(workers.differs(Status.REFUSED), Error.LENGTHS)
+        require(workers >= 0, Error.WORKSPACE)
+        _NOTE.at(base).put("fingerprint", self.fingerprint)
+        return workers
 
     def _work(self, workspace: Value) -> int:
-        checks.require(workspace.differs(0), Error.NULL)
+        require(workspace.differs(0), Error.NULL)
         base = _start_of(workspace)
-        note = _NOTE.at(base)
-        checks.require(note.fingerprint.equals(self.fingerprint), Error.WORKSPACE)
-        for number in range(len(self.kernels.programs)):
-            with when(note.kernel.equals(number)):
-                call(Value(POINTER, f"@kernel{number}_{ENTRY}"), base + _JOB_AT)
+        require(_NOTE.at(base).fingerprint.equals(self.fingerprint), Error.WORKSPACE)
+        call(Value(POINTER, f"@{ENTRY}"), base + _JOB_AT)
         return 0
 
-    def _divide(self, given: Fields, threads: Value, first_recipe: Index) -> Division:
-        columns = self.spec.head_size + self.spec.value_size
-        return Division(self.kernels, given, threads, columns, first_recipe)
-
-    def _put_tensors(self, job: Fields, given: Fields) -> None:
-        for tensor in TENSORS:
-            element = getattr(self.spec, tensor).dtype.size
-            job.put(tensor, given[tensor])
-            job.put(f"{tensor}_column", element)
-            for axis in AXES:
-                job.put(f"{tensor}_{axis}", given[f"{tensor}_{axis}"] * element)
-        element = sum_dtype(self.spec.q.dtype).size
-        job.put("lse", given.lse)
-        job.put("lse_row", element)
-        job.put("lse_head", given.queries * element)
-        job.put("lse_batch", given.heads * given.queries * element)
-
-
-def _job_values(given: Fields, division: Division, shared: Value) -> dict[str, Operand]:
-    left, right = (
-        select(side < 0, UNBOUNDED, minimum(side, UNBOUNDED))
-        for side in (given.window_left, given.window_right)
-    )
-    return {
-        "workers": division.workers,
-        "units": division.units,
-        "most_units": division.recipe.most_units,
-        "shared": shared,
-        "scratch": shared + division.shared_size,
-        "scratch_size": division.scratch_size,
-        "kv_heads": given.kv_heads,
-        "group": division.group,
-        "queries": given.queries,
-        "keys": given.keys,
-        "left": left,
-        "right": select(given.causal.equals(1), 0, right),
-        "scale": given.scale.reinterpreted(F64),
-        **dict.fromkeys(("page_size", "page_factor", "page_shift", "table_width"), 0),
-        "sequence_count": given.batch,
-        "task_heads": division.task_heads,
-        "segment_units": division.segment_units,
-        "unit_size": division.recipe.unit_size,
-        "partials_start": division.partials_start,
-        "partials_size": division.partials_size,
-    }
+    def _described(self, given: Fields, threads: Value, address: Value, size: Index) -> Fields:
+        """A job with the C arguments as its `CALL`, but for its kernels and its workspace."""
+        spec, job = self.structures[0].spec, abi.open_job(address)
+        clear(address, JOB.size)
+        left, right = (
+            select(side < 0, UNBOUNDED, minimum(side, UNBOUNDED))
+            for side in (given.window_left, given.window_right)
+        )
+        job.update(
+            batch=given.batch,
+            kv_heads=select(given.heads > 0, given.kv_heads, 0),
+            group=maximum(given.heads // given.kv_heads, 1),
+            queries=given.queries,
+            keys=given.keys,
+            left=left,
+            right=select(given.causal.equals(1), 0, right),
+            scale=given.scale.reinterpreted(F64),
+            threads=threads,
+            workspace_size=size,
+        )
+        for name in TENSORS:
+            strides = [given[f"{name}_{axis}"] for axis in AXES]
+            _put_view(job, name, given[name], getattr(spec, name).dtype, [*strides, 1])
+        out_shape = (given.batch, given.heads, given.queries, spec.value_size)
+        job.update(**{f"out_shape{axis}": length for axis, length in enumerate(out_shape)})
+        dense = [given.heads * given.queries, given.queries, 1, 0]
+        _put_view(job, "lse", given.lse, sum_dtype(spec.q.dtype), dense)
+        for name, numbers in (("kv_lengths", given.kv_lengths), ("q_offset", given.q_offsets)):
+            _put_view(job, name, numbers, INT64, [0, 0, 0, 1])
+        return job
 
 
-def _shared_at(given: Fields) -> Value:
-    return aligned(_COPIES_AT + len(_PER_BATCH) * I64.size * given.batch)
+def _put_view(job: Fields, name: str, data: Value, dtype: DType, strides: list[Index]) -> None:
+    view = abi.view_of(job, name)
+    view.put("data", data)
+    view.update(**{axis: step * dtype.size for axis, step in zip(abi.AXES, strides, strict=True)})
+    with when(data.differs(0)):
+        view.put("dtype", abi.DTYPE_CODES[dtype])
 
 
-def _needed_size(given: Fields, division: Division) -> Value:
-    """With room to align the start."""
-    scratch = division.workers * division.scratch_size
-    return ALIGNMENT + _shared_at(given) + division.shared_size + scratch
+def _words_of(structure: Structure, prefixes: dict[Program, str]) -> Iterator[int | str]:
+    """An `abi.KERNELS` with every slot filled. Each program gets a prefix for its functions."""
+    header = KERNELS.pack(dict.fromkeys(KERNELS.fields, 0) | structure.header())
+    yield from struct.unpack(f"={len(KERNELS.fields)}q", header)
+    for slot in range(abi.SLOTS):
+        choice = structure.choose(min(max(slot, 1), abi.DECODE_ROWS))
+        prefix = prefixes.setdefault(choice.program, f"kernel{len(prefixes)}_")
+        numbers = {name: int(number) for name, number in choice.recipe._asdict().items()}
+        fields = numbers | {"task": f"{prefix}task", "merge": f"{prefix}merge", "fewest_heads": 0}
+        yield from (fields[name] for name in RECIPE.fields)
 
 
 def _start_of(workspace: Value) -> Value:
-    return workspace + (-emit(I64, f"ptrtoint {workspace} to i64") & (ALIGNMENT - 1))
-
-
-def _zero(address: Value, size: Index) -> None:
-    with loop(0, size // I64.size) as word:
-        Buffer(address, I64).put(word, 0)
+    return workspace + (-workspace.as_integer() & (ALIGNMENT - 1))

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anyattn.api import attention, paged_attention, varlen_attention
-from anyattn.api.arguments import on_host
+from anyattn.api.parsing import on_host
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
 from anyattn.integrations.flash_attn._forward_only import without_backward
 from anyattn.problem import sequences
-from anyattn.problem.options import MAX_OFFSET, flag, whole_number
+from anyattn.problem.arguments import MAX_OFFSET
+from anyattn.problem.options import flag, whole_number
 
 _DENSE, _PACKED = ("batch", "seqlen"), ("total",)
 _HEADS = ("nheads", "headdim")

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from anyattn import host_arrays, paging
 from anyattn.api import inference, paged_attention
-from anyattn.api.arguments import on_host
-from anyattn.api.options import Options, Placement
+from anyattn.api.parsing import on_host
 from anyattn.api.preparing import prepare_call
 from anyattn.arrays import Array, Form
 from anyattn.errors import InputError
@@ -23,8 +22,9 @@ from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.flash_attn import _rotary
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
 from anyattn.problem.aliasing import share_memory
+from anyattn.problem.arguments import MAX_OFFSET, Arguments
 from anyattn.problem.model import Inputs
-from anyattn.problem.options import MAX_OFFSET, flag, per_batch, whole_number
+from anyattn.problem.options import flag, per_batch, whole_number
 from anyattn.problem.sequences import Integers, integer_array
 
 _AXES = ("batch", "seqlen", "nheads", "headdim")
@@ -100,12 +100,14 @@ def flash_attn_with_kvcache(
             is_ordered = flag("causal", causal) or options["window"] is not None
             q, k = _rotary.rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, is_ordered)
         options["q_offset"] = lengths + new - q.shape[1]
-        given = Options(kv_lengths=lengths + new, **options), Placement(None, None, table, True)
+        given = Arguments(
+            q, k_cache, v_cache, block_table=table, kv_lengths=lengths + new, **options
+        )
         # Every check is made while the cache is still as it was.
-        call = prepare_call(q, k_cache, v_cache, *given)
+        call = prepare_call(given)
         _check_writable(k_cache, v_cache, call.inputs)
         _append(k_cache, v_cache, k, v, slots)
-        result = inference.run(call, q, k_cache, v_cache, *given)
+        result = inference.run(call, q)
     return (result[0], softmax_lse(result[1])) if return_softmax_lse else result
 
 

@@ -27,7 +27,8 @@ class _Name(ctypes.Structure):
 @cache
 def register(library: Library) -> int:
     """Loads the library for the life of the process, and returns its number."""
-    addresses = [load(library, host_target(), f"{library.prefix}_{name}") for name in FUNCTIONS]
+    symbols = [f"{library.prefix}_{name}" for name in FUNCTIONS]
+    addresses = list(load(library, host_target(), *symbols).values())
     entries = keep_forever((ctypes.c_void_p * len(addresses))(*addresses))
     name = keep_forever(f"anyattn {library.fingerprint}".encode())
     insert = ctypes.CDLL(str(get_package_root() / "lib" / _RUNTIME)).KGEN_CompilerRT_InsertGlobal

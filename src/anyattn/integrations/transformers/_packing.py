@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyattn.api.arguments import on_host
+from anyattn.api.parsing import on_host
 from anyattn.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._visibility import Visibility
 from anyattn.masks import Mask

@@ -5,57 +5,65 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from anyattn.backends.cpu.addressing import HeadGroup, segment_of
-from anyattn.backends.cpu.arguments import attention_job
+from anyattn.backends.cpu import abi
+from anyattn.backends.cpu.abi import attention_job, define_kernel
+from anyattn.backends.cpu.addressing import HeadGroup
 from anyattn.backends.cpu.decode import arithmetic, variants
 from anyattn.backends.cpu.decode.layout import DecodeSpec, Layout, Partials, Scratch
 from anyattn.backends.cpu.decode.passes import Pass, locate_keys
 from anyattn.backends.cpu.decode.task import Task
-from anyattn.backends.cpu.expressions.blocks import Verdict, box_of_rows, classify
 from anyattn.codegen.flow import Variable, loop, repeat, subroutine, when
-from anyattn.codegen.ir import I1, Value, constant, maximum, minimum
-from anyattn.runtime.worker import claimed_units, define_worker
+from anyattn.codegen.ir import Value, maximum, minimum
 
 
 @dataclass(frozen=True)
 class DecodeProgram:
-    """A unit of work is one split: `unit_size` keys of `task_heads` groups of heads."""
+    """A unit of work is one split of the keys, for `task_heads` groups of heads."""
 
     spec: DecodeSpec
 
     def emit(self) -> None:
-        define_worker(self._work)
+        define_kernel(self._run, self._merge)
 
-    def _work(self, address: Value, scratch: Value) -> None:
-        job = attention_job(address)
-        with claimed_units(job, lambda unit: segment_of(self.spec, job, unit)[1:]) as (
-            first,
-            count,
-        ):
-            segment = segment_of(self.spec, job, first)
-            task = Task(Layout(self.spec), job, scratch, segment)
-            task.load_queries()
-            with loop(first - segment.start, first - segment.start + count) as split:
-                _attend_split(task, split)
-            with when(task.finishes_segment(count)):
-                task.merge()
+    def _run(self, given: abi.Task) -> None:
+        task = Task(Layout(self.spec), given.job, given.scratch, given.group, given.partials)
+        task.describe_rows()
+        task.load_queries()
+        first = task.group.sequence.first_split + given.first_unit
+        with loop(first, first + given.unit_count) as split:
+            _attend_split(task, split)
+        with when(task.group.sequence.splits.equals(1)):
+            subroutine(
+                "merge_rows",
+                self._merge_rows,
+                given.job,
+                given.scratch,
+                given.group,
+                given.partials,
+            )
+
+    def _merge(self, *state: Value) -> None:
+        Task(Layout(self.spec), *state).describe_rows()
+        subroutine("merge_rows", self._merge_rows, *state)
+
+    def _merge_rows(self, *state: Value) -> None:
+        Task(Layout(self.spec), *state).merge()
 
 
 def _attend_split(task: Task, split: Value) -> None:
     """A zero weight lets a hidden NaN through, so a result that is not finite is redone."""
-    partials, size, block = task.partials(split), task.job.unit_size, task.spec.block_kv
-    start, stop = task.scratch.rows.visible_part(split * size, (split + 1) * size)
+    partials, block = task.partials(split), task.spec.block_kv
+    start, stop = task.keys_of(split)
     careful = Variable(0)
-    with when(start < stop), repeat() as attempts:
+    with task.if_shown(split), repeat() as attempts:
         task.clear(partials)
-        attempts.only_while(_classify(task, start, stop).shows_any)
         with loop(start - start % block, stop, block) as tile:
             keys = (maximum(tile, start), minimum(tile + block, stop))
-            verdict = _classify(task, *keys)
+            verdict = task.classify(*keys)
             with when(verdict.shows_any):
                 if task.spec.is_paged:
                     locate_keys(task.group, task.scratch, tile)
-                with loop(0, task.job.task_heads) as head:
+                with loop(0, task.heads) as head:
                     first_slot = head * task.head_slots
                     with loop(first_slot, first_slot + task.head_slots, task.spec.pass_rows) as row:
                         state = (task.group, task.scratch, partials.from_row(row))
@@ -63,13 +71,6 @@ def _attend_split(task: Task, split: Value) -> None:
                         _attend_pass(step, ~verdict.shows_all, careful.value.differs(0))
         attempts.only_while(careful.value.equals(0) & task.has_faults(partials))
         careful.set(1)
-
-
-def _classify(task: Task, start: Value, stop: Value) -> Verdict:
-    if not task.spec.mask_mod:
-        return Verdict(constant(I1, 1), constant(I1, 1))
-    rows = box_of_rows(task.group, 0, task.group.rows, task.job.task_heads)
-    return classify(task.group, rows, start, stop)
 
 
 def _attend_pass(step: Pass, needs_mask_mod: Value, careful: Value) -> None:

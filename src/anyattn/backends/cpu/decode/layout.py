@@ -9,6 +9,7 @@ from anyattn.backends.cpu.spec import AttentionSpec
 from anyattn.codegen.ir import I64, POINTER, Index, Value
 from anyattn.codegen.memory import Arena, Buffer, Grid, round_up
 
+_SPLIT_KEYS = 512
 MAX_SLOTS = 128
 """The rows of one task, each group's rounded up to whole passes."""
 
@@ -21,6 +22,10 @@ class DecodeSpec(AttentionSpec):
     """Keys in the register tile of the scores."""
     pass_vectors: int
     """Vectors of value columns in the register tile of the output."""
+
+    @property
+    def split_keys(self) -> int:
+        return round_up(_SPLIT_KEYS, self.block_kv)
 
 
 class Layout:

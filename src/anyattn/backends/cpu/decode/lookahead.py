@@ -19,7 +19,7 @@ from anyattn.codegen.memory import CACHE_LINE, keep_order, prefetch
 class Lookahead:
     def __init__(self, step: Pass, *, second_half: bool) -> None:
         job, spec, size = step.group.job, step.spec, step.spec.block_kv
-        is_last = (step.head + 1).equals(job.task_heads)
+        is_last = (step.head + 1).equals(step.group.sequence.task_heads)
         coming = step._replace(head=select(is_last, 0, step.head + 1))
         first_key = select(is_last, step.tile + size, step.tile)
         self._key = Variable(first_key + (size // 2 if second_half else 0))

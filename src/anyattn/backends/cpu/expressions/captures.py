@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from anyattn.codegen.ir import F64, I64, POINTER, Type
 from anyattn.codegen.memory import Record
-from anyattn.expr.bounds import Bounded
 from anyattn.expr.evaluate import index_error
-from anyattn.expr.nodes import FLOATS, Expression
+from anyattn.expr.nodes import FLOATS, Expression, Function
+
+
+class Block(bytearray):
+    """Memory that the native entry takes as it is. Users cannot pass one by mistake."""
 
 
 @lru_cache(maxsize=256)
 def record_of(expression: Expression) -> Record:
     """`fault` is written by the kernel: one more than the slot of a table that was overrun."""
-    fields: dict[str, Type] = {"fault": I64, "fits_32_bits": I64, "may_skip": I64}
+    fields: dict[str, Type] = dict.fromkeys(("id", "fault", "fits_32_bits", "may_skip"), I64)
     for node in expression.nodes:
         if node.op == "number":
             fields[f"number{node.slot}"] = F64 if node.kind in FLOATS else I64
@@ -33,24 +37,27 @@ def record_of(expression: Expression) -> Record:
 _NOTHING = np.zeros(1, np.int64)
 
 
-def pack(bounded: Bounded) -> NDArray[np.int64]:
-    function = bounded.function
-    values = list(function.numbers)
-    magnitude = bounded.magnitude
-    for table, (low, high) in zip(function.tables, bounded.table_ranges, strict=True):
-        _, shape, strides, _ = table.form
-        address = _NOTHING.ctypes.data if 0 in shape else table.address
-        values += [address, low, high, *shape, *((0,) * len(shape) if 0 in shape else strides)]
-        extent = sum(length * (abs(step) + 1) for length, step in zip(shape, strides, strict=True))
-        magnitude = max(magnitude, extent)
-    # A skipped block is not searched for bad indices, so skipping needs them proven good.
-    may_skip = bounded.stays_in_range and bounded.magnitude < 2**61
-    record = record_of(function.expression)
-    block = np.empty(len(record.fields), np.int64)
-    struct.pack_into("=" + record.format, block.data, 0, 0, magnitude < 2**31, may_skip, *values)
-    return block
+@cache
+def _packer(expression: Expression) -> Callable[..., bytes]:
+    """Each expression gets a number, by which the structure of a call tells it from others."""
+    return partial(struct.Struct("=" + record_of(expression).format).pack, next(_numbers), 0, 0, 0)
 
 
-def raise_any_fault(bounded: Bounded, block: NDArray[np.int64]) -> None:
-    if block[0]:
-        raise index_error(bounded.function, int(block[0]) - 1)
+_numbers = itertools.count(1)
+
+
+def pack(function: Function) -> Block | Function:
+    """Leaves the bounds to the scheduler. With a table on a device, it gives the function back."""
+    values = [*function.numbers]
+    for (_, shape, strides, device), address, _ in function.tables:
+        if device != "cpu":
+            return function
+        if 0 in shape:
+            address, strides = _NOTHING.ctypes.data, (0,) * len(shape)
+        values += (address, 0, 0, *shape, *strides)
+    return Block(_packer(function.expression)(*values))
+
+
+def raise_any_fault(function: Function, block: Block) -> None:
+    if function.tables and (fault := memoryview(block).cast("q")[1]):
+        raise index_error(function, fault - 1)

@@ -25,7 +25,7 @@ from anyattn.codegen.ir import (
     minimum,
     select,
 )
-from anyattn.codegen.memory import Fields, load
+from anyattn.codegen.memory import load
 from anyattn.codegen.vectors import any_lane, fold, from_lanes, lane
 from anyattn.dtypes import BOOL, UNSIGNED, DType
 from anyattn.expr.evaluate import LARGEST_CAST
@@ -84,9 +84,9 @@ def _wrapped(value: Value, dtype: DType) -> Value:
 class Captures:
     """A kernel's view of one function's captured values."""
 
-    def __init__(self, expression: Expression, address: Value) -> None:
+    def __init__(self, expression: Expression, address: Value, *, fixed: bool = True) -> None:
         self.expression = expression
-        self.fields = Fields((record_of(expression),), address, fixed=True)
+        self.fields = record_of(expression).at(address, fixed=fixed)
 
     def read_table(self, slot: int, offset: Value, element: Type) -> Value:
         """The elements at byte offsets, lane by lane."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from anyattn.backends.cpu.abi import MAX_LENGTH
 from anyattn.backends.cpu.expressions.blocks import RowBox, box_of_rows, classify
 from anyattn.backends.cpu.prefill.layout import Strip
 from anyattn.backends.cpu.prefill.lookahead import NextTask
 from anyattn.backends.cpu.prefill.steps import Steps
-from anyattn.backends.cpu.rows import MAX_LENGTH
 from anyattn.codegen.flow import Variable, loop, repeat, when
 from anyattn.codegen.ir import I1, I64, Value, constant, maximum, minimum, select
 from anyattn.runtime.worker import still_wanted
@@ -16,7 +16,7 @@ class Block:
     """The rows of one task. Tasks start from the last rows, which are the heaviest if causal."""
 
     def __init__(self, steps: Steps, first_unit: Value, stop_unit: Value) -> None:
-        size = steps.group.job.unit_size
+        size = steps.group.recipe.unit_rows
         first_row, stop_row = first_unit * size, minimum(stop_unit * size, steps.group.rows)
         self.steps, self.spec, self.scratch = steps, steps.spec, steps.scratch
         self.first_row, self.stop_row = first_row, stop_row

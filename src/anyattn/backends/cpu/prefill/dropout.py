@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from anyattn.backends.cpu.abi import DROPOUT
 from anyattn.backends.cpu.addressing import HeadGroup
-from anyattn.backends.cpu.arguments import DROPOUT
 from anyattn.backends.cpu.prefill.layout import Scratch, Strip
 from anyattn.codegen.flow import in_runs, loop
 from anyattn.codegen.ir import I32, Value, select

@@ -29,7 +29,6 @@ _NOTES = Record(
     coming_share=I64,
     strip_to_open=POINTER,
     strip_to_close=POINTER,
-    holds_all_splits=I64,
 )
 # A strip's rows in its group, and how many vectors they fill.
 _EXTENT = Record(first_row=I64, stop_row=I64, width=I64)
@@ -119,13 +118,6 @@ class Layout:
         """An odd number of cache lines, so that walking down a column uses every cache set."""
         line = CACHE_LINE // self.spec.scalar.size
         return round_up(round_up(size, self.overrun), line) | line
-
-    def partials_size(self, unit_size: int) -> int:
-        """What one unit leaves of one split: see `splits.Partial`."""
-        return -(-min(unit_size, MOST_SPLIT_ROWS) // self.spec.strip_rows) * self.partial_size
-
-    def size(self, rows: int) -> int:
-        return self.first_strip + self.strip_size * -(-rows // self.spec.strip_rows)
 
 
 class Scratch:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from anyattn.backends.cpu.abi import attention_job
 from anyattn.backends.cpu.addressing import HeadGroup
-from anyattn.backends.cpu.arguments import attention_job
 from anyattn.backends.cpu.prefill import (
     arithmetic,
     dropout,
@@ -40,9 +40,9 @@ class Steps:
             panels.add_lost_values(self.group, self.scratch, strip, start, stop)
         self._call_at_width(arithmetic.weigh_scores, strip, count)
         if self.spec.dropout:
-            self._call(dropout.drop_weights, strip, start, count)
+            self.call(dropout.drop_weights, strip, start, count)
         if self.spec.in_pairs:
-            self._call(pairs.pair_weights, strip, start, count)
+            self.call(pairs.pair_weights, strip, start, count)
             panel_row, count = pairs.between(start - panel_row, start), pairs.covering(start, stop)
         self._call_at_width(arithmetic.multiply_values, strip, panel_row, count)
 
@@ -64,7 +64,7 @@ class Steps:
             self._modify_scores("adjustment", strip, start, stop)
         if spec.masks:
             with when(strip.rows.summary.irregular.differs(0)):
-                self._call(masking.add_masks, strip, count)
+                self.call(masking.add_masks, strip, count)
         if spec.mask_mod:
             with when(shown_from >= 0):
                 functions.hide_unshown(self.scratch, strip, shown_from, count)
@@ -74,13 +74,13 @@ class Steps:
             self._modify_scores("score_mod", strip, start, stop)
 
     def describe(self, strip: Strip, first_row: Value, count: Value) -> None:
-        self._call(strips.describe_strip, strip, first_row, count)
+        self.call(strips.describe_strip, strip, first_row, count)
 
     def open(self, strip: Strip) -> None:
-        self._call(strips.open_strip, strip)
+        self.call(strips.open_strip, strip)
 
     def close(self, strip: Strip) -> None:
-        self._call(strips.close_strip, strip)
+        self.call(strips.close_strip, strip)
 
     def close_blind(self, strip: Strip) -> None:
         """For a strip that sees no key."""
@@ -88,23 +88,23 @@ class Steps:
         self.close(strip)
 
     def pack_tile(self, strip: Strip, start: Value, stop: Value) -> None:
-        self._call((pairs if self.spec.in_pairs else panels).pack_tile, strip, start, stop)
+        self.call((pairs if self.spec.in_pairs else panels).pack_tile, strip, start, stop)
 
     def read_masks(self, strip: Strip, start: Value, stop: Value) -> None:
-        self._call(masking.read_masks, strip, start, stop)
+        self.call(masking.read_masks, strip, start, stop)
 
     def find_shown_keys(self, strip: Strip, start: Value, stop: Value) -> None:
-        self._call(functions.find_shown_keys, strip, start, stop)
+        self.call(functions.find_shown_keys, strip, start, stop)
 
     def _modify_scores(self, name: str, strip: Strip, start: Value, stop: Value) -> None:
-        self._call(partial(functions.modify_scores, name), strip, start, stop, name=name)
+        self.call(partial(functions.modify_scores, name), strip, start, stop, name=name)
 
     def _call_at_width(self, step: Step, strip: Strip, *arguments: Value) -> None:
         for width in range(1, self.spec.strip_vectors + 1):
             with when(strip.extent.width.equals(width)):
-                self._call(partial(step, width), strip, *arguments, name=f"{step.__name__}_{width}")
+                self.call(partial(step, width), strip, *arguments, name=f"{step.__name__}_{width}")
 
-    def _call(self, step: Step, strip: Strip, *arguments: Value, name: str = "") -> None:
+    def call(self, step: Step, strip: Strip, *arguments: Value, name: str = "") -> None:
         layout = self.scratch.layout
 
         def body(job: Value, scratch: Value, group: Value, strip: Value, *rest: Value) -> None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from anyattn.backends.triton.kernels.elements import row_at
-from anyattn.problem.options import MAX_OFFSET
+from anyattn.problem.arguments import MAX_OFFSET
 
 FARTHEST = tl.constexpr(MAX_OFFSET)
 

@@ -10,15 +10,15 @@ from processes import linux_only, run_isolated
 
 import anyattn
 from anyattn.codegen.flow import loop, repeat
-from anyattn.codegen.ir import I64, POINTER
+from anyattn.codegen.ir import I64, POINTER, minimum
+from anyattn.codegen.loader import load
 from anyattn.codegen.memory import Atomic, Buffer, Record
 from anyattn.codegen.processor import pause
 from anyattn.codegen.target import host_target
-from anyattn.runtime import pool
-from anyattn.runtime.job import Job, Work
-from anyattn.runtime.worker import claimed_units, define_worker, job_fields
+from anyattn.runtime import pool, team
+from anyattn.runtime.worker import ENTRY, HEADER, claims, define_worker
 
-PER_CALL = Record(visits=POINTER, task_sizes=POINTER, period=I64, quorum=I64)
+JOB = HEADER + Record(visits=POINTER, most=I64, quorum=I64, arrived=I64)
 
 
 @dataclass(frozen=True)
@@ -29,38 +29,30 @@ class Tally:
         define_worker(self._work)
 
     def _work(self, address, scratch):
-        job = job_fields(address, PER_CALL)
-        arrived = Atomic(job.shared)
-        arrived.add(1)
+        job = JOB.at(address)
+        job.atomic("arrived").add(1)
         with repeat() as waiting:
-            waiting.only_while(arrived.get() < job.quorum)
+            waiting.only_while(job.atomic("arrived").get() < job.quorum)
             pause()
-
-        def segment_of(unit):
-            start = unit - unit % job.period
-            return start, start + job.period
-
-        with claimed_units(job, segment_of) as (first, count):
-            Buffer(job.task_sizes, I64).put(first, count)
-            with loop(first, first + count) as unit:
+        with claims(job, lambda start, share: start + minimum(share, job.most)) as units:
+            with loop(*units) as unit:
                 Atomic(Buffer(job.visits, I64).at(unit)).add(1)
 
 
-def check_tally(threads, units=1000, most_units=4, period=1000, quorum=1, seconds=0.1):
-    anyattn.set_num_threads(threads)
-    work = Work(units, most_units, seconds, shared_size=8, zeroed_size=8)
-    visits, sizes = arrays = np.zeros((2, units + 1), "int64")
-    job = Job(Tally(), host_target(), work, PER_CALL, b"")
-    job.run(arrays, visits.ctypes.data, sizes.ctypes.data, period, quorum)
+def check_tally(threads, units=1000, most=4, quorum=1, seconds=0.1):
+    visits = np.zeros(units + 1, "int64")
+    fields = {"workers": threads, "units": units, "visits": visits.ctypes.data}
+    fields = dict.fromkeys(JOB.fields, 0) | fields | {"most": most, "quorum": quorum}
+    job = np.frombuffer(JOB.pack(fields), "int64").copy()
+    entry = load(Tally(), host_target(), ENTRY)[ENTRY]
+    team.run(entry, job.ctypes.data, threads, seconds, (job, visits), beside_torch=True)
     assert visits.tolist() == [1] * units + [0]
-    assert sizes.max() <= most_units
-    assert (np.arange(units + 1) % period + sizes).max() <= period
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])
 @pytest.mark.parametrize("seconds", [0.1, 1000], ids=["short", "interruptible"])
-def test_every_unit_is_done_once_in_tasks_of_bounded_size(threads, seconds):
-    for shape in [(0, 1, 1), (1, 1, 1), (7, 3, 7), (1000, 1, 1), (1001, 5, 13), (5000, 32, 2500)]:
+def test_every_unit_is_done_once(threads, seconds):
+    for shape in [(0, 1), (1, 1), (7, 3), (1000, 1), (1001, 5), (5000, 5000)]:
         check_tally(threads, *shape, seconds=seconds)
 
 
@@ -70,7 +62,8 @@ def native_threads():
 
 def meet_on_the_pool():
     before = native_threads()
-    check_tally(8, seconds=1e-6)
+    anyattn.set_num_threads(8)
+    anyattn.attention(*np.ones((3, 8, 4, 8), "float32"))
     assert native_threads() == before, "a tiny job started threads"
     for threads in [2, 4, 3, 4, 2] * 4:
         check_tally(threads, quorum=threads)
@@ -116,3 +109,9 @@ def work_where_no_thread_starts():
 
 def test_the_caller_works_alone_if_no_thread_can_start():
     run_isolated(work_where_no_thread_starts)
+
+
+def test_threads_beyond_the_processors_do_not_keep_ctrl_c_waiting(monkeypatch):
+    monkeypatch.setattr(team, "usable_processors", lambda: 2)
+    monkeypatch.setattr(pool, "run", None)
+    check_tally(64, seconds=20)
