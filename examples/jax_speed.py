@@ -16,10 +16,10 @@ import jax
 import numpy as np
 
 import anyattn
-from anyattn.bench.suites import SUITES
-from anyattn.bench.timing import Timing, format_seconds, time_turn
-from anyattn.cases import Case
+from anyattn._problem.cases import Case
 from anyattn.integrations.jax import dot_product_attention
+from anyattn.workbench._bench.suites import SUITES
+from anyattn.workbench._bench.timing import Timing, format_seconds, time_turn
 
 CONTENDERS = {"JAX": jax.nn.dot_product_attention, "anyattn": dot_product_attention}
 TOLERANCE = 1e-5

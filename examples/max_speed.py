@@ -17,8 +17,8 @@ from max.dtype import DType
 from max.engine import InferenceSession
 from max.graph import DeviceRef, Graph, TensorType, TensorValue, ops
 
-from anyattn.bench.timing import Timing, format_seconds, time_turn
 from anyattn.integrations.max import fused_attention
+from anyattn.workbench._bench.timing import Timing, format_seconds, time_turn
 
 ROUNDS = 7
 

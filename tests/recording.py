@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from anyattn import dispatch
-from anyattn.api import prepare
-from anyattn.records import store
-from anyattn.records.model import TuningRecord, likeness_of
-from anyattn.tuning.managing import keep
+from anyattn._api import prepare
+from anyattn._backends import dispatch
+from anyattn._backends.records import store
+from anyattn._backends.records.model import TuningRecord, likeness_of
+from anyattn.workbench._tune.managing import keep
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,13 @@ from functools import lru_cache
 
 import pytest
 
-from anyattn import api, dispatch
-from anyattn.api import inference
-from anyattn.backends.cpu import entry, execution
-from anyattn.backends.cpu.kernels import Kernels, UncompiledKernels
-from anyattn.codegen.named_targets import named_target
-from anyattn.codegen.target import describe_processor, host_target
+from anyattn import _api
+from anyattn._backends import dispatch
+from anyattn._backends.cpu import entry, execution
+from anyattn._backends.cpu.kernels import Kernels, UncompiledKernels
+from anyattn._call import inference
+from anyattn._jit.named_targets import named_target
+from anyattn._jit.target import describe_processor, host_target
 
 # These can be compiled for anywhere, but not run.
 FOREIGN = {
@@ -48,7 +49,7 @@ def runnable(name):
 def use_target(target):
     """Within this block, the CPU back end plans and compiles for `target`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("anyattn.backends.cpu.host_target", lambda: target)
+        patch.setattr("anyattn._backends.cpu.host_target", lambda: target)
         dispatch.forget_plans()
         try:
             yield
@@ -58,13 +59,13 @@ def use_target(target):
 
 def program_of(q, k, v, **options):
     """The attention kernel that this call would run."""
-    call = api.prepare(q, k, v, **options)
+    call = _api.prepare(q, k, v, **options)
     return call.plan.choice(call.problem.queries).program
 
 
 def schedule_of(q, k, v, **options):
     """The frame of this call, once its work has been divided."""
-    call = api.prepare(q, k, v, **options)
+    call = _api.prepare(q, k, v, **options)
     return call.plan.scheduled(call.inputs)
 
 

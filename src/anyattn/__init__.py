@@ -9,14 +9,18 @@ import importlib as _importlib
 import typing as _typing
 
 from anyattn import masks
-from anyattn.api import attention, explain, paged_attention, varlen_attention
-from anyattn.backends.protocol import Explanation, Tiles
-from anyattn.errors import InputError, UnsupportedError
-from anyattn.expr.tables import table
-from anyattn.merging import merge
-from anyattn.paging import append_to_pages
-from anyattn.quantising import quantise
-from anyattn.runtime.threads import get_num_threads, set_num_threads
+from anyattn._api import attention, explain, paged_attention, varlen_attention
+from anyattn._api.merging import merge
+from anyattn._api.paging import append_to_pages
+from anyattn._api.quantising import quantise
+from anyattn._backends.protocol import Explanation, Tiles
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._expr.tables import table
+from anyattn._jit.runtime.threads import get_num_threads, set_num_threads
+
+# Tracebacks and pickles show the public names, which stay when a module moves.
+for _public in (Explanation, InputError, Tiles, UnsupportedError):
+    _public.__module__ = __name__
 
 __version__ = "0.1.0"
 

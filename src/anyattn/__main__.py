@@ -2,7 +2,7 @@
 
 import sys
 
-from anyattn.cli import main
+from anyattn._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

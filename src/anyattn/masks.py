@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from anyattn import host_arrays
-from anyattn.errors import InputError
-from anyattn.expr.tables import table
-from anyattn.expr.trace import query_offset, takes_position
-from anyattn.problem import options as checks
+from anyattn._call import host_arrays
+from anyattn._core import checks
+from anyattn._core.errors import InputError
+from anyattn._expr.tables import table
+from anyattn._expr.trace import query_offset, takes_position
 
 __all__ = [
     "Mask",

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anyattn.backends.webgpu.device import the_device
-from anyattn.frameworks import parse_dtype, webgpu_arrays
-from anyattn.frameworks.webgpu_arrays import DeviceArray
-from anyattn.problem.options import whole_number
+from anyattn._backends.webgpu.device import the_device
+from anyattn._call.adapters import parse_dtype
+from anyattn._core.checks import whole_number
+from anyattn._frameworks import webgpu_arrays
+from anyattn._frameworks.webgpu_arrays import DeviceArray
 
 __all__ = ["DeviceArray", "adapter_name", "to_device", "zeros"]
 

@@ -64,7 +64,7 @@ def _with_tensors(function):
 def _set_up(monkeypatch):
     require("torch")
     require("triton")
-    from anyattn.backends.triton.execution import TritonPlan
+    from anyattn._backends.triton.execution import TritonPlan
 
     speed_up_interpreter(monkeypatch)
     if INTERPRETED:
@@ -83,7 +83,7 @@ def speed_up_interpreter(monkeypatch):
         return
     from triton.runtime import interpreter
 
-    from anyattn.backends.triton import execution
+    from anyattn._backends.triton import execution
 
     patch, start, patched = interpreter._patch_lang, execution.start, {}
 

@@ -14,7 +14,7 @@ MFLOP_OF_A_TEST = 2500 if TEST_ALL else 100
 
 def require_adapter():
     require("wgpu")
-    from anyattn.backends.webgpu.device import the_device
+    from anyattn._backends.webgpu.device import the_device
 
     try:
         return the_device()
@@ -24,7 +24,7 @@ def require_adapter():
 
 def _set_up(monkeypatch):
     if require_adapter().is_software:
-        from anyattn.backends.webgpu.execution import WebGpuPlan
+        from anyattn._backends.webgpu.execution import WebGpuPlan
 
         run = within_budget(WebGpuPlan.run, _mflop, MFLOP_OF_A_TEST, "MFLOP")
         monkeypatch.setattr(WebGpuPlan, "run", run)

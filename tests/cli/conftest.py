@@ -3,8 +3,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from anyattn.bench import timing
-from anyattn.cli import main
+from anyattn._cli import main
+from anyattn.workbench._bench import timing
 
 
 class Finished(NamedTuple):

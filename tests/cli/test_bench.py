@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import anyattn
-from anyattn.bench import limits, race, startup
-from anyattn.bench.suites import SUITES, Suite
-from anyattn.cases import PLAIN, Case
+from anyattn._problem.cases import PLAIN, Case
+from anyattn.workbench._bench import limits, race, startup
+from anyattn.workbench._bench.suites import SUITES, Suite
 
 
 def test_problems_and_cases_get_a_row_each(command):

@@ -82,9 +82,9 @@ def test_info_says_what_to_install(command, monkeypatch):
 def test_the_workbench_is_lazy_and_nothing_heavy_is_imported():
     script = """
 import sys, anyattn
-assert not {"anyattn.workbench", "anyattn.webgpu", "anyattn.bench"} & set(sys.modules)
+assert not {"anyattn.workbench", "anyattn.webgpu", "anyattn.workbench._bench"} & set(sys.modules)
 assert anyattn.workbench.tune and anyattn.webgpu.to_device
-from anyattn.cli import main
+from anyattn._cli import main
 main(["info"])
 heavy = "torch triton wgpu iree.compiler iree.runtime jax matplotlib filelock".split()
 print("imported:", *(name for name in heavy if name in sys.modules))

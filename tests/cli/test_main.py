@@ -50,7 +50,7 @@ def test_only_the_core_dependencies_are_needed(qkv):
 import sys
 for name in "torch", "onnx", "onnxruntime", "openvino", "transformers":
     sys.modules[name] = None
-from anyattn.cli import main
+from anyattn._cli import main
 bench = ["bench", "--case", "tiny", "--peers", "--rounds", "1"]
 sys.exit(main(["run", "in.npz", "--check"]) or main(["info"]) or main(bench))
 """

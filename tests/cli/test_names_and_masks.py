@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from anyattn import InputError, attention
-from anyattn.cli.masks import usable_mask
-from anyattn.cli.names import SPELLINGS, assign_roles, role_of
+from anyattn._cli.masks import usable_mask
+from anyattn._cli.names import SPELLINGS, assign_roles, role_of
 
 PADDING = np.array([[1, 1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1, 0]])
 

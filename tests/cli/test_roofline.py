@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 import pytest
 from optional import require
 
-from anyattn.bench import limits
-from anyattn.bench.charts import canvas
-from anyattn.bench.files.results import read_results, write_results
+from anyattn.workbench._bench import limits
+from anyattn.workbench._bench.files.results import read_results, write_results
+from anyattn.workbench._plots import canvas
 
-OURS = str(Path(__file__).parents[1] / "bench" / "results-v1.csv")
+OURS = str(Path(__file__).parents[1] / "workbench" / "bench" / "results-v1.csv")
 THEIRS = "_$mi300$.csv"
 
 

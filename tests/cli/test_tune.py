@@ -4,8 +4,8 @@ from recording import record, records_file  # noqa: F401
 from support import random_qkv
 
 from anyattn import Tiles, workbench
-from anyattn.bench.budget import Budget
-from anyattn.tuning import candidates
+from anyattn.workbench._bench.budget import Budget
+from anyattn.workbench._tune import candidates
 
 NAME = "attention_4x50x16x16x300xf32"
 

@@ -10,7 +10,7 @@ import pytest
 from support import assert_matches_reference
 
 import anyattn
-from anyattn.dispatch import BACKENDS
+from anyattn._backends.dispatch import BACKENDS
 
 
 @pytest.fixture(params=list(BACKENDS), scope="session")

@@ -8,7 +8,7 @@ from training.oracle import assert_gradients, learned, qkv, torch
 from training.test_functions import OPERATIONS
 
 import anyattn
-from anyattn import dtypes
+from anyattn._core import dtypes
 
 pytestmark = pytest.mark.every_case
 

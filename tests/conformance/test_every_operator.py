@@ -12,9 +12,10 @@ import pytest
 from gpu_runs import all_rules
 
 import anyattn
-from anyattn import dtypes, table
-from anyattn.expr.functions import FUNCTIONS
-from anyattn.expr.trace import trace
+from anyattn import table
+from anyattn._core import dtypes
+from anyattn._expr.functions import FUNCTIONS
+from anyattn._expr.trace import trace
 
 pytestmark = pytest.mark.every_case
 

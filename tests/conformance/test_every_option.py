@@ -11,7 +11,7 @@ from ragged import Ragged
 from support import assert_result, normal, random_mask, random_stored
 
 import anyattn
-from anyattn import dtypes
+from anyattn._core import dtypes
 
 pytestmark = pytest.mark.every_case
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn.api import training
+from anyattn._call import training
 
 
 def call(group, name, arguments, options):

@@ -1,6 +1,6 @@
 import pytest
 
-from anyattn.dispatch import BACKENDS
+from anyattn._backends.dispatch import BACKENDS
 
 
 @pytest.fixture(params=list(BACKENDS))

@@ -8,9 +8,9 @@ from optional import require
 from support import assert_matches_reference, random_qkv
 
 import anyattn
-from anyattn.api import prepare
-from anyattn.expr.bounds import _Exact
-from anyattn.expr.intervals import Interval, intervals
+from anyattn._api import prepare
+from anyattn._expr.bounds import _Exact
+from anyattn._expr.intervals import Interval, intervals
 
 
 def test_products_and_sums_of_booleans_are_booleans(backend, queries):

@@ -9,7 +9,7 @@ from ragged import Ragged
 from support import assert_matches_reference, normal, random_qkv
 
 import anyattn
-from anyattn.codegen import cache, compiler
+from anyattn._jit import cache, compiler
 
 KEYS = 600
 

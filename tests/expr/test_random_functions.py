@@ -8,10 +8,10 @@ import pytest
 from optional import require
 
 import anyattn
-from anyattn.api.preparing import traced
-from anyattn.expr.bounds import bound
-from anyattn.expr.evaluate import evaluate
-from anyattn.expr.intervals import Interval
+from anyattn._call.preparing import traced
+from anyattn._expr.bounds import bound
+from anyattn._expr.evaluate import evaluate
+from anyattn._expr.intervals import Interval
 
 SIZE = 24
 INTS = ["int8", "uint8", "int16", "int32", "int64"]

@@ -9,9 +9,9 @@ from support import assert_accurate, exact_attention, normal, random_qkv
 
 import anyattn
 from anyattn import table
-from anyattn.api.preparing import traced
-from anyattn.expr.bounds import _Exact
-from anyattn.expr.intervals import Interval, intervals
+from anyattn._call.preparing import traced
+from anyattn._expr.bounds import _Exact
+from anyattn._expr.intervals import Interval, intervals
 
 
 def visible(mask_mod, heads, queries, keys, backend, convert=np.asarray):

@@ -9,7 +9,7 @@ from optional import require
 from support import assert_accurate, exact_attention, random_mask, random_qkv
 
 import anyattn
-from anyattn.frameworks import dlpack_arrays
+from anyattn._frameworks import dlpack_arrays
 
 pytestmark = pytest.mark.skipif(
     np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="NumPy exports DLPack 1 from version 2.1"

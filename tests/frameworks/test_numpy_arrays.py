@@ -3,7 +3,7 @@ import pytest
 from support import assert_matches_reference, bfloat16, random_qkv
 
 import anyattn
-from anyattn.api import prepare
+from anyattn._api import prepare
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "mask", "out"])

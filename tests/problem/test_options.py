@@ -5,7 +5,7 @@ import pytest
 from support import bfloat16, random_qkv
 
 import anyattn
-from anyattn.api import prepare
+from anyattn._api import prepare
 
 QKV = random_qkv(3, 5, batch=2)
 

@@ -5,7 +5,7 @@ import pytest
 from support import bfloat16
 
 import anyattn
-from anyattn.api import prepare
+from anyattn._api import prepare
 
 
 def zeros(*shape, dtype="float32"):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support import random_mask, random_qkv, visible_keys
 
-from anyattn.api import prepare
-from anyattn.problem import counts, visibility
-from anyattn.problem.options import UNBOUNDED
+from anyattn._api import prepare
+from anyattn._core.checks import UNBOUNDED
+from anyattn._problem import counts, visibility
 
 SHAPE = (2, 4, 19, 37)
 QKV = random_qkv(19, 37, batch=2, heads=4, kv_heads=2, value_size=5)

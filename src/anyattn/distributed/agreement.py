@@ -9,8 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.distributed.ranks import Ranks
-from anyattn.errors import InputError, UnsupportedError
 
 # One size for every message, so that a single collective does, whatever the ranks have called.
 _MESSAGE_BYTES = 2048

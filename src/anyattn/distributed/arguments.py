@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyattn.api.calls import check_keywords
-from anyattn.api.parsing import bounded_number
-from anyattn.api.preparing import prepare_call
-from anyattn.arrays import Array
-from anyattn.errors import InputError, UnsupportedError
-from anyattn.problem.arguments import MAX_OFFSET, Arguments
+from anyattn._api.calls import check_keywords
+from anyattn._call.parsing import bounded_number
+from anyattn._call.preparing import prepare_call
+from anyattn._core.arrays import Array
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._problem.options import MAX_OFFSET, Arguments
 
 _ALWAYS_SUPPORTED = (
     "scale", "causal", "window", "q_offset", "softcap", "alibi_slopes", "sinks",

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from anyattn.api import attention
+from anyattn._api import attention
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch import uncompiled
 from anyattn.distributed.agreement import Proposal, agree
 from anyattn.distributed.arguments import ShardArguments, needs_gradient, within_limits
 from anyattn.distributed.partial_results import RunningMerge
 from anyattn.distributed.ranks import Ranks
-from anyattn.errors import InputError, UnsupportedError
-from anyattn.host_arrays import uncompiled
 
 _OF_THE_SHARD = ("kv_lengths", "mask", "bias", "k_scale", "v_scale")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyattn.errors import InputError
-from anyattn.problem.options import shown
+from anyattn._core.checks import shown
+from anyattn._core.errors import InputError
 
 
 class Span(NamedTuple):

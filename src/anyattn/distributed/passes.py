@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyattn.api import training
+from anyattn._call import training
+from anyattn._problem.options import Arguments
 from anyattn.distributed.arguments import within_limits
 from anyattn.distributed.circulation import GradientRelay, Piece, circulate
 from anyattn.distributed.orders import Span
 from anyattn.distributed.partial_results import RunningMerge
 from anyattn.distributed.ranks import Ranks
 from anyattn.distributed.schedule import Schedule
-from anyattn.problem.arguments import Arguments
 
 
 class Softmax(NamedTuple):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from anyattn.errors import InputError
-from anyattn.problem.options import shown
+from anyattn._core.checks import shown
+from anyattn._core.errors import InputError
 
 Message = tuple[int, torch.Tensor]
 """The other rank, and a contiguous tensor."""

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
+from anyattn._core.dtypes import FLOATING
+from anyattn._core.errors import UnsupportedError
+from anyattn._frameworks.torch import uncompiled
+from anyattn._problem.visibility import reach
 from anyattn.distributed.agreement import Proposal, agree
 from anyattn.distributed.arguments import ShardArguments, needs_gradient
 from anyattn.distributed.orders import check_order
 from anyattn.distributed.passes import Ring, Softmax
 from anyattn.distributed.ranks import Ranks
 from anyattn.distributed.schedule import Band, schedule_for
-from anyattn.dtypes import FLOATING
-from anyattn.errors import UnsupportedError
-from anyattn.host_arrays import uncompiled
-from anyattn.problem.visibility import reach
 
 _call_numbers = itertools.count(1)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch.distributed import ProcessGroup
 
+from anyattn._core.checks import whole_number
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch import uncompiled
 from anyattn.distributed.agreement import Proposal, agree
 from anyattn.distributed.arguments import check_tensor, needs_gradient
 from anyattn.distributed.orders import check_order, even_lengths, spans_of
 from anyattn.distributed.ranks import Ranks
-from anyattn.errors import InputError, UnsupportedError
-from anyattn.host_arrays import uncompiled
-from anyattn.problem.options import whole_number
 
 
 def shard(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyattn.dtypes import FLOATING
-from anyattn.errors import InputError
+from anyattn._core.dtypes import FLOATING
+from anyattn._core.errors import InputError
 
 try:
     import torch

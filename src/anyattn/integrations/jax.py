@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyattn.api import attention
-from anyattn.api.parsing import on_host
-from anyattn.dtypes import FLOATING
-from anyattn.errors import InputError, UnsupportedError
-from anyattn.frameworks.numpy_arrays import dtype_of
-from anyattn.problem.options import flag, shown
+from anyattn._api import attention
+from anyattn._call.parsing import on_host
+from anyattn._core.checks import flag, shown
+from anyattn._core.dtypes import FLOATING, dtype_of
+from anyattn._core.errors import InputError, UnsupportedError
 
 try:
     import jax
@@ -76,7 +75,7 @@ def dot_product_attention(
         mask = in_use[:, None, :, None]
 
     needs_lse = flag("return_residual", return_residual) or may_see_none
-    out = attention(
+    out: Any = attention(
         q, k, v, scale=scale, causal=is_causal, window=window, q_offset=0, mask=mask, bias=bias,
         kv_lengths=kv_lengths, layout="bshd", return_lse=needs_lse,
     )  # fmt: skip

@@ -14,10 +14,10 @@ from optional import require_program
 from processes import HANG_SECONDS
 from targets import run_no_kernel
 
-from anyattn.backends.cpu.kernels import Kernels
-from anyattn.backends.cpu.worker import define_attention_worker
-from anyattn.codegen import compiler
-from anyattn.codegen.linking import embed
+from anyattn._backends.cpu.kernels import Kernels
+from anyattn._backends.cpu.worker import define_attention_worker
+from anyattn._jit import compiler
+from anyattn._jit.linking import embed
 
 BASE = 0x20_0000_0000
 DRIVER = Path(__file__).with_name("emulator_driver.c")

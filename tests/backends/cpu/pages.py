@@ -5,9 +5,9 @@ import mmap
 
 import numpy as np
 
-from anyattn import dispatch
-from anyattn.backends.cpu import entry
-from anyattn.frameworks import numpy_arrays
+from anyattn._backends import dispatch
+from anyattn._backends.cpu import entry
+from anyattn._frameworks import numpy_arrays
 
 PAGE = mmap.PAGESIZE
 _NO_ACCESS = 0

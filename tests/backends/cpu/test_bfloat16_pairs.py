@@ -6,8 +6,8 @@ from ragged import Ragged
 from support import assert_accurate, assert_matches_reference, exact_attention, random_qkv
 
 import anyattn
-from anyattn.codegen.avx512 import multiplies_pairs
-from anyattn.codegen.target import host_target
+from anyattn._jit.avx512 import multiplies_pairs
+from anyattn._jit.target import host_target
 
 pytestmark = pytest.mark.skipif(
     not multiplies_pairs(host_target()), reason="needs an AMD processor with AVX512-BF16"

@@ -9,11 +9,11 @@ from support import assert_matches_reference, normal, random_mask, random_qkv
 from targets import run_no_kernel
 
 import anyattn
-from anyattn.api import inference
-from anyattn.api.parsing import parsed
-from anyattn.api.preparing import prepare_call
-from anyattn.backends.cpu import entry
-from anyattn.problem.arguments import Arguments
+from anyattn._backends.cpu import entry
+from anyattn._call import inference
+from anyattn._call.parsing import parsed
+from anyattn._call.preparing import prepare_call
+from anyattn._problem.options import Arguments
 
 
 def draw_call(rng):

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from anyattn import Tiles
-from anyattn.backends.cpu import inspecting
-from anyattn.backends.cpu.inspecting import blocks_in, inspect
-from anyattn.cases import parse_problem
-from anyattn.codegen.named_targets import named_target
-from anyattn.problem.validate import validate
+from anyattn._backends.cpu import inspecting
+from anyattn._backends.cpu.inspecting import blocks_in, inspect
+from anyattn._jit.named_targets import named_target
+from anyattn._problem.cases import parse_problem
+from anyattn._problem.validate import validate
 
 INNER = "spills in the products' inner loops"
 

@@ -20,8 +20,8 @@ from support import (
 from targets import runnable, use_target
 
 import anyattn
-from anyattn.api import training
-from anyattn.problem.arguments import Arguments
+from anyattn._call import training
+from anyattn._problem.options import Arguments
 
 pytestmark = posix_only
 

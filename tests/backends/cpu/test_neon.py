@@ -7,7 +7,7 @@ from support import assert_matches_reference, random_mask, random_qkv
 from targets import FOREIGN, use_target
 
 import anyattn
-from anyattn.codegen.target import host_target
+from anyattn._jit.target import host_target
 
 pytestmark = pytest.mark.skipif(host_target().name == "neon", reason="every test runs NEON here")
 

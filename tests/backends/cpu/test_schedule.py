@@ -10,8 +10,8 @@ from support import assert_matches_reference, random_qkv
 from targets import FOREIGN, run_no_kernel, schedule_of, use_target
 
 import anyattn
-from anyattn.backends.cpu import entry
-from anyattn.bench.suites import SUITES
+from anyattn._backends.cpu import entry
+from anyattn.workbench._bench.suites import SUITES
 
 CORES = 64
 LARGE = [

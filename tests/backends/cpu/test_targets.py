@@ -8,13 +8,13 @@ from support import assert_matches_reference, random_mask, random_qkv
 from targets import FOREIGN, program_of, runnable, use_target
 
 import anyattn
-from anyattn.backends.cpu.binding import Binding
-from anyattn.backends.cpu.expressions.bounds import Bounds
-from anyattn.backends.cpu.inspecting import blocks_in
-from anyattn.backends.cpu.mask_scan import MaskScan
-from anyattn.codegen import compiler
-from anyattn.codegen.named_targets import named_target
-from anyattn.runtime.pool_kernel import PoolProgram
+from anyattn._backends.cpu.binding import Binding
+from anyattn._backends.cpu.expressions.bounds import Bounds
+from anyattn._backends.cpu.inspecting import blocks_in
+from anyattn._backends.cpu.mask_scan import MaskScan
+from anyattn._jit import compiler
+from anyattn._jit.named_targets import named_target
+from anyattn._jit.runtime.pool_kernel import PoolProgram
 
 MULTIPLY_ADD = {
     "plain": r"mulps\s.*%xmm",

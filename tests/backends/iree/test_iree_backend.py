@@ -13,10 +13,10 @@ from support import assert_accurate, assert_matches_reference, random_qkv
 
 import anyattn
 from anyattn import Tiles, UnsupportedError
-from anyattn.backends import iree
-from anyattn.backends.iree import compiler, execution, kernel
-from anyattn.cases import parse_problem
-from anyattn.problem.validate import validate
+from anyattn._backends import iree
+from anyattn._backends.iree import compiler, execution, kernel
+from anyattn._problem.cases import parse_problem
+from anyattn._problem.validate import validate
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,13 @@ import sys
 import torch
 
 import anyattn
-from anyattn.api.preparing import prepare_call
-from anyattn.backends import triton
-from anyattn.backends.protocol import Tiles
-from anyattn.backends.triton.devices import TARGETS
-from anyattn.backends.triton.execution import TritonPlan
-from anyattn.backends.triton.inspection import launches, report_on
-from anyattn.problem.arguments import Arguments
+from anyattn._backends import triton
+from anyattn._backends.protocol import Tiles
+from anyattn._backends.triton.devices import TARGETS
+from anyattn._backends.triton.execution import TritonPlan
+from anyattn._backends.triton.inspection import launches, report_on
+from anyattn._call.preparing import prepare_call
+from anyattn._problem.options import Arguments
 
 
 def every_option(q, k):

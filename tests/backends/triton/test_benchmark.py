@@ -4,8 +4,8 @@ import csv
 
 from support import visible_keys
 
-from anyattn.bench.gpu.cases import GpuCase
-from anyattn.bench.gpu.figures import Machine, Outcome, write_csv
+from anyattn.workbench._bench.gpu.cases import GpuCase
+from anyattn.workbench._bench.gpu.figures import Machine, Outcome, write_csv
 
 
 def test_flops_count_only_visible_scores():

@@ -10,10 +10,10 @@ import pytest
 from optional import require
 
 import anyattn
-from anyattn.backends import triton
-from anyattn.backends.triton.devices import TARGETS
-from anyattn.cases import parse_problem
-from anyattn.problem.validate import validate
+from anyattn._backends import triton
+from anyattn._backends.triton.devices import TARGETS
+from anyattn._problem.cases import parse_problem
+from anyattn._problem.validate import validate
 
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",

@@ -100,7 +100,7 @@ def test_offsets_past_32_bits(queries, far_axis):
 
 
 def test_a_growing_cache_compiles_a_fixed_few_kernels():
-    from anyattn.backends.triton import launch
+    from anyattn._backends.triton import launch
 
     q, cache = normal(1, 4, 1, 32), normal(1, 1, 200, 32)
     before = len(launch._compiled)

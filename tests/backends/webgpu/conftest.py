@@ -3,7 +3,7 @@
 import pytest
 from backend_rules.webgpu import require_adapter
 
-from anyattn import dispatch
+from anyattn._backends import dispatch
 
 
 @pytest.fixture

@@ -12,13 +12,13 @@ from optional import require
 from support import random_qkv
 
 import anyattn
-from anyattn import Tiles, dispatch
-from anyattn.api import prepare
-from anyattn.arrays import Form
-from anyattn.backends import webgpu
-from anyattn.backends.webgpu import device as devices
-from anyattn.backends.webgpu.targets import NAMED
-from anyattn.dtypes import FLOAT16
+from anyattn import Tiles
+from anyattn._api import prepare
+from anyattn._backends import dispatch, webgpu
+from anyattn._backends.webgpu import device as devices
+from anyattn._backends.webgpu.targets import NAMED
+from anyattn._core.arrays import Form
+from anyattn._core.dtypes import FLOAT16
 
 ELEMENT_BYTES = {"vec4f": 16, "vec4<f32>": 16, "vec4<f16>": 8, "atomic<i32>": 4}
 

@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from anyattn.errors import UnsupportedError as _UnsupportedError
+from anyattn._core.errors import UnsupportedError as _UnsupportedError
 from anyattn.integrations import _tensors  # noqa: F401  (First, as it explains a missing PyTorch.)
 from anyattn.integrations.flash_attn import bert_padding
 from anyattn.integrations.flash_attn._functions import (

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.errors import InputError
-from anyattn.problem.options import shown
+from anyattn._core.checks import shown
+from anyattn._core.errors import InputError
 
 
 def score_options(

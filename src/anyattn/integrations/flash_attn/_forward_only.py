@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.errors import UnsupportedError
+from anyattn._core.errors import UnsupportedError
 
 
 def without_backward(result: Any, inputs: list[Tensor]) -> Any:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anyattn.api import attention, paged_attention, varlen_attention
-from anyattn.api.parsing import on_host
-from anyattn.errors import InputError, UnsupportedError
+from anyattn._api import attention, paged_attention, varlen_attention
+from anyattn._call.parsing import on_host
+from anyattn._core.checks import flag, whole_number
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._problem import sequences
+from anyattn._problem.options import MAX_OFFSET
 from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
 from anyattn.integrations.flash_attn._forward_only import without_backward
-from anyattn.problem import sequences
-from anyattn.problem.arguments import MAX_OFFSET
-from anyattn.problem.options import flag, whole_number
 
 _DENSE, _PACKED = ("batch", "seqlen"), ("total",)
 _HEADS = ("nheads", "headdim")

@@ -9,28 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyattn import host_arrays, paging
-from anyattn.api import inference, paged_attention
-from anyattn.api.parsing import on_host
-from anyattn.api.preparing import prepare_call
-from anyattn.arrays import Array, Form
-from anyattn.errors import InputError
-from anyattn.frameworks import torch_subclasses
-from anyattn.frameworks.torch_subclasses import with_values
-from anyattn.frameworks.torch_tensors import borrow_for_writing
+from anyattn._api import paged_attention, paging
+from anyattn._call import inference
+from anyattn._call.parsing import on_host
+from anyattn._call.preparing import prepare_call
+from anyattn._core.arrays import Array, Form
+from anyattn._core.checks import flag, per_batch, whole_number
+from anyattn._core.errors import InputError
+from anyattn._frameworks.torch import subclasses as torch_subclasses
+from anyattn._frameworks.torch import uncompiled
+from anyattn._frameworks.torch.subclasses import with_values
+from anyattn._frameworks.torch.tensors import borrow_for_writing
+from anyattn._problem.aliasing import share_memory
+from anyattn._problem.model import Inputs
+from anyattn._problem.options import MAX_OFFSET, Arguments
+from anyattn._problem.sequences import Integers, integer_array
 from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.flash_attn import _rotary
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
-from anyattn.problem.aliasing import share_memory
-from anyattn.problem.arguments import MAX_OFFSET, Arguments
-from anyattn.problem.model import Inputs
-from anyattn.problem.options import flag, per_batch, whole_number
-from anyattn.problem.sequences import Integers, integer_array
 
 _AXES = ("batch", "seqlen", "nheads", "headdim")
 
 
-@host_arrays.uncompiled
+@uncompiled
 @torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyattn.errors import InputError
-from anyattn.frameworks.torch_subclasses import with_values
+from anyattn._core.errors import InputError
+from anyattn._frameworks.torch.subclasses import with_values
+from anyattn._problem.sequences import Integers
 from anyattn.integrations._tensors import check_tensor
-from anyattn.problem.sequences import Integers
 
 
 def rotate(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from anyattn.errors import InputError
+from anyattn._core.errors import InputError
 
 __all__ = ["index_first_axis", "pad_input", "unpad_input"]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from anyattn.backends.protocol import Tiles
-from anyattn.problem.model import Window
+from anyattn._backends.protocol import Tiles
+from anyattn._core.checks import Window
 
 if TYPE_CHECKING:
     from max.graph import TensorValue

@@ -9,16 +9,16 @@ import numpy as np
 from max.dtype import DType
 from max.graph import DeviceRef, Graph, StaticDim, TensorType, TensorValue, ops
 
-from anyattn import dtypes
-from anyattn.arrays import Form
-from anyattn.backends.protocol import Tiles
-from anyattn.codegen.target import host_target
-from anyattn.errors import InputError, UnsupportedError
-from anyattn.export.c import library_for
+from anyattn._backends.cpu.c_library.library import library_for
+from anyattn._backends.protocol import Tiles
+from anyattn._core import checks, dtypes
+from anyattn._core.arrays import Form
+from anyattn._core.checks import Window
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._jit.target import host_target
+from anyattn._problem.model import Problem, Request
+from anyattn._problem.validate import validate
 from anyattn.integrations.max._registry import register
-from anyattn.problem import options as checks
-from anyattn.problem.model import Problem, Request, Window
-from anyattn.problem.validate import validate
 
 _OP = "anyattn_attention"
 _MOJO_PACKAGE = Path(__file__).with_name("_mojo")

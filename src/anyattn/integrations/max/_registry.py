@@ -12,10 +12,10 @@ from functools import cache
 
 from mojo._package_root import get_package_root  # type: ignore[import-untyped]
 
-from anyattn.codegen.loader import keep_forever, load
-from anyattn.codegen.target import host_target
-from anyattn.export.c.interface import FUNCTIONS
-from anyattn.export.c.library import Library
+from anyattn._backends.cpu.c_library.interface import FUNCTIONS
+from anyattn._backends.cpu.c_library.library import Library
+from anyattn._jit.loader import keep_forever, load
+from anyattn._jit.target import host_target
 
 _RUNTIME = "libKGENCompilerRTShared" + (".dylib" if sys.platform == "darwin" else ".so")
 

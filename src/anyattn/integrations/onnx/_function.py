@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn import api, host_arrays
-from anyattn.errors import InputError
+from anyattn._api import attention as _attention
+from anyattn._api.paging import without_repeats
+from anyattn._call import host_arrays
+from anyattn._core import checks
+from anyattn._core.errors import InputError
 from anyattn.integrations.onnx import _scores
-from anyattn.paging import without_repeats
-from anyattn.problem import options as checks
 
 _DOUBLE = 11
 _PRECISIONS = {1: "FLOAT", 10: "FLOAT16", _DOUBLE: "DOUBLE", 16: "BFLOAT16"}
@@ -108,9 +109,9 @@ def _attend(
         k, v = k[:, :, :width], v[:, :, :width]
         options = options | {"kv_lengths": None if lengths is None else lengths.clip(max=width)}
     if not joins_heads:
-        return api.attention(q, k, v, out_dtype=dtype, **options)
+        return _attention(q, k, v, out_dtype=dtype, **options)
     q, k, v = q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2)
-    y = api.attention(q, k, v, out_dtype=dtype, layout="bshd", **options)
+    y = _attention(q, k, v, out_dtype=dtype, layout="bshd", **options)
     return y.reshape(*y.shape[:2], y.shape[2] * y.shape[3])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from anyattn.errors import InputError
+from anyattn._core.errors import InputError
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """Takes `(B, H, S, D)` tensors, where the heads of k and v divide q's, and a mask."""

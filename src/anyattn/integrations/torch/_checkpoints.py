@@ -12,7 +12,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode, _push_mode
 
-from anyattn.errors import UnsupportedError
+from anyattn._core.errors import UnsupportedError
 
 _MARK = "_runs_on_anyattn"
 _PASSING_ON = ("__torch_function__", "__enter__", "__exit__", "__init__")

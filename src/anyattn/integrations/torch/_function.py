@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.api import attention, varlen_attention
-from anyattn.errors import InputError, UnsupportedError
+from anyattn._api import attention, varlen_attention
+from anyattn._core.checks import flag
+from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations._tensors import check_dtypes, check_tensor
 from anyattn.integrations.torch import _broadcasting
-from anyattn.problem.options import flag
 
 
 def scaled_dot_product_attention(

@@ -14,9 +14,9 @@ from torch.backends import mha
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
+from anyattn._core.checks import flag
 from anyattn.integrations.torch import _checkpoints
 from anyattn.integrations.torch._function import scaled_dot_product_attention
-from anyattn.problem.options import flag
 
 
 def _check_padding(mask: torch.Tensor, keys: int, batch: int) -> None:

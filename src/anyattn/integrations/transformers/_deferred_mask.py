@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from anyattn.errors import UnsupportedError
+from anyattn._core.errors import UnsupportedError
 from anyattn.integrations.transformers._visibility import Visibility
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from anyattn.api import attention
-from anyattn.errors import InputError, UnsupportedError
+from anyattn._api import attention
+from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._keywords import check_keywords
 from anyattn.integrations.transformers._packing import separate
@@ -69,7 +69,7 @@ def attention_forward(
         )
     mask, causal, window, q_offset, mask_mod, *_ = visibility
 
-    out = attention(
+    out: Any = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),

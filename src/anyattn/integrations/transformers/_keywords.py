@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
-from anyattn.errors import UnsupportedError
+from anyattn._core.errors import UnsupportedError
 
 _SELECTIONS = ("indices", "block_indices")
 _PAGING = ("block_table", "cache_seqlens", "k_cache", "v_cache")

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from anyattn.errors import UnsupportedError
+from anyattn._core.errors import UnsupportedError
 
 NAME = "anyattn"
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyattn.api.parsing import on_host
-from anyattn.errors import InputError, UnsupportedError
+from anyattn._call.parsing import on_host
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._problem import sequences
 from anyattn.integrations.transformers._visibility import Visibility
 from anyattn.masks import Mask
-from anyattn.problem import sequences
 
 
 def separate(

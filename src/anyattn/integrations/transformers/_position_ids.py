@@ -12,7 +12,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from anyattn.errors import UnsupportedError
+from anyattn._core.errors import UnsupportedError
 from anyattn.integrations.transformers._own_attention import NAME
 from anyattn.integrations.transformers._packing import confine
 from anyattn.integrations.transformers._visibility import Visibility

@@ -1,0 +1,49 @@
+"""Asks the frameworks whether a call is theirs to record or differentiate, and if not runs it."""
+
+from __future__ import annotations
+
+from sys import modules
+from typing import Any
+
+from anyattn._call.adapters import adapter
+from anyattn._call.inference import infer
+from anyattn._call.parsing import parsed
+from anyattn._frameworks.jax import tracing as jax_tracing
+from anyattn._problem.options import Arguments
+
+
+def attend(arguments: Arguments) -> Any:
+    torch = modules.get("torch")
+    if torch is not None:
+        # torch.compile would rewrite the code below without seeing what the addresses point to.
+        if torch.compiler.is_dynamo_compiling():
+            return _attend_while_compiling(arguments)
+        if adapter("torch.tensors").is_watching():
+            return _attend_while_watched(arguments)
+    return infer(arguments, arguments[0], _taker)
+
+
+def _taker(arguments: Arguments, unread: list[Any]) -> Any:
+    if modules.get("torch") and adapter("torch.tensors").needs_operator(arguments.q, unread):
+        return adapter("torch.routing")
+    if modules.get("jax") and jax_tracing.needs_primitive(arguments, unread):
+        return adapter("jax.routing")
+    return None
+
+
+def _attend_while_watched(arguments: Arguments) -> Any:
+    operator = adapter("torch.routing")
+    arguments = operator.autocast(arguments)
+    taker = operator if operator.is_needed(arguments) else _taker(arguments, list(arguments))
+    if taker:
+        return taker.attend(arguments)
+    # Parsing refuses a tensor that is being traced, which the native entry would take.
+    return infer(parsed(arguments)._replace(out=arguments.out), arguments.q)
+
+
+def _attend_while_compiling(arguments: Arguments) -> Any:
+    from anyattn._frameworks.torch.eager import call_eagerly
+    from anyattn._frameworks.torch.routing import attend_in_graph
+
+    result = attend_in_graph(arguments)
+    return call_eagerly(attend, arguments) if result is None else result

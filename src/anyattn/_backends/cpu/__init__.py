@@ -1,0 +1,43 @@
+"""Fused kernels for the processor at hand, generated through llvmlite."""
+
+from __future__ import annotations
+
+from anyattn._backends.cpu.abi import MAX_LENGTH
+from anyattn._backends.cpu.execution import CpuPlan
+from anyattn._backends.protocol import (
+    KernelReport,
+    Tiles,
+    TunedTiles,
+    why_not_differentiable,
+    why_not_on_host,
+)
+from anyattn._jit.target import host_target
+from anyattn._problem.model import Problem
+
+MAX_HEAD_SIZE = 1024
+
+
+def why_unsupported(problem: Problem) -> str | None:
+    return why_not_on_host(problem) or lacks(problem)
+
+
+def lacks(problem: Problem) -> str | None:
+    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
+        return f"head sizes above {MAX_HEAD_SIZE}"
+    if max(problem.queries, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
+        return f"more than {MAX_LENGTH:,} queries or keys"
+    return why_not_differentiable(problem)
+
+
+def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
+    return CpuPlan(problem, tiles, host_target())
+
+
+def plan_by_sequence(problem: Problem, tuned: tuple[TunedTiles, ...]) -> CpuPlan:
+    return CpuPlan(problem, Tiles(), host_target(), tuned)
+
+
+def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+    from anyattn._backends.cpu import inspecting
+
+    return inspecting.inspect(problem, tiles, target)

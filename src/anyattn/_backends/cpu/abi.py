@@ -1,0 +1,239 @@
+"""The records that a caller, the scheduler and the kernels share in memory.
+
+A front end (Python's binding or the C interface) fills in a job's `CALL`. The scheduler adds its
+`SCHEDULE` and a `SEQUENCE` for each batch entry, with a `RECIPE` from the call's `KERNELS`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+from anyattn._core import dtypes
+from anyattn._jit.flow import define
+from anyattn._jit.ir import F64, I64, POINTER, Index, Value
+from anyattn._jit.memory import Fields, Record
+from anyattn._jit.runtime.waiting import NAP_FIELDS
+from anyattn._jit.runtime.worker import HEADER, shared_counters
+from anyattn._problem.options import ARRAYS, DIFFERENTIABLE, FUNCTIONS, Kind, names_of
+
+MAX_LENGTH = 1 << 30
+"""Key numbers are compared in 32-bit lanes."""
+DECODE_ROWS = 16
+"""A sequence with fewer rows than this may use the decode kernel."""
+
+AXES = ("batch", "head", "row", "column")
+MASKS = names_of(Kind.SCORES)
+SCALES = names_of(Kind.SCALE)
+GRADIENTS = tuple(f"grad_{name}" for name in ("out", "lse", *DIFFERENTIABLE))
+EXPRESSIONS = ("adjustment", *FUNCTIONS)
+"""The adjustment is softcap and ALiBi together."""
+
+DTYPE_CODES = {dtype: number << 8 | dtype.size for number, dtype in enumerate(dtypes.ALL, 1)}
+"""The low byte of a code is the size of an element. No array has the code 0."""
+
+# An array as `(B, H, S, D)`. Strides are in bytes, and 0 along an axis of length 1.
+VIEW = Record(
+    data=POINTER,
+    **dict.fromkeys(AXES, I64),
+    **{f"shape{axis}": I64 for axis in range(len(AXES))},
+    rank=I64,
+    dtype=I64,
+    # The memory of an array that was given as one number.
+    number=I64,
+)
+_VIEWS = (*names_of(*ARRAYS), "out", "lse", "stats", *(f"{it}_spans" for it in MASKS), *GRADIENTS)
+
+CALL = Record(
+    # An array's name gives its address, and `q_row` and the like the rest of its view.
+    **{
+        name if field == "data" else f"{name}_{field}": type
+        for name in _VIEWS
+        for field, type in VIEW.fields.items()
+    },
+    **dict.fromkeys(names_of(Kind.NUMBER), F64),
+    # Each points to the values that an expression captured, or is null.
+    **dict.fromkeys(EXPRESSIONS, POINTER),
+    dropout=POINTER,
+    batch=I64,
+    kv_heads=I64,
+    group=I64,
+    # In a ragged batch, these two only bound the lengths.
+    queries=I64,
+    keys=I64,
+    # How far a query sees on each side, by the window and causality.
+    left=I64,
+    right=I64,
+    # Whether tasks of different heads or batch entries add to the same gradient of a mask.
+    units_share_gradients=I64,
+    kernels=POINTER,
+    threads=I64,
+    workspace=POINTER,
+    workspace_size=I64,
+    **NAP_FIELDS,
+)
+
+SCHEDULE = Record(
+    seconds=F64,
+    workspace_used=I64,
+    # With `Status.NO_RECIPE`, the slot to fill and the number of queries that it is for.
+    wanted_slot=I64,
+    wanted_queries=I64,
+    sequences=POINTER,
+    # The sequences that have any work, heaviest first, as `PLACE`s.
+    order=POINTER,
+    order_size=I64,
+    has_padding=I64,
+    # key // page_size is (key * page_factor) >> page_shift.
+    page_factor=I64,
+    page_shift=I64,
+    # Split-KV: a `SEGMENT` for each segment, and buffers for the partial results of those begun.
+    segments=POINTER,
+    buffers=POINTER,
+    buffer_size=I64,
+    buffer_count=I64,
+    buffers_taken=POINTER,
+    # For the backward kernel: a word for each unit, and one more.
+    progress=POINTER,
+    # The range of the lengths and offsets, for the bounds of expressions.
+    **dict.fromkeys(("most_queries", "most_keys", "lowest_offset", "highest_offset"), I64),
+)
+PHASES = shared_counters("next_mask_row", "scanned_mask_rows", "next_padding", "finished_units")
+
+JOB = HEADER + PHASES + SCHEDULE + CALL
+
+# A segment is `task_heads` key/value heads of one sequence. Its units of work are every block of
+# `unit_rows` rows for the first split of the keys, then for the next, and so on.
+SEQUENCE = Record(
+    q_start=I64,
+    queries=I64,
+    # The rows of q after the queries in use.
+    padding=I64,
+    k_start=I64,
+    length=I64,
+    offset=I64,
+    pages=POINTER,
+    recipe=POINTER,
+    first_split=I64,
+    splits=I64,
+    row_units=I64,
+    task_heads=I64,
+    first_segment=I64,
+)
+PLACE = Record(entry=I64, first_unit=I64)
+SEGMENT = Record(finished_units=I64, buffer=I64)
+
+# How one kernel runs. A block is the rows that it works on together: a strip, or a pass.
+RECIPE = Record(
+    # task(*Task)
+    task=POINTER,
+    # merge(job, scratch, group, partials), once all the splits of a segment are done
+    merge=POINTER,
+    # A call with fewer heads over its batch takes the recipe `SLOTS` further on.
+    fewest_heads=I64,
+    unit_rows=I64,
+    block_rows=I64,
+    most_units=I64,
+    most_task_heads=I64,
+    split_keys=I64,
+    most_split_rows=I64,
+    task_spans_splits=I64,
+    scratch_size=I64,
+    block_scratch_size=I64,
+    block_partial_size=I64,
+)
+
+# What calls of one structure share. Two recipes for each slot follow it in memory.
+KERNELS = Record(
+    is_backward=I64,
+    uses_positions=I64,
+    largest_scale=F64,
+    # On one thread, roughly. These only decide how many threads a call is worth.
+    seconds_per_score=F64,
+    seconds_per_row=F64,
+    # scan(mask's view, spans, first row, stop row), or null
+    **{f"scan_{name}": POINTER for name in MASKS},
+    # bound(job), or null
+    bound=POINTER,
+)
+SLOTS = 64
+"""A sequence's slot is its number of rows if that is below `DECODE_ROWS`. If not, it is
+`DECODE_ROWS` plus the rank of its queries' class, by which tuning records are kept."""
+
+DROPOUT = Record(seed=I64, threshold=I64, gain=F64)
+SPAN = Record(start=I64, stop=I64, irregular=I64)
+"""A row of a mask: its first and past-the-last visible key, and whether it acts in between."""
+
+
+class Task(NamedTuple):
+    """What a kernel is given. A group is numbered `entry * kv_heads + kv_head`."""
+
+    job: Value
+    scratch: Value
+    group: Value
+    """The segment's first."""
+    segment_start: Value
+    """The number of the segment's first unit in the whole job."""
+    first_unit: Value
+    """Counted from the segment's first."""
+    unit_count: Value
+    partials: Value
+    """The segment's buffer, if its keys are split."""
+    next_group: Value
+    next_unit: Value
+    """Where the thread is likely to go on, so that the kernel can prefetch from there."""
+
+
+def define_kernel(run: Callable[[Task], None], merge: Callable[..., None] | None = None) -> None:
+    """Exports the functions that a `RECIPE` points to."""
+    types = [POINTER, POINTER, I64, I64, I64, I64, POINTER, I64, I64]
+    define("task", types, lambda *values: run(Task(*values)), exported=True)
+    define("merge", [POINTER, POINTER, I64, POINTER], merge or (lambda *_: None), exported=True)
+
+
+class Status(IntEnum):
+    """Why a job was not scheduled."""
+
+    REFUSED = -1
+    NO_RECIPE = -2
+    NO_MEMORY = -3
+
+
+def attention_job(address: Value) -> Fields:
+    """A job that has been scheduled, and so no longer changes."""
+    return JOB.at(address, fixed=True)
+
+
+def open_job(address: Value) -> Fields:
+    """A job that is still being written."""
+    return JOB.at(address)
+
+
+def view_of(job: Fields, name: str) -> Fields:
+    return VIEW.at(job.address_of(name))
+
+
+def has(job: Fields, name: str) -> Value:
+    return job[f"{name}_dtype"].differs(0)
+
+
+def shape_of(view: Fields) -> list[Value]:
+    return [view[f"shape{axis}"] for axis in range(len(AXES))]
+
+
+def element_size(view: Fields) -> Value:
+    return view.dtype & 0xFF
+
+
+def sequence_of(job: Fields, entry: Value) -> Fields:
+    return SEQUENCE.at(job.sequences + entry * SEQUENCE.size, fixed=job.is_fixed)
+
+
+def recipe_of(sequence: Fields) -> Fields:
+    return RECIPE.at(sequence.recipe, fixed=True)
+
+
+def row_address(job: Fields, tensor: str, entry: Value, head: Value, row: Index) -> Value:
+    offset = entry * job[f"{tensor}_batch"] + head * job[f"{tensor}_head"]
+    return job[tensor] + (offset + row * job[f"{tensor}_row"])

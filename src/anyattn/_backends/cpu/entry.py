@@ -1,0 +1,182 @@
+"""Python's side of the native entry: frames that hold a call, and the running of one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from anyattn._backends.cpu import binding
+from anyattn._backends.cpu.abi import DROPOUT, DTYPE_CODES, Status
+from anyattn._backends.cpu.binding import FRAME, KNOWN, Binding
+from anyattn._backends.cpu.expressions import captures
+from anyattn._backends.cpu.expressions.captures import Block
+from anyattn._backends.cpu.kernels import Kernels
+from anyattn._backends.cpu.schedule import ALIGNMENT
+from anyattn._backends.protocol import Tiles
+from anyattn._core.arrays import Array, address_of
+from anyattn._core.dtypes import DType
+from anyattn._jit import cpython
+from anyattn._jit.loader import keep_forever, load
+from anyattn._jit.runtime import team
+from anyattn._jit.runtime.pool import nap_fields
+from anyattn._jit.runtime.worker import ENTRY
+from anyattn._jit.target import host_target
+from anyattn._problem.dropout import Dropout
+from anyattn._problem.options import FUNCTIONS, Arguments
+
+_SMALLEST_WORKSPACE = 1 << 18
+_LARGEST_WORKSPACE_KEPT = 1 << 26
+MOST_IDLE_FRAMES = 8
+
+_WORDS = {name: offset // 8 for name, offset in FRAME.offsets.items()}
+_SECONDS, _Q_SHAPE = _WORDS["seconds"], _WORDS["q_shape0"]
+_FUNCTION_PLACES = [Arguments._fields.index(name) for name in FUNCTIONS]
+_SEED_PLACE = Arguments._fields.index("seed")
+
+
+class Frame:
+    """The memory of one call at a time. It is kept, so that a warm call allocates nothing."""
+
+    read: Callable[[tuple[Any, ...]], bytes | int]
+    launch: Callable[[int, int, Any, Any], int]
+
+    def __init__(self) -> None:
+        functions = load(Binding(), host_target(), "read", "place", "launch", ENTRY)
+        self._memory = _aligned_bytes(FRAME.size)
+        self._memory.fill(0)
+        self._address, self._worker = address_of(self._memory), functions[ENTRY]
+        self._words, self._reals = (self._memory.data.cast(code) for code in "qd")
+        self.read, self._place, self.launch = (
+            cpython.builtin(name, functions[name], self._address)
+            for name in ("read", "place", "launch")
+        )
+        self.update(known=ctypes.addressof(_known()), **nap_fields())
+        self._grow(_SMALLEST_WORKSPACE)
+
+    def __getitem__(self, field: str) -> int:
+        return int(self._words[_WORDS[field]])
+
+    @property
+    def seconds(self) -> float:
+        """The scheduled call's rough time on one thread."""
+        return float(self._reals[_SECONDS])
+
+    def update(self, **fields: int) -> None:
+        for name, value in fields.items():
+            self._words[_WORDS[name]] = value
+
+    def read_parsed(self, arguments: Arguments) -> tuple[bytes | int, list[Any]]:
+        """What `read` gives, and the objects that the frame then points into."""
+        values = list(arguments)
+        for place in _FUNCTION_PLACES:
+            if values[place] is not None:
+                values[place] = captures.pack(values[place])
+        if arguments.dropout_p:
+            dropout = Dropout(arguments.dropout_p, arguments.seed)
+            seed = (dropout.seed + 2**63) % 2**64 - 2**63
+            fields = {"seed": seed, "threshold": dropout.threshold, "gain": dropout.gain}
+            values[_SEED_PLACE] = Block(DROPOUT.pack(fields))
+        return self.read(tuple(values)), values
+
+    def place(self, name: str, array: Array) -> None:
+        is_read = self._place(FRAME.offsets[name], array)
+        assert is_read
+
+    def result_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those of the result and of its log-sum-exp, in the caller's rank and layout."""
+        batch, heads, queries, _, rank = self._words[_Q_SHAPE : _Q_SHAPE + 5]
+        rows = (batch, heads, queries)[4 - rank :]
+        is_bshd = rank > 2 and self["layout"]
+        return (*((batch, queries, heads)[4 - rank :] if is_bshd else rows), self["v_shape3"]), rows
+
+    def schedule(self, status: int, kernels: Kernels, *launch: Any) -> int:
+        """Supplies what `launch` found missing, and launches again. Returns its last result."""
+        while status < Status.REFUSED:
+            if status == Status.NO_RECIPE:
+                kernels.fill(self["wanted_slot"], self["wanted_queries"])
+            else:  # The spare room is for a KV cache that grows with every call.
+                self._grow(self["workspace_used"] * 5 // 4)
+            status = self.launch(kernels.address, *launch)
+        return status
+
+    def finish(
+        self, status: int, kernels: Kernels, launch: tuple[Any, ...], owners: object, q: Any
+    ) -> bool:
+        """Takes over from a `launch` that did not give 0. Says whether the call was accepted.
+
+        `owners` holds the call's memory.
+        """
+        if status < 0:
+            status = self.schedule(status, kernels, *launch)
+        if status > 0:
+            seconds, owners = self.seconds, (self, kernels, launch, owners)
+            is_tensor = isinstance(q, getattr(sys.modules.get("torch"), "Tensor", ()))
+            team.run(self._worker, self._address, status, seconds, owners, beside_torch=is_tensor)
+        if len(self._workspace) > _LARGEST_WORKSPACE_KEPT:
+            self._grow(_SMALLEST_WORKSPACE)
+        return status >= 0
+
+    def _grow(self, size: int) -> None:
+        self._workspace = _aligned_bytes(size)
+        self.update(workspace=address_of(self._workspace), workspace_size=size)
+
+
+def raise_any_fault(arguments: Arguments, values: list[Any]) -> None:
+    """Of a call that has run, with the objects that `read_parsed` gave."""
+    for place in _FUNCTION_PLACES:
+        if values[place] is not None:
+            captures.raise_any_fault(arguments[place], values[place])
+
+
+def _aligned_bytes(size: int) -> Any:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    return block[-address_of(block) % ALIGNMENT :][:size]
+
+
+# A list's pop and append are atomic, so threads and signal handlers need no lock. A frame whose
+# call raised is never given back, since threads may still be at work in it.
+idle_frames: list[Frame] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=idle_frames.clear)
+
+
+def take_frame() -> Frame:
+    try:
+        return idle_frames.pop()
+    except IndexError:
+        return Frame()
+
+
+def give_back(frame: Frame) -> None:
+    if len(idle_frames) < MOST_IDLE_FRAMES:
+        idle_frames.append(frame)
+
+
+@cache
+def _known() -> Any:
+    codes = DTYPE_CODES | {dtype.numpy: code for dtype, code in DTYPE_CODES.items()}
+    objects = {text: sys.intern(text) for text in binding.TEXTS} | {
+        "ndarray": np.ndarray,
+        "array": Array,
+        "block": Block,
+        "dtype": DType,
+        "tiles": Tiles,
+        "dtype_codes": codes,
+    }
+    values = dict.fromkeys(KNOWN.fields, 0) | cpython.api_values()
+    values |= {name: id(keep_forever(thing)) for name, thing in objects.items()}
+    return keep_forever((ctypes.c_uint64 * len(values))(*values.values()))
+
+
+def read_tensors_through(describe: int, tensor: type, parameter: type) -> None:
+    """Lets `read` take objects of exactly these types. `describe` fills in their `DLTensor`."""
+    addresses = {"describe_tensor": describe, "tensor": id(tensor), "parameter": id(parameter)}
+    for name, address in addresses.items():
+        _known()[KNOWN.offsets[name] // 8] = address

@@ -1,0 +1,109 @@
+"""A validated problem on the CPU. It runs through the same native entry as a warm call."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from anyattn._backends.cpu import entry, planner
+from anyattn._backends.cpu.abi import GRADIENTS
+from anyattn._backends.cpu.kernels import Kernels, Structure, UncompiledKernels, kernels_for
+from anyattn._backends.cpu.planner import Choice, Upstream
+from anyattn._backends.protocol import Explanation, Gradients, Results, Tiles, TunedTiles
+from anyattn._core.arrays import Array
+from anyattn._core.errors import InputError
+from anyattn._jit.runtime.threads import get_num_threads
+from anyattn._jit.target import Target
+from anyattn._problem.model import Inputs, Problem
+from anyattn._problem.positions import queries_of
+from anyattn._problem.shapes import as_bhsd
+from anyattn._problem.visibility import hidden_share
+
+
+class CpuPlan:
+    """Each sequence goes to the kernel that a call on it alone would use."""
+
+    def __init__(
+        self, problem: Problem, tiles: Tiles, target: Target, tuned: tuple[TunedTiles, ...] = ()
+    ) -> None:
+        self.problem = problem
+        spec = planner.spec_of(problem, target)
+        self.structure = Structure(spec, max(problem.group, 1), target, tiles, tuned)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return kernels_for(self.structure)
+
+    def choice(self, queries: int) -> Choice:
+        heads = self.problem.batch * self.problem.heads
+        has_few_heads = heads < self.structure.fewest_heads(queries)
+        return self.structure.choose(queries, has_few_heads=has_few_heads)
+
+    def run(
+        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+    ) -> None:
+        placed = {"stats": stats._replace(form=as_bhsd(stats.form, "bhsd"))} if stats else {}
+        _launch(self.kernels, inputs, out, lse, placed)
+
+    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+        kernels = kernels_for(self.structure._replace(upstream=Upstream.of(results, gradients)))
+        arrays = (results.grad_out, results.grad_lse, *gradients)
+        placed = {name: array for name, array in zip(GRADIENTS, arrays, strict=True) if array}
+        forms = [array.form for array in (gradients.mask, gradients.bias) if array]
+        shared = any(form.without_repeats().shape[:2] != form.shape[:2] for form in forms)
+        placed |= {"out": results.out, "stats": results.stats}
+        _launch(kernels, inputs, None, None, placed, units_share_gradients=shared)
+
+    def explain(self, inputs: Inputs) -> Explanation:
+        """The kernel of the longest queries stands for them all."""
+        problem = self.problem
+        queries = int(queries_of(problem, inputs).max(initial=0))
+        choice, tuned = self.choice(queries), self.structure.tuned_for(queries)
+        spec = choice.program.spec
+        tensors = {"q": problem.q, "k": problem.k, "v": problem.v, **problem.masks}
+        tensors["out"] = problem.out
+        details = dict(choice.details)
+        if choice.kernel == "decode":
+            size = choice.recipe.split_keys
+            details["key splits"] = f"{max(1, -(-problem.keys // size))} of {size} keys"
+        skip_queries = max(1, choice.skip_rows // self.structure.group)
+        return Explanation(
+            backend="cpu",
+            kernel=choice.kernel,
+            target=str(self.structure.target),
+            threads=max(self.scheduled(inputs)["workers"], 1),
+            tiles=choice.tiles,
+            vector_widths={name: form.vector_width(spec.lanes) for name, form in tensors.items()},
+            skipped=hidden_share(problem, inputs, skip_queries, spec.block_kv),
+            details=details,
+            record=tuned.record if tuned else None,
+        )
+
+    def scheduled(self, inputs: Inputs) -> entry.Frame:
+        """A frame with the call's schedule in it, for reading. No kernel is compiled."""
+        frame, kernels = entry.Frame(), UncompiledKernels(self.structure)
+        frame.read_parsed(inputs.arguments)
+        launch = (-get_num_threads(), None, None)
+        frame.schedule(frame.launch(kernels.address, *launch), kernels, *launch)
+        return frame
+
+
+def _launch(
+    kernels: Kernels,
+    inputs: Inputs,
+    out: Array | None,
+    lse: Array | None,
+    placed: dict[str, Array],
+    **fields: int,
+) -> None:
+    frame = entry.take_frame()
+    structure, values = frame.read_parsed(inputs.arguments)
+    assert type(structure) is bytes, "the native checks refused shapes that Python accepts"
+    for name, array in placed.items():
+        frame.place(name, array)
+    frame.update(**fields)
+    launch = (get_num_threads(), out, lse)
+    status = frame.launch(kernels.address, *launch)
+    if status and not frame.finish(status, kernels, launch, (values, placed), inputs.q.owner):
+        raise InputError("a length, an offset or a page number changed during the call")
+    entry.give_back(frame)
+    entry.raise_any_fault(inputs.arguments, values)

@@ -1,0 +1,122 @@
+"""Classes a block of positions as hidden, visible or mixed, by interval arithmetic in the kernel.
+
+Nothing is stored for a block, so a mask function needs no memory at any length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from anyattn._backends.cpu.addressing import HeadGroup
+from anyattn._backends.cpu.expressions.lowering import Captures
+from anyattn._expr.intervals import Interval, intervals
+from anyattn._expr.nodes import Expression, Node
+from anyattn._jit import arithmetic
+from anyattn._jit.flow import Variable, loop, stack_slot, subroutine, when
+from anyattn._jit.ir import I64, Index, Value, as_value, clamp, maximum, minimum, select
+from anyattn._jit.memory import Buffer
+
+_MOST_ELEMENTS_SCANNED = 2048
+
+
+class Verdict(NamedTuple):
+    shows_all: Value
+    shows_any: Value
+
+
+class RowBox(NamedTuple):
+    """The heads and queries of some rows, ends included."""
+
+    heads: Interval
+    queries: Interval
+
+
+def box_of_rows(group: HeadGroup, first_row: Index, stop_row: Value, kv_heads: Index = 1) -> RowBox:
+    size = group.job.group
+    heads = Interval(group.kv_head * size, (group.kv_head + kv_heads) * size - 1)
+    return RowBox(heads, Interval(as_value(first_row, I64) // size, (stop_row - 1) // size))
+
+
+def classify(group: HeadGroup, rows: RowBox, start: Value, stop: Value) -> Verdict:
+    """What `mask_mod` is known to do to these rows and the keys `[start, stop)`."""
+    expression = group.spec.mask_mod
+    assert expression
+    verdict = Buffer(stack_slot(I64.vector(2)), I64)
+    offset = group.offset()
+    ends = (group.entry, group.entry, offset, offset, *rows.heads, *rows.queries, start, stop - 1)
+    subroutine(
+        "classify_block",
+        lambda *arguments: _bound(expression, *arguments),
+        group.job.mask_mod,
+        verdict.address,
+        *ends,
+    )
+    return Verdict(verdict.get(0) > 0, verdict.get(1) > 0)
+
+
+def _bound(expression: Expression, address: Value, result: Value, *ends: Value) -> None:
+    captures, verdict = Captures(expression, address), Buffer(result, I64)
+    verdict.put(0, 0)
+    verdict.put(1, 1)
+    with when(captures.fields.may_skip.differs(0)):
+        leaves = ("b", "offset", "h", "q", "kv")
+        box = dict(zip(leaves, map(Interval, ends[::2], ends[1::2]), strict=True))
+        found = intervals(expression, box, _InKernel(captures))[expression.result]
+        assert found
+        verdict.put(0, found.low)
+        verdict.put(1, found.high)
+
+
+class _InKernel:
+    """Runs only when the whole call's bounds show that nothing overflows."""
+
+    def __init__(self, captures: Captures) -> None:
+        self._captures = captures
+
+    def constant(self, number: int) -> Value:
+        return as_value(number, I64)
+
+    def choose(self, condition: Value, chosen: Any, otherwise: Any) -> Value:
+        return select(condition, as_value(chosen, I64), otherwise)
+
+    def floor_divide(self, value: Value, divisor: Value) -> Value:
+        return arithmetic.floor_divide(value, divisor)
+
+    def power(self, base: Value, exponent: Value) -> Value:
+        return arithmetic.whole_power(base, exponent)
+
+    def number(self, node: Node) -> Value:
+        return self._captures.fields[f"number{node.slot}"]
+
+    def wrapped(self, interval: Interval) -> Interval:
+        return interval
+
+    def look_up(self, node: Node, indices: Sequence[Interval]) -> Interval:
+        """The range of the elements in reach, or of the whole table if they are many."""
+        fields, slot = self._captures.fields, node.slot
+        axes = [_wrapped(index, fields[f"length{slot}_{at}"]) for at, index in enumerate(indices)]
+        count = self.constant(1)
+        for axis in axes:
+            count = minimum(count * minimum(axis.high - axis.low + 1, 1 << 31), 1 << 31)
+        low, high = Variable(fields[f"low{slot}"]), Variable(fields[f"high{slot}"])
+        with when(count <= _MOST_ELEMENTS_SCANNED), ExitStack() as loops:
+            low.set(fields[f"high{slot}"])
+            high.set(fields[f"low{slot}"])
+            offset = self.constant(0)
+            for at, axis in enumerate(axes):
+                index = loops.enter_context(loop(axis.low, axis.high + 1))
+                offset = offset + index * fields[f"stride{slot}_{at}"]
+            element = self._captures.read_table(slot, offset, I64)
+            low.set(minimum(low.value, element))
+            high.set(maximum(high.value, element))
+        return Interval(low.value, high.value)
+
+
+def _wrapped(index: Interval, length: Value) -> Interval:
+    shift = select(index.high < 0, length, 0)
+    spans_zero = (index.low < 0) & (index.high >= 0)
+    low = select(spans_zero, 0, index.low + shift)
+    high = select(spans_zero, length, index.high + shift)
+    return Interval(*(maximum(clamp(end, 0, length - 1), 0) for end in (low, high)))

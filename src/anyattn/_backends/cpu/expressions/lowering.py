@@ -1,0 +1,197 @@
+"""Computes an expression on a kernel's scalars and vectors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+
+from anyattn._backends.cpu.expressions.captures import record_of
+from anyattn._core.dtypes import BOOL, UNSIGNED, DType
+from anyattn._expr.evaluate import LARGEST_CAST
+from anyattn._expr.nodes import NARROW, Expression, Node
+from anyattn._jit import arithmetic, elementary, exact
+from anyattn._jit.convert import narrow, stored_type, widen
+from anyattn._jit.flow import Variable, when
+from anyattn._jit.ir import (
+    F32,
+    F64,
+    I1,
+    I32,
+    I64,
+    Type,
+    Value,
+    absolute,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
+from anyattn._jit.memory import load
+from anyattn._jit.vectors import any_lane, fold, from_lanes, lane
+
+
+def _keeping_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, y: select(x.differs(x), x, extreme(x, y))
+
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "floordiv": arithmetic.floor_divide,
+    "mod": arithmetic.modulo,
+    "pow": arithmetic.power,
+    "power": arithmetic.whole_power,
+    "neg": operator.neg,
+    "abs": absolute,
+    "minimum": _keeping_nan(minimum),
+    "maximum": _keeping_nan(maximum),
+    "exp": elementary.exp,
+    "exp2": elementary.exp2,
+    "expm1": elementary.expm1,
+    "log": elementary.log,
+    "log2": partial(elementary.log, base=2),
+    "log10": partial(elementary.log, base=10),
+    "tanh": elementary.tanh,
+    "sqrt": elementary.sqrt,
+    "floor": elementary.floor,
+    "round": elementary.round_to_even,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equals,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "where": select,
+}
+
+
+def _wrapped(value: Value, dtype: DType) -> Value:
+    """A kernel has 32-bit integers only if every value fits them, before and after it wraps."""
+    if 8 * dtype.size == value.type.bits:
+        return value
+    if dtype in UNSIGNED:
+        return value & ((1 << 8 * dtype.size) - 1)
+    return value.to(stored_type(dtype)).to(value.type.element)
+
+
+class Captures:
+    """A kernel's view of one function's captured values."""
+
+    def __init__(self, expression: Expression, address: Value, *, fixed: bool = True) -> None:
+        self.expression = expression
+        self.fields = record_of(expression).at(address, fixed=fixed)
+
+    def read_table(self, slot: int, offset: Value, element: Type) -> Value:
+        """The elements at byte offsets, lane by lane."""
+        dtype, table = self.expression.tables[slot].dtype, self.fields[f"table{slot}"]
+        offsets = (lane(offset, at).to(I64) for at in range(offset.type.lanes))
+        stored = from_lanes([load(stored_type(dtype), table + at) for at in offsets])
+        return stored.differs(0).to(element) if dtype == BOOL else widen(stored, dtype, element)
+
+
+class Evaluation:
+    """An expression, computed as far as the leaves given so far allow.
+
+    Giving leaves in stages keeps what depends on the rows alone out of the loop over keys. A step
+    whose operands are all scalars stays a scalar.
+    """
+
+    def __init__(self, captures: Captures, integer: Type, fault: Variable) -> None:
+        self._captures, self._fault = captures, fault
+        self._types = {"bool": I1, "int": integer, "float": F32, "double": F64}
+        self._values: dict[int, Value] = {}
+        self._overruns: list[tuple[int, Value]] = []
+
+    def given(self, leaves: Mapping[str, Value]) -> Evaluation:
+        later = Evaluation(self._captures, self._types["int"], self._fault)
+        values, later._overruns = dict(self._values), list(self._overruns)
+        later._values = values
+        for position, node in enumerate(self._captures.expression.nodes):
+            if position in values:
+                continue
+            if node.op in leaves:
+                values[position] = leaves[node.op].to(self._types[node.kind])
+            elif node.op == "literal":
+                values[position] = constant(self._types[node.kind], node.slot)
+            elif node.op == "number":
+                values[position] = self._captures.fields[f"number{node.slot}"].to(
+                    self._types[node.kind]
+                )
+            elif node.arguments and all(argument in values for argument in node.arguments):
+                values[position] = later._compute(node, [values[at] for at in node.arguments])
+        return later
+
+    def result(self, matters: Value) -> Value:
+        """The value. An index out of range is a fault in the lanes where `matters` is true."""
+        for slot, overrun in self._overruns:
+            self._fault.set(select(overrun & matters, slot + 1, self._fault.value))
+        return self._values[self._captures.expression.result]
+
+    def step(self, position: int) -> Value:
+        return self._values[position]
+
+    def _compute(self, node: Node, arguments: Sequence[Value]) -> Value:
+        if node.op == "lookup":
+            return self._look_up(node, arguments)
+        if node.op == "wrap":
+            return _wrapped(arguments[0], NARROW[node.slot])
+        if node.op == "narrow":
+            return widen(narrow(arguments[0], NARROW[node.slot]), NARROW[node.slot], F32)
+        if node.precision == "exact" and node.op in exact.FUNCTIONS:
+            return exact.compute(node.op, _OPERATIONS[node.op], *arguments)
+        if node.op != "cast":
+            return _OPERATIONS[node.op](*arguments)
+        (value,), wanted = arguments, self._types[node.kind]
+        if node.kind == "bool":
+            return value.differs(0)
+        if node.kind == "int" and value.type.kind == "float":
+            return arithmetic.to_integer(value, I64, LARGEST_CAST).to(wanted)
+        return value.to(wanted)
+
+    def _look_up(self, node: Node, indices: Sequence[Value]) -> Value:
+        """Every index is clamped: padding and hidden positions are computed too."""
+        fields, integer = self._captures.fields, self._types["int"]
+        offsets, overruns = [], []
+        for axis, index in enumerate(indices):
+            length = fields[f"length{node.slot}_{axis}"].to(integer)
+            wrapped = select(index < 0, index + length, index)
+            safe = clamp(wrapped, 0, length - 1)
+            overruns.append(safe.differs(wrapped) | length.equals(0))
+            offsets.append(safe * fields[f"stride{node.slot}_{axis}"].to(integer))
+        self._overruns.append((node.slot, reduce(operator.or_, overruns)))
+        return self._captures.read_table(
+            node.slot, reduce(operator.add, offsets), self._types[node.kind]
+        )
+
+
+def evaluating(
+    expression: Expression,
+    address: Value,
+    vector: Type,
+    body: Callable[[Evaluation, bool], None],
+) -> None:
+    """Runs `body(evaluation, is_usual)` with 32-bit integers if all values fit, else 64-bit ones.
+
+    Both are in the kernel, so that no captured value can cause a new compilation.
+    """
+    captures = Captures(expression, address)
+    fault = Variable(constant(I32.vector(vector.lanes), 0))
+    uses_integers = any(
+        expression.nodes[at].kind == "int" for node in expression.nodes for at in node.arguments
+    )
+    fits = captures.fields.fits_32_bits.differs(0) if uses_integers else constant(I1, 1)
+    with when(fits):
+        body(Evaluation(captures, I32, fault), True)
+    if uses_integers:
+        with when(~fits):
+            body(Evaluation(captures, I64, fault), False)
+    if expression.tables:
+        with when(any_lane(fault.value.differs(0))):
+            captures.fields.atomic("fault").exchange(fold(fault.value, maximum).to(I64))

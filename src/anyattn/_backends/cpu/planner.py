@@ -1,0 +1,234 @@
+"""Chooses a kernel and its tiles.
+
+Whatever changes a row's bits (the kernel, `block_kv`, the splits) follows from the dtypes, the head
+sizes and its own sequence's rows: never from the batch, the number of keys or the threads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from anyattn._backends.cpu.abi import DECODE_ROWS, SCALES
+from anyattn._backends.cpu.backward import layout as backward
+from anyattn._backends.cpu.backward.kernel import BackwardProgram
+from anyattn._backends.cpu.decode import layout as decode
+from anyattn._backends.cpu.decode.kernel import DecodeProgram
+from anyattn._backends.cpu.prefill import layout as prefill
+from anyattn._backends.cpu.prefill.kernel import PrefillProgram
+from anyattn._backends.cpu.spec import Access, AttentionSpec
+from anyattn._backends.protocol import Gradients, Results, Tiles
+from anyattn._core.arrays import Form
+from anyattn._core.dtypes import BFLOAT16, DType
+from anyattn._jit.avx512 import multiplies_pairs
+from anyattn._jit.ir import I64
+from anyattn._jit.memory import round_up
+from anyattn._jit.target import Target
+from anyattn._problem.model import Problem
+from anyattn._problem.scores import adjustment_expression
+
+# Rows x vectors of sums. Each leaves room for one step's operands, and for a product without FMA.
+# With a third vector, AVX-512's scores would overflow the first-level cache.
+_REGISTER_TILES = {"avx512": (8, 2), "neon": (8, 3), "avx2": (4, 3), "plain": (4, 2)}
+
+_MOST_BYTES_PER_KEY = 4096
+"""Of a decode task's heads together, so that its tiles stay in the second-level cache."""
+_DECODE_TILE_BYTES = 8 << 10
+"""Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
+_BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plain": 256 << 10}
+"""A task's queries and outputs, which should stay in the second-level cache."""
+_FEWEST_PAIRED_VALUES = 16
+"""In a smaller result, rounded weights exceed the promised error by chance."""
+PAIRED_SCALES = (2.0**-16, 2.0**16)
+"""Pairs are multiplied before the scale, so with others they could leave float32's range."""
+
+
+class Recipe(NamedTuple):
+    """The numbers of an `abi.RECIPE`."""
+
+    unit_rows: int
+    block_rows: int
+    most_units: int
+    scratch_size: int
+    block_scratch_size: int
+    most_task_heads: int = 1
+    split_keys: int = 1
+    most_split_rows: int = 0
+    task_spans_splits: bool = False
+    block_partial_size: int = 0
+
+
+class Choice(NamedTuple):
+    kernel: str
+    program: PrefillProgram | DecodeProgram | BackwardProgram
+    recipe: Recipe
+    tiles: Tiles
+    skip_rows: int
+    """The rows that skip a hidden tile together."""
+    details: dict[str, str]
+
+
+class Upstream(NamedTuple):
+    """What a backward kernel depends on, beyond the forward one."""
+
+    out: Access
+    grad_out: Access
+    grad_lse: DType | None
+    grad_masks: tuple[tuple[str, bool], ...]
+    grad_sinks: bool
+
+    @classmethod
+    def of(cls, results: Results, gradients: Gradients) -> Upstream:
+        masks = {"grad_mask": gradients.mask, "grad_bias": gradients.bias}
+        return cls(
+            access_of(results.out.form),
+            access_of(results.grad_out.form),
+            results.grad_lse.form.dtype if results.grad_lse else None,
+            tuple((name, it.form.strides[3] != 0) for name, it in masks.items() if it),
+            gradients.sinks is not None,
+        )
+
+
+def choose(
+    spec: AttentionSpec, rows: int, tiles: Tiles, target: Target, upstream: Upstream | None = None
+) -> Choice:
+    """For a sequence whose queries times the heads of a group make this many rows."""
+    if upstream:
+        return _backward(spec, tiles, target, upstream)
+    # The backward kernel must find the very scores whose peaks were saved, and those are prefill's.
+    decodes = rows < DECODE_ROWS and not (spec.saves_stats or spec.dropout)
+    return (_decode if decodes else _prefill)(spec, tiles, target, max(rows, 1))
+
+
+def access_of(form: Form) -> Access:
+    return Access(form.dtype, form.strides[-1] == form.dtype.size or form.shape[-1] <= 1)
+
+
+def _prefill(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
+    tile_rows, strip_vectors = _REGISTER_TILES[target.name]
+    spec = prefill.PrefillSpec(
+        **vars(replace(common, block_kv=tiles.block_kv or 128)),
+        strip_vectors=strip_vectors,
+        tile_rows=tile_rows,
+    )
+    layout = prefill.Layout(spec)
+    if tiles.block_q:
+        unit_rows, most_units = tiles.block_q, 1
+    else:
+        unit_rows, most_units = spec.strip_rows, _strips_of_a_task(layout, target, most=32)
+    recipe = Recipe(
+        unit_rows,
+        spec.strip_rows,
+        most_units,
+        layout.first_strip,
+        layout.strip_size,
+        split_keys=spec.split_keys,
+        # Training is never split: the backward kernel walks a row's keys.
+        most_split_rows=0 if spec.saves_stats else prefill.MOST_SPLIT_ROWS,
+        block_partial_size=layout.partial_size + I64.size,
+    )
+    return Choice(
+        "prefill",
+        PrefillProgram(spec),
+        recipe,
+        Tiles(min(unit_rows * most_units, round_up(rows, unit_rows)), spec.block_kv),
+        skip_rows=min(unit_rows, spec.strip_rows),
+        details={
+            "register tile": f"{tile_rows} x {strip_vectors} vectors of {spec.lanes}",
+            **({"products": "bfloat16 pairs"} if spec.in_pairs else {}),
+        },
+    )
+
+
+def _backward(common: AttentionSpec, tiles: Tiles, target: Target, upstream: Upstream) -> Choice:
+    """Here the size of a block changes the bits too, so it is fixed."""
+    row_bytes = max(common.head_size, common.value_size) * common.scalar.size
+    block_kv = tiles.block_kv or (128 if row_bytes <= 256 else 64)
+    forward = _prefill(common, Tiles(None, block_kv), target, 1)
+    spec = backward.BackwardSpec(**vars(forward.program.spec) | upstream._asdict())
+    layout = backward.Layout(spec)
+    block_q = tiles.block_q or spec.strip_rows * _strips_of_a_task(layout, target, most=8)
+    return forward._replace(
+        kernel="backward",
+        program=BackwardProgram(spec),
+        recipe=Recipe(block_q, spec.strip_rows, 1, layout.first_strip, layout.strip_size),
+        tiles=Tiles(block_q, block_kv),
+    )
+
+
+def _strips_of_a_task(layout: prefill.Layout, target: Target, most: int) -> int:
+    return max(4, min(_BLOCK_BYTES[target.name] // layout.strip_size, most))
+
+
+def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
+    passes = -(-rows // min(tiles.block_q or 4, 4))
+    pass_rows = -(-rows // passes)
+    # Powers of two, so that the sums of a register tile reduce to whole runs of scores.
+    across = min(8, _power_of_two_within(target.registers // 2 // pass_rows))
+    row_bytes = max(common.head_size, common.value_size) * common.k.dtype.size
+    fitting = _power_of_two_within(_DECODE_TILE_BYTES // row_bytes)
+    block_kv = tiles.block_kv or min(64, max(2 * common.lanes, fitting))
+    spec = decode.DecodeSpec(
+        **vars(replace(common, block_kv=block_kv)),
+        pass_rows=pass_rows,
+        pass_keys=min(across, 4),
+        pass_vectors=across,
+    )
+    layout = decode.Layout(spec)
+    recipe = Recipe(
+        unit_rows=DECODE_ROWS,
+        block_rows=pass_rows,
+        most_units=16,
+        scratch_size=layout.scratch_size(0),
+        block_scratch_size=layout.scratch_size(pass_rows) - layout.scratch_size(0),
+        most_task_heads=min(
+            _MOST_BYTES_PER_KEY // (spec.head_size * spec.k.dtype.size),
+            decode.MAX_SLOTS // round_up(rows, pass_rows),
+        ),
+        split_keys=spec.split_keys,
+        most_split_rows=DECODE_ROWS,
+        task_spans_splits=True,
+        block_partial_size=layout.partials_size(pass_rows),
+    )
+    return Choice("decode", DecodeProgram(spec), recipe, Tiles(pass_rows, block_kv), rows, {})
+
+
+def _power_of_two_within(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+def _multiplies_pairs(problem: Problem, target: Target) -> bool:
+    """Weights are then rounded as the result will be. The backward kernel has no such products."""
+    forms, variant = (problem.q, problem.k, problem.v, problem.out), problem.variant
+    return (
+        multiplies_pairs(target)
+        and all(form.dtype == BFLOAT16 for form in forms)
+        and problem.value_size >= _FEWEST_PAIRED_VALUES
+        and PAIRED_SCALES[0] <= abs(problem.scale) <= PAIRED_SCALES[1]
+        and not (problem.training or any(getattr(variant, name) for name in SCALES))
+    )
+
+
+def spec_of(problem: Problem, target: Target) -> AttentionSpec:
+    """What all the problem's kernels share. Each chooses its own `block_kv`."""
+    variant = problem.variant
+    return AttentionSpec(
+        q=access_of(problem.q),
+        k=access_of(problem.k),
+        v=access_of(problem.v),
+        out=access_of(problem.out),
+        masks=tuple((name, access_of(form)) for name, form in problem.masks.items()),
+        scales=tuple((name, form.dtype) for name in SCALES if (form := getattr(variant, name))),
+        sinks=variant.sinks and variant.sinks.dtype,
+        adjustment=adjustment_expression(problem),
+        score_mod=variant.score_mod,
+        mask_mod=variant.mask_mod,
+        dropout=variant.dropout,
+        saves_stats=problem.training,
+        is_paged=problem.is_paged,
+        in_pairs=_multiplies_pairs(problem, target),
+        head_size=problem.head_size,
+        value_size=problem.value_size,
+        lanes=target.vector_bytes // problem.sum_dtype.size,
+        block_kv=0,
+    )

@@ -1,0 +1,368 @@
+"""Generated code that checks a call's lengths and pages, and divides its work into units.
+
+Python, the C export and the MAX op all come through here. No choice made here changes a result's
+bits: those follow from a sequence's recipe, and from splits that lie at fixed keys.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anyattn._backends.cpu.abi import (
+    AXES,
+    DECODE_ROWS,
+    KERNELS,
+    MASKS,
+    MAX_LENGTH,
+    PHASES,
+    PLACE,
+    RECIPE,
+    SEGMENT,
+    SEQUENCE,
+    SLOTS,
+    SPAN,
+    Status,
+    element_size,
+    has,
+    open_job,
+    recipe_of,
+    sequence_of,
+    shape_of,
+    view_of,
+)
+from anyattn._core.checks import UNBOUNDED
+from anyattn._jit.flow import Variable, call, function, leave_with, loop, repeat, require, when
+from anyattn._jit.ir import (
+    F64,
+    I32,
+    I64,
+    Index,
+    Value,
+    absolute,
+    as_value,
+    bit_length,
+    ceil_divide,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
+from anyattn._jit.memory import CACHE_LINE, Buffer, Fields, clear, load
+from anyattn._jit.processor import own_float_mode
+from anyattn._jit.runtime.worker import HEADER
+from anyattn._problem.options import MAX_OFFSET
+
+ALIGNMENT = 2 * CACHE_LINE
+"""Of the workspace, and of each thread's part of it."""
+
+_SECONDS_WORTH_A_THREAD = 8e-6
+_SECONDS_PER_MASK_BYTE = 1 / 20e9
+_UNITS_PER_THREAD = 4
+_ENTRY_BITS = 48
+
+
+def schedule(job: Value) -> Value:
+    """Returns how many threads can help, which is 0 if there is no work, or else a `Status`."""
+    with own_float_mode():
+        result = function("schedule", _schedule, job)
+    return result
+
+
+def _schedule(address: Value) -> Value:
+    job = open_job(address)
+    kernels = KERNELS.at(job.kernels)
+    require(absolute(job.scale) <= kernels.largest_scale, Status.REFUSED)
+    clear(address, HEADER.size + PHASES.size)
+    job.put("workspace_used", 0)
+    job.put("sequences", _reserve(job, job.batch * SEQUENCE.size))
+    job.put("order", _reserve(job, job.batch * PLACE.size))
+    _require_memory(job)
+    _locate_sequences(job, kernels)
+    with when(has(job, "block_table")):
+        _copy_pages(job)
+    head_units = _choose_recipes(job, kernels)
+    _sort(Buffer(job.order, I64), job.order_size, step=len(PLACE.fields))
+    needs = _divide(job, head_units)
+    for name in MASKS:
+        _reserve_spans(job, name)
+
+    pieces = maximum(job.units, select(job.has_padding.differs(0), job.batch, 0))
+    worthwhile = minimum(job.seconds / _SECONDS_WORTH_A_THREAD, job.threads.to(F64)).to(I64)
+    workers = minimum(pieces, maximum(worthwhile, 1))
+    job.put("workers", workers)
+    _reserve_for_threads(job, kernels, needs)
+    with when(kernels.bound.differs(0) & (job.units > 0)):
+        call(kernels.bound, address)
+    return workers
+
+
+def _reserve(job: Fields, size: Value) -> Value:
+    """The address of some workspace, which may be used only after `_require_memory`."""
+    used = job.workspace_used
+    job.put("workspace_used", used + _aligned(size))
+    return job.workspace + used
+
+
+def _require_memory(job: Fields) -> None:
+    require(job.workspace_used <= job.workspace_size, Status.NO_MEMORY)
+
+
+def _aligned(size: Value) -> Value:
+    return (size + (ALIGNMENT - 1)) & -ALIGNMENT
+
+
+def _locate_sequences(job: Fields, kernels: Fields) -> None:
+    """Each number is read once and copied, so that no other thread can change it once checked."""
+    q_rows, k_rows = _Rows(job, "q", job.queries), _Rows(job, "k", job.keys)
+    # With fewer keys than queries, a call that says no more may mean either alignment.
+    has_positions = kernels.uses_positions.differs(0) | (minimum(job.left, job.right) < UNBOUNDED)
+    must_align = has_positions & has(job, "kv_lengths")
+    must_align = must_align & ~has(job, "q_offset") & ~has(job, "q_lengths")
+    job.put("has_padding", 0)
+    with loop(0, job.batch) as entry:
+        (q_start, rows), (k_start, room) = q_rows.of(entry), k_rows.of(entry)
+        queries = _per_batch(job, "q_lengths", entry, rows, (0, rows))
+        length = _per_batch(job, "kv_lengths", entry, room, (0, room))
+        offset = _per_batch(job, "q_offset", entry, length - queries, (-MAX_OFFSET, MAX_OFFSET))
+        require((rows <= job.queries) & (length <= job.keys), Status.REFUSED)
+        require(~(must_align & (length > 0) & (length < rows)), Status.REFUSED)
+        sequence_of(job, entry).update(
+            q_start=q_start,
+            queries=queries,
+            padding=rows - queries,
+            k_start=k_start,
+            length=length,
+            offset=offset,
+        )
+        is_padded = (queries < rows) & (job.kv_heads > 0) & kernels.is_backward.equals(0)
+        job.put("has_padding", job.has_padding | is_padded.to(I64))
+    q_rows.check_end()
+    k_rows.check_end()
+
+
+class _Rows:
+    """The rows of q or k that each sequence has: all of them, unless they are packed."""
+
+    def __init__(self, job: Fields, tensor: str, unpacked: Value) -> None:
+        self._offsets = view_of(job, f"cu_seqlens_{tensor}")
+        self._is_packed = self._offsets.dtype.differs(0)
+        self._tokens, self._unpacked = job[f"{tensor}_shape2"], unpacked
+        self._start = Variable(0)
+        with when(self._is_packed):
+            require(_integer(self._offsets, 0, 0).equals(0), Status.REFUSED)
+
+    def of(self, entry: Value) -> tuple[Value, Value]:
+        """The first row and the number of rows. Entries must come in order."""
+        start, count = self._start.value, Variable(self._unpacked)
+        with when(self._is_packed):
+            stop = _integer(self._offsets, 0, entry + 1)
+            require((stop >= start) & (stop <= self._tokens), Status.REFUSED)
+            count.set(stop - start)
+            self._start.set(stop)
+        return start, count.value
+
+    def check_end(self) -> None:
+        require(~self._is_packed | self._start.value.equals(self._tokens), Status.REFUSED)
+
+
+def _per_batch(
+    job: Fields, name: str, entry: Value, default: Value, limits: tuple[Index, Index]
+) -> Value:
+    number = Variable(default)
+    with when(has(job, name)):
+        number.set(_integer(view_of(job, name), 0, entry))
+        require((number.value >= limits[0]) & (number.value <= limits[1]), Status.REFUSED)
+    return number.value
+
+
+def _integer(view: Fields, row: Index, column: Index) -> Value:
+    """An element of an int32 or int64 array."""
+    address = view.data + (view.row * row + view.column * column)
+    number = Variable(load(I32, address).to(I64))
+    with when(element_size(view).equals(I64.size)):
+        number.set(load(I64, address))
+    return number.value
+
+
+def _copy_pages(job: Fields) -> None:
+    """Only the pages in use are read, so the rest of the block table may hold anything."""
+    page_count, _, page_size, _ = shape_of(view_of(job, "k"))
+    # With this many fractional bits, a product gives the exact quotient of every key.
+    shift = bit_length(page_size) + MAX_LENGTH.bit_length()
+    job.update(page_shift=shift, page_factor=ceil_divide(as_value(1, I64) << shift, page_size))
+    total = Variable(0)
+    with loop(0, job.batch) as entry:
+        total.set(total.value + ceil_divide(sequence_of(job, entry).length, page_size))
+    unused = Variable(_reserve(job, total.value * I64.size))
+    _require_memory(job)
+    with loop(0, job.batch) as entry:
+        sequence, pages = sequence_of(job, entry), Buffer(unused.value, I64)
+        count = ceil_divide(sequence.length, page_size)
+        with loop(0, count) as column:
+            page = _integer(view_of(job, "block_table"), entry, column)
+            require((page >= 0) & (page < page_count), Status.REFUSED)
+            pages.put(column, page)
+        sequence.put("pages", pages.address)
+        unused.set(pages.at(count))
+
+
+def _choose_recipes(job: Fields, kernels: Fields) -> Value:
+    """Gives each sequence with work its kernel, its splits and a key by which to sort it.
+
+    Returns the units that one key/value head of all of them has.
+    """
+    job.update(seconds=0, order_size=0, most_queries=0, most_keys=0)
+    job.update(lowest_offset=MAX_OFFSET, highest_offset=-MAX_OFFSET)
+    head_units = Variable(0)
+    with loop(0, job.batch) as entry:
+        sequence = sequence_of(job, entry)
+        queries, length, offset = sequence.queries, sequence.length, sequence.offset
+        with when((queries > 0) & (job.kv_heads > 0)):
+            sequence.put("recipe", _recipe_for(job, queries))
+            recipe, rows = recipe_of(sequence), queries * job.group
+            start = clamp(offset - job.left, 0, length)
+            stop = clamp(offset + queries + job.right, start, length)
+            may_split = rows <= recipe.most_split_rows
+            first_split = select(may_split, start // recipe.split_keys, 0)
+            splits = ceil_divide(stop, recipe.split_keys) - first_split
+            sequence.update(
+                first_split=first_split,
+                splits=select(may_split, maximum(splits, 1), 1),
+                row_units=ceil_divide(rows, recipe.unit_rows),
+            )
+            head_units.set(head_units.value + sequence.splits * sequence.row_units)
+
+            scores = rows.to(F64) * minimum(stop - start, job.left + job.right + 1).to(F64)
+            moved = (rows + stop - start).to(F64)
+            seconds = scores * kernels.seconds_per_score + moved * kernels.seconds_per_row
+            # Sequences within a factor of two of each other keep their order.
+            lightness = 0x7FF - (seconds.reinterpreted(I64) >> 52)
+            place = PLACE.at(job.order + job.order_size * PLACE.size)
+            place.put("entry", lightness << _ENTRY_BITS | entry)
+            job.update(
+                seconds=job.seconds + seconds * job.kv_heads.to(F64),
+                order_size=job.order_size + 1,
+                most_queries=maximum(job.most_queries, queries),
+                most_keys=maximum(job.most_keys, length),
+                lowest_offset=minimum(job.lowest_offset, offset),
+                highest_offset=maximum(job.highest_offset, offset),
+            )
+    return head_units.value
+
+
+def _recipe_for(job: Fields, queries: Value) -> Value:
+    rows = queries * job.group
+    # Each count up to 16 is a class of its own, and then each power of two.
+    query_class = select(queries <= 16, queries, 12 + bit_length(queries - 1))
+    slot = select(rows < DECODE_ROWS, rows, DECODE_ROWS + query_class)
+    recipes = job.kernels + KERNELS.size
+    heads = job.batch * job.kv_heads * job.group
+    slot = select(heads < RECIPE.at(recipes + slot * RECIPE.size).fewest_heads, slot + SLOTS, slot)
+    address = recipes + slot * RECIPE.size
+    with when(RECIPE.at(address).task.equals(0)):
+        job.update(wanted_slot=slot, wanted_queries=queries)
+        leave_with(Status.NO_RECIPE)
+    return address
+
+
+def _sort(words: Buffer, count: Value, step: int) -> None:
+    """Shell's sort of every `step`-th word, which needs no memory."""
+    gap = Variable(count)
+    with repeat() as passes:
+        passes.only_while(gap.value > 1)
+        gap.set(maximum(gap.value * 5 // 11, 1))
+        with loop(gap.value, count) as index:
+            word, hole = words.get(index * step), Variable(index)
+            with repeat() as sinking:
+                earlier = hole.value - gap.value
+                sinking.only_while(earlier >= 0)
+                sinking.only_while(words.get(earlier * step) > word)
+                words.put(hole.value * step, words.get(earlier * step))
+                hole.set(earlier)
+            words.put(hole.value * step, word)
+
+
+class _Needs(NamedTuple):
+    split_segments: Value
+    partials_size: Value
+    """Of the largest segment."""
+    scratch_size: Value
+
+
+def _divide(job: Fields, head_units: Value) -> _Needs:
+    """Numbers the units of all the sequences, in their order."""
+    # Heads that lie side by side are read together: picking one out halves the bandwidth.
+    side_by_side = job.k_head.differs(0) & (absolute(job.k_head) < absolute(job.k_row))
+    spare_heads = head_units * job.kv_heads // (job.threads * _UNITS_PER_THREAD)
+    most_heads = select(side_by_side, spare_heads, 1)
+    units, segments, partials_size, scratch_size = (Variable(0) for _ in range(4))
+    with loop(0, job.order_size) as index:
+        place = PLACE.at(job.order + index * PLACE.size)
+        place.update(entry=place.entry & ((1 << _ENTRY_BITS) - 1), first_unit=units.value)
+        sequence = sequence_of(job, place.entry)
+        recipe, rows = recipe_of(sequence), sequence.queries * job.group
+        heads = _largest_divisor(job.kv_heads, minimum(most_heads, recipe.most_task_heads))
+        sequence.update(task_heads=heads, first_segment=segments.value)
+        segment_units = sequence.splits * sequence.row_units
+        units.set(units.value + job.kv_heads // heads * segment_units)
+
+        def blocks(unit_count: Index) -> Value:
+            task_rows = minimum(recipe.unit_rows * unit_count, rows)
+            return heads * ceil_divide(task_rows, recipe.block_rows)
+
+        scratch = recipe.scratch_size + blocks(recipe.most_units) * recipe.block_scratch_size
+        scratch_size.set(maximum(scratch_size.value, scratch))
+        with when(sequence.splits > 1):
+            segments.set(segments.value + job.kv_heads // heads)
+            partials = segment_units * blocks(1) * recipe.block_partial_size
+            partials_size.set(maximum(partials_size.value, partials))
+    job.put("units", units.value)
+    return _Needs(segments.value, partials_size.value, scratch_size.value)
+
+
+def _largest_divisor(number: Value, at_most: Value) -> Value:
+    divisor = Variable(clamp(at_most, 1, number))
+    with repeat() as search:
+        search.only_while((number % divisor.value).differs(0))
+        divisor.set(divisor.value - 1)
+    return divisor.value
+
+
+def _reserve_spans(job: Fields, name: str) -> None:
+    """One span for each distinct row of a mask, broadcast as the mask is."""
+    mask, spans = view_of(job, name), view_of(job, f"{name}_spans")
+    spans.put("shape0", 0)
+    with when(has(job, name) & (job.units > 0)):
+        rows = as_value(1, I64)
+        for axis, length in reversed([*zip(AXES[:3], shape_of(mask), strict=False)]):
+            is_distinct = mask[axis].differs(0)
+            spans.put(axis, select(is_distinct, rows * SPAN.size, 0))
+            rows = select(is_distinct, rows * length, rows)
+        spans.update(data=_reserve(job, rows * SPAN.size), shape0=rows)
+        row_size = select(mask.column.differs(0), mask.shape3, 1) * element_size(mask)
+        seconds = rows.to(F64) * row_size.to(F64) * constant(F64, _SECONDS_PER_MASK_BYTE)
+        job.put("seconds", job.seconds + seconds)
+
+
+def _reserve_for_threads(job: Fields, kernels: Fields, needs: _Needs) -> None:
+    # Only the segment that each thread is in, and the next one to be claimed, can be unfinished.
+    buffers = minimum(needs.split_segments, job.workers + 1)
+    first_counter = job.workspace_used
+    job.update(
+        segments=_reserve(job, needs.split_segments * SEGMENT.size),
+        buffers_taken=_reserve(job, buffers * I64.size),
+        progress=_reserve(job, kernels.is_backward * (job.units + 1) * I64.size),
+    )
+    counters_size = job.workspace_used - first_counter
+    job.update(
+        buffer_count=buffers,
+        buffer_size=_aligned(needs.partials_size),
+        scratch_size=_aligned(needs.scratch_size),
+    )
+    job.update(
+        buffers=_reserve(job, buffers * job.buffer_size),
+        scratch=_reserve(job, job.workers * job.scratch_size),
+    )
+    _require_memory(job)
+    clear(job.workspace + first_counter, counters_size)

@@ -1,0 +1,46 @@
+"""IREE's attention op, tuned and run on this processor. Importing this does not import IREE."""
+
+from __future__ import annotations
+
+from anyattn._backends.iree.compiler import INSTALL, is_installed
+from anyattn._backends.iree.signature import MAX_HEAD_SIZE
+from anyattn._backends.protocol import KernelReport, Plan, Tiles, why_not_on_host
+from anyattn._core.dtypes import FLOAT64
+from anyattn._core.errors import UnsupportedError
+from anyattn._problem.model import Problem
+
+
+def lacks(problem: Problem) -> str | None:
+    """The part of `why_unsupported` that is the same on every machine."""
+    if problem.training:
+        return "gradients"
+    if problem.q.dtype == FLOAT64:
+        return "float64"
+    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
+        return f"head sizes above {MAX_HEAD_SIZE}"
+    if problem.variant.score_mod:
+        return "score_mod"
+    return "dropout" if problem.variant.dropout else None
+
+
+def why_unsupported(problem: Problem) -> str | None:
+    if missing := lacks(problem) or why_not_on_host(problem):
+        return missing
+    if not (is_installed("compiler") and is_installed("runtime")):
+        return f"any call until {INSTALL} has been run"
+    return None
+
+
+def plan(problem: Problem, tiles: Tiles) -> Plan:
+    from anyattn._backends.iree.execution import IreePlan
+
+    return IreePlan(problem, tiles)
+
+
+def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+    """For a processor, the kernel that calls run. For a GPU, that of the exported module."""
+    from anyattn._backends.iree.building import report_on
+
+    if missing := lacks(problem):
+        raise UnsupportedError(f'the "iree" back end does not support {missing}')
+    return report_on(problem, tiles, target)

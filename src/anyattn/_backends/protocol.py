@@ -1,0 +1,184 @@
+"""What a back end offers, and the records that it shares with users."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from anyattn._core.arrays import Array
+from anyattn._core.checks import whole_number
+from anyattn._core.dtypes import FLOATING
+from anyattn._problem.model import Inputs, Problem
+
+MAX_BLOCK = 8192
+MOST_EXACT_QUERIES = 16
+"""Up to here each count of queries may have a kernel of its own."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Query rows and keys in one block of work. A size left as None is the planner's choice."""
+
+    block_q: int | None = None
+    block_kv: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("block_q", "block_kv"):
+            size = getattr(self, name)
+            if size is not None:
+                object.__setattr__(self, name, whole_number(f"tiles.{name}", size, 1, MAX_BLOCK))
+
+
+class TunedTiles(NamedTuple):
+    """A tuning record, for the sequences whose `query_class` is `most_queries`."""
+
+    most_queries: int
+    tiles: Tiles
+    fewest_heads: int
+    record: str
+
+
+def query_class(queries: int) -> int:
+    return queries if queries <= MOST_EXACT_QUERIES else 1 << (queries - 1).bit_length()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """How a call would run. `str()` gives it as text."""
+
+    backend: str
+    kernel: str
+    target: str
+    threads: int
+    tiles: Tiles
+    vector_widths: Mapping[str, int]
+    """Elements moved by one access to each tensor."""
+    skipped: float
+    """The share of blocks that are hidden and never computed, from 0 to 1."""
+    details: Mapping[str, str] = field(default_factory=dict)
+    """Further choices, for reading only: they differ between kernels and releases."""
+    record: str | None = None
+    """The tuning record that the tiles come from, as text, or None if none is used."""
+
+    def __str__(self) -> str:
+        widths = ", ".join(f"{name} {width}" for name, width in self.vector_widths.items())
+        rows = {
+            "backend": self.backend,
+            "kernel": self.kernel,
+            "target": self.target,
+            "threads": str(self.threads),
+            "tiles": f"block_q {self.tiles.block_q}, block_kv {self.tiles.block_kv}",
+            **({"tuning record": self.record} if self.record else {}),
+            **self.details,
+            "vector widths": widths,
+            "blocks skipped": f"{self.skipped:.1%}",
+        }
+        return _aligned(rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelReport:
+    """One kernel as it is built for a target. A figure that the target does not tell is None."""
+
+    backend: str
+    target: str
+    kernel: str
+    plan: Mapping[str, str]
+    registers: int | None = None
+    spills: int | None = None
+    """Registers or bytes, as `plan["spills in"]` says."""
+    shared_bytes: int | None = None
+    code: Mapping[str, str] = field(repr=False)
+    """Its text in each language, from the source down to the assembly."""
+
+    def __str__(self) -> str:
+        figures = {
+            "registers": self.registers,
+            "spills": self.spills,
+            "shared memory": None if self.shared_bytes is None else f"{self.shared_bytes} bytes",
+        }
+        rows = {
+            "backend": self.backend,
+            "target": self.target,
+            "kernel": self.kernel,
+            **{name: figure for name, figure in figures.items() if figure is not None},
+            **self.plan,
+            "listings": ", ".join(self.code),
+        }
+        return _aligned(rows)
+
+
+def _aligned(rows: Mapping[str, object]) -> str:
+    width = max(15, *map(len, rows))
+    return "\n".join(f"{name:<{width}} {value}" for name, value in rows.items())
+
+
+class Results(NamedTuple):
+    """What a backward pass starts from. Each has the axes `(B, H, Sq, ...)` of the problem's q."""
+
+    out: Array
+    stats: Array
+    grad_out: Array
+    grad_lse: Array | None
+
+
+class Gradients(NamedTuple):
+    """Zeroed arrays in the type of the sums, with the problem's axes, to add gradients to.
+
+    On a GPU, those of q, k and v have their inputs' types.
+
+    Those of the mask and the bias may be broadcast, but one with a single sum for all keys is never
+    broadcast along other axes. That of the sinks has one number for each query row.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    mask: Array | None = None
+    bias: Array | None = None
+    sinks: Array | None = None
+
+
+class Plan(Protocol):
+    """A back end's way to compute one problem, reusable from many threads at once."""
+
+    def run(
+        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+    ) -> None:
+        """A training problem gets `stats`: two numbers for each row, for this plan's own use."""
+
+    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None: ...
+
+    def explain(self, inputs: Inputs) -> Explanation: ...
+
+
+class Backend(Protocol):
+    def why_unsupported(self, problem: Problem) -> str | None:
+        """The feature of `problem` that this back end lacks, or None if it can run it."""
+
+    def lacks(self, problem: Problem) -> str | None:
+        """The part of `why_unsupported` that is the same on every machine and installation."""
+
+    def plan(self, problem: Problem, tiles: Tiles) -> Plan: ...
+
+    def inspect(self, problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+        """For a target that need not be present. Of a training problem, the backward kernel."""
+
+
+def why_not_on_host(problem: Problem) -> str | None:
+    """What the back ends that compute in host memory all lack."""
+    if problem.q.device != "cpu":
+        return f"arrays on device {problem.q.device}"
+    return None
+
+
+def why_not_differentiable(problem: Problem) -> str | None:
+    if not problem.training:
+        return None
+    if problem.is_paged:
+        return "gradients through pages"
+    for name, form in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
+        if form.dtype not in FLOATING:
+            return f"gradients with quantised storage ({name} is {form.dtype})"
+    return None

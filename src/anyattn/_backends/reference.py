@@ -1,0 +1,248 @@
+"""Attention in plain float64 NumPy, for checking.
+
+It shares no position, block or softmax logic with the other back ends, so that it can catch them.
+It holds the scores of only a few query rows at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from inspect import getsource
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn._backends.protocol import (
+    Explanation,
+    Gradients,
+    KernelReport,
+    Results,
+    Tiles,
+    why_not_differentiable,
+    why_not_on_host,
+)
+from anyattn._core.arrays import Array
+from anyattn._core.errors import InputError
+from anyattn._expr.derive import derive
+from anyattn._expr.evaluate import evaluate
+from anyattn._problem.dropout import kept
+from anyattn._problem.model import Inputs, Problem
+
+Floats = NDArray[np.float64]
+
+_SCORES_AT_ONCE = 1 << 20
+
+
+def why_unsupported(problem: Problem) -> str | None:
+    return why_not_on_host(problem) or lacks(problem)
+
+
+def lacks(problem: Problem) -> str | None:
+    return why_not_differentiable(problem)
+
+
+def plan(problem: Problem, tiles: Tiles) -> ReferencePlan:
+    return ReferencePlan(problem, tiles.block_q or max(1, _SCORES_AT_ONCE // max(problem.keys, 1)))
+
+
+def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+    if target is not None:
+        raise InputError('the "reference" back end is not compiled, so it takes no target')
+    return KernelReport(
+        backend="reference",
+        target="NumPy",
+        kernel="float64",
+        plan={"rows at once": str(plan(problem, tiles).rows_at_once)},
+        code={"python": getsource(ReferencePlan)},
+    )
+
+
+class _Rows(NamedTuple):
+    """A few query rows of one head, with all the keys of their sequence."""
+
+    q_place: tuple[Any, ...]
+    k_place: tuple[Any, ...]
+    score_place: tuple[Any, ...]
+    queries: Floats
+    keys: Floats
+    values: Floats
+    scores: Floats
+    slopes: list[Any]
+    """The derivatives of softcap and of score_mod."""
+    gains: Any
+    """What dropout multiplies the weights by."""
+    sink: float
+
+    @property
+    def visible(self) -> Any:
+        return self.scores != -np.inf
+
+
+@dataclass(frozen=True)
+class ReferencePlan:
+    problem: Problem
+    rows_at_once: int
+
+    def explain(self, inputs: Inputs) -> Explanation:
+        names = ("q", "k", "v", *self.problem.masks, "out")
+        return Explanation(
+            backend="reference",
+            kernel="float64",
+            target="NumPy",
+            threads=1,
+            tiles=Tiles(),
+            vector_widths=dict.fromkeys(names, 1),
+            skipped=0.0,
+        )
+
+    def run(
+        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+    ) -> None:
+        result = out.to_numpy(self.problem.out)
+        log_sums = lse.to_numpy().reshape(result.shape[:3]) if lse else np.empty(result.shape[:3])
+        if stats:  # The backward pass below computes everything again.
+            stats.to_numpy()[...] = 0
+        if inputs.q_lengths is not None:
+            result[...], log_sums[...] = 0, -np.inf
+        with np.errstate(all="ignore"):
+            for rows in self._runs_of_rows(inputs):
+                weights, _, log_sums[rows.q_place] = _softmax(rows.scores, rows.sink)
+                result[rows.q_place] = _product(weights * rows.gains, rows.values, rows.visible)
+
+    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+        out, grad_out = results.out.to_numpy(), results.grad_out.to_numpy()
+        totals = {name: array.to_numpy() for name, array in gradients._asdict().items() if array}
+        with np.errstate(all="ignore"):
+            for rows in self._runs_of_rows(inputs):
+                weights, sink_weights, log_sums = _softmax(rows.scores, rows.sink)
+                is_empty, visible = (log_sums == -np.inf)[:, None], rows.visible
+                upstream = np.where(is_empty, 0, grad_out[rows.q_place].astype(np.float64))
+                delta = (upstream * out[rows.q_place].astype(np.float64)).sum(1, keepdims=True)
+                if results.grad_lse:
+                    grad_lse = results.grad_lse.to_numpy()[rows.q_place].astype(np.float64)
+                    delta -= np.where(is_empty, 0, grad_lse)
+                kept_weights = np.where(visible, weights * rows.gains, 0)
+                of_final = weights * (rows.gains * (upstream @ rows.values.T) - delta)
+                of_addend = np.where(visible, of_final * rows.slopes[1], 0)
+                of_product = np.where(visible, of_addend * rows.slopes[0], 0) * self.problem.scale
+                for name, place, real in (
+                    ("q", rows.q_place, _product(of_product, rows.keys, visible)),
+                    ("k", rows.k_place, _product(of_product.T, rows.queries, visible.T)),
+                    ("v", rows.k_place, _product(kept_weights.T, upstream, visible.T)),
+                ):
+                    scale = self._scale(inputs, name, place)
+                    totals[name][place] += np.where(real == 0, 0, real * scale)
+                for name in totals.keys() & {"mask", "bias"}:
+                    # Unlike +=, this adds once for each of a broadcast element's uses.
+                    np.add.at(totals[name], rows.score_place, of_addend)
+                if "sinks" in totals:
+                    totals["sinks"][rows.q_place] = -sink_weights * delta
+
+    def _runs_of_rows(self, inputs: Inputs) -> Iterator[_Rows]:
+        problem, dropout = self.problem, inputs.extras.dropout
+        sinks = inputs.extras.sinks and inputs.extras.sinks.to_numpy(problem.variant.sinks)
+        for b, h in np.ndindex(problem.batch, problem.heads):
+            (q_entry, q_rows), (k_entry, k_rows) = self._places(inputs, b)
+            k_place = (k_entry, h // problem.group, k_rows)
+            keys, values = (self._real_values(inputs, name, k_place) for name in "kv")
+            offset = len(k_rows) - len(q_rows) if inputs.q_offsets is None else inputs.q_offsets[b]
+            sink = -np.inf if sinks is None else float(sinks[b, h])
+            for first in range(0, len(q_rows), self.rows_at_once):
+                i, j = np.ogrid[first : min(first + self.rows_at_once, len(q_rows)), : len(keys)]
+                q_place = (q_entry, h, q_rows[i[:, 0]])
+                queries = self._real_values(inputs, "q", q_place)
+                products = problem.scale * (queries @ keys.T)
+                scores, slopes = self._modify(products, inputs, b, h, i, offset)
+                gains = kept(dropout, b, h, i, j) * dropout.gain if dropout else 1
+                places = (q_place, k_place, (b, h, i, j))
+                yield _Rows(*places, queries, keys, values, scores, slopes, gains, sink)
+
+    def _places(self, inputs: Inputs, b: int) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+        """The batch and row indices of one sequence's queries, and of its keys."""
+        problem, sequences = self.problem, inputs.sequences
+        keys = np.arange(problem.keys if inputs.kv_lengths is None else inputs.kv_lengths[b])
+        rows = np.arange(sequences.q_rows[b] if sequences else problem.queries)
+        if inputs.q_lengths is not None:
+            rows = rows[: inputs.q_lengths[b]]
+        if not (sequences and problem.ragged):
+            return (b, rows), (b, keys)
+        queries = (0 if problem.ragged.packed_queries else b, sequences.q_starts[b] + rows)
+        if sequences.block_table is None:
+            return queries, (0, sequences.k_starts[b] + keys)
+        page, slot = np.divmod(keys, problem.k.shape[2])
+        return queries, (sequences.block_table[b, page], slot)
+
+    def _real_values(self, inputs: Inputs, tensor: str, place: tuple[Any, ...]) -> Floats:
+        stored = getattr(inputs, tensor).to_numpy(getattr(self.problem, tensor))
+        values: Floats = stored[place].astype(np.float64) * self._scale(inputs, tensor, place)
+        return values
+
+    def _scale(self, inputs: Inputs, tensor: str, place: tuple[Any, ...]) -> Any:
+        scale = getattr(inputs.extras, f"{tensor}_scale")
+        form = getattr(self.problem.variant, f"{tensor}_scale")
+        return scale.to_numpy(form)[place].astype(np.float64) if scale else 1
+
+    def _modify(
+        self, scores: Floats, inputs: Inputs, b: int, h: int, i: Any, offset: Any
+    ) -> tuple[Floats, list[Any]]:
+        """The final scores of rows `i`, with -inf for every hidden key, and `_Rows.slopes`."""
+        slopes: list[Any] = [1, 1]
+        problem, extras = self.problem, inputs.extras
+        p, j = i + offset, np.arange(scores.shape[1])[None, :]
+        if extras.softcap is not None:
+            scores = extras.softcap * np.tanh(scores / extras.softcap)
+            slopes[0] = 1 - (scores / extras.softcap) ** 2
+        if extras.alibi_slopes:
+            slope = float(extras.alibi_slopes.to_numpy(problem.variant.alibi_slopes)[b, h])
+            scores = scores - slope * np.abs(p - j)
+        left, right = problem.window
+        visible: NDArray[Any] = np.ones(scores.shape, bool)
+        if problem.causal:
+            visible &= j <= p
+        if left is not None:
+            visible &= j >= p - left
+        if right is not None:
+            visible &= j <= p + right
+        for name, form in problem.masks.items():
+            mask = inputs.dense_mask(name).to_numpy(form)[b, h, i[:, 0], : j.size]
+            if mask.dtype == np.bool_:
+                visible &= mask
+            else:
+                addend = mask.astype(np.float64)
+                visible &= addend != -np.inf
+                total = scores + addend
+                # Finite numbers never add up to the -inf that hides a key.
+                finite = np.isfinite(scores) & np.isfinite(addend)
+                scores = np.where(finite, np.nan_to_num(total), total)
+        leaves = {"score": scores, "b": b, "h": h, "q": i, "kv": j, "offset": offset}
+        if extras.mask_mod:
+            visible &= evaluate(extras.mask_mod.function, leaves, visible)
+        if extras.score_mod:
+            function = extras.score_mod.function
+            scores = evaluate(function, leaves, visible)
+            if problem.training:
+                derivative = function._replace(expression=derive(function.expression))
+                slopes[1] = evaluate(derivative, leaves, visible)
+        return np.where(visible, scores, -np.inf), slopes
+
+
+def _softmax(scores: Floats, sink: float) -> tuple[Floats, Floats, Floats]:
+    """The weights of the keys and of the sink, and the log of the denominator."""
+    peak = scores.max(axis=1, keepdims=True, initial=sink)
+    peak[peak == -np.inf] = 0
+    weights, sink_weights = np.exp(scores - peak), np.exp(sink - peak)
+    total = weights.sum(axis=1, keepdims=True) + sink_weights
+    divisor = np.where(total == 0, 1, total)
+    return weights / divisor, sink_weights / divisor, (peak + np.log(total))[:, 0]
+
+
+def _product(weights: Floats, rows: Floats, visible: Any) -> Floats:
+    """`weights @ rows` over the visible pairs: a zero weight would not keep out a hidden NaN."""
+    finite = np.isfinite(rows).all(axis=1)
+    sums: Floats = weights[:, finite] @ rows[finite]
+    for row in np.flatnonzero(~finite):
+        seen = visible[:, row]
+        sums[seen] += weights[seen, row, None] * rows[row]
+    return sums

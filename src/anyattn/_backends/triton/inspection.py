@@ -1,0 +1,107 @@
+"""Compiles a problem's kernels for a GPU that need not be here, and reports what they use."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import subprocess
+import tempfile
+from typing import Any
+
+import torch
+import triton
+
+from anyattn._backends.protocol import Gradients, KernelReport, Results, Tiles
+from anyattn._backends.triton.devices import Gpu
+from anyattn._backends.triton.execution import TritonPlan
+from anyattn._backends.triton.kernels import backward, forward
+from anyattn._backends.triton.launch import Launch, build
+from anyattn._backends.triton.records import View
+from anyattn._backends.triton.staging import Stage
+from anyattn._core.arrays import Array, Form
+from anyattn._core.errors import UnsupportedError
+from anyattn._problem.model import PLAIN, Inputs, Problem
+
+_INSTRUCTIONS = r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma|cp\.async\.bulk\.tensor"
+
+
+class _EmptyStage(Stage):
+    def scratch(self, form: Form) -> View:
+        return self.view(_stand_in(form))
+
+
+def _stand_in(form: Form) -> Array:
+    """Aligned, and with no memory: a kernel's code depends on nothing else of an array."""
+    return Array(form, 0, torch.empty(0, dtype=getattr(torch, form.dtype.name)))
+
+
+def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
+    """The kernel that does most of the work. Its plan has a line for each of the pass's others."""
+    if problem.variant != PLAIN or problem.ragged:
+        raise UnsupportedError('the "triton" back end inspects only dense calls with no variant')
+    if 0 in (*problem.out.shape, problem.keys):
+        raise UnsupportedError('the "triton" back end inspects no call on empty arrays')
+    q, k, v = map(_stand_in, (problem.q, problem.k, problem.v))
+    inputs = Inputs(q, k, v, problem.mask and _stand_in(problem.mask), None, None)
+    plan = TritonPlan(problem, tiles, gpu)
+    found = {it.kernel.__name__: report_on(it, gpu) for it in launches(plan, inputs)}
+    main = found.pop((backward.key_gradients if problem.training else forward.attend).__name__)
+    others = {
+        f"with {name}": f"{it.registers} registers, {it.spills} spilled, {it.shared_bytes} B shared"
+        for name, it in found.items()
+    }
+    return dataclasses.replace(main, plan={**main.plan, **others})
+
+
+def launches(plan: TritonPlan, inputs: Inputs) -> list[Launch]:
+    """Those of the forward pass, or for a training problem those of the backward one."""
+    problem = plan.problem
+    stage = _EmptyStage(problem, inputs, backward=problem.training)
+    if not problem.training:
+        lse = problem.lse_shape and stage.scratch(plan.lse_form)
+        return list(plan.launches(stage, inputs, (stage.scratch(problem.out), lse or None, None)))
+    out = _stand_in(problem.out)
+    results = Results(out, _stand_in(plan.stats_form), out, None)
+    gradients = Gradients(*map(_stand_in, (problem.q, problem.k, problem.v)))
+    return list(plan.backward_launches(stage, inputs, results, gradients))
+
+
+def report_on(launch: Launch, gpu: Gpu) -> KernelReport:
+    kernel, spec = build(launch, gpu), launch.arguments[-1]
+    code = {"triton": launch.kernel.src, "ttgir": kernel.asm["ttgir"]}
+    if gpu.platform == "hip":
+        usage = code["assembly"] = kernel.asm["amdgcn"]
+        patterns, unit = (r"\.vgpr_count:\s*(\d+)", r"\.vgpr_spill_count:\s*(\d+)"), "registers"
+    else:
+        tools = triton.knobs.nvidia
+        code["ptx"] = kernel.asm["ptx"]
+        code["assembly"] = _read_binary(kernel, tools.nvdisasm.path, "-c")
+        usage = _read_binary(kernel, tools.cuobjdump.path, "-res-usage")
+        patterns, unit = (r"REG:(\d+)", r"STACK:(\d+)"), "bytes of each thread's stack"
+    registers, spills = (int(re.findall(pattern, usage)[0]) for pattern in patterns)
+    instructions = sorted(set(re.findall(_INSTRUCTIONS, code.get("ptx", usage))))
+    return KernelReport(
+        backend="triton",
+        target=str(gpu),
+        kernel=launch.kernel.__name__,
+        plan={
+            "tiles": f"block_q {spec.block_q}, block_kv {spec.block_kv}",
+            "warps": str(launch.warps),
+            "stages": f"{kernel.metadata.num_stages} of {launch.stages} planned",
+            "programs": " x ".join(map(str, launch.programs[:2])),
+            "instructions": ", ".join(instructions) or "no matrix instructions",
+            "shared limit": f"{gpu.shared_bytes} B",
+            "spills in": unit,
+        },
+        registers=registers,
+        spills=spills,
+        shared_bytes=kernel.metadata.shared,
+        code=code,
+    )
+
+
+def _read_binary(kernel: Any, tool: str, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([tool, option, file.name], text=True)

@@ -1,0 +1,244 @@
+"""The backward pass, as two kernels, so that each gradient of q, k and v has one owner.
+
+With weights P, `dS = P * (dO V^T - delta)`, where `delta` is a row's `dO . O` less the gradient of
+its log-sum-exp. `query_gradients` sums `dS K`, and leaves each row's terms for `key_gradients`,
+which works on transposed tiles and sums `dS^T Q` and `P^T dO` over a group of heads.
+"""
+
+import triton
+import triton.language as tl
+
+from anyattn._backends.triton.kernels.derivatives import Terms, differentiate
+from anyattn._backends.triton.kernels.elements import (
+    INFINITY,
+    LOG2_E,
+    load_float32,
+    load_rows,
+    operand,
+    row_at,
+    scaled_product,
+    store_rows,
+    sum_product,
+)
+from anyattn._backends.triton.kernels.positions import (
+    block_at,
+    block_count,
+    block_of_rows,
+    find_block,
+    find_sequence,
+    in_reach,
+    walk_of_keys,
+)
+from anyattn._backends.triton.kernels.scores import (
+    key_scales,
+    load_keys,
+    row_scales,
+    sink_of,
+)
+from anyattn._backends.triton.kernels.survey import (
+    FULL,
+    PARTIAL,
+    blocks_of_run,
+    find_runs,
+    record_of_keys,
+    record_of_rows,
+)
+
+
+@triton.jit
+def add_to_mask(view, values, present, b, h, i, j):
+    """A broadcast mask has many owners, so its sums come in no fixed order."""
+    if view is not None:
+        addresses = row_at(view, b, h, i) + j.to(tl.int64) * view.strides[3]
+        tl.atomic_add(addresses, values, present & (values != 0), sem="relaxed")
+
+
+@triton.jit
+def add_key_tile(
+    sums, q, upstream, terms, h, i, live, first, arrays, flow, k_tiles, v_tiles, sizes, spec,
+    sequence, full: tl.constexpr,
+):  # fmt: skip
+    j = first + tl.arange(0, spec.block_kv)[None, :]
+    kv_head = h // sizes.group
+    k = load_keys(
+        arrays.k, k_tiles, arrays, sizes, spec, sequence, kv_head, first,
+        spec.head_size, spec.head_block, spec.score_operands, full,
+    )  # fmt: skip
+    v = load_keys(
+        arrays.v, v_tiles, arrays, sizes, spec, sequence, kv_head, first,
+        spec.value_size, spec.value_block, spec.value_operands, full,
+    )  # fmt: skip
+    present = tl.full((1, 1), 1, tl.int1) if full else j < sequence.keys
+    visible = present if full else in_reach(spec, sequence, i, j)
+    products = tl.dot(q, tl.trans(k), input_precision="ieee")
+    _, of_addend, of_scaled = differentiate(
+        products, upstream, v, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
+    )
+    add_to_mask(flow.grad_mask, of_addend, live & present, sequence.b, h, i, j)
+    add_to_mask(flow.grad_bias, of_addend, live & present, sequence.b, h, i, j)
+    if arrays.k_scale is not None:
+        scales = key_scales(arrays.k_scale, arrays, sizes, spec, sequence, kv_head, j)
+        sums += scaled_product(of_scaled, scales, k, spec.score_operands)
+    else:
+        sums = sum_product(sums, operand(of_scaled, spec.score_operands), k)
+    return sums
+
+
+@triton.jit
+def query_gradients(arrays, flow, k_tiles, v_tiles, sizes, grid, spec):
+    b, h, block = find_block(
+        grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads, 1, spec.block_q, True
+    )
+    sequence = find_sequence(arrays, sizes, b)
+    if block < 0 or block * spec.block_q >= sequence.queries:
+        return
+    _, i, live, blocks = block_of_rows(spec, sequence, h, block)
+    entry, token, always = sequence.q_entry, sequence.q_start + i, tl.full((1, 1), 1, tl.int1)
+    q_rows, out_rows = row_at(arrays.q, entry, h, token), row_at(flow.out, entry, h, token)
+    q = load_rows(arrays.q, q_rows, always, spec.head_size, spec.head_block)
+    out = load_rows(flow.out, out_rows, always, spec.value_size, spec.value_block)
+    upstream_rows = row_at(flow.grad_out, entry, h, token)
+    upstream = load_rows(flow.grad_out, upstream_rows, always, spec.value_size, spec.value_block)
+    delta = tl.sum(upstream.to(tl.float32) * out.to(tl.float32), 1)[:, None]
+    if flow.grad_lse is not None:
+        delta -= load_float32(row_at(flow.grad_lse, entry, h, token), always)
+    stats = row_at(flow.stats, entry, h, token)
+    peak, total = tl.load(stats), tl.load(stats + flow.stats.strides[3])
+    terms = Terms(
+        peak, tl.where(total == 0, INFINITY, tl.log2(total)), tl.where(total == 0, 0.0, delta)
+    )
+    for field in tl.static_range(3):
+        tl.store(row_at(flow.terms, entry, h, field) + token, terms[field], live)
+    if flow.grad_sinks is not None:
+        weight = tl.exp2((sink_of(arrays.sinks, b, h, i) - peak) * LOG2_E - terms.log2_total)
+        tl.store(row_at(flow.grad_sinks, entry, h, token), -weight * terms.delta, live)
+
+    q, upstream = operand(q, spec.score_operands), operand(upstream, spec.value_operands)
+    sums = tl.zeros((spec.block_q, spec.head_block), tl.float32)
+    record = record_of_rows(arrays, spec, sequence, block)
+    for kind in tl.static_range(FULL, PARTIAL + 1):
+        runs = find_runs(arrays.kinds, record, h, blocks, kind)
+        for run in range(runs.total):
+            own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+            for step in range(block_count(own, kind == FULL)):
+                first = block_at(own, step, kind == FULL) * spec.block_kv
+                sums = add_key_tile(
+                    sums, q, upstream, terms, h, i, live, first,
+                    arrays, flow, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
+                )  # fmt: skip
+    sums = tl.where(total == 0, 0.0, sums * row_scales(arrays, sizes, sequence, h, i, always))
+    store_rows(flow.grad_q, row_at(flow.grad_q, entry, h, token), live, sums, spec.head_size)
+
+
+@triton.jit
+def load_queries(
+    view, descriptor, arrays, spec, sequence, h, first,
+    size: tl.constexpr, block: tl.constexpr, dtype: tl.constexpr, full: tl.constexpr,
+):  # fmt: skip
+    """A tile of q or of the result's gradient, with zeros past the sequence's rows."""
+    if descriptor is not None and (
+        full or (arrays.q_lengths is None and arrays.cu_seqlens_q is None)
+    ):
+        tile = descriptor.load([sequence.q_entry, h, sequence.q_start + first, 0])
+        tile = tile.reshape(spec.block_q, block)
+    else:
+        i = first + tl.arange(0, spec.block_q)[:, None]
+        present = tl.full((1, 1), 1, tl.int1) if full else i < sequence.queries
+        rows = row_at(view, sequence.q_entry, h, sequence.q_start + i)
+        tile = load_rows(view, rows, present, size, block)
+    return operand(tile, dtype)
+
+
+@triton.jit
+def add_query_tile(
+    k_sums, v_sums, k, v, h, j, first, arrays, flow, q_tiles, upstream_tiles, sizes, spec,
+    sequence, full: tl.constexpr,
+):  # fmt: skip
+    q = load_queries(
+        arrays.q, q_tiles, arrays, spec, sequence, h, first,
+        spec.head_size, spec.head_block, spec.score_operands, full,
+    )  # fmt: skip
+    upstream = load_queries(
+        flow.grad_out, upstream_tiles, arrays, spec, sequence, h, first,
+        spec.value_size, spec.value_block, spec.value_operands, full,
+    )  # fmt: skip
+    i = first + tl.arange(0, spec.block_q)[None, :]
+    has_row = tl.full((1, 1), 1, tl.int1) if full else i < sequence.queries
+    addresses = row_at(flow.terms, sequence.q_entry, h, 0) + sequence.q_start + i
+    terms = Terms(
+        tl.load(addresses, has_row, 0.0),
+        tl.load(addresses + flow.terms.strides[2], has_row, 0.0),
+        tl.load(addresses + 2 * flow.terms.strides[2], has_row, 0.0),
+    )
+    is_placed: tl.constexpr = (
+        arrays.kv_lengths is not None
+        or arrays.q_lengths is not None
+        or arrays.q_offsets is not None
+        or arrays.cu_seqlens_q is not None
+    )
+    if spec.has_holes or (not full and (is_placed or spec.empties_rows)):
+        # A row that sees no key passes nothing on, even if it holds NaN.
+        is_empty = tl.trans(terms.log2_total) == INFINITY
+        q = tl.where(is_empty, tl.zeros_like(q), q)
+        upstream = tl.where(is_empty, tl.zeros_like(upstream), upstream)
+    # In a full tile, keys past the end spoil only their own sums, which are not stored.
+    visible = has_row if full else has_row & in_reach(spec, sequence, i, j)
+    present = has_row & (j < sequence.keys)
+    products = tl.dot(k, tl.trans(q), input_precision="ieee")
+    weights, _, of_scaled = differentiate(
+        products, v, upstream, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, full
+    )
+    v_sums = sum_product(v_sums, operand(weights, spec.value_operands), upstream)
+    if arrays.q_scale is not None:
+        rows = row_at(arrays.q_scale, sequence.q_entry, h, sequence.q_start + i)
+        scales = load_float32(rows, has_row & (terms.log2_total != INFINITY))
+        k_sums += scaled_product(of_scaled, scales, q, spec.score_operands)
+    else:
+        k_sums = sum_product(k_sums, operand(of_scaled, spec.score_operands), q)
+    return k_sums, v_sums
+
+
+@triton.jit
+def key_gradients(arrays, flow, q_tiles, upstream_tiles, sizes, grid, spec):
+    b, kv_head, block = find_block(
+        grid, sizes, arrays.cu_seqlens_k, sizes.k_tokens, sizes.heads // sizes.group,
+        1, spec.block_kv, False,
+    )  # fmt: skip
+    sequence = find_sequence(arrays, sizes, b)
+    first = block * spec.block_kv
+    if block < 0 or first >= sequence.keys:
+        return
+    k = load_keys(
+        arrays.k, None, arrays, sizes, spec, sequence, kv_head, first,
+        spec.head_size, spec.head_block, spec.score_operands, False,
+    )  # fmt: skip
+    v = load_keys(
+        arrays.v, None, arrays, sizes, spec, sequence, kv_head, first,
+        spec.value_size, spec.value_block, spec.value_operands, False,
+    )  # fmt: skip
+    j = first + tl.arange(0, spec.block_kv)[:, None]
+    blocks = walk_of_keys(spec, sequence, first)
+    record = record_of_keys(arrays, spec, sequence, block)
+    k_sums = tl.zeros((spec.block_kv, spec.head_block), tl.float32)
+    v_sums = tl.zeros((spec.block_kv, spec.value_block), tl.float32)
+    for kind in tl.static_range(FULL, PARTIAL + 1):
+        for member in range(sizes.group):
+            h = kv_head * sizes.group + member
+            runs = find_runs(arrays.kinds, record, h, blocks, kind)
+            for run in range(runs.total):
+                own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+                for step in range(block_count(own, kind == FULL)):
+                    row = block_at(own, step, kind == FULL) * spec.block_q
+                    k_sums, v_sums = add_query_tile(
+                        k_sums, v_sums, k, v, h, j, row,
+                        arrays, flow, q_tiles, upstream_tiles, sizes, spec, sequence, kind == FULL,
+                    )  # fmt: skip
+    if arrays.k_scale is not None:
+        k_sums *= key_scales(arrays.k_scale, arrays, sizes, spec, sequence, kv_head, j)
+    if arrays.v_scale is not None:
+        v_sums *= key_scales(arrays.v_scale, arrays, sizes, spec, sequence, kv_head, j)
+    entry, token, live = sequence.k_entry, sequence.k_start + j, j < sequence.keys
+    k_rows = row_at(flow.grad_k, entry, kv_head, token)
+    v_rows = row_at(flow.grad_v, entry, kv_head, token)
+    store_rows(flow.grad_k, k_rows, live, k_sums * sizes.scale, spec.head_size)
+    store_rows(flow.grad_v, v_rows, live, v_sums, spec.value_size)

@@ -1,0 +1,191 @@
+"""The forward pass: one program attends a block of query rows to its share of the keys.
+
+A row keeps a peak, its largest score so far, a total of `exp(score - peak)`, and the sums of those
+weights times the values. Decoding folds a group's heads into the rows and splits the keys among
+programs, whose results `join_splits` merges.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyattn._backends.triton.kernels.dropout import is_kept
+from anyattn._backends.triton.kernels.elements import (
+    LARGEST,
+    LOG2_E,
+    add_product,
+    load_float32,
+    load_rows,
+    operand,
+    row_at,
+    scaled_product,
+    store_rows,
+)
+from anyattn._backends.triton.kernels.positions import (
+    block_at,
+    block_count,
+    block_of_rows,
+    find_block,
+    find_sequence,
+    in_reach,
+    share_of,
+)
+from anyattn._backends.triton.kernels.scores import (
+    final_scores,
+    key_scales,
+    load_keys,
+    row_scales,
+    sink_of,
+)
+from anyattn._backends.triton.kernels.survey import (
+    FULL,
+    PARTIAL,
+    blocks_of_run,
+    find_runs,
+    record_of_rows,
+)
+
+
+class Rows(NamedTuple):
+    q: Any
+    scale: Any
+    h: Any
+    kv_head: Any
+    i: Any
+
+
+@triton.jit
+def attend_tile(
+    peak, total, sums, rows, first, arrays, k_tiles, v_tiles, sizes, spec, sequence,
+    full: tl.constexpr,
+):  # fmt: skip
+    j = first + tl.arange(0, spec.block_kv)[None, :]
+    k = load_keys(
+        arrays.k, k_tiles, arrays, sizes, spec, sequence, rows.kv_head, first,
+        spec.head_size, spec.head_block, spec.score_operands, full,
+    )  # fmt: skip
+    scores = tl.dot(rows.q, tl.trans(k), input_precision="ieee")
+    if spec.raw_scores:
+        to_base_2 = sizes.scale * LOG2_E
+    else:
+        to_base_2 = LOG2_E
+        scores *= rows.scale
+        if arrays.k_scale is not None:
+            scores *= key_scales(arrays.k_scale, arrays, sizes, spec, sequence, rows.kv_head, j)
+    if full:
+        present = tl.full((1, 1), 1, tl.int1)
+        visible = present
+    else:
+        present = j < sequence.keys
+        visible = in_reach(spec, sequence, rows.i, j)
+    scores, _ = final_scores(
+        scores, visible, present, arrays, spec, sequence, rows.h, rows.i, j, full
+    )
+
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    # Subtracting first is exact for the largest score, however large; a fused form is not.
+    weights = tl.exp2((scores - new_peak[:, None]) * to_base_2)
+    kept = tl.exp2((peak - new_peak) * to_base_2)
+    total = total * kept + tl.sum(weights, 1)
+    if arrays.dropout is not None:
+        weights = tl.where(is_kept(arrays.dropout, sequence.b, rows.h, rows.i, j), weights, 0.0)
+
+    v = load_keys(
+        arrays.v, v_tiles, arrays, sizes, spec, sequence, rows.kv_head, first,
+        spec.value_size, spec.value_block, spec.value_operands, full,
+    )  # fmt: skip
+    if spec.v_scale_by_key:
+        scales = key_scales(arrays.v_scale, arrays, sizes, spec, sequence, rows.kv_head, j)
+        sums = sums * kept[:, None] + scaled_product(weights, scales, v, spec.value_operands)
+    else:
+        sums = add_product(sums, kept[:, None], operand(weights, spec.value_operands), v)
+    return new_peak, total, sums
+
+
+@triton.jit
+def finish(peak, total, sums, out, lse, entry, h, token, live, size: tl.constexpr):
+    """Stores rows whose peaks and totals are columns."""
+    values = tl.where(total == 0, 0.0, sums * (1 / total))
+    store_rows(out, row_at(out, entry, h, token), live, values, size)
+    if lse is not None:
+        tl.store(row_at(lse, entry, h, token), peak + tl.log(total), live)
+
+
+@triton.jit
+def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
+    """If the keys are split, `out` and `stats` have a run of batch entries for each split."""
+    b, head, block = find_block(
+        grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads // spec.fold,
+        spec.fold, spec.block_q, True,
+    )  # fmt: skip
+    sequence = find_sequence(arrays, sizes, b)
+    if block < 0 or block * spec.block_q >= sequence.queries * spec.fold:
+        return
+    h, i, live, blocks = block_of_rows(spec, sequence, head, block)
+    kv_head, token = head * spec.fold // sizes.group, sequence.q_start + i
+    always = tl.full((1, 1), 1, tl.int1)
+    q_rows = row_at(arrays.q, sequence.q_entry, h, token)
+    q = load_rows(arrays.q, q_rows, always, spec.head_size, spec.head_block)
+    scale = row_scales(arrays, sizes, sequence, h, i, always)
+    rows = Rows(operand(q, spec.score_operands), scale, h, kv_head, i)
+
+    part = tl.program_id(1)
+    if spec.split:
+        blocks = share_of(blocks, part, grid.splits)
+    # Finite, so that a hidden score minus the peak is -inf and never NaN.
+    peak = tl.full((spec.block_q,), -LARGEST, tl.float32)
+    total = tl.zeros((spec.block_q,), tl.float32)
+    sums = tl.zeros((spec.block_q, spec.value_block), tl.float32)
+    record = record_of_rows(arrays, spec, sequence, block)
+    for kind in tl.static_range(FULL, PARTIAL + 1):
+        runs = find_runs(arrays.kinds, record, head, blocks, kind)
+        for run in range(runs.total):
+            own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+            for step in range(block_count(own, kind == FULL)):
+                peak, total, sums = attend_tile(
+                    peak, total, sums, rows, block_at(own, step, kind == FULL) * spec.block_kv,
+                    arrays, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
+                )  # fmt: skip
+
+    peak, total = peak[:, None], total[:, None]
+    if arrays.dropout is not None:
+        sums *= arrays.dropout.gain
+    raw_peak = peak
+    if spec.raw_scores:
+        peak = tl.where(total == 0, -LARGEST, peak * sizes.scale)
+    if arrays.v_scale is not None and not spec.v_scale_by_key:
+        sums *= load_float32(row_at(arrays.v_scale, sequence.k_entry, kv_head, i * 0), always)
+    if arrays.sinks is not None:
+        sink = tl.where(part == 0, sink_of(arrays.sinks, b, h, i), float("-inf"))
+        highest = tl.maximum(peak, sink)
+        kept = tl.exp2((peak - highest) * LOG2_E)
+        sums = tl.where(total == 0, 0.0, sums * kept)
+        peak, total = highest, total * kept + tl.exp2((sink - highest) * LOG2_E)
+    entry = part * sizes.q_entries + sequence.q_entry
+    finish(peak, total, sums, out, lse, entry, h, token, live, spec.value_size)
+    if stats is not None:
+        addresses = row_at(stats, entry, h, token)
+        # The backward pass subtracts the peak in the units in which it was found.
+        tl.store(addresses, raw_peak if spec.raw_scores and not spec.split else peak, live)
+        tl.store(addresses + stats.strides[3], total, live)
+
+
+@triton.jit
+def join_splits(parts, part_stats, out, lse, sizes, grid, spec):
+    """One program merges one row. `spec.block_kv` is at least the number of splits."""
+    row = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
+    token, h = row % sizes.q_tokens, row // sizes.q_tokens % sizes.heads
+    entry = row // sizes.q_tokens // sizes.heads
+    part = tl.arange(0, spec.block_kv)[:, None]
+    present, source = part < grid.splits, part * sizes.q_entries + entry
+    addresses = row_at(part_stats, source, h, token)
+    peaks = tl.load(addresses, present, -LARGEST)
+    totals = tl.load(addresses + part_stats.strides[3], present, 0.0)
+    values = load_rows(
+        parts, row_at(parts, source, h, token), present, spec.value_size, spec.value_block
+    )
+    peak = tl.max(peaks, 0)[:, None]
+    shares = totals * tl.exp2((peaks - peak) * LOG2_E)
+    total, sums = tl.sum(shares, 0)[:, None], tl.sum(shares * values, 0)[None, :]
+    finish(peak, total, sums, out, lse, entry, h, token, row >= 0, spec.value_size)

@@ -1,0 +1,87 @@
+"""From the products of q and k to final scores. Tiles may have their keys along either axis."""
+
+import triton
+import triton.language as tl
+
+from anyattn._backends.triton.kernels.elements import (
+    INFINITY,
+    LARGEST,
+    load_float32,
+    load_rows,
+    operand,
+    row_at,
+)
+from anyattn._backends.triton.kernels.positions import key_rows
+
+
+@triton.jit
+def load_keys(
+    view, descriptor, arrays, sizes, spec, sequence, head, first,
+    size: tl.constexpr, block: tl.constexpr, dtype: tl.constexpr, full: tl.constexpr,
+):  # fmt: skip
+    """A tile of k or v. What lies past the sequence's keys reads as zero."""
+    if descriptor is not None and (
+        full or (arrays.kv_lengths is None and arrays.cu_seqlens_k is None)
+    ):
+        tile = descriptor.load([sequence.k_entry, head, sequence.k_start + first, 0])
+        tile = tile.reshape(spec.block_kv, block)
+    else:
+        j = first + tl.arange(0, spec.block_kv)[:, None]
+        present = tl.full((1, 1), 1, tl.int1) if full else j < sequence.keys
+        rows = key_rows(view, arrays, sizes, spec, sequence, head, j, present)
+        tile = load_rows(view, rows, present, size, block)
+    return operand(tile, dtype)
+
+
+@triton.jit
+def key_scales(view, arrays, sizes, spec, sequence, head, j):
+    present = j < sequence.keys
+    return load_float32(key_rows(view, arrays, sizes, spec, sequence, head, j, present), present)
+
+
+@triton.jit
+def row_scales(arrays, sizes, sequence, h, i, present):
+    """What multiplies the products of these rows: `scale`, times any `q_scale`."""
+    scale = tl.full((1, 1), 1, tl.float32) * sizes.scale
+    if arrays.q_scale is not None:
+        addresses = row_at(arrays.q_scale, sequence.q_entry, h, sequence.q_start + i)
+        scale = scale * load_float32(addresses, present)
+    return scale
+
+
+@triton.jit
+def apply_mask(view, scores, visible, b, h, i, j, present):
+    addresses = row_at(view, b, h, i) + j.to(tl.int64) * view.strides[3]
+    if view.base.dtype.element_ty == tl.uint8:
+        visible = visible & (tl.load(addresses, present, 0) != 0)
+    else:
+        addend = load_float32(addresses, present)
+        visible = visible & (addend != -INFINITY)
+        # Finite numbers never add up to the -inf that hides a key.
+        scores = tl.maximum(scores + addend, -LARGEST, propagate_nan=tl.PropagateNan.ALL)
+    return scores, visible
+
+
+@triton.jit
+def final_scores(scores, visible, present, arrays, spec, sequence, h, i, j, full: tl.constexpr):
+    """The scores, -inf where hidden, and those before `score_mod`. Masks are read if `present`."""
+    b, offset = sequence.b, sequence.offset
+    masks_act: tl.constexpr = not full or arrays.kinds is None
+    if spec.adjustment is not None:
+        scores = spec.adjustment(arrays.adjustment, visible, scores, b, h, i, j, offset)
+    if arrays.mask is not None and masks_act:
+        scores, visible = apply_mask(arrays.mask, scores, visible, b, h, i, j, present)
+    if arrays.bias is not None:
+        scores, visible = apply_mask(arrays.bias, scores, visible, b, h, i, j, present)
+    if spec.mask_mod is not None and masks_act:
+        visible = visible & spec.mask_mod(arrays.mask_mod, visible, scores, b, h, i, j, offset)
+    unmodified = scores
+    if spec.score_mod is not None:
+        scores = spec.score_mod(arrays.score_mod, visible, scores, b, h, i, j, offset)
+    return tl.where(visible, scores, -INFINITY), unmodified
+
+
+@triton.jit
+def sink_of(view, b, h, i):
+    steps = b.to(tl.int64) * view.strides[0] + (h + i * 0).to(tl.int64) * view.strides[1]
+    return load_float32(view.base + steps, tl.full((1, 1), 1, tl.int1))

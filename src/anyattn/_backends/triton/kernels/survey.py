@@ -1,0 +1,147 @@
+"""Finds the blocks that `mask` and `mask_mod` hide or leave whole, ahead of the main kernel.
+
+What lies across from a program's own block is cut into at most `STRETCHES` stretches of blocks, so
+that the record stays linear in the lengths. Neighbouring stretches of one kind make a run, which
+the main kernel takes in one pipelined loop.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyattn._backends.triton import records
+from anyattn._backends.triton.kernels.elements import row_at
+from anyattn._backends.triton.kernels.positions import (
+    Walk,
+    block_of_rows,
+    find_block,
+    find_sequence,
+    in_reach,
+    walk_of_keys,
+)
+from anyattn._backends.triton.kernels.scores import apply_mask
+
+STRETCHES = tl.constexpr(records.STRETCHES)
+HIDDEN, FULL, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class Record(NamedTuple):
+    """Where the kinds of one block's stretches are kept, and the blocks in a stretch."""
+
+    b: Any
+    slot: Any
+    span: Any
+
+
+class Runs(NamedTuple):
+    total: Any
+    numbers: Any
+    """For each stretch, the number of its run from 1, or 0 if it is of another kind."""
+
+
+@triton.jit
+def record_of(b, bounds, start, index, own: tl.constexpr, length, across: tl.constexpr):
+    """For block `index` of a sequence whose rows begin at `start`, and which faces `length`."""
+    span = tl.maximum(tl.cdiv(tl.cdiv(length, across), STRETCHES), 1)
+    return Record(b, index if bounds is None else start // own + b + index, span)
+
+
+@triton.jit
+def record_of_rows(arrays, spec, sequence, index):
+    return record_of(
+        sequence.b, arrays.cu_seqlens_q, sequence.q_start * spec.fold, index, spec.block_q,
+        sequence.keys, spec.block_kv,
+    )  # fmt: skip
+
+
+@triton.jit
+def record_of_keys(arrays, spec, sequence, index):
+    return record_of(
+        sequence.b, arrays.cu_seqlens_k, sequence.k_start, index, spec.block_kv,
+        sequence.queries, spec.block_q,
+    )  # fmt: skip
+
+
+@triton.jit
+def survey(arrays, spec, sequence, record, head, blocks, h, i, j, i_step, j_step):
+    """Records the kind of this program's stretch. `i` and `j` are those of block 0."""
+    b, stretch = sequence.b, tl.program_id(1)
+    start = tl.maximum(stretch * record.span, blocks.start)
+    stop = tl.minimum((stretch + 1) * record.span, blocks.stop)
+    lowest, highest = start * 0 + FULL, start * 0 + HIDDEN
+    for index in range(start, stop):
+        rows, keys = i + index * i_step, j + index * j_step
+        present = (rows < sequence.queries) & (keys < sequence.keys)
+        visible = present & in_reach(spec, sequence, rows, keys)
+        added = tl.zeros(present.shape, tl.float32)
+        if arrays.mask is not None:
+            added, visible = apply_mask(arrays.mask, added, visible, b, h, rows, keys, present)
+        if arrays.bias is not None:
+            _, visible = apply_mask(arrays.bias, added, visible, b, h, rows, keys, present)
+        if spec.mask_mod is not None:
+            visible = visible & spec.mask_mod(
+                arrays.mask_mod, visible, added, b, h, rows, keys, sequence.offset
+            )
+        kinds = tl.where(visible, tl.where(added == 0, FULL, PARTIAL), HIDDEN)
+        lowest, highest = tl.minimum(lowest, tl.min(kinds)), tl.maximum(highest, tl.max(kinds))
+    kind = tl.where(lowest == highest, lowest, PARTIAL)
+    tl.store(row_at(arrays.kinds, b, head, record.slot) + stretch, kind.to(tl.uint8))
+
+
+@triton.jit
+def survey_for_rows(arrays, sizes, grid, spec):
+    heads = grid.lanes // sizes.q_entries
+    b, head, block = find_block(
+        grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, heads, spec.fold, spec.block_q, True
+    )
+    sequence = find_sequence(arrays, sizes, b)
+    if block < 0 or block * spec.block_q >= sequence.queries * spec.fold:
+        return
+    h, i, _, blocks = block_of_rows(spec, sequence, head, block)
+    record, j = record_of_rows(arrays, spec, sequence, block), tl.arange(0, spec.block_kv)[None, :]
+    survey(arrays, spec, sequence, record, head, blocks, h, i, j, 0, spec.block_kv)
+
+
+@triton.jit
+def survey_for_keys(arrays, sizes, grid, spec):
+    heads = grid.lanes // sizes.k_entries
+    b, h, block = find_block(
+        grid, sizes, arrays.cu_seqlens_k, sizes.k_tokens, heads, 1, spec.block_kv, False
+    )
+    sequence = find_sequence(arrays, sizes, b)
+    first = block * spec.block_kv
+    if block < 0 or first >= sequence.keys:
+        return
+    i, j = tl.arange(0, spec.block_q)[:, None], first + tl.arange(0, spec.block_kv)[None, :]
+    record = record_of_keys(arrays, spec, sequence, block)
+    blocks = walk_of_keys(spec, sequence, first)
+    survey(arrays, spec, sequence, record, h, blocks, h, i, j, spec.block_q, 0)
+
+
+@triton.jit
+def find_runs(view, record, head, blocks, kind: tl.constexpr):
+    """With no survey there is one run, and positions alone say what it holds."""
+    if view is None:
+        runs = Runs(tl.full((), 1, tl.int32), tl.full((), 0, tl.int32))
+    else:
+        stretch = tl.arange(0, STRETCHES)
+        first, stop = blocks.start // record.span, tl.cdiv(blocks.stop, record.span)
+        inside = (stretch >= first) & (stretch < stop)
+        addresses = row_at(view, record.b, head, record.slot) + stretch
+        belongs = tl.load(addresses, inside, HIDDEN) == kind
+        follows = tl.load(addresses - 1, inside & (stretch > first), HIDDEN) == kind
+        begins = (belongs & ~follows).to(tl.int32)
+        runs = Runs(tl.sum(begins), tl.where(belongs, tl.cumsum(begins, 0), 0))
+    return runs
+
+
+@triton.jit
+def blocks_of_run(view, record, runs, run, blocks, kind: tl.constexpr):
+    if view is not None:
+        stretch, belongs = tl.arange(0, STRETCHES), runs.numbers == run + 1
+        start = tl.min(tl.where(belongs, stretch, STRETCHES)) * record.span
+        stop = tl.max(tl.where(belongs, stretch + 1, 0)) * record.span
+        start, stop = tl.maximum(start, blocks.start), tl.minimum(stop, blocks.stop)
+        blocks = Walk(start, start if kind == FULL else stop, stop, stop)
+    return blocks

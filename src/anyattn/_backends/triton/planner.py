@@ -1,0 +1,243 @@
+"""Chooses tiles, warps, pipeline stages and key splits for a problem on a GPU."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anyattn._backends.protocol import Tiles
+from anyattn._backends.triton.devices import INTERPRETER, Gpu
+from anyattn._backends.triton.records import Grid, Sizes, Spec, Wide
+from anyattn._core.checks import UNBOUNDED
+from anyattn._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from anyattn._problem.model import PLAIN, Problem
+from anyattn._problem.visibility import reach
+
+SMALLEST_BLOCK = 16
+MOST_SPLITS = 64
+_LARGEST_BLOCK = 128
+_MOST_DECODE_ROWS = 64
+_DECODE_PROGRAMS = 2
+"""For each multiprocessor."""
+_FEWEST_KEYS_IN_A_SPLIT = 256
+_FEWEST_KEYS_SURVEYED = 512
+_CACHE_BYTES = 16 << 20
+
+
+class Shape(NamedTuple):
+    """The shape of one program."""
+
+    block_q: int
+    block_kv: int
+    warps: int
+    stages: int
+    descriptors: bool = False
+
+
+# By the width of the heads. The second backward kernel keeps two sums in registers, which leaves
+# wide heads room for few rows.
+_HOPPER = {
+    ("plain", 64): Shape(128, 128, 8, 3, True),
+    ("plain", 128): Shape(128, 128, 8, 3, True),
+    ("plain", 256): Shape(128, 64, 8, 2, True),
+    ("variant", 64): Shape(128, 64, 8, 3, True),
+    ("variant", 128): Shape(128, 64, 8, 3, True),
+    ("variant", 256): Shape(128, 64, 8, 2, True),
+    ("by queries", 64): Shape(128, 64, 8, 3, True),
+    ("by queries", 128): Shape(128, 64, 8, 3, True),
+    ("by queries", 256): Shape(32, 32, 8, 2),
+    ("by keys", 64): Shape(64, 128, 8, 3, True),
+    ("by keys", 128): Shape(32, 128, 8, 3, True),
+    ("by keys", 256): Shape(32, 32, 8, 2),
+}
+
+
+class Choice(NamedTuple):
+    shape: Shape
+    spec: Spec
+    grid: Grid
+
+
+def choose(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice:
+    packed = bool(problem.ragged and problem.ragged.packed_queries)
+    queries = ceil_div(problem.q.shape[2], max(problem.batch, 1)) if packed else problem.queries
+    # Folding reads K and V once for a group, which pays whenever a head alone leaves rows spare.
+    fold = max(problem.group, 1) if packed or queries < _LARGEST_BLOCK else 1
+    shape = _forward_shape(problem, queries * fold, gpu)
+    shape = with_tiles(shape, tiles, problem, gpu)
+    grid = grid_of(problem, problem.heads // fold, problem.q.shape[2] * fold, shape.block_q, packed)
+    grid = grid._replace(splits=_splits(problem, grid, queries * fold, gpu))
+    return Choice(shape, spec_of(problem, shape, fold, grid.splits > 1), grid)
+
+
+def choose_backward(problem: Problem, tiles: Tiles, gpu: Gpu) -> tuple[Choice, Choice]:
+    """The kernel that owns blocks of queries, and the one that owns blocks of keys."""
+    by_q, by_k = (with_tiles(it, tiles, problem, gpu) for it in _backward_shapes(problem, gpu))
+    packed = problem.ragged is not None
+    q_grid = grid_of(problem, problem.heads, problem.q.shape[2], by_q.block_q, packed)
+    k_grid = grid_of(problem, problem.kv_heads, problem.k.shape[2], by_k.block_kv, packed)
+    return (
+        Choice(by_q, spec_of(problem, by_q, 1, False), q_grid),
+        Choice(by_k, spec_of(problem, by_k, 1, False), k_grid),
+    )
+
+
+def grid_of(problem: Problem, heads: int, rows: int, block: int, packed: bool) -> Grid:
+    lanes = heads if packed else heads * problem.batch
+    blocks = rows // block + problem.batch if packed else ceil_div(rows, block)
+    lane_bytes = problem.keys * (problem.head_size + problem.value_size) * problem.k.dtype.size
+    bundle = min(power_of_two(_CACHE_BYTES // max(lane_bytes, 1) + 1) // 2, lanes)
+    return Grid(lanes, blocks, max(bundle, 1), 1)
+
+
+def surveys(problem: Problem) -> bool:
+    """Whether to look for the blocks that masks hide, which takes a kernel of its own."""
+    return bool(problem.mask or problem.variant.mask_mod) and problem.keys >= _FEWEST_KEYS_SURVEYED
+
+
+def surveys_bias(problem: Problem) -> bool:
+    """Only because a table's index out of range is no fault where the bias hides the key."""
+    return bool(problem.variant.mask_mod and problem.variant.mask_mod.tables)
+
+
+def masks_differ_by_head(problem: Problem) -> bool:
+    """If they do not, one survey serves all heads."""
+    function, bias = problem.variant.mask_mod, problem.variant.bias
+    forms = (problem.mask, bias if surveys_bias(problem) else None)
+    if function and any(
+        function.nodes[argument].op == "h" for node in function.nodes for argument in node.arguments
+    ):
+        return True
+    return any(form and form.strides[1] for form in forms)
+
+
+def sizes_of(problem: Problem) -> Sizes:
+    left, right = reach(problem)
+    q_entries, heads, q_tokens, _ = problem.q.shape
+    k_entries, _, k_tokens, _ = problem.k.shape
+    keys = problem.keys if k_entries else 0
+    return Sizes(
+        problem.batch, heads, problem.group, problem.queries, keys,
+        q_entries, q_tokens, k_entries, k_tokens, Wide(left), Wide(right), float(problem.scale),
+    )  # fmt: skip
+
+
+def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
+    variant = problem.variant
+    left, right = reach(problem)
+    changes_scores = (
+        variant.softcap or variant.alibi_slopes or variant.score_mod
+        or variant.q_scale or variant.k_scale or (problem.training and variant.sinks)
+        or any(form.dtype.kind == "float" for form in problem.masks.values())
+    )  # fmt: skip
+    v_scale, is_masked = variant.v_scale, problem.mask or variant.mask_mod
+    return Spec(
+        block_q=shape.block_q,
+        block_kv=shape.block_kv,
+        head_size=problem.head_size,
+        value_size=problem.value_size,
+        head_block=block_for(problem.head_size),
+        value_block=block_for(problem.value_size),
+        score_operands=score_operands(problem).name,
+        value_operands=value_operands(problem).name,
+        fold=fold,
+        page_size=problem.k.shape[2] if problem.is_paged else 0,
+        bounds_left=left < UNBOUNDED,
+        bounds_right=right < UNBOUNDED,
+        has_holes=bool(variant.bias or variant.score_mod or (is_masked and not surveys(problem))),
+        empties_rows=problem.training and bool(is_masked or problem.queries > problem.keys),
+        raw_scores=not changes_scores and 1e-30 <= problem.scale <= 1e30,
+        v_scale_by_key=bool(
+            v_scale and (v_scale.strides[2] or (problem.is_paged and v_scale.strides[0]))
+        ),
+        split=split,
+    )
+
+
+def score_operands(problem: Problem) -> DType:
+    return _holding(problem.q.dtype, problem.k.dtype)
+
+
+def value_operands(problem: Problem) -> DType:
+    """Weights are rounded to this type, so it is never narrower than the result."""
+    return _holding(problem.v.dtype, problem.out.dtype)
+
+
+def _holding(*dtypes: DType) -> DType:
+    """The narrowest type of matrix product that holds these. Both 16-bit types hold 8-bit ones."""
+    wide = {dtype for dtype in dtypes if dtype.size > 1} or {FLOAT16}
+    return wide.pop() if wide in ({FLOAT16}, {BFLOAT16}) else FLOAT32
+
+
+def _forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
+    width = block_for(max(problem.head_size, problem.value_size))
+    if gpu is INTERPRETER:
+        shape = Shape(128, 128, 4, 1, descriptors=not problem.is_paged)
+    elif FLOAT32 in (score_operands(problem), value_operands(problem)):
+        shape = Shape(64 if width <= 64 else 32, 32, 4 if width <= 128 else 8, 2)
+    elif rows <= _MOST_DECODE_ROWS:
+        shape = Shape(64, 64 if width <= 128 else 32, 4, 3 if gpu.platform == "cuda" else 2)
+    elif gpu.architecture == 90:
+        is_plain = problem.variant == PLAIN and not problem.mask and not problem.is_paged
+        shape = _HOPPER["plain" if is_plain else "variant", max(width, 64)]
+        shape = shape._replace(descriptors=shape.descriptors and not problem.is_paged)
+    elif gpu.architecture == 100:
+        shape = Shape(128, 64, 8, 3 if width <= 128 else 2, descriptors=not problem.is_paged)
+    elif gpu.platform == "cuda":
+        shape = Shape(128, 64, 8, 3) if width <= 128 else Shape(64, 32, 4, 2)
+    else:
+        shape = Shape(128, 64, 4, 1) if width <= 128 else Shape(64, 32, 4, 1)
+    return shape._replace(block_q=min(shape.block_q, block_for(rows)))
+
+
+def _backward_shapes(problem: Problem, gpu: Gpu) -> tuple[Shape, Shape]:
+    width = block_for(max(problem.head_size, problem.value_size))
+    if gpu is INTERPRETER:
+        return (Shape(128, 128, 4, 1, descriptors=True),) * 2
+    if FLOAT32 in (score_operands(problem), value_operands(problem)):
+        block = 32 if width <= 128 else 16
+        return Shape(block, block, 4, 1), Shape(block, block, 4, 1)
+    if gpu.architecture == 90:
+        return _HOPPER["by queries", max(width, 64)], _HOPPER["by keys", max(width, 64)]
+    stages = 2 if gpu.platform == "cuda" else 1
+    block, warps = (64, 4) if width <= 128 else (32, 8)
+    return Shape(block, 32, warps, stages), Shape(32, block, warps, stages)
+
+
+def with_tiles(shape: Shape, tiles: Tiles, problem: Problem, gpu: Gpu) -> Shape:
+    """The caller's sizes, moved to powers of two, and halved until one stage fits."""
+    block_q, block_kv = (
+        planned if asked is None else min(block_for(asked), _LARGEST_BLOCK)
+        for planned, asked in ((shape.block_q, tiles.block_q), (shape.block_kv, tiles.block_kv))
+    )
+    size = max(score_operands(problem).size, value_operands(problem).size)
+    width = block_for(max(problem.head_size, problem.value_size))
+    while size * ((block_q + 2 * block_kv) * width + block_q * block_kv) > gpu.shared_bytes:
+        if max(block_q, block_kv) == SMALLEST_BLOCK:
+            break
+        block_q, block_kv = (
+            (block_q // 2, block_kv) if block_q > block_kv else (block_q, block_kv // 2)
+        )
+    return shape._replace(block_q=block_q, block_kv=block_kv)
+
+
+def _splits(problem: Problem, grid: Grid, rows: int, gpu: Gpu) -> int:
+    """Enough to give every multiprocessor work, if the blocks of queries alone do not."""
+    if problem.training:
+        return 1
+    wanted = gpu.multiprocessors * (_DECODE_PROGRAMS if rows <= _MOST_DECODE_ROWS else 1)
+    left, right = reach(problem)
+    keys = min(problem.keys, left + right + problem.queries)
+    programs = max(grid.lanes * grid.blocks, 1)
+    return max(1, min(wanted // programs, keys // _FEWEST_KEYS_IN_A_SPLIT, MOST_SPLITS))
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def block_for(size: int) -> int:
+    return max(power_of_two(size), SMALLEST_BLOCK)

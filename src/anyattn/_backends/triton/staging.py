@@ -1,0 +1,166 @@
+"""Turns a call's data into kernel arguments, copying to the device the little that is not there."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from anyattn._backends.triton import expressions
+from anyattn._backends.triton.records import STORED, Arrays, Dropping, Spec, View, Wide
+from anyattn._core import dtypes
+from anyattn._core.arrays import Array, Form
+from anyattn._core.errors import UnsupportedError
+from anyattn._expr.bounds import Bounded
+from anyattn._expr.evaluate import index_error
+from anyattn._problem.model import NO_EXTRAS, Inputs, Problem
+from anyattn._problem.scores import adjustment
+
+_CODES = {name: code for code, name in enumerate(STORED)}
+
+
+@lru_cache(maxsize=1024)
+def _element_strides(form: Form) -> tuple[int, ...]:
+    return tuple(stride // form.dtype.size for stride in form.strides) or (0,)
+
+
+class Stage:
+    """One call's arguments, and the temporary tensors behind them."""
+
+    def __init__(self, problem: Problem, inputs: Inputs, *, backward: bool = False) -> None:
+        self._backward = backward
+        self._problem, self._inputs = problem, inputs
+        self._device = problem.q.device
+        self._temporaries: list[torch.Tensor] = []
+        self._faults: list[tuple[Bounded, torch.Tensor]] = []
+        self._code: dict[str, Any] = {}
+        views: dict[str, Any] = self._positions()
+        if inputs.mask:
+            views["mask"] = self.view(inputs.mask, problem.mask)
+        if inputs.extras is not NO_EXTRAS:
+            views |= self._extras()
+        self.arrays = Arrays(
+            self.view(inputs.q, problem.q),
+            self.view(inputs.k, problem.k),
+            self.view(inputs.v, problem.v),
+            **views,
+        )
+
+    def with_expressions(self, spec: Spec) -> Spec:
+        return spec._replace(**self._code) if self._code else spec
+
+    def view(self, array: Array, form: Form | None = None) -> View:
+        form = form or array.form
+        if 0 in form.shape:  # A clamped index must still have something to read.
+            return self.scratch(Form(form.dtype, (1,) * len(form.shape), (0,) * len(form.shape)))
+        if form.device != self._device:
+            return self._uploaded(array.to_numpy(form.without_repeats()))
+        if array.address % form.dtype.size:
+            raise UnsupportedError(
+                'the "triton" back end does not support misaligned arrays; back ends that do: cpu'
+            )
+        return View(array.address, _element_strides(form), _CODES[form.dtype.name])
+
+    def scratch(self, form: Form) -> View:
+        size = max(math.prod(form.shape), 1) * form.dtype.size
+        tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._temporaries.append(tensor)
+        return View(tensor.data_ptr(), _element_strides(form), _CODES[form.dtype.name])
+
+    def raise_any_fault(self) -> None:
+        for bounded, fault in self._faults:
+            if slot := int(fault.item()):
+                raise index_error(bounded.function, slot - 1)
+
+    def _positions(self) -> dict[str, View]:
+        inputs, ragged = self._inputs, self._problem.ragged
+        on_host = {"kv_lengths": inputs.kv_lengths, "q_offsets": inputs.q_offsets}
+        on_host["q_lengths"] = inputs.q_lengths
+        if ragged and (sequences := inputs.sequences):
+            on_host["block_table"] = sequences.block_table
+            if ragged.packed_queries:
+                on_host["cu_seqlens_q"] = np.append(sequences.q_starts, self._problem.q.shape[2])
+            if sequences.block_table is None:
+                on_host["cu_seqlens_k"] = np.append(sequences.k_starts, self._problem.k.shape[2])
+        views = {name: self._uploaded(it) for name, it in on_host.items() if it is not None}
+        for name, array in (inputs.unchecked or {}).items():
+            views[name] = self.view(array)
+        return views
+
+    def _extras(self) -> dict[str, Any]:
+        problem, extras = self._problem, self._inputs.extras
+        views: dict[str, Any] = {
+            name: self.view(array, getattr(problem.variant, name))
+            for name in ("bias", "q_scale", "k_scale", "v_scale", "sinks")
+            if (array := getattr(extras, name))
+        }
+        if dropout := extras.dropout:
+            self._refuse_capture("dropout: every replay would drop the same weights")
+            seed = Wide((dropout.seed + 2**63) % 2**64 - 2**63)
+            views["dropout"] = Dropping(seed, dropout.threshold, float(dropout.gain))
+        functions = {"score_mod": extras.score_mod, "mask_mod": extras.mask_mod}
+        if extras.softcap is not None or extras.alibi_slopes:
+            functions["adjustment"] = adjustment(problem, self._inputs)
+        for name, bounded in functions.items():
+            if bounded:
+                self._code[name] = expressions.lower(bounded)
+                if self._backward and name != "mask_mod":
+                    self._code[f"{name}_slope"] = expressions.lower_slope(bounded)
+                views[name] = expressions.captured(bounded, self.view, self._fault(bounded))
+        return views
+
+    def _fault(self, bounded: Bounded) -> View | None:
+        if bounded.stays_in_range or self._backward or self._inputs.unchecked is not None:
+            return None
+        self._refuse_capture("the check of a table's indices; pass validate=False")
+        fault = torch.zeros(1, dtype=torch.int32, device=self._device)
+        self._faults.append((bounded, fault))
+        return View(fault.data_ptr(), (1,), _CODES["int32"])
+
+    def _refuse_capture(self, what: str) -> None:
+        if self._device != "cpu" and torch.cuda.is_current_stream_capturing():
+            raise UnsupportedError(f"a CUDA graph cannot capture {what}")
+
+    def _uploaded(self, values: NDArray[Any]) -> View:
+        dtype = dtypes.by_name(values.dtype.name)
+        if not values.size:
+            return self.view(Array(Form.contiguous(dtype, values.shape), 0, None))
+        if dtype in (dtypes.INT64, dtypes.FLOAT64) and (values == values.flat[0]).all():
+            # Filling takes no host memory, so a graph can capture it.
+            torch_dtype = getattr(torch, dtype.name)
+            tensor = torch.full((1,), values.flat[0].item(), dtype=torch_dtype, device=self._device)
+            strides = (0,) * max(values.ndim, 1)
+        else:
+            self._refuse_capture("lists or host arrays; pass CUDA tensors and validate=False")
+            data = torch.from_numpy(values.flatten().view(np.uint8))
+            tensor = data.to(self._device, non_blocking=True)
+            steps = _element_strides(Form.contiguous(dtype, values.shape))
+            strides = tuple(step * (n > 1) for n, step in zip(values.shape, steps, strict=False))
+        self._temporaries.append(tensor)
+        return View(tensor.data_ptr(), strides or (0,), _CODES[dtype.name])
+
+
+def _is_tiled(form: Form) -> bool:
+    *outer, last = form.strides
+    return (
+        form.dtype.size == last == 2
+        and 0 not in form.shape
+        and all(
+            n == 1 or (0 < stride < 1 << 40 and stride % 16 == 0)
+            for n, stride in zip(form.shape, outer, strict=False)
+        )
+    )
+
+
+def descriptor(array: Array, form: Form, rows: int, columns: int) -> Any:
+    """Lets the copy engine fetch tiles of `(rows, columns)`, or None if it cannot."""
+    if array.address % 16 or not isinstance(array.owner, torch.Tensor) or not _is_tiled(form):
+        return None
+    *outer, _ = _element_strides(form)
+    strides = [stride if n > 1 else 8 for n, stride in zip(form.shape, outer, strict=False)]
+    return TensorDescriptor(array.owner, list(form.shape), [*strides, 1], [1, 1, rows, columns])

@@ -1,0 +1,55 @@
+"""Fused kernels in WGSL, for Vulkan, Metal and DirectX 12. Importing this does not import wgpu."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from anyattn._backends.protocol import KernelReport, Plan, Tiles
+from anyattn._core.dtypes import FLOAT64
+from anyattn._problem.model import Problem
+
+DEVICE_NAME = "webgpu"
+NEEDS_WGPU = "any call until `pip install 'anyattn[webgpu]'` has been run"
+MAX_HEAD_SIZE = 256
+MAX_LENGTH = 2**29
+"""Positions are 32-bit, with room to add two of them and a block."""
+
+
+def why_unsupported(problem: Problem) -> str | None:
+    if problem.q.device not in ("cpu", DEVICE_NAME):
+        return f"arrays on device {problem.q.device}"
+    return lacks(problem) or (None if find_spec("wgpu") else NEEDS_WGPU)
+
+
+def lacks(problem: Problem) -> str | None:
+    """What no machine can run."""
+    if problem.training:
+        return "gradients"
+    if problem.q.dtype == FLOAT64:
+        return "float64"
+    for name in ("score_mod", "mask_mod"):
+        expression = getattr(problem.variant, name)
+        if expression and any(
+            it.kind == "double" and it.precision != "loose" for it in expression.nodes
+        ):
+            return f"float64; {name} computes in it, so convert its operands to float32"
+    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
+        return f"head sizes above {MAX_HEAD_SIZE}"
+    if max(problem.q.shape[2] * problem.group, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
+        return f"more than {MAX_LENGTH:,} keys, or queries in a group of heads"
+    return None
+
+
+def plan(problem: Problem, tiles: Tiles) -> Plan:
+    from anyattn._backends.webgpu.device import the_device
+    from anyattn._backends.webgpu.execution import WebGpuPlan
+
+    return WebGpuPlan(problem, tiles, the_device().target)
+
+
+def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
+    """The kernel for one of `targets.NAMED`. It needs neither an adapter nor wgpu."""
+    from anyattn._backends.webgpu.report import report
+    from anyattn._backends.webgpu.targets import named
+
+    return report(problem, tiles, named(target))

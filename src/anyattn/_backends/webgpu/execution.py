@@ -1,0 +1,224 @@
+"""A planned call on the device."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn._backends.protocol import Explanation, Gradients, Results, Tiles
+from anyattn._backends.webgpu import DEVICE_NAME, kernels, planner
+from anyattn._backends.webgpu.accessors import Storage
+from anyattn._backends.webgpu.device import Binding, float_bits, the_device
+from anyattn._backends.webgpu.expressions import ROLES, captured, table_name
+from anyattn._backends.webgpu.operands import (
+    MASKS,
+    VECTORS,
+    Operand,
+    Window,
+    storage_of,
+    table_storage,
+)
+from anyattn._backends.webgpu.report import details
+from anyattn._backends.webgpu.source import Kernel
+from anyattn._backends.webgpu.targets import Target
+from anyattn._backends.webgpu.work import Job, divided, whole_job
+from anyattn._core.arrays import Array
+from anyattn._core.errors import UnsupportedError
+from anyattn._expr.bounds import Bounded
+from anyattn._expr.evaluate import index_error
+from anyattn._problem.dropout import Dropout, row_key
+from anyattn._problem.model import NO_EXTRAS, PLAIN, Inputs, Problem
+from anyattn._problem.scores import adjustment
+from anyattn._problem.visibility import hidden_share
+
+_WITHIN_32_BITS = 2**31
+
+
+class WebGpuPlan:
+    def __init__(self, problem: Problem, tiles: Tiles, target: Target) -> None:
+        self.problem, self.target = problem, target
+        self.tiling = planner.choose(problem, tiles, target)
+        self.forms = kernels.forms_of(problem)
+
+    def run(
+        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+    ) -> None:
+        if 0 not in self.problem.out.shape:
+            _Call(self, inputs, {"out": out, "lse": lse}).run()
+
+    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+        raise UnsupportedError('the "webgpu" back end does not support gradients')
+
+    def explain(self, inputs: Inputs) -> Explanation:
+        problem, tiling = self.problem, self.tiling
+        arrays = inputs._asdict() | inputs.extras._asdict()
+        widths = {
+            name: storage_of(name, form, arrays[name].address if name in arrays else 0).width
+            for name, form in self.forms.items()
+            if name in (*VECTORS, *MASKS)
+        }
+        if problem.q.device == DEVICE_NAME:  # The masks are out of reach, so only positions count.
+            problem = dataclasses.replace(problem, mask=None, variant=PLAIN)
+            inputs = inputs._replace(extras=NO_EXTRAS)
+        queries = max(tiling.block_q // max(problem.group, 1), 1)
+        return Explanation(
+            backend="webgpu",
+            kernel=tiling.kernel,
+            target=self.target.name,
+            threads=tiling.threads,
+            tiles=Tiles(tiling.block_q, tiling.block_kv),
+            vector_widths=widths,
+            skipped=hidden_share(problem, inputs, queries, tiling.block_kv),
+            details=details(tiling, self.target),
+        )
+
+
+class _Call:
+    def __init__(self, plan: WebGpuPlan, inputs: Inputs, results: dict[str, Array | None]) -> None:
+        self._plan, self._inputs, self._device = plan, inputs, the_device()
+        problem = plan.problem
+        self._functions = _functions(problem, inputs)
+        self._wide = any(it.magnitude >= _WITHIN_32_BITS for it in self._functions.values())
+        if self._wide and not plan.target.int64:
+            raise UnsupportedError(
+                'the "webgpu" back end does not support integers that may pass 32 bits in a '
+                f"function or in ALiBi's distances, as {plan.target.name} has no 64-bit integers"
+            )
+        arrays: dict[str, Any] = inputs._asdict() | inputs.extras._asdict() | results
+        self._operands = {
+            name: Operand(
+                name, arrays[name]._replace(form=form), storage_of(name, form, arrays[name].address)
+            )
+            for name, form in plan.forms.items()
+        }
+        sinks, out = self._operands.get("sinks"), self._operands["out"]
+        if sinks and sinks.shares_buffer_with(out):
+            raise UnsupportedError("on WebGPU, sinks and out cannot be views of one device array")
+        self._arguments = {
+            "scale": float_bits(problem.scale),
+            "group": problem.group,
+            "block_q": plan.tiling.block_q,
+        }
+        for role, bounded in self._functions.items():
+            self._arguments |= captured(role, bounded.function)
+            for slot, table in enumerate(bounded.function.tables):
+                name, form = table_name(role, slot), table.form
+                storage = table_storage(form.dtype, form.device, self._wide)
+                self._operands[name] = Operand(name, table, storage)
+        self._bindings: dict[str, Binding] = {}
+
+    def run(self) -> None:
+        plan = self._plan
+        storage = {name: operand.storage for name, operand in self._operands.items()}
+        expressions = {role: it.function.expression for role, it in self._functions.items()}
+        attend = kernels.attention_kernel(
+            plan.problem, plan.tiling, plan.target, storage, expressions, self._wide
+        )
+        finish = kernels.finishing_kernel(
+            plan.tiling.value_size, *map(storage.get, kernels.FINISHING)
+        )
+        if kernels.FAULTS in attend.buffers:
+            self._bindings["faults"] = self._device.zeros(4 * len(ROLES))
+        whole = whole_job(plan.problem, self._inputs, plan.tiling, plan.target)
+        for job in divided(whole, self._binding_sizes):
+            self._enter(job)
+            self._attend(attend, job)
+            self._raise_any_fault()
+            self._finish(finish, job, storage["out"])
+
+    def _window(self, name: str, job: Job, run: range) -> Window:
+        whole = self._operands[name].whole
+        if name in ("q", "q_scale", "out", "lse"):
+            return (*job.query_window, whole[3])
+        if name in ("k", "v", "k_scale", "v_scale"):
+            return (*job.key_window(run), whole[3])
+        return (job.sequences, job.heads, job.queries, run) if name in MASKS else whole
+
+    def _binding_sizes(self, job: Job) -> list[int]:
+        return [
+            max((operand.size(self._window(name, job, run)) for run in runs), default=0)
+            for name, operand in self._operands.items()
+            for runs in [[job.keys] if name in kernels.FINISHING else job.runs]
+        ]
+
+    def _bind(self, names: Iterable[str], job: Job, run: range) -> None:
+        for name in names:
+            window, is_result = self._window(name, job, run), name in ("out", "lse")
+            bound = self._operands[name].bind(self._device, window, is_result=is_result)
+            self._bindings[f"{name}_words"] = bound.binding
+            self._arguments |= bound.arguments
+
+    def _enter(self, job: Job) -> None:
+        device, (_, folds, splits) = self._device, job.grid
+        blocks = np.stack(list(job.blocks.values()), axis=1).astype(np.int32)
+        self._bindings |= {"blocks": device.upload(blocks), "parts": device.zeros(job.part_bytes)}
+        self._arguments |= {
+            "first_head": job.heads.start,
+            "fold": job.fold,
+            "folds": folds,
+            "splits": splits,
+        }
+        if job.block_table is not None:
+            page_size = job.problem.k.shape[2]
+            pages = job.block_table[job.batch.b, : planner.ceil_div(job.keys.stop, page_size)]
+            self._bindings["pages"] = device.upload(pages.astype(np.int32))
+            self._arguments |= {
+                "first_sequence": job.sequences.start,
+                "pages_per_sequence": pages.shape[1],
+                "page_size": page_size,
+            }
+        if dropout := self._inputs.extras.dropout:
+            self._bindings["dropout_keys"] = device.upload(_dropout_keys(dropout, job))
+            self._arguments["dropout_threshold"] = dropout.threshold
+            self._arguments["dropout_gain"] = float_bits(dropout.gain)
+
+    def _attend(self, kernel: Kernel, job: Job) -> None:
+        for n, run in enumerate(job.runs):
+            self._bind((name for name in self._operands if name not in kernels.FINISHING), job, run)
+            self._arguments |= {"key_start": run.start, "key_stop": run.stop, "resumes": n}
+            self._device.dispatch(kernel, self._bindings, self._arguments, job.grid)
+
+    def _finish(self, kernel: Kernel, job: Job, out: Storage) -> None:
+        self._bind(self._operands.keys() & kernels.FINISHING, job, job.keys)
+        pieces = job.tiling.block_q * job.tiling.value_quads // out.quads
+        grid = (*job.grid[:2], planner.ceil_div(pieces, kernels.FINISH_THREADS))
+        self._device.dispatch(kernel, self._bindings, self._arguments, grid)
+        for name in self._operands.keys() & ("out", "lse"):
+            self._operands[name].bring_back(self._device)
+
+    def _raise_any_fault(self) -> None:
+        if not all(bounded.stays_in_range for bounded in self._functions.values()):
+            faults = self._device.download(self._bindings["faults"]).view(np.uint32)
+            for role, fault in zip(ROLES, faults, strict=False):
+                if fault:
+                    raise index_error(self._functions[role].function, int(fault) - 1)
+
+
+def _functions(problem: Problem, inputs: Inputs) -> dict[str, Bounded]:
+    found = _adjustment(problem, inputs), inputs.extras.mask_mod, inputs.extras.score_mod
+    return {role: each for role, each in zip(ROLES, found, strict=True) if each}
+
+
+def _adjustment(problem: Problem, inputs: Inputs) -> Bounded | None:
+    slopes = inputs.extras.alibi_slopes
+    if not (slopes or problem.variant.softcap):
+        return None
+    bounded = adjustment(problem, inputs)
+    # Tracing keeps only the slopes' address, and a binding needs their owner.
+    tables = tuple(it._replace(owner=slopes and slopes.owner) for it in bounded.function.tables)
+    return bounded._replace(function=bounded.function._replace(tables=tables))
+
+
+def _dropout_keys(dropout: Dropout, job: Job) -> NDArray[np.uint64]:
+    """Each row's key takes 64-bit arithmetic, so the host makes them: (blocks, folds, rows)."""
+    rows = job.blocks["first_row"][:, None, None] + np.arange(job.tiling.block_q)
+    heads = np.array(job.heads[:: job.fold])[:, None] + rows % job.fold
+    b, h, i = (
+        x.astype(np.uint64) for x in (job.blocks["b"][:, None, None], heads, rows // job.fold)
+    )
+    with np.errstate(over="ignore"):
+        return np.asarray(row_key(np.uint64(dropout.seed), b, h, i, np.uint64))

@@ -1,0 +1,1 @@
+"""A call, whatever its framework: parsing, validation, inference and training."""

@@ -1,0 +1,87 @@
+"""What each framework's adapter offers, and which one an array belongs to."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from anyattn._core import dtypes
+from anyattn._core.arrays import Array, is_masked
+from anyattn._core.checks import shown
+from anyattn._core.dtypes import DType, dtype_of
+from anyattn._core.errors import InputError
+
+
+class Framework(Protocol):
+    def borrow(self, name: str, array: Any) -> Array:
+        """The memory of an input, in place."""
+
+    def borrow_for_writing(self, name: str, array: Any) -> Array: ...
+
+    def needs_gradient(self, array: Any) -> bool: ...
+
+    def allocate(self, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+        """A new contiguous array."""
+
+    def empty_like(self, array: Any) -> Any:
+        """A new contiguous array of its own kind. Needed if the native entry reads that kind."""
+
+    def zeros(self, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array: ...
+
+    def own_dtype(self, dtype: DType) -> Any: ...
+
+    def draw_seed(self) -> int:
+        """A number from the framework's own generator."""
+
+    def finish(self, result: Array, like: Any) -> Any:
+        """An allocated and filled array, as the kind of object that `like` is."""
+
+
+_BY_TYPE: dict[type, Framework] = {}
+
+
+def framework_of(name: str, array: Any) -> Framework:
+    return _BY_TYPE.get(type(array)) or _recognise(name, array)
+
+
+@cache
+def adapter(module: str) -> Any:
+    """Adapters build on this layer, and some import a framework, so each loads when needed."""
+    return import_module(f"anyattn._frameworks.{module}")
+
+
+def _recognise(name: str, array: Any) -> Framework:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return _BY_TYPE.setdefault(type(array), adapter("torch.tensors"))
+    if issubclass(type(array), np.ndarray):  # Not a proxy that only claims the class.
+        if is_masked(array):
+            raise InputError(
+                f"{name} is a masked array; pass array.filled(value), and hide keys with mask="
+            )
+        return _BY_TYPE.setdefault(type(array), adapter("numpy_arrays"))
+    webgpu_arrays = sys.modules.get("anyattn._frameworks.webgpu_arrays")
+    if webgpu_arrays is not None and isinstance(array, webgpu_arrays.DeviceArray):
+        return cast(Framework, webgpu_arrays)
+    if hasattr(array, "__dlpack__"):
+        return cast(Framework, adapter("dlpack_arrays"))
+    raise InputError(
+        f"{name} must be a NumPy array, a PyTorch tensor or an object with __dlpack__, "
+        f"got {type(array).__name__}"
+    )
+
+
+def parse_dtype(name: str, value: Any) -> DType:
+    """A dtype given as a name or as any framework's object."""
+    if isinstance(value, str) or type(value).__module__ in ("torch", "mlx.core"):
+        dtype = dtypes.by_name(str(value).removeprefix("torch.").removeprefix("mlx.core."))
+        if dtype.kind != "other":
+            return dtype
+    try:
+        return dtype_of(np.dtype(value))
+    except (TypeError, ValueError, SyntaxError):
+        raise InputError(f'{name} must be a dtype such as "float32", got {shown(value)}') from None

@@ -1,0 +1,121 @@
+"""The way from a call that needs no gradient to its result.
+
+On the CPU, generated code reads the arguments and gives their structure. A structure that has been
+seen before has its kernels at hand, whatever the shapes. Any other call is validated in Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from anyattn._backends import dispatch
+from anyattn._backends.cpu.entry import give_back, raise_any_fault, take_frame
+from anyattn._backends.cpu.execution import CpuPlan
+from anyattn._backends.cpu.kernels import Kernels
+from anyattn._call.adapters import framework_of
+from anyattn._call.parsing import parsed, parsers
+from anyattn._call.preparing import Call, prepare_call
+from anyattn._core.arrays import Array
+from anyattn._core.dtypes import DType
+from anyattn._jit.runtime.threads import get_num_threads
+from anyattn._problem.model import NO_EXTRAS, Inputs
+from anyattn._problem.options import Arguments, Kind, names_of
+
+Taker = Callable[[Arguments, list[Any]], ModuleType | None]
+"""Is shown the arguments that need parsing, and gives the adapter that must have the call."""
+
+_SETTINGS = slice(-len(names_of(Kind.SETTING)), None)
+_MOST_STRUCTURES = 1024
+
+
+class _Warm(NamedTuple):
+    kernels: Kernels
+    address: int
+    out_dtype: DType
+    lse_dtype: DType | None
+    empty_like: Callable[[Any], Any] | None
+    """Present if the result is all that is returned, and differs from q only in its values."""
+
+
+_warm: dict[tuple[Any, ...], _Warm] = dispatch.forgotten_with_plans({})
+
+
+def infer(given: Arguments, like: Any, taker: Taker | None = None) -> Any:
+    """The results are of the same kind as `like`, which is q as the caller gave it."""
+    frame, arguments = take_frame(), given
+    structure, values = frame.read(given), None
+    if type(structure) is int and structure:
+        if taker and (adapter := taker(given, [given[it[0]] for it in parsers(structure)])):
+            give_back(frame)
+            return adapter.attend(given)
+        arguments = parsed(given, structure)
+        structure, values = frame.read_parsed(arguments)
+    key = None if type(structure) is int else (structure, arguments[_SETTINGS])
+    warm = _warm.get(key)  # type: ignore[arg-type]
+    if warm is None:
+        give_back(frame)
+        return _infer_cold(arguments, like, given.out, key)
+
+    kernels, address, out_dtype, lse_dtype, empty_like = warm
+    out = lse = None
+    if empty_like:
+        result = out = empty_like(like)
+    else:
+        framework, (out_shape, lse_shape) = framework_of("q", like), frame.result_shapes()
+        out = None if arguments.out else framework.allocate(out_dtype, out_shape)
+        lse = lse_dtype and framework.allocate(lse_dtype, lse_shape)
+    threads = get_num_threads()
+    status = frame.launch(address, threads, out, lse)
+    if status and not frame.finish(status, kernels, (threads, out, lse), (arguments, values), like):
+        return _infer_cold(arguments, like, given.out, None)
+    give_back(frame)
+    if values:
+        raise_any_fault(arguments, values)
+    return result if empty_like else _finished(like, out, lse, given.out)
+
+
+def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] | None) -> Any:
+    call = prepare_call(arguments)
+    problem = call.problem
+    if key and isinstance(call.plan, CpuPlan) and 0 not in problem.out.shape:
+        if len(_warm) >= _MOST_STRUCTURES:
+            _warm.clear()
+        kernels, lse_dtype = call.plan.kernels, problem.sum_dtype if problem.lse_shape else None
+        is_like_q = problem.out[:2] == problem.q[:2] and not (call.out or lse_dtype)
+        empty_like = None
+        if is_like_q and type(arguments.q) is not Array:
+            empty_like = framework_of("q", like).empty_like
+        _warm[key] = _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like)
+    return run(call, like, out)
+
+
+def run(call: Call, like: Any, given_out: Any = None) -> Any:
+    """The results of a prepared call."""
+    problem, plan, inputs, out = call
+    framework, device, lse_shape = framework_of("q", like), problem.q.device, problem.lse_shape
+    lse = framework.allocate(problem.sum_dtype, lse_shape, device) if lse_shape else None
+    if out is None:
+        out = framework.allocate(problem.out.dtype, problem.out_shape, device)
+    elif inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs):
+        # An index out of range must not leave `out` half written.
+        aside = framework.allocate(problem.out.dtype, problem.out_shape, device)
+        trial = prepare_call(inputs.arguments)
+        trial.plan.run(trial.inputs, aside, lse)
+        if device == "cpu":  # Only a kernel can write every kind of device array.
+            out.to_numpy()[...] = aside.to_numpy()
+            return _finished(like, out, lse, given_out)
+    plan.run(inputs, out, lse)
+    return _finished(like, out, lse, given_out)
+
+
+def _finished(like: Any, out: Any, lse: Array | None, given_out: Any) -> Any:
+    framework = framework_of("q", like)
+    result = framework.finish(out, like) if given_out is None else given_out
+    return (result, framework.finish(lse, like)) if lse else result
+
+
+def _may_fail_midway(inputs: Inputs) -> bool:
+    functions = inputs.extras.score_mod, inputs.extras.mask_mod
+    return inputs.unchecked is None and any(it and not it.stays_in_range for it in functions)

@@ -1,0 +1,54 @@
+"""`anyattn inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from anyattn._backends.dispatch import BACKENDS
+from anyattn._backends.protocol import KernelReport, Tiles
+from anyattn._cli.arguments import PROBLEM_HELP, add_problem_options, count
+from anyattn._core.checks import shown
+from anyattn._core.errors import InputError
+from anyattn.workbench._inspect import inspect
+
+HELP = "show a kernel's plan, code and resources"
+
+JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("problem", metavar="PROBLEM", help=PROBLEM_HELP)
+    add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: cpu)")
+    add("--target", metavar="T", help="such as avx512, aarch64, sm_90, gfx942 or baseline")
+    add("--backward", action="store_true", help="the kernel of the gradients")
+    add("--block-q", type=count, metavar="N", help="query rows in a block (default: the plan's)")
+    add("--block-kv", type=count, metavar="N", help="keys in a block (default: the plan's)")
+    add("--json", action="store_true", help="print the report and its listings as JSON")
+    add("--listing", metavar="NAME", help="print only this listing, such as assembly or wgsl")
+    add_problem_options(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.json and options.listing is not None:
+        raise InputError("give --json or --listing, not both; the JSON holds every listing")
+    shared = ("backend", "target", "causal", "heads", "kv_heads", "backward")
+    report = inspect(
+        options.problem,
+        tiles=Tiles(options.block_q, options.block_kv),
+        **{name: getattr(options, name) for name in shared},
+    )
+    if options.json:
+        print(json.dumps({"version": JSON_VERSION, **vars(report)}, indent=2))
+    elif options.listing is not None:
+        print(_listing(report, options.listing).rstrip("\n"))
+    else:
+        print(report)
+    return 0
+
+
+def _listing(report: KernelReport, name: str) -> str:
+    if name not in report.code:
+        raise InputError(f"this kernel's listings are {', '.join(report.code)}; got {shown(name)}")
+    return report.code[name]

@@ -1,0 +1,1 @@
+"""Errors, element types, arrays, checks of values, and writing files whole."""

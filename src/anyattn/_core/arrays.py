@@ -1,0 +1,112 @@
+"""Arrays as kernels see them: a form, which plans depend on, and an address, which they do not."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anyattn._core.dtypes import DType
+
+
+class Form(NamedTuple):
+    """Everything about an array but its contents. Strides are in bytes."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str = "cpu"
+
+    @classmethod
+    def contiguous(cls, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Form:
+        strides = []
+        step = dtype.size
+        for length in reversed(shape):
+            strides.append(step)
+            step *= length
+        return cls(dtype, shape, tuple(reversed(strides)), device)
+
+    def vector_width(self, widest: int, *, aligned: bool = False) -> int:
+        """The elements that one access along the last axis moves: a power of two up to `widest`.
+
+        Where accesses must be `aligned`, it also divides each row and the steps between rows.
+        """
+        size = self.dtype.size
+        if self.strides[-1] != size:
+            return 1
+        width = min(widest, 1 << (max(self.shape[-1], 1).bit_length() - 1))
+        if not aligned:
+            return width
+        steps = (step for n, step in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
+        return max(math.gcd(width * size, self.shape[-1] * size, *steps) // size, 1)
+
+    def without_repeats(self) -> Form:
+        """This form with every broadcast axis cut to one element."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple(n if stride else min(n, 1) for n, stride in pairs))
+
+
+class Array(NamedTuple):
+    """A borrowed array. `owner` keeps the memory at `address` alive."""
+
+    form: Form
+    address: int
+    owner: Any
+
+    def to_numpy(self, form: Form | None = None) -> NDArray[Any]:
+        """A NumPy view of this host memory, in its own form or in another one over it."""
+        form = form or self.form
+        if 0 in form.shape:
+            return np.empty(form.shape, form.dtype.numpy)
+        return np.asarray(_Exported(self, form)).view(form.dtype.numpy)
+
+
+new_array: Callable[[tuple[Form, int, Any]], Array] = partial(tuple.__new__, Array)
+"""`Array(*fields)` in half the time, for the path of a warm call."""
+
+_word_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def _address_from_struct(array: NDArray[Any]) -> int:
+    """Reads the first field of NumPy's C struct, as compiled extensions do."""
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+def _address_from_ctypes(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def _fastest_address_reader() -> Callable[[NDArray[Any]], int]:
+    probe = np.empty(4)[1:]
+    if sys.implementation.name == "cpython" and _address_from_struct(probe) == probe.ctypes.data:
+        return _address_from_struct
+    return _address_from_ctypes  # Five times as slow.
+
+
+address_of = _fastest_address_reader()
+
+
+def is_masked(value: Any) -> bool:
+    """Whether this is a masked array, or a list that holds one. NumPy would drop the mask."""
+    if isinstance(value, (list, tuple)):
+        return not set(map(type, value)) <= {int, float} and any(map(is_masked, value))
+    return isinstance(value, np.ndarray) and hasattr(value, "mask")
+
+
+class _Exported:
+    def __init__(self, array: Array, form: Form) -> None:
+        self.owner = array.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (array.address, False),
+            "shape": form.shape,
+            "strides": form.strides,
+            "typestr": f"|V{form.dtype.size}",
+        }

@@ -1,0 +1,74 @@
+"""An expression's structure, which changes a kernel, and its captured values, which do not."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from anyattn._core.arrays import Array
+from anyattn._core.dtypes import BFLOAT16, FLOAT16, INT8, INT16, INT32, UNSIGNED, DType
+
+MAX_OPERATIONS = 512
+
+Kind = Literal["bool", "int", "float", "double"]
+"""An int is int64, a float float32 and a double float64."""
+FLOATS = ("float", "double")
+
+Precision = Literal["loose", "typed", "exact"]
+"""A loose float may be computed at the scores' precision or better, and a typed one needs its own
+kind. An exact one decides something, so it must also give every result that its kind can hold, such
+as 15 for log2(32768), and no product may be fused into a sum."""
+
+NARROW = (FLOAT16, BFLOAT16, INT8, INT16, INT32, *UNSIGNED[:3])
+"""The dtypes that are kept in a wider kind."""
+
+SMOOTH = -1
+"""The `slot` of a comparison that joins the pieces of a continuous function."""
+
+LEAVES = ("score", "b", "h", "q", "kv", "offset")
+
+
+class Node(NamedTuple):
+    """One step. Below, floats include doubles.
+
+    | op | arguments |
+    | --- | --- |
+    | a name in LEAVES, number | none; `slot` says which number |
+    | literal | none; `slot` is its value. Only derivatives have these |
+    | lookup | one int for each axis; `slot` says which table |
+    | add sub mul floordiv mod minimum maximum; neg abs | ints or floats, of the node's kind |
+    | div pow; exp exp2 expm1 log log2 log10 tanh sqrt floor round sin cos | floats |
+    | power | a base of the node's kind and an int, not negative if the base is an int |
+    | less less_equal equal | two ints or two floats |
+    | and or xor; not | bools or ints, of the node's kind |
+    | where | a bool and two of the node's kind |
+    | cast | one of another kind |
+    | wrap | an int, to be brought into the range of `NARROW[slot]` |
+    | narrow | a float, to be rounded to `NARROW[slot]` |
+    """
+
+    op: str
+    kind: Kind
+    arguments: tuple[int, ...] = ()
+    """Positions of earlier nodes."""
+    slot: int = 0
+    precision: Precision = "loose"
+
+
+class TableType(NamedTuple):
+    dtype: DType
+    rank: int
+
+
+class Expression(NamedTuple):
+    nodes: tuple[Node, ...]
+    result: int
+    tables: tuple[TableType, ...]
+
+
+class Function(NamedTuple):
+    """An expression with the values that it captured in one call."""
+
+    name: str
+    expression: Expression
+    numbers: tuple[int | float, ...]
+    tables: tuple[Array, ...]

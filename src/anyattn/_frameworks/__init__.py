@@ -1,0 +1,1 @@
+"""One adapter for each framework. It owns borrowing, allocation and autograd there."""

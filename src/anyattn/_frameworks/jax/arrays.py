@@ -1,0 +1,47 @@
+"""Makes JAX arrays of arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anyattn._call.parsing import on_host
+from anyattn._core.checks import shown
+from anyattn._core.errors import InputError, UnsupportedError
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def as_jax(name: str, array: Any) -> Any:
+    """An array of any framework. JAX narrows 64-bit types, which must not change an integer."""
+    if isinstance(array, jax.Array):
+        if jnp.issubdtype(array.dtype, jax.dtypes.extended):
+            raise InputError(f"{name} must hold numbers, got dtype {array.dtype}")
+        platforms = () if is_traced(array) else {device.platform for device in array.devices()}
+        for platform in platforms:
+            if platform != "cpu":
+                raise not_on_cpu(name, platform)
+        return array
+    values = on_host(name, array)
+    if values.dtype.kind in "OSUMm":
+        raise InputError(f"{name} must hold numbers, got {shown(array)}")
+    if values.dtype.kind in "iu" and values.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(values.dtype))
+        if values.min() < limits.min or values.max() > limits.max:
+            raise InputError(
+                f"{name} has integers beyond {limits.dtype}, which JAX holds only with "
+                "jax_enable_x64"
+            )
+    return jnp.asarray(values)
+
+
+def not_on_cpu(name: str, platform: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is on JAX's platform {platform}, and anyattn takes JAX arrays on the CPU only; "
+        'use jax.nn.dot_product_attention there, or move it to jax.devices("cpu")[0]'
+    )

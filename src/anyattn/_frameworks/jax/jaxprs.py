@@ -1,0 +1,203 @@
+"""Runs the jaxpr of a score or mask function on traced values, to make an expression of it.
+
+A value is one of three things: a JAX or NumPy array, which depends on no position; a list of traced
+numbers, of which only an index has more than one; or a `_Rows`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from anyattn._core.dtypes import dtype_of
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._expr.functions import FUNCTIONS
+from anyattn._expr.symbols import Symbol, as_index, as_type, category_of, plain, promoted
+from anyattn._expr.traced import Table
+
+
+def _shift_in_zeros(value: Any, count: Any) -> Any:
+    value, count = promoted((value, count), "int")[1]
+    unsigned = f"uint{8 * value._type.dtype.size}"
+    return value.astype(unsigned) >> count.astype(unsigned)
+
+
+_SAME_NAMES = (
+    "add sub mul neg abs sign pow square sqrt rsqrt exp exp2 expm1 log log1p tanh sin cos "
+    "floor ceil min max lt le gt ge eq ne and or xor"
+)
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: FUNCTIONS[name] for name in _SAME_NAMES.split()},
+    "not": FUNCTIONS["invert"],
+    "rem": FUNCTIONS["fmod"],
+    "logistic": FUNCTIONS["sigmoid"],
+    "is_finite": FUNCTIONS["isfinite"],
+    "shift_left": FUNCTIONS["lshift"],
+    "shift_right_arithmetic": FUNCTIONS["rshift"],
+    "shift_right_logical": _shift_in_zeros,
+    "clamp": lambda low, x, high: FUNCTIONS["clip"](x, low, high),
+    "div": lambda x, y: FUNCTIONS["div"](
+        x, y, rounding_mode="trunc" if category_of(x) == "int" else None
+    ),
+}
+_RESHAPES = ("squeeze", "reshape", "broadcast_in_dim", "copy")
+# Taken whole, because intervals cannot follow their steps, and so would skip no blocks.
+_KEPT_WHOLE = ("floor_divide", "remainder")
+
+
+class _Rows(NamedTuple):
+    """An array that is indexed along some of its axes. Those still whole have None."""
+
+    array: Any
+    indices: tuple[Any, ...]
+
+
+def replay(name: str, closed: Any, *leaves: Any) -> Any:
+    if [result.shape for result in closed.out_avals] != [()]:
+        raise InputError(f"{name} must return one number, got {closed.out_avals}")
+    with jax.ensure_compile_time_eval():
+        (result,) = _Replay(name, leaves[0]).run(closed, [[leaf] for leaf in leaves])
+    return result[0] if isinstance(result, list) else result
+
+
+class _Replay:
+    def __init__(self, name: str, like: Symbol) -> None:
+        self._name, self._like = name, like
+
+    def run(self, closed: Any, arguments: Sequence[Any]) -> list[Any]:
+        def read(variable: Any) -> Any:
+            if isinstance(variable, Literal):
+                return np.asarray(variable.val, variable.aval.dtype)
+            return values[variable]
+
+        jaxpr = closed.jaxpr
+        constants = [
+            x if isinstance(x, jax.Array) else np.asarray(x, variable.aval.dtype)
+            for x, variable in zip(closed.consts, jaxpr.constvars, strict=True)
+        ]
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+        for step in jaxpr.eqns:
+            results = self._apply(step, [read(variable) for variable in step.invars])
+            values.update(zip(step.outvars, results, strict=True))
+        return [read(variable) for variable in jaxpr.outvars]
+
+    def _apply(self, step: Any, operands: list[Any]) -> Sequence[Any]:
+        name, params = step.primitive.name, step.params
+        if step.effects:
+            raise self._unknown(name)
+        is_constant = not any(isinstance(operand, (list, _Rows)) for operand in operands)
+        if name in ("jit", "custom_jvp_call"):
+            inner = params.get("jaxpr") or params["call_jaxpr"]
+            source = inner.jaxpr.debug_info.func_src_info.replace("\\", "/")
+            is_jaxs_own = "/jax/_src/" in source
+            if is_jaxs_own and params.get("name") in _KEPT_WHOLE and not is_constant:
+                return [self._elementwise(step, FUNCTIONS[params["name"]], operands)]
+            # Derivatives are derived from the steps, which would pass over a user's own rule.
+            if name == "jit" or is_jaxs_own or is_constant:
+                return self.run(inner, operands)
+            raise self._unknown("a function with jax.custom_jvp")
+        if is_constant:
+            results = step.primitive.bind(*operands, **step.primitive.get_bind_params(params))
+            return results if step.primitive.multiple_results else [results]
+        if name in _RESHAPES and _lengths(step.invars[0]) == _lengths(step.outvars[0]):
+            return operands[:1]
+        if name == "concatenate" and len(_lengths(step.outvars[0])) == 1:
+            return [[number for operand in operands for number in self._numbers(operand)]]
+        if name in ("dynamic_slice", "slice", "gather"):
+            return [self._index(step, operands)]
+        return [self._elementwise(step, self._function_of(step), operands)]
+
+    def _function_of(self, step: Any) -> Callable[..., Any]:
+        name, params = step.primitive.name, step.params
+        if name == "convert_element_type":
+            return lambda x: x.astype(params["new_dtype"])
+        if name == "integer_pow":
+            return lambda x: x ** params["y"]
+        if name == "select_n" and len(step.invars) == 3:
+            return lambda which, no, yes: FUNCTIONS["where"](which, yes, no)
+        if name == "round" and params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            return FUNCTIONS["round"]
+        if name not in _ELEMENTWISE:
+            raise self._unknown(name)
+        return _ELEMENTWISE[name]
+
+    def _elementwise(self, step: Any, function: Callable[..., Any], operands: list[Any]) -> Any:
+        result = step.outvars[0].aval
+        if result.size != 1:
+            raise self._not_one_number(result.shape)
+        if jnp.issubdtype(result.dtype, jnp.complexfloating):
+            raise self._unknown(f"arithmetic in {result.dtype}")
+        numbers = [self._numbers(operand)[0] for operand in operands]
+        found = function(
+            *(
+                self._symbol(number, variable.aval) if isinstance(number, Symbol) else number
+                for number, variable in zip(numbers, step.invars, strict=True)
+            )
+        )
+        return [self._symbol(found, result)]
+
+    def _index(self, step: Any, operands: list[Any]) -> Any:
+        """As in JAX, an index past an end reads the last entry, or `gather`'s fill value."""
+        source, shape, params = operands[0], step.invars[0].aval.shape, step.params
+        sizes = params.get("slice_sizes", step.outvars[0].aval.shape)
+        starts = [number for operand in operands[1:] for number in self._numbers(operand)]
+        if step.primitive.name == "gather":
+            axes = params["dimension_numbers"].start_index_map
+            if len(starts) != len(axes):
+                raise self._not_one_number(step.outvars[0].aval.shape)
+            by_axis = dict(zip(axes, starts, strict=True))
+            starts = [by_axis.get(axis, 0) for axis in range(len(shape))]
+        starts = params.get("start_indices", starts)
+        pairs = zip(sizes, shape, strict=True)
+        if isinstance(source, list) or any(n not in (1, m) for n, m in pairs):
+            raise self._not_one_number(sizes)
+        if not isinstance(source, _Rows):
+            source = _Rows(source, tuple(0 if length == 1 else None for length in shape))
+        chosen = iter(
+            FUNCTIONS["clip"](as_index(start, self._like), 0, length - 1) if size == 1 else None
+            for start, size, length in zip(starts, sizes, shape, strict=True)
+            if length != 1
+        )
+        indices = tuple(next(chosen) if index is None else index for index in source.indices)
+        fills = params.get("mode") == jax.lax.GatherScatterMode.FILL_OR_DROP
+        if any(index is None for index in indices):
+            if fills:
+                raise self._not_one_number(sizes)
+            return _Rows(source.array, indices)
+        found = Table(source.array)[tuple(as_index(at, self._like) for at in indices)]
+        if fills:
+            fill = np.asarray(params["fill_value"], step.outvars[0].aval.dtype)
+            for start, length in zip(starts, shape, strict=True):
+                start = as_index(start, self._like)
+                found = FUNCTIONS["where"]((start >= 0) & (start < length), found, fill)
+        return [found]
+
+    def _numbers(self, value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [plain(value, self._like)]
+
+    def _symbol(self, number: Any, aval: Any) -> Any:
+        """With the dtype that JAX has worked out, and under JAX's rules."""
+        type = self._like._type.but(dtype_of(aval.dtype), loose=number._type.loose)
+        return as_type(number, type, self._like)
+
+    def _unknown(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._name} uses {what}, which the kernels lack; write it with jax.numpy's "
+            "operators, where, clip, exp, log, tanh, sqrt and the like, or compute it beforehand "
+            "and index the result"
+        )
+
+    def _not_one_number(self, shape: Sequence[int]) -> InputError:
+        return InputError(
+            f"{self._name} computes with an array of shape {tuple(shape)}; index it down to one "
+            "number, as in array[h, q_idx]"
+        )
+
+
+def _lengths(variable: Any) -> list[int]:
+    return [length for length in variable.aval.shape if length != 1]

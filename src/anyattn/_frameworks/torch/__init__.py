@@ -1,0 +1,26 @@
+"""PyTorch: its tensors, and the operator for calls with gradients, compiled or traced."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import ParamSpec, TypeVar
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Keeps a function from `torch.compile`, which cannot follow memory by its address."""
+
+    @wraps(function)
+    def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from anyattn._frameworks.torch.eager import call_eagerly
+
+            result: _Result = call_eagerly(partial(function, *arguments, **keywords))
+            return result
+        return function(*arguments, **keywords)
+
+    return call

@@ -1,0 +1,149 @@
+"""PyTorch tensors, read by address. Imported only once a tensor has been seen."""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from anyattn._backends.cpu.entry import read_tensors_through
+from anyattn._core import dtypes
+from anyattn._core.arrays import Array, Form, new_array
+from anyattn._core.dtypes import DType
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.dlpack_arrays import tensor_describer
+from anyattn._frameworks.jax import tracing as jax_tracing
+from anyattn._frameworks.torch import subclasses as torch_subclasses
+from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake
+
+FLOATING_DTYPES = tuple(getattr(torch, dtype.name) for dtype in dtypes.FLOATING)
+
+_jit_is_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_autocasts = torch._C._is_any_autocast_enabled
+_transforms = torch._C._are_functorch_transforms_active
+
+# Older releases have no exchange API, and their tensors are borrowed in Python.
+if describe := tensor_describer(torch.Tensor):
+    read_tensors_through(describe, torch.Tensor, torch.nn.Parameter)
+
+
+@lru_cache(maxsize=1024)
+def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: str) -> Form:
+    element = dtypes.by_name(str(dtype).removeprefix("torch."))
+    return Form(element, tuple(shape), tuple(step * element.size for step in strides), device)
+
+
+@lru_cache(maxsize=256)
+def _new_form(
+    dtype: DType, shape: tuple[int, ...], device: str
+) -> tuple[Form, torch.dtype, torch.device]:
+    return Form.contiguous(dtype, shape, device), own_dtype(dtype), torch.device(device)
+
+
+def borrow(name: str, array: torch.Tensor) -> Array:
+    if _jit_is_tracing() or (_dispatch_modes() and fx_is_tracing()):
+        # The trace would hold the result's allocation and not the kernel that fills it.
+        raise UnsupportedError(
+            f"{name} is being traced, and this call cannot be recorded; torch.export and "
+            "make_fx record attention on tensors, with no score_mod or mask_mod"
+        )
+    if type(array) not in ORDINARY:
+        array = torch_subclasses.readable(name, array)
+    if array.is_neg():
+        array = array.resolve_neg()
+    try:
+        on_host = array.is_cpu
+        device = "cpu" if on_host else str(array.device)
+        form = _form(array.dtype, array.shape, array.stride(), device)
+        address = array.data_ptr()
+    except (RuntimeError, TypeError):
+        raise _no_memory(name, array) from None
+    # A view of freed or absent storage has its bare offset for an address.
+    if (
+        (on_host or array.is_cuda)
+        and address == array.storage_offset() * form.dtype.size
+        and array.numel()
+    ):
+        raise _no_memory(name, array)
+    return new_array((form, address, array))
+
+
+def is_watching() -> bool:
+    """Whether PyTorch is casting, tracing or transforming the operations of this thread."""
+    return bool(
+        _autocasts() or _dispatch_modes() or _jit_is_tracing() or _transforms()
+        or forward_ad._current_level >= 0
+    )  # fmt: skip
+
+
+def needs_operator(q: Any, values: list[Any]) -> bool:
+    """Whether any of these values of a call is fake, or needs a gradient."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and (
+            (value.requires_grad and torch.is_grad_enabled()) or is_fake(value)
+        ):
+            return isinstance(q, torch.Tensor)
+    return False
+
+
+def fx_is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def _no_memory(name: str, tensor: torch.Tensor) -> Exception:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return InputError(f"{name} must be a dense tensor, got a sparse or nested one")
+    return UnsupportedError(
+        f"{name} is a tensor with no memory of its own, as under torch.vmap, torch.func or "
+        "tracing; no back end supports those yet"
+    )
+
+
+def borrow_for_writing(name: str, array: torch.Tensor) -> Array:
+    torch_subclasses.check_writable(name, array)
+    if array.is_neg():
+        raise InputError(f"{name} is a lazily negated view; pass an ordinary tensor")
+    borrowed = borrow(name, array)
+    # Lets autograd notice if it had saved the old contents.
+    torch.autograd.graph.increment_version(array)
+    return borrowed
+
+
+def needs_gradient(array: torch.Tensor) -> bool:
+    if array.requires_grad and torch.is_grad_enabled():
+        return True
+    if forward_ad._current_level < 0:
+        return False
+    return forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+    form, torch_dtype, torch_device = _new_form(dtype, shape, device)
+    tensor = torch.empty(*shape, dtype=torch_dtype, device=torch_device)
+    address = tensor.data_ptr()
+    if not address and tensor.numel():
+        raise _no_memory("the result", tensor)
+    return new_array((form, address, tensor))
+
+
+empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
+
+
+def zeros(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
+    return borrow("zeros", torch.zeros(shape, dtype=own_dtype(dtype), device=device))
+
+
+def own_dtype(dtype: DType) -> Any:
+    return getattr(torch, dtype.name)
+
+
+def draw_seed() -> int:
+    jax_tracing.check_may_draw()
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def finish(result: Array, like: Any) -> Any:
+    return result.owner

@@ -1,0 +1,35 @@
+"""Instructions of AVX-512 that LLVM never picks by itself."""
+
+from __future__ import annotations
+
+from anyattn._jit.ir import I32, Type, Value, constant, intrinsic, matched
+from anyattn._jit.target import Target
+
+_BITS = 512
+_CURRENT_ROUNDING = constant(I32, 4)
+
+
+def scales(target: Target, type: Type) -> bool:
+    """Whether `times_power_of_two` takes this type."""
+    return 8 * type.size == _BITS and "+avx512f" in target.features.split(",")
+
+
+def times_power_of_two(factor: Value, exponent: Value) -> Value:
+    """factor * 2**exponent. An exponent of -inf gives 0 even if the factor is NaN."""
+    type = factor.type
+    name = f"llvm.x86.avx512.mask.scalef.p{'s' if type.bits == 32 else 'd'}.{_BITS}"
+    every_lane = constant(Type("int", type.lanes), -1)
+    return intrinsic(name, type, factor, exponent, factor, every_lane, _CURRENT_ROUNDING)
+
+
+def multiplies_pairs(target: Target) -> bool:
+    """Whether to use `add_pair_products`. It is known to beat two multiply-adds only on AMD."""
+    has_it = 8 * target.vector_bytes == _BITS and "+avx512bf16" in target.features.split(",")
+    return has_it and target.cpu.startswith("znver")
+
+
+def add_pair_products(left: Value, right: Value, sums: Value) -> Value:
+    """Each float32 lane of `left` and `right` holds two bfloat16. Adds both exact products."""
+    pairs = Type("bfloat", 16, 2 * sums.type.lanes)
+    factors = (each.reinterpreted(pairs) for each in matched(left, right, sums)[:2])
+    return intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{_BITS}", sums.type, sums, *factors)

@@ -1,0 +1,94 @@
+"""Converts between the types that arrays store and the float32 or float64 of a kernel's sums."""
+
+from __future__ import annotations
+
+from anyattn._core import dtypes
+from anyattn._core.dtypes import DType
+from anyattn._jit.ir import F16, F32, F64, I16, I32, I64, Type, Value, absolute, current, select
+
+
+def stored_type(dtype: DType) -> Type:
+    """What a load of `dtype` gives: the narrow floating types come as their bits."""
+    return {dtypes.FLOAT32: F32, dtypes.FLOAT64: F64}.get(dtype, Type("int", 8 * dtype.size))
+
+
+def widen(stored: Value, dtype: DType, element: Type) -> Value:
+    if dtype == dtypes.BFLOAT16:
+        stored = _from_bits(stored.zero_extended(I32) << 16)
+    elif dtype == dtypes.FLOAT16:
+        stored = _from_float16(stored)
+    elif dtype == dtypes.FLOAT8_E5M2:
+        stored = _from_float16(stored.zero_extended(I16) << 8)
+    elif dtype in (dtypes.FLOAT8_E4M3FN, dtypes.FLOAT8_E4M3FNUZ):
+        stored = _from_e4m3(stored, dtype)
+    elif dtype in dtypes.UNSIGNED and dtype.size < 8:
+        stored = stored.zero_extended(I64)
+    return stored.to(element)
+
+
+def narrow(value: Value, dtype: DType) -> Value:
+    """Rounds to the nearest number of `dtype`, ties to even."""
+    if dtype == dtypes.BFLOAT16:
+        return _to_bfloat16(_rounded_to_odd(value))
+    if dtype == dtypes.FLOAT16:
+        return _to_float16(_rounded_to_odd(value))
+    return value.to(stored_type(dtype))
+
+
+def _bits(value: Value) -> Value:
+    return value.reinterpreted(value.type.as_int)
+
+
+def _from_bits(bits: Value) -> Value:
+    return bits.reinterpreted(F32.vector(bits.type.lanes))
+
+
+def _rounded_to_odd(value: Value) -> Value:
+    """As a float32 whose last bit says that something was lost, so that it can be rounded again."""
+    near = value.to(F32)
+    if value.type.bits == 32:
+        return near
+    is_beyond, is_inexact = absolute(near.to(F64)) > absolute(value), near.to(F64).differs(value)
+    return _from_bits((_bits(near) - is_beyond.to(I32)) | is_inexact.to(I32))
+
+
+def _rounded_shift(bits: Value, count: int) -> Value:
+    return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
+
+
+def _to_bfloat16(value: Value) -> Value:
+    return select(value.differs(value), 0x7FC0, _rounded_shift(_bits(value), 16)).to(I16)
+
+
+def _from_e4m3(stored: Value, dtype: DType) -> Value:
+    """As a float16 with the same fields the number is off by a power of two, denormals too."""
+    bits = stored.to(I16)
+    if dtype == dtypes.FLOAT8_E4M3FN:
+        bias, is_nan = 7, (bits & 0x7F).equals(0x7F)
+    else:
+        bias, is_nan = 8, bits.equals(-0x80)
+    return _from_float16(select(is_nan, 0x7E00, (bits << 7) & 0xBFFF)) * 2.0 ** (15 - bias)
+
+
+def _from_float16(stored: Value) -> Value:
+    if current().target.converts_float16:
+        return stored.reinterpreted(F16.vector(stored.type.lanes)).to(F32)
+    bits = stored.zero_extended(I32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + ((127 - 15) << 23)
+    special = (magnitude << 13) | (0xFF << 23)
+    denormal = _bits(magnitude.to(F32) * 2.0**-24)
+    unsigned = select(magnitude < 0x400, denormal, select(magnitude < 0x7C00, normal, special))
+    return _from_bits(unsigned | ((bits & 0x8000) << 16))
+
+
+def _to_float16(value: Value) -> Value:
+    if current().target.converts_float16:
+        return _bits(value.to(F16))
+    magnitude = absolute(value)
+    normal = _rounded_shift(_bits(magnitude) - ((127 - 15) << 23), 13)
+    # Next to 0.5, float32 numbers are 2**-24 apart, as float16's denormal ones are.
+    denormal = _bits(magnitude + 0.5) - (126 << 23)
+    unsigned = select(magnitude < 2.0**-14, denormal, select(magnitude < 65520, normal, 0x7C00))
+    unsigned = select(value.differs(value), 0x7E00, unsigned)
+    return (unsigned | ((_bits(value) >> 16) & 0x8000)).to(I16)

@@ -1,0 +1,36 @@
+"""Brings the forms of a call's arrays to the axes that back ends expect."""
+
+from __future__ import annotations
+
+from anyattn._core.arrays import Form
+from anyattn._core.errors import InputError
+
+
+def as_bhsd(form: Form, layout: str) -> Form:
+    missing = 4 - len(form.shape)
+    shape, strides = (1,) * missing + form.shape, (0,) * missing + form.strides
+    if layout == "bshd" and missing < 2:
+        shape = (shape[0], shape[2], shape[1], shape[3])
+        strides = (strides[0], strides[2], strides[1], strides[3])
+    return Form(form.dtype, shape, strides, form.device)
+
+
+def broadcast(name: str, form: Form, axes: str, target: tuple[int, ...]) -> Form:
+    missing = len(target) - len(form.shape)
+    shape, strides = (1,) * missing + form.shape, (0,) * missing + form.strides
+    if missing < 0 or any(n not in (1, full) for n, full in zip(shape, target, strict=True)):
+        raise InputError(f"{name} must broadcast to {axes} = {target}, got shape {form.shape}")
+    strides = tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+    return Form(form.dtype, target, strides, form.device)
+
+
+def broadcast_to_scores(name: str, form: Form, scores: tuple[int, ...], *, cut: bool) -> Form:
+    """With `cut`, the array may have more queries and keys than the scores."""
+    if cut:
+        last = form.shape[-2:]
+        kept = tuple(
+            n if n == 1 else min(n, most)
+            for n, most in zip(last, scores[4 - len(last) :], strict=True)
+        )
+        form = form._replace(shape=form.shape[:-2] + kept)
+    return broadcast(name, form, "(B, H, Sq, Sk)", scores)

@@ -1,5 +1,0 @@
-"""The public calls."""
-
-from anyattn.api.calls import attention, explain, paged_attention, prepare, varlen_attention
-
-__all__ = ["attention", "explain", "paged_attention", "prepare", "varlen_attention"]

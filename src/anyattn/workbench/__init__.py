@@ -1,0 +1,39 @@
+"""The commands of the kernel workbench as Python functions, with the types of their results."""
+
+from anyattn._backends.protocol import KernelReport
+from anyattn._backends.records.model import Likeness, TuningRecord
+from anyattn.workbench._bench.files.results import Result, read_results
+from anyattn.workbench._bench.running import Benchmark, bench
+from anyattn.workbench._export.c import CFiles, export_c
+from anyattn.workbench._export.mlir import MlirExport, TuningSpec, export_mlir
+from anyattn.workbench._inspect import inspect
+from anyattn.workbench._plots.comparison import peer_chart
+from anyattn.workbench._plots.roofline import Ceiling, Roofline, roofline
+from anyattn.workbench._tune.managing import remove_tuning_records, tuning_records
+from anyattn.workbench._tune.running import Tuning, tune
+from anyattn.workbench._tune.session import TuningResult
+
+__all__ = [
+    "Benchmark",
+    "CFiles",
+    "Ceiling",
+    "KernelReport",
+    "Likeness",
+    "MlirExport",
+    "Result",
+    "Roofline",
+    "Tuning",
+    "TuningRecord",
+    "TuningResult",
+    "TuningSpec",
+    "bench",
+    "export_c",
+    "export_mlir",
+    "inspect",
+    "peer_chart",
+    "read_results",
+    "remove_tuning_records",
+    "roofline",
+    "tune",
+    "tuning_records",
+]

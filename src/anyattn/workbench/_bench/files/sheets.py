@@ -1,0 +1,187 @@
+"""A CSV file as people and spreadsheets save it: rows of cells under known headings."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from anyattn._core.checks import shown
+from anyattn._core.errors import InputError
+from anyattn.workbench._bench.files.cells import DECIMAL_MARKS, as_given, readings
+
+MOST_BYTES = 8 << 20
+MOST_ROWS = 10_000
+_MOST_TITLE_ROWS = 50
+_LARGEST_COUNT = 10**18
+_TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "0.0", "falsch", "faux", ""), False)
+
+Path = str | os.PathLike[str]
+
+
+class Headings(NamedTuple):
+    columns: Mapping[str, str]
+    """The column that each heading stands for, by the heading's `plain` form."""
+    texts: Collection[str]
+    """The columns that hold no numbers."""
+    suffice: Callable[[Collection[str]], bool]
+    example: str
+
+
+@dataclass(frozen=True)
+class Row:
+    path: str
+    number: int
+    """As a spreadsheet counts."""
+    cells: Mapping[str, str]
+    labels: Mapping[str, str]
+    """Each column's place and its heading as it was written."""
+    decimal_marks: str
+
+    def error(self, column: str, cause: str) -> InputError:
+        return InputError(f"{self.path}, row {self.number}, column {self.labels[column]}: {cause}")
+
+    def text(self, column: str) -> str:
+        return as_given(self.cells.get(column, ""))
+
+    def truth(self, column: str) -> bool:
+        text = self.text(column)
+        if text.lower() not in _TRUTHS:
+            raise self.error(column, f"{shown(text)} is neither true nor false")
+        return _TRUTHS[text.lower()]
+
+    def measure(self, column: str) -> float | None:
+        """None if the cell is empty."""
+        values = readings(self.text(column), self.decimal_marks)
+        return self._only(column, values, "a number of 0 or more")
+
+    def count(self, column: str) -> int | None:
+        """None if the cell is empty."""
+        values = readings(self.text(column), self.decimal_marks)
+        whole = {it for it in values if it < _LARGEST_COUNT and it.is_integer()}
+        value = self._only(column, whole, "a whole number")
+        return None if value is None else int(value)
+
+    def _only(self, column: str, values: set[float], wanted: str) -> float | None:
+        text = self.text(column)
+        if text and not values:
+            raise self.error(column, f"{shown(text)} is not {wanted}")
+        if len(values) > 1:
+            meanings = " or ".join(f"{value:g}" for value in sorted(values))
+            raise self.error(column, f"{shown(text)} could be {meanings}; write one of those")
+        return min(values, default=None)
+
+
+class Sheet(NamedTuple):
+    header: Row
+    rows: list[Row]
+    unused: list[str]
+    """The headings that stand for no column."""
+
+
+def plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def read_sheet(file: Path, headings: Headings) -> Sheet:
+    path = path_text("a CSV file", file)
+    text = _text_of(path)
+    candidates = []
+    for delimiter in ",;\t|":
+        for number, cells in islice(_records(path, text, delimiter), _MOST_TITLE_ROWS + 1):
+            known = {column for cell in cells if (column := headings.columns.get(plain(cell)))}
+            if headings.suffice(known):
+                candidates.append(((len(known), -number, len(cells)), delimiter, number))
+    if not candidates:
+        raise InputError(f"{path} has no row of headings such as {headings.example}")
+    # A title can hold a heading's word, so the row with the most of them wins.
+    _, delimiter, number = max(candidates, key=lambda it: it[0])
+    return _sheet(
+        path, delimiter, islice(_records(path, text, delimiter), number - 1, None), headings
+    )
+
+
+def path_text(name: str, path: object) -> str:
+    text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
+    if not isinstance(text, str) or "\0" in text:
+        raise InputError(f"{name} must be a path, got {shown(path)}")
+    return text
+
+
+def _text_of(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{path} is larger than {MOST_BYTES >> 20} MiB")
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook or an archive; save it as CSV")
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _records(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for number, cells in enumerate(reader, 1):
+            printable = ("".join(it if it.isprintable() else " " for it in cell) for cell in cells)
+            yield number, [cell.strip() for cell in printable]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _sheet(
+    path: str, delimiter: str, records: Iterator[tuple[int, list[str]]], headings: Headings
+) -> Sheet:
+    (heading_number, titles), places, labels = next(records), dict[str, int](), dict[str, str]()
+    for place, title in enumerate(titles):
+        if column := headings.columns.get(plain(title)):
+            label = f"{place + 1} ({title})"
+            if column in places:
+                raise InputError(
+                    f"{path}, row {heading_number}, column {label}: it means the same as "
+                    f"column {labels[column]}; keep one"
+                )
+            places[column], labels[column] = place, label
+    body = {}
+    for number, cells in records:
+        padded = cells + [""] * (len(titles) - len(cells))
+        by_column = {column: padded[place] for column, place in places.items()}
+        is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
+        if not any(cells) or is_comment or list(map(plain, cells)) == list(map(plain, titles)):
+            continue
+        if any(cells[len(titles) :]):
+            raise InputError(
+                f"{path}, row {number}, column {len(titles) + 1}: the row is longer than the "
+                f"headings; put a cell that holds {shown(delimiter)} in quotes"
+            )
+        body[number] = by_column
+        if len(body) > MOST_ROWS:
+            raise InputError(f"{path} has more than {MOST_ROWS:,} rows")
+    numbers = {row[it] for row in body.values() for it in row if it not in headings.texts}
+    marks = _decimal_marks(numbers, delimiter)
+    return Sheet(
+        Row(path, heading_number, {}, labels, marks),
+        [Row(path, number, cells, labels, marks) for number, cells in body.items()],
+        [title for title in titles if title and plain(title) not in headings.columns],
+    )
+
+
+def _decimal_marks(numbers: Collection[str], delimiter: str) -> str:
+    """Those that the file may be using: a cell such as `0,5` settles it for `1.000`."""
+    fitting = [it for it in DECIMAL_MARKS if not any(_rules_out(cell, it) for cell in numbers)]
+    if len(fitting) == 1:
+        return fitting[0]
+    return "." if fitting and delimiter == "," else DECIMAL_MARKS
+
+
+def _rules_out(cell: str, mark: str) -> bool:
+    return bool(readings(cell, DECIMAL_MARKS)) and not readings(cell, mark)

@@ -1,0 +1,137 @@
+"""The machine's ceilings, measured on the spot with the kernels' own compiler and threads."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from anyattn._core.dtypes import BFLOAT16, DType
+from anyattn._jit.avx512 import add_pair_products, multiplies_pairs
+from anyattn._jit.compiler import Program
+from anyattn._jit.flow import Variable, loop
+from anyattn._jit.ir import F32, I32, I64, POINTER, Value, constant, current, fma
+from anyattn._jit.loader import load
+from anyattn._jit.memory import Buffer, Record, round_up
+from anyattn._jit.runtime import team
+from anyattn._jit.runtime.threads import get_num_threads
+from anyattn._jit.runtime.worker import ENTRY, HEADER, claims, define_worker
+from anyattn._jit.target import host_target
+from anyattn.workbench._bench import timing
+
+PAST_EVERY_CACHE = 512 << 20
+LARGEST_READ = 1 << 30
+
+_JOB = HEADER + Record(data=POINTER, unit_size=I64)
+_SCRATCH_SIZE = 4096
+_STREAMS = 4
+
+
+def goes_in_pairs(dtype: DType) -> bool:
+    """Whether this processor multiplies two of that type in each float32 lane."""
+    return dtype == BFLOAT16 and multiplies_pairs(host_target())
+
+
+def fma_peak(share: float = 1.0, in_pairs: bool = False) -> float:
+    """FLOP/s of a loop that touches only registers, in float32 or in pairs of bfloat16."""
+    target, steps, units = host_target(), 4_000, 128 * get_num_threads()
+    data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
+    flops = (
+        units
+        * steps
+        * _chains(target.registers)
+        * (4 if in_pairs else 2)
+        * (target.vector_bytes // 4)
+    )
+    return flops / _best_time(_runner(_Arithmetic(in_pairs), units, data.ctypes.data, steps), share)
+
+
+def read_bandwidth(nbytes: int, share: float = 1.0) -> float:
+    """Bytes per second of repeated streaming reads of that much memory."""
+    units = 16 * get_num_threads()
+    unit_size = round_up(max(1, min(nbytes, LARGEST_READ) // units), 256 * _STREAMS)
+    data = np.ones(units * unit_size + 64, np.uint8)
+    start = round_up(data.ctypes.data, 64)
+    return units * unit_size / _best_time(_runner(_Reading(), units, start, unit_size), share)
+
+
+def memory_bandwidth() -> float:
+    return read_bandwidth(PAST_EVERY_CACHE)
+
+
+def _runner(program: Program, units: int, data: int, unit_size: int) -> Callable[[], None]:
+    """Runs a probe on every thread, the way a short call runs."""
+    entry, workers = load(program, host_target(), ENTRY)[ENTRY], get_num_threads()
+    scratch = np.empty((workers, _SCRATCH_SIZE), np.uint8)
+    fields = dict.fromkeys(_JOB.fields, 0) | {"workers": workers, "units": units, "data": data}
+    fields |= {
+        "scratch": scratch.ctypes.data,
+        "scratch_size": _SCRATCH_SIZE,
+        "unit_size": unit_size,
+    }
+
+    def run() -> None:
+        job = np.frombuffer(_JOB.pack(fields), np.int64).copy()
+        team.run(entry, job.ctypes.data, workers, 0, (job, scratch), beside_torch=True)
+
+    return run
+
+
+def _best_time(run: Callable[[], None], share: float) -> float:
+    """The best among the runs that fit in that share of a turn."""
+    run()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < timing.TURN_SECONDS * share:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _chains(registers: int) -> int:
+    return registers * 3 // 4
+
+
+@dataclass(frozen=True)
+class _Arithmetic:
+    in_pairs: bool
+
+    def emit(self) -> None:
+        define_worker(self._work)
+
+    def _work(self, address: Value, scratch: Value) -> None:
+        job, target = _JOB.at(address, fixed=True), current().target
+        data = Buffer(job.data, F32.vector(target.vector_bytes // 4))
+        sums = [Variable(data.get(index)) for index in range(_chains(target.registers))]
+        left, right = data.get(len(sums)), data.get(len(sums) + 1)
+        with claims(job, operator.add) as (start, stop), loop(0, (stop - start) * job.unit_size):
+            for total in sums:
+                if self.in_pairs:
+                    total.set(add_pair_products(left, right, total.value))
+                else:
+                    # Without FMA the product must not be the same on every pass.
+                    total.set(fma(total.value, left, right))
+        for index, total in enumerate(sums):
+            Buffer(scratch, data.type).put(index, total.value)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Several streams at once keep more reads in flight than one does."""
+
+    def emit(self) -> None:
+        define_worker(self._work)
+
+    def _work(self, address: Value, scratch: Value) -> None:
+        job, chunk = _JOB.at(address, fixed=True), I32.vector(16)
+        seen = Variable(constant(chunk, 0))
+        with claims(job, operator.add) as (first, stop):
+            data = Buffer(job.data + first * job.unit_size, chunk)
+            length = (stop - first) * job.unit_size // (chunk.size * _STREAMS)
+            with loop(0, length) as index:
+                for stream in range(_STREAMS):
+                    seen.set(seen.value | data.get(index + length * stream))
+        Buffer(scratch, chunk).put(0, seen.value)

@@ -1,0 +1,41 @@
+"""Other libraries' attention. Each is optional, and imported only when it is asked for."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Collection
+
+from anyattn._problem.cases import FLEX_ATTENTION, ONNX_RUNTIME, OPENVINO, PYTORCH
+from anyattn.workbench._bench.contenders import Library
+
+_MODULES = {
+    PYTORCH: "pytorch",
+    ONNX_RUNTIME: "onnx_runtime",
+    OPENVINO: "open_vino",
+    FLEX_ATTENTION: "flex_attention",
+}
+
+
+class UnavailableError(RuntimeError):
+    """A peer is installed, and cannot run on this machine."""
+
+
+def load_peers(wanted: Collection[str]) -> tuple[list[Library], dict[str, str]]:
+    """The wanted peers that load, and for each of the others the reason why not."""
+    peers, missing = [], {}
+    for name, module_name in _MODULES.items():
+        if name not in wanted:
+            continue
+        try:
+            module = importlib.import_module(f"{__name__}.{module_name}")
+            if hasattr(module, "check_available"):
+                module.check_available()
+        except ModuleNotFoundError as error:
+            missing[name] = f"{error.name} is not installed (pip install 'anyattn[peers]')"
+        except UnavailableError as error:
+            missing[name] = str(error)
+        except Exception as error:  # A broken install can raise anything.
+            missing[name] = f"it fails to load: {' '.join(str(error).split())}"
+        else:
+            peers.append(Library(name, module.VERSION, module.contenders))
+    return peers, missing

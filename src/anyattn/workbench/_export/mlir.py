@@ -1,0 +1,153 @@
+"""Writes a problem as an IREE module, and compiles it for a target."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from anyattn._backends.iree import building
+from anyattn._backends.iree.compiler import TIME_LIMIT, CompileError
+from anyattn._backends.iree.signature import MASK_AXES, MASK_ELEMENTS, MAX_SCALE, Signature
+from anyattn._backends.iree.targets import Target, find_target
+from anyattn._backends.iree.tuning import TuningSpec
+from anyattn._backends.protocol import KernelReport
+from anyattn._core.checks import finite_number, flag, shown, whole_number
+from anyattn._core.errors import InputError
+from anyattn._core.whole_files import check_writable_folder, whole_files
+from anyattn._problem.cases import Case, dtype_name, parse_problem
+
+__all__ = ["MlirExport", "TuningSpec", "export_mlir"]
+
+_DEFAULTS = TuningSpec()
+_PRODUCTS = (".vmfb", ".rocmasm", ".ptx", ".s", ".error.txt", ".error.mlir", ".warnings.txt")
+"""Those of an earlier compilation would be taken for the new source's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlirExport:
+    """What `export_mlir` wrote and chose."""
+
+    mlir: Path
+    vmfb: Path | None
+    files: tuple[Path, ...]
+    """All of them: also the assembly, and the compiler's warnings if it gave any."""
+    tuning: TuningSpec | None
+    """The spec with its defaults filled in, or None where IREE chooses."""
+    report: KernelReport | None
+    """Registers, shared memory and spills, as far as the compiled target tells them."""
+
+
+def export_mlir(
+    problem: str,
+    directory: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    causal: bool = False,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    mask: str | None = None,
+    mask_axes: str | None = None,
+    scale: float | None = None,
+    runtime_scale: bool = False,
+    qkv_scales: bool = False,
+    dynamic: bool = False,
+    tuning: TuningSpec | None = _DEFAULTS,
+    compile: bool = True,
+    timeout: float = TIME_LIMIT,
+) -> MlirExport:
+    """Writes a module with IREE's attention op, and with a `target` tunes and compiles it.
+
+    Its `main` takes q, k and v as `(B, H, S, D)`. A `mask`, "bool" or "additive", comes next, with
+    the axes "qk", "bqk" or "bhqk"; then the scale under `runtime_scale`; then those of q, k and v
+    under `qkv_scales`. `dynamic` leaves the batch and the heads open. `tuning=None` leaves the
+    lowering to IREE. The compiler is ended after `timeout` seconds.
+    """
+    case = _case(problem, heads, kv_heads)
+    _check_mask(mask, mask_axes)
+    signature = Signature(
+        batch=case.batch, heads=case.heads, kv_heads=case.kv_heads, queries=case.queries,
+        keys=case.keys, head_size=case.head_size, value_size=case.value_size, dtype=case.dtype,
+        scale=_scale(scale, flag("runtime_scale", runtime_scale), case.head_size),
+        causal=flag("causal", causal), mask=mask, mask_axes=mask_axes or "qk",
+        qkv_scales=flag("qkv_scales", qkv_scales), dynamic=flag("dynamic", dynamic),
+    )  # fmt: skip
+    if not isinstance(tuning, TuningSpec | None):
+        raise InputError(f"tuning must be a TuningSpec or None, got {shown(tuning)}")
+    if target is None and tuning and tuning.given():
+        raise InputError("a tuning spec needs a target")
+    if finite_number("timeout", timeout) <= 0:
+        raise InputError(f"timeout must be above 0 seconds, got {shown(timeout)}")
+    if not isinstance(directory, str | os.PathLike):
+        raise InputError(f"directory must be a path, got {shown(directory)}")
+    check_writable_folder(directory)
+    found = None if target is None else find_target(target)
+    stem = _name(case) + (f"_{found.name}" if found else "")
+    module = building.draft(signature, found, tuning)
+    if found:
+        command = ["iree-compile", f"{stem}.mlir", "-o", f"{stem}.vmfb", *module.flags(found)]
+        module = module._replace(source=f"// {shlex.join(command)}\n\n{module.source}")
+    contents, report = {".mlir": module.source.encode()}, None
+    if flag("compile", compile) and found:
+        compiled, report = _compile(module, found, float(timeout), Path(directory, stem))
+        contents |= compiled
+    outdated = [stem + suffix for suffix in _PRODUCTS] if found else []
+    whole_files(directory, {stem + suffix: data for suffix, data in contents.items()}, outdated)
+    paths = {suffix: Path(directory, stem + suffix) for suffix in contents}
+    return MlirExport(
+        mlir=paths[".mlir"],
+        vmfb=paths.get(".vmfb"),
+        files=tuple(paths.values()),
+        tuning=module.lowering.spec if module.lowering else None,
+        report=report,
+    )
+
+
+def _compile(
+    module: building.Draft, target: Target, timeout: float, stem: Path
+) -> tuple[dict[str, bytes], KernelReport]:
+    """A failure is kept under names of its own, so that an earlier export stays whole."""
+    try:
+        compiled, report = building.build(module, target, timeout)
+    except CompileError as error:
+        texts = {".error.txt": error.diagnostics, ".error.mlir": error.source}
+        whole_files(stem.parent, {stem.name + end: text.encode() for end, text in texts.items()})
+        raise error.kept_in(f"{stem}.error.txt") from None
+    texts = compiled.listings | ({".warnings.txt": compiled.warnings} if compiled.warnings else {})
+    return {".vmfb": compiled.output} | {end: text.encode() for end, text in texts.items()}, report
+
+
+def _case(problem: object, heads: object, kv_heads: object) -> Case:
+    if not isinstance(problem, str):
+        raise InputError(f"the problem must be a name, got {shown(problem)}")
+    return parse_problem(
+        problem,
+        heads=None if heads is None else whole_number("heads", heads, 1, 10**9),
+        kv_heads=None if kv_heads is None else whole_number("kv_heads", kv_heads, 1, 10**9),
+    )
+
+
+def _name(case: Case) -> str:
+    sizes = (case.batch * case.heads, case.queries, case.value_size, case.head_size, case.keys)
+    return f"attention_{'x'.join(map(str, sizes))}x{dtype_name(case.dtype)}"
+
+
+def _check_mask(mask: object, axes: object) -> None:
+    for name, value, choices in (("mask", mask, MASK_ELEMENTS), ("mask_axes", axes, MASK_AXES)):
+        if value is not None and not (isinstance(value, str) and value in choices):
+            raise InputError(f"{name} must be one of {', '.join(choices)}, got {shown(value)}")
+    if axes and not mask:
+        raise InputError("the mask's axes were given without a mask")
+
+
+def _scale(scale: object, at_run_time: bool, head_size: int) -> float | None:
+    if scale is None:
+        return None if at_run_time else 1 / math.sqrt(head_size)
+    if at_run_time:
+        raise InputError("give a fixed scale or a run-time scale, not both")
+    number = finite_number("scale", scale)
+    if abs(number) > MAX_SCALE:
+        raise InputError(f"scale must be at most {MAX_SCALE:g} in size, got {shown(scale)}")
+    return number

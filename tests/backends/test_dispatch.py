@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from support import random_qkv
+
+import anyattn
+from anyattn._api import prepare
+from anyattn._backends import dispatch
+
+QKV = random_qkv(4, 9)
+
+
+def test_host_arrays_go_to_the_cpu_back_end():
+    assert anyattn.explain(*QKV).backend == "cpu"
+
+
+@pytest.mark.parametrize("backend", dispatch.BACKENDS)
+def test_a_named_back_end_is_used(backend):
+    assert anyattn.explain(*QKV, backend=backend).backend == backend
+
+
+@pytest.mark.parametrize("sizes", [{"head_size": 1025}, {"value_size": 1025}], ids=str)
+def test_a_missing_feature_names_the_back_ends_that_have_it(sizes):
+    message = r'^the "cpu" back end does not support .*1024.*; back ends that do: reference$'
+    with pytest.raises(anyattn.UnsupportedError, match=message):
+        anyattn.attention(*random_qkv(4, 9, **sizes))
+
+
+@pytest.mark.parametrize("axis", ["queries", "keys"])
+def test_lengths_beyond_the_cpu_limit(axis):
+    short, long = np.zeros((1, 8), np.float32), np.broadcast_to(np.float32(0), (2**30 + 1, 8))
+    q, k = (long, short) if axis == "queries" else (short, long)
+    with pytest.raises(anyattn.UnsupportedError, match=r'^the "cpu" back end does not support'):
+        prepare(q, k, k)
+
+
+def test_calls_that_differ_only_in_data_share_a_plan():
+    first = prepare(*QKV, kv_lengths=3, q_offset=1)
+    assert prepare(*random_qkv(4, 9, seed=1), kv_lengths=8).plan is first.plan
+
+
+def test_functions_that_differ_only_in_captured_values_share_a_plan():
+    first, second = (prepare(*QKV, mask_mod=lambda b, h, i, j, n=n: j < n) for n in (3, 5))
+    assert first.plan is second.plan
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True}, {"scale": 2}, {"tiles": anyattn.Tiles(8)}, {"backend": "reference"}],
+    ids=str,
+)
+def test_other_options_get_another_plan(options):
+    assert prepare(*QKV, **options).plan is not prepare(*QKV).plan

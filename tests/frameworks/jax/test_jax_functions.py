@@ -1,0 +1,154 @@
+"""`score_mod` and `mask_mod` with jax.numpy's functions and with traced arrays."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from frameworks.jax.oracle import (
+    FROM_COMPILED_CODE,
+    SIZES,
+    assert_close,
+    assert_slopes,
+    exact_loss,
+    jax,
+    jnp,
+    weighted,
+)
+from support import exact_attention, index_grids, normal, random_qkv
+
+import anyattn
+from anyattn import InputError, UnsupportedError
+
+Q, K, V = random_qkv(29, 70, **SIZES)
+TABLE, IDS = normal((4, 70)), np.arange(70) // 13
+
+
+def dense(function, *leaves):
+    """What JAX itself makes of a function, at every position."""
+    leaves = np.broadcast_arrays(*leaves)
+    flat = (x.ravel().astype("f" if x.dtype.kind == "f" else "i") for x in leaves)
+    return np.asarray(jax.jit(jax.vmap(function))(*flat)).reshape(leaves[0].shape)
+
+
+def arithmetic(score, b, h, q_idx, kv_idx):
+    apart = q_idx - kv_idx
+    whole = apart // 7 + apart % 5 + jax.lax.div(apart, 9) + jax.lax.rem(apart, 4) + (h << 1 >> 1)
+    smooth = jnp.tanh(score) ** 2 + jax.nn.softplus(score) + jax.nn.silu(score) + jnp.cos(score)
+    stepped = jnp.round(apart / 4) / 9 + jnp.clip(score, -1, 1) + jnp.log1p(jnp.abs(apart))
+    return jnp.where(~(apart == 3) | (b > 0), smooth + stepped + whole / 8, -jnp.inf)
+
+
+def indexing(table, ids):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        in_steps = table[h][q_idx] + table[h][3] + (2 * table)[:, 0][h] + table[1, q_idx - kv_idx]
+        past_the_end = table[h, kv_idx + 20] + jnp.take(ids, 2 * kv_idx, fill_value=-1)
+        gathered = table.at[h, kv_idx + 9].get(mode="clip") + anyattn.table(TABLE)[b, kv_idx]
+        return score * table[0, 0] + (in_steps + past_the_end + gathered) / 3
+
+    return score_mod
+
+
+def test_arithmetic_and_its_gradients():
+    def loss(q):
+        return weighted(anyattn.attention(q, K, V, score_mod=arithmetic))
+
+    def dense_loss(q):
+        k, v = (np.repeat(x, 2, axis=1) for x in (K, V))
+        scores = arithmetic(q @ k.swapaxes(2, 3) / 8**0.5, *index_grids((2, 4, 29, 70)))
+        return weighted(jax.nn.softmax(scores) @ v)
+
+    ours, theirs = (jax.jit(jax.value_and_grad(f))(Q) for f in (loss, dense_loss))
+    assert_close(ours, theirs, 2e-5)
+
+
+def test_indexing_means_what_it_does_in_jax():
+    def attend(table, ids):
+        return anyattn.attention(jnp.asarray(Q), K, V, score_mod=indexing(table, ids))
+
+    arrays = jnp.asarray(TABLE), jnp.asarray(IDS)
+    exact = exact_attention(Q, K, V, score_mod=lambda *x: dense(indexing(*arrays), *x))[0]
+    assert_close(attend(*arrays), exact)
+    assert_close(jax.jit(attend)(*arrays), exact)
+
+
+@pytest.mark.parametrize("wrap", [anyattn.table, lambda ids: ids])
+def test_traced_tables_and_numbers_are_read_at_each_call(wrap):
+    def keeps(ids, prefix):
+        return lambda b, h, q_idx, kv_idx: (ids[q_idx] == ids[kv_idx]) | (kv_idx < prefix)
+
+    def loss(q, ids, prefix):
+        mask_mod = anyattn.masks.chunked(40) & keeps(wrap(ids), prefix)
+        return weighted(anyattn.attention(q, K, V, mask_mod=mask_mod, return_lse=True))
+
+    differentiate = jax.jit(jax.grad(loss))
+    for ids, prefix in ((IDS, 2), (IDS[::-1] // 2, 9)):
+        exact = exact_loss(k=K, v=V, mask_mod=anyattn.masks.chunked(40) & keeps(ids, prefix))
+        assert_slopes({"q": differentiate(Q, ids, prefix)}, exact, {"q": Q})
+
+
+def test_a_traced_table_is_checked_when_the_call_runs():
+    @jax.jit
+    def attend(ids):
+        return anyattn.attention(Q, K, V, mask_mod=lambda b, h, i, j: anyattn.table(ids)[j] > 0)
+
+    with pytest.raises(FROM_COMPILED_CODE, match="mask_mod"):
+        attend(IDS[:50]).block_until_ready()
+
+
+def test_jax_functions_need_a_jax_call():
+    with pytest.raises(InputError, match="only if q is a JAX array"):
+        anyattn.attention(Q, K, V, score_mod=lambda s, *_: jnp.tanh(s))
+
+
+def test_a_captured_value_has_no_gradient():
+    def loss(slope):
+        return anyattn.attention(jnp.asarray(Q), K, V, score_mod=lambda s, *_: s * slope).sum()
+
+    with pytest.raises(UnsupportedError, match="in score_mod is being differentiated"):
+        jax.grad(loss)(2.0)
+
+
+@jax.custom_jvp
+def own_rule(x):
+    return x
+
+
+own_rule.defjvps(lambda tangent, *_: 0 * tangent)
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "error", "message"),
+    [
+        (lambda s, b, h, i, j: jax.lax.erf(s), UnsupportedError, "uses erf"),
+        (lambda s, b, h, i, j: jax.lax.stop_gradient(s), UnsupportedError, "uses stop_gradient"),
+        (lambda s, b, h, i, j: own_rule(jnp.abs(s)), UnsupportedError, "custom_jvp"),
+        (lambda s, b, h, i, j: jnp.asarray(TABLE)[h].sum(), UnsupportedError, "reduce_sum"),
+        (lambda s, b, h, i, j: (s * jnp.ones(3))[h], InputError, r"shape \(3,\)"),
+        (lambda s, b, h, i, j: jnp.ones(3) * s, InputError, "one number"),
+        (lambda s, b, h, i, j: s if jnp.abs(i) else 0, InputError, "JAX cannot trace score_mod"),
+        (lambda s: s, InputError, "must be a function of"),
+    ],
+)
+def test_refused_functions(score_mod, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda q: anyattn.attention(q, K, V, score_mod=score_mod), Q)
+
+
+def test_positions_and_padding_under_jit():
+    def decay(score, b, h, q_idx, kv_idx, *, q_pos, xp=jnp):
+        return score - xp.abs(q_pos - kv_idx) / 16
+
+    def options(xp):
+        odd = anyattn.masks.Mask(lambda b, h, q_idx, kv_idx: xp.remainder(kv_idx, 2) == 1)
+        return {"score_mod": partial(decay, xp=xp), "mask_mod": anyattn.masks.chunked(16) | odd}
+
+    def loss(arrays, lengths):
+        call = {"k": K, "v": V, "q_lengths": lengths, "return_lse": True}
+        return weighted(anyattn.attention(**call, **arrays, **options(jnp)))
+
+    lengths, arrays = np.array([29, 11]), {"q": Q.copy(), "scale": np.float32(0.3)}
+    arrays["q"][1, :, 11:] = np.nan
+    value, gradients = jax.jit(jax.value_and_grad(loss))(arrays, lengths)
+    exact = exact_loss(k=K, v=V, q_lengths=lengths, **options(np))
+    assert_close(value, exact(arrays), 2e-5)
+    assert_slopes(gradients, exact, arrays)

@@ -1,0 +1,66 @@
+import math
+
+import numpy as np
+import pytest
+
+from anyattn._core.dtypes import BFLOAT16, FLOAT32, INT8
+from anyattn._problem.cases import Case
+from anyattn.workbench._bench import checking, workload
+
+SIZES = ("g", "n", 2, 4, 2, 70, 90, 8, 4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True, "strided": True},
+        {"window": (5, 2)},
+        {"shortest_padded": 3},
+        {"dtype": INT8},
+    ],
+    ids=str,
+)
+def test_a_sampled_check_agrees_with_the_whole_and_catches_faults(options, monkeypatch):
+    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    given = workload.make_workload(Case(*SIZES, **options))
+    check, exact = checking.Check(given), given.exact()
+    assert check.is_sampled and check.error(exact) < 1e-14
+    for place in ((0, 0, 0), (-1, -1, -1)):
+        wrong = exact.copy()
+        wrong[place] += 0.01
+        assert check.error(wrong) > check.bound
+    assert check.error(exact[:, ::-1]) > check.bound
+    exact[1, 1, 35, 0] = np.nan
+    assert check.error(exact) == check.error(exact[:1]) == math.inf
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_a_sampled_check_catches_any_wrong_head_and_any_unwritten_row(dtype, monkeypatch):
+    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    given = workload.make_workload(Case("g", "n", 3, 4, 2, 200, 12, 8, 4, dtype))
+    check, right = checking.Check(given), given.exact().astype(dtype.numpy)
+    for head in np.ndindex(3, 4):
+        negated, unwritten = right.copy(), right.copy()
+        negated[head] *= -1
+        unwritten[head][100] = 0
+        assert min(check.error(negated), check.error(unwritten)) > check.bound >= check.error(right)
+
+
+def test_rows_that_see_no_key_are_rightly_zeros(monkeypatch):
+    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    given = workload.make_workload(Case("g", "n", 1, 2, 2, 90, 40, 8, 4, causal=True))
+    assert checking.Check(given).error(given.exact()) < 1e-14
+
+
+def test_dropout_is_checked_whole(monkeypatch):
+    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    assert not checking.Check(workload.make_workload(Case(*SIZES, dropout_p=0.1))).is_sampled
+
+
+def test_strided_peaked_and_repeating_data(monkeypatch):
+    monkeypatch.setattr(workload, "_PERIOD", 1009)
+    given = workload.make_workload(Case(*SIZES, strided=True, score_deviation=8))
+    memory = given.k.swapaxes(1, 2)
+    assert given.k.shape == (2, 2, 90, 8) and memory.flags.c_contiguous
+    assert (memory.ravel()[1009:] == memory.ravel()[:-1009]).all()
+    assert (given.q.std(), given.k.std()) == pytest.approx((8, 1), rel=0.1)

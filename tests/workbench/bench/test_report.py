@@ -1,0 +1,62 @@
+from anyattn._problem.cases import Case
+from anyattn.workbench._bench.race import Outcome
+from anyattn.workbench._bench.report import Table, distribution_text, startup_text, summary_text
+from anyattn.workbench._bench.results import CaseResult, summarise
+from anyattn.workbench._bench.startup import Startup
+from anyattn.workbench._bench.timing import Timing
+
+
+def result(name, *outcomes, group="prefill"):
+    return CaseResult(Case(group, name, 1, 2, 2, 3, 4, 5, 5), 10**9, 10**8, 2e11, 4e10, outcomes)
+
+
+def timed(library, seconds, form="plain"):
+    return Outcome(library, form, Timing(seconds, 0.05), None)
+
+
+def test_a_row_shows_each_librarys_best_form_and_every_fault():
+    case = result(
+        "bert",
+        timed("anyattn", 0.01),
+        timed("A", 0.09),
+        timed("A", 0.02, "folded"),
+        timed("B", 0.03),
+        Outcome("C", "plain", None, "wrong: error 1"),
+    )
+    row, fault = Table([case.case], ["A", "B", "C", "D"]).rows(case).splitlines()
+    assert " ".join(row.split()) == (
+        "bert 1,2,2,3,4,5 10.0 ms ~5% 100.0 50% 25% 20.0 ms ~5% 30.0 ms ~5% wrong - 2.00x A folded"
+    )
+    assert fault == "  ! C plain: wrong: error 1"
+
+
+def test_a_group_gives_its_geometric_mean_and_worst_case_and_admits_gaps():
+    groups = summarise(
+        [
+            result("fast", timed("anyattn", 1), timed("A", 8)),
+            result("slow", timed("anyattn", 2), timed("A", 1)),
+            result("alone", timed("anyattn", 1)),
+            result("other", timed("anyattn", 1), group="decode"),
+        ]
+    )
+    _, line = summary_text(groups).splitlines()
+    assert " ".join(line.split()) == "prefill 2.00x 0.50x slow (only 2 of 3 cases)"
+
+
+def test_the_distribution_counts_every_ratio_and_names_only_losses_above_100_us():
+    wins = [result("win", timed("anyattn", 1), timed("A", 2))] * 18
+    slow = result("slow", timed("anyattn", 1e-3), timed("A", 0.9e-3))
+    short = result("short", timed("anyattn", 9e-5), timed("A", 4.5e-5))
+    lines = [" ".join(it.split()) for it in distribution_text([*wins, slow, short]).splitlines()]
+    assert lines[0].startswith("20 ratios: geometric mean 1.79x, worst 0.50x")
+    assert {"under 0.80x 1 #", "from 0.80x 1 #", "from 2.00x 18 " + "#" * 18} <= set(lines)
+    assert lines[-2:] == [
+        "Cases above 100 us that a peer wins: 1",
+        "0.90x slow (1,2,2,3,4,5): 1.00 ms, against A plain",
+    ]
+    assert distribution_text(wins) == ""
+
+
+def test_memory_is_skipped_with_a_word_where_it_cannot_be_measured():
+    assert "12.5 MB" in startup_text(Startup(0.5, 0.01, 40_960, 12_500_000))
+    assert "skipped" in startup_text(Startup(0.5, 0.01, 40_960, None))
