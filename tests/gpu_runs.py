@@ -72,6 +72,9 @@ class Rules:
     adapt: Callable = lambda function: function
     """Wraps a public call, for a back end that does not take the tests' NumPy arrays."""
 
+    def refuses(self, feature):
+        return bool(re.fullmatch(self.lacks, feature))
+
     def route(self, function, test_name=None):
         """`function`, under these rules whenever it is called for this back end."""
         adapted = self.adapt(function)

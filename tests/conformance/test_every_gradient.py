@@ -1,7 +1,5 @@
 """A few backward passes that between them use every option, dtype and operator's derivative."""
 
-import re
-
 import pytest
 from gpu_runs import all_rules
 from training.oracle import assert_gradients, learned, qkv, torch
@@ -14,7 +12,7 @@ from anyattn.api.options import Options
 pytestmark = pytest.mark.every_case
 
 BATCH, HEADS, QUERIES, KEYS = 2, 4, 21, 70
-TRAINED = [name for name, it in all_rules().items() if not re.fullmatch(it.lacks, "gradients")]
+TRAINED = [name for name, it in all_rules().items() if not it.refuses("gradients")]
 NOT_IN_TRAINING = {"out", "validate"}
 
 

@@ -1,6 +1,5 @@
 """A few calls that between them use every option, layout and dtype."""
 
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -152,7 +151,7 @@ def without(batch, *names):
 
 
 def lacks(backend, what):
-    return backend in all_rules() and re.fullmatch(all_rules()[backend].lacks, what)
+    return backend in all_rules() and all_rules()[backend].refuses(what)
 
 
 @every_call
