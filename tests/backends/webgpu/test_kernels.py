@@ -85,5 +85,10 @@ def test_quotients_do_not_depend_on_the_drivers_rounding(device, monkeypatch):
     changed = []
     monkeypatch.setattr(device, "dispatch", with_sloppy_division)
     q, k, v = random_qkv(4, 999, heads=3)
-    check(q, k, v, mask_mod=lambda b, h, i, j: np.floor((j + 1) / (4 * h + i + 37)) % 2 == 0)
+
+    def mask_mod(b, h, i, j):
+        value, divisor = (x.astype(np.float32) for x in (j + 1, 4 * h + i + 37))
+        return np.floor(value / divisor) % 2 == 0
+
+    check(q, k, v, mask_mod=mask_mod)
     assert any(changed)
