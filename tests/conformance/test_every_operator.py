@@ -12,8 +12,9 @@ import pytest
 from gpu_runs import all_rules
 
 import anyattn
+from anyattn import table
 from anyattn._api import prepare
-from anyattn._core import dtypes, table
+from anyattn._core import dtypes
 from anyattn._expr.functions import FUNCTIONS
 from anyattn._expr.nodes import NARROW
 from anyattn._expr.trace import trace
