@@ -9,7 +9,7 @@ from targets import FOREIGN, program_of, runnable, use_target
 
 import anyattn
 from anyattn._backends.cpu.binding import Binding
-from anyattn._backends.cpu.expressions.bounds import Bounds
+from anyattn._backends.cpu.bounds import Bounds
 from anyattn._backends.cpu.inspecting import blocks_in
 from anyattn._backends.cpu.mask_scan import MaskScan
 from anyattn._jit import compiler

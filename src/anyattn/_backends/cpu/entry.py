@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from anyattn._backends.cpu import binding
+from anyattn._backends.cpu import binding, captures
 from anyattn._backends.cpu.abi import DROPOUT, DTYPE_CODES, Status
 from anyattn._backends.cpu.binding import FRAME, KNOWN, Binding
-from anyattn._backends.cpu.expressions import captures
-from anyattn._backends.cpu.expressions.captures import Block
+from anyattn._backends.cpu.captures import Block
 from anyattn._backends.cpu.kernels import Kernels
 from anyattn._backends.cpu.schedule import ALIGNMENT
 from anyattn._backends.protocol import Tiles

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from anyattn._backends.cpu.abi import attention_job
 from anyattn._backends.cpu.addressing import HeadGroup, read_number
+from anyattn._backends.cpu.block_mask import Verdict, box_of_rows, classify
 from anyattn._backends.cpu.decode.layout import Layout, Partials, Scratch
-from anyattn._backends.cpu.expressions.blocks import Verdict, box_of_rows, classify
 from anyattn._backends.cpu.softmax import Softmax
 from anyattn._backends.cpu.tensors import Columns
 from anyattn._jit.flow import Variable, in_runs, loop, subroutine, when

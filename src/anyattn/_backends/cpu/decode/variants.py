@@ -8,7 +8,7 @@ from functools import partial
 
 from anyattn._backends.cpu.addressing import read_number
 from anyattn._backends.cpu.decode.passes import Pass
-from anyattn._backends.cpu.expressions.lowering import Evaluation, evaluating
+from anyattn._backends.cpu.expressions import Evaluation, evaluating
 from anyattn._backends.cpu.rows import within_range
 from anyattn._backends.cpu.tensors import masked, widen_masks
 from anyattn._jit.flow import Variable, loop

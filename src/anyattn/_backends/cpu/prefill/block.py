@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anyattn._backends.cpu.abi import MAX_LENGTH
-from anyattn._backends.cpu.expressions.blocks import RowBox, box_of_rows, classify
+from anyattn._backends.cpu.block_mask import RowBox, box_of_rows, classify
 from anyattn._backends.cpu.prefill.layout import Strip
 from anyattn._backends.cpu.prefill.lookahead import NextTask
 from anyattn._backends.cpu.prefill.steps import Steps

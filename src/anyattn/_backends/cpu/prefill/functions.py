@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from anyattn._backends.cpu.addressing import HeadGroup
-from anyattn._backends.cpu.expressions.lowering import Evaluation, evaluating
+from anyattn._backends.cpu.expressions import Evaluation, evaluating
 from anyattn._backends.cpu.prefill.layout import Scratch, Strip
 from anyattn._expr.derive import derive
 from anyattn._expr.nodes import Expression

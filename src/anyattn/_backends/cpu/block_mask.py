@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from anyattn._backends.cpu.addressing import HeadGroup
-from anyattn._backends.cpu.expressions.lowering import Captures
+from anyattn._backends.cpu.expressions import Captures
 from anyattn._expr.intervals import Interval, intervals
 from anyattn._expr.nodes import Expression, Node
 from anyattn._jit import arithmetic

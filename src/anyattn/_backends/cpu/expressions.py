@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
-from anyattn._backends.cpu.expressions.captures import record_of
+from anyattn._backends.cpu.captures import record_of
 from anyattn._core.dtypes import BOOL, UNSIGNED, DType
 from anyattn._expr.evaluate import LARGEST_CAST
 from anyattn._expr.nodes import NARROW, Expression, Node

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyattn._backends.cpu.abi import EXPRESSIONS, open_job
-from anyattn._backends.cpu.expressions.captures import record_of
-from anyattn._backends.cpu.expressions.lowering import Captures
+from anyattn._backends.cpu.captures import record_of
+from anyattn._backends.cpu.expressions import Captures
 from anyattn._expr.bounds import LARGEST_TABLE_SCANNED, widest_range
 from anyattn._expr.intervals import UNKNOWN, Interval, intervals
 from anyattn._expr.nodes import Expression, Node

@@ -1,1 +1,0 @@
-"""Score and mask expressions inside the CPU kernels."""
