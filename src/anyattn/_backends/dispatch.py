@@ -15,41 +15,27 @@ from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._problem.model import Problem, Request
 from anyattn._problem.validate import validate
 
-BACKENDS: dict[str, Backend] = {
-    "cpu": cpu,
-    "reference": reference,
-    "triton": triton,
-    "webgpu": webgpu,
-    "iree": iree,
-}
+BACKENDS = {it.BACKEND.name: it.BACKEND for it in (cpu, reference, triton, webgpu, iree)}
+_BY_DEVICE = {kind: backend for backend in BACKENDS.values() for kind in backend.default_for}
+
+by_structure: dict[Any, Any] = {}
+"""What warm calls on the host run, whatever their shapes. It is forgotten with the plans."""
 
 
 @lru_cache(maxsize=256)
 def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple[Problem, Plan]:
     problem = validate(request)
-    name = backend_name(backend, problem.q.device)
-    missing = BACKENDS[name].why_unsupported(problem)
-    if missing:
-        raise unsupported(name, missing, lambda other: other.why_unsupported(problem))
-    if tiles is None:
-        return problem, recorded_plan(name, BACKENDS[name], problem)
-    return problem, BACKENDS[name].plan(problem, tiles)
+    chosen = backend_for(backend, problem.q.device)
+    if missing := chosen.why_unsupported(problem):
+        raise unsupported(chosen.name, missing, lambda other: other.why_unsupported(problem))
+    return problem, recorded_plan(chosen, problem) if tiles is None else chosen.plan(problem, tiles)
 
 
 def forget_plans() -> None:
     """The next call reads the tuning records again."""
     store.forget()
     prepare.cache_clear()
-    for plans in _other_caches:
-        plans.clear()
-
-
-_other_caches: list[dict[Any, Any]] = []
-
-
-def forgotten_with_plans(plans: dict[Any, Any]) -> dict[Any, Any]:
-    _other_caches.append(plans)
-    return plans
+    by_structure.clear()
 
 
 def unsupported(
@@ -60,12 +46,15 @@ def unsupported(
     return UnsupportedError(f'the "{name}" back end does not support {missing}; {others}')
 
 
-def backend_name(backend: object, device: str = "cpu") -> str:
-    if backend is None:
-        if device == webgpu.DEVICE_NAME:
-            return "webgpu"
-        return "triton" if device.startswith("cuda:") else "cpu"
-    if isinstance(backend, str) and backend in BACKENDS:
-        return backend
-    names = " or ".join(f'"{name}"' for name in BACKENDS)
-    raise InputError(f"backend must be {names}, got {shown(backend)}")
+def backend_for(name: object, device: str = "cpu") -> Backend:
+    """The one of this name, or with None the one that arrays on `device` choose."""
+    if name is None:
+        return _BY_DEVICE.get(device.partition(":")[0], cpu.BACKEND)
+    if isinstance(name, str) and name in BACKENDS:
+        return BACKENDS[name]
+    names = " or ".join(f'"{known}"' for known in BACKENDS)
+    raise InputError(f"backend must be {names}, got {shown(name)}")
+
+
+def backend_name(name: object) -> str:
+    return backend_for(name).name

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from anyattn._core.arrays import Array
 from anyattn._core.checks import whole_number
 from anyattn._core.dtypes import FLOATING
+from anyattn._jit.target import host_target
 from anyattn._problem.model import Inputs, Problem
 
 MAX_BLOCK = 8192
@@ -153,24 +154,46 @@ class Plan(Protocol):
     def explain(self, inputs: Inputs) -> Explanation: ...
 
 
-class Backend(Protocol):
-    def why_unsupported(self, problem: Problem) -> str | None:
-        """The feature of `problem` that this back end lacks, or None if it can run it."""
+def why_not_on_host(device: str) -> str | None:
+    return None if device == "cpu" else f"arrays on device {device}"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Backend:
+    """What a back end can do, and where. The defaults are those of one that runs on the host."""
+
+    name: str
+    beyond_limits: Callable[[Problem], str | None]
+    """The dtype, size or pass of a problem that no machine and no installation would allow."""
+    plan: Callable[[Problem, Tiles], Plan]
+    inspect: Callable[[Problem, Tiles, str | None], KernelReport]
+    """For a target that need not be present. Of a training problem, the backward kernel."""
+    plan_by_sequence: Callable[[Problem, tuple[TunedTiles, ...]], Plan] | None = None
+    """Present if each sequence of a batch can follow a tuning record of its own."""
+
+    default_for: tuple[str, ...] = ()
+    """The kinds of device, such as "cuda", whose arrays choose it."""
+    computes_on_host: bool = True
+    keeps_unchecked: bool = False
+    """Whether `validate=False` leaves lengths, offsets and page numbers on the device, unread."""
+    has_tiles: bool = True
+
+    why_not_here: Callable[[str], str | None] = why_not_on_host
+    """Why this installation cannot run it on arrays of that device, if it cannot."""
+    array_device: Callable[[], str] = lambda: "cpu"
+    """The device whose arrays it reads in place."""
+    device_name: Callable[[str], str] = lambda device: str(host_target())
+    """What computes on arrays of that device. Tuning records are filed under it."""
+    status: Callable[[], str] = lambda: "usable"
+    """For `anyattn info`. It imports none of the back end's packages, which takes seconds."""
 
     def lacks(self, problem: Problem) -> str | None:
         """The part of `why_unsupported` that is the same on every machine and installation."""
+        return self.beyond_limits(problem)
 
-    def plan(self, problem: Problem, tiles: Tiles) -> Plan: ...
-
-    def inspect(self, problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
-        """For a target that need not be present. Of a training problem, the backward kernel."""
-
-
-def why_not_on_host(problem: Problem) -> str | None:
-    """What the back ends that compute in host memory all lack."""
-    if problem.q.device != "cpu":
-        return f"arrays on device {problem.q.device}"
-    return None
+    def why_unsupported(self, problem: Problem) -> str | None:
+        """The feature of `problem` that this back end lacks, or None if it can run it."""
+        return self.lacks(problem) or self.why_not_here(problem.q.device)
 
 
 def why_not_differentiable(problem: Problem) -> str | None:

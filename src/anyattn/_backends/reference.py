@@ -15,13 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn._backends.protocol import (
+    Backend,
     Explanation,
     Gradients,
     KernelReport,
     Results,
     Tiles,
     why_not_differentiable,
-    why_not_on_host,
 )
 from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError
@@ -33,14 +33,6 @@ from anyattn._problem.model import Inputs, Problem
 Floats = NDArray[np.float64]
 
 _SCORES_AT_ONCE = 1 << 20
-
-
-def why_unsupported(problem: Problem) -> str | None:
-    return why_not_on_host(problem) or lacks(problem)
-
-
-def lacks(problem: Problem) -> str | None:
-    return why_not_differentiable(problem)
 
 
 def plan(problem: Problem, tiles: Tiles) -> ReferencePlan:
@@ -57,6 +49,15 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
         plan={"rows at once": str(plan(problem, tiles).rows_at_once)},
         code={"python": getsource(ReferencePlan)},
     )
+
+
+BACKEND = Backend(
+    name="reference",
+    beyond_limits=why_not_differentiable,
+    plan=plan,
+    inspect=inspect,
+    has_tiles=False,
+)
 
 
 class _Rows(NamedTuple):

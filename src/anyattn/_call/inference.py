@@ -39,7 +39,7 @@ class _Warm(NamedTuple):
     """Present if the result is all that is returned, and differs from q only in its values."""
 
 
-_warm: dict[tuple[Any, ...], _Warm] = dispatch.forgotten_with_plans({})
+_warm: dict[tuple[Any, ...], _Warm] = dispatch.by_structure
 
 
 def infer(given: Arguments, like: Any, taker: Taker | None = None) -> Any:

@@ -51,7 +51,7 @@ def prepare_call(arguments: Arguments, *, training: bool = False) -> Call:
     kv_lengths, q_lengths, q_offset = given.kv_lengths, given.q_lengths, given.q_offset
     variant = _variant_of(given)
     unchecked = ragged = None
-    if not given.validate and dispatch.backend_name(given.backend, q.form.device) == "triton":
+    if not given.validate and dispatch.backend_for(given.backend, q.form.device).keeps_unchecked:
         unchecked = Unchecked(given)
     elif given.block_table is not None or given.cu_seqlens_k is not None:
         ragged = _RaggedArguments(given)

@@ -134,11 +134,10 @@ def test_rounds_stop_at_the_time_budget(monkeypatch):
 
 
 def test_the_back_end_is_the_one_timed_and_what_it_lacks_is_skipped(monkeypatch):
-    monkeypatch.setattr(
-        dispatch.reference,
-        "why_unsupported",
-        lambda problem: "causal" * (problem.heads == 3) or None,
+    limited = replace(
+        dispatch.BACKENDS["reference"], beyond_limits=lambda it: "causal" * (it.heads == 3) or None
     )
+    monkeypatch.setitem(dispatch.BACKENDS, "reference", limited)
     too_wide_for_the_cpu = "1x8x8x1025x8xf64"
     done, skipped = bench(
         [too_wide_for_the_cpu, "3x8x8x8x8xf32"], backend="reference", rounds=1
@@ -148,7 +147,8 @@ def test_the_back_end_is_the_one_timed_and_what_it_lacks_is_skipped(monkeypatch)
 
 
 def test_a_back_end_that_cannot_run_is_refused_at_once(monkeypatch):
-    monkeypatch.setattr(dispatch.webgpu, "why_unsupported", lambda problem: "this machine")
+    absent = replace(dispatch.BACKENDS["webgpu"], why_not_here=lambda device: "this machine")
+    monkeypatch.setitem(dispatch.BACKENDS, "webgpu", absent)
     dispatch.forget_plans()
     with pytest.raises(UnsupportedError, match="this machine"):
         bench(TINY, backend="webgpu")

@@ -143,7 +143,7 @@ def test_a_suites_case_is_filed_under_the_call_that_it_makes(variant):
     workload = workload_of(case)
     workload = workload.plain if variant == "paged" else workload
     problem = prepare(workload.q, workload.k, workload.v, **workload.options).problem
-    assert session.likeness_of_case(case, "cpu") == model.likeness_of("cpu", problem, 1)
+    assert session.likeness_of_case(case, "cpu") == model.likeness_of(BACKENDS["cpu"], problem, 1)
 
 
 @pytest.mark.parametrize("queries", [1, 500])

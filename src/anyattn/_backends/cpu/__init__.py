@@ -5,11 +5,11 @@ from __future__ import annotations
 from anyattn._backends.cpu.abi import MAX_LENGTH
 from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.protocol import (
+    Backend,
     KernelReport,
     Tiles,
     TunedTiles,
     why_not_differentiable,
-    why_not_on_host,
 )
 from anyattn._jit.target import host_target
 from anyattn._problem.model import Problem
@@ -17,11 +17,7 @@ from anyattn._problem.model import Problem
 MAX_HEAD_SIZE = 1024
 
 
-def why_unsupported(problem: Problem) -> str | None:
-    return why_not_on_host(problem) or lacks(problem)
-
-
-def lacks(problem: Problem) -> str | None:
+def beyond_limits(problem: Problem) -> str | None:
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
         return f"head sizes above {MAX_HEAD_SIZE}"
     if max(problem.queries, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
@@ -41,3 +37,13 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     from anyattn._backends.cpu import inspecting
 
     return inspecting.inspect(problem, tiles, target)
+
+
+BACKEND = Backend(
+    name="cpu",
+    beyond_limits=beyond_limits,
+    plan=plan,
+    inspect=inspect,
+    plan_by_sequence=plan_by_sequence,
+    default_for=("cpu",),
+)

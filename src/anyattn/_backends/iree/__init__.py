@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from anyattn._backends.iree.compiler import INSTALL, is_installed
 from anyattn._backends.iree.signature import MAX_HEAD_SIZE
-from anyattn._backends.protocol import KernelReport, Plan, Tiles, why_not_on_host
+from anyattn._backends.protocol import (
+    Backend,
+    KernelReport,
+    Plan,
+    Tiles,
+    TunedTiles,
+    why_not_on_host,
+)
 from anyattn._core.dtypes import FLOAT64
 from anyattn._core.errors import UnsupportedError
 from anyattn._problem.model import Problem
 
 
-def lacks(problem: Problem) -> str | None:
-    """The part of `why_unsupported` that is the same on every machine."""
+def beyond_limits(problem: Problem) -> str | None:
     if problem.training:
         return "gradients"
     if problem.q.dtype == FLOAT64:
@@ -23,24 +29,42 @@ def lacks(problem: Problem) -> str | None:
     return "dropout" if problem.variant.dropout else None
 
 
-def why_unsupported(problem: Problem) -> str | None:
-    if missing := lacks(problem) or why_not_on_host(problem):
-        return missing
-    if not (is_installed("compiler") and is_installed("runtime")):
-        return f"any call until {INSTALL} has been run"
-    return None
-
-
 def plan(problem: Problem, tiles: Tiles) -> Plan:
     from anyattn._backends.iree.execution import IreePlan
 
     return IreePlan(problem, tiles)
 
 
+def plan_by_sequence(problem: Problem, tuned: tuple[TunedTiles, ...]) -> Plan:
+    from anyattn._backends.iree.execution import IreePlan
+
+    return IreePlan(problem, Tiles(), tuned)
+
+
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     """For a processor, the kernel that calls run. For a GPU, that of the exported module."""
     from anyattn._backends.iree.building import report_on
 
-    if missing := lacks(problem):
+    if missing := BACKEND.lacks(problem):
         raise UnsupportedError(f'the "iree" back end does not support {missing}')
     return report_on(problem, tiles, target)
+
+
+def _why_not_installed() -> str | None:
+    is_whole = is_installed("compiler") and is_installed("runtime")
+    return None if is_whole else f"any call until {INSTALL} has been run"
+
+
+def _status() -> str:
+    return "not installed: pip install 'anyattn[iree]'" if _why_not_installed() else "usable"
+
+
+BACKEND = Backend(
+    name="iree",
+    beyond_limits=beyond_limits,
+    plan=plan,
+    inspect=inspect,
+    plan_by_sequence=plan_by_sequence,
+    why_not_here=lambda device: why_not_on_host(device) or _why_not_installed(),
+    status=_status,
+)

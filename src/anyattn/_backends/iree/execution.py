@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,14 @@ from numpy.typing import NDArray
 from anyattn._backends.iree.blocks import Block, natural_peaks, padding_mask
 from anyattn._backends.iree.kernel import KEY_STEP, Floats, Spec, kernel_for
 from anyattn._backends.padding import fill_padding
-from anyattn._backends.protocol import Explanation, Gradients, Results, Tiles
+from anyattn._backends.protocol import (
+    Explanation,
+    Gradients,
+    Results,
+    Tiles,
+    TunedTiles,
+    query_class,
+)
 from anyattn._core.arrays import Array
 from anyattn._jit.runtime.threads import get_num_threads
 from anyattn._jit.target import host_target
@@ -35,7 +43,9 @@ Kernel = Callable[..., list[Floats]]
 
 
 class IreePlan:
-    def __init__(self, problem: Problem, tiles: Tiles) -> None:
+    def __init__(self, problem: Problem, tiles: Tiles, tuned: tuple[TunedTiles, ...] = ()) -> None:
+        self._tuned = {it.most_queries: IreePlan(problem, it.tiles) for it in tuned}
+        self._records = {it.most_queries: it.record for it in tuned}
         self.problem, self.spec = problem, Spec.of(problem)
         rows, keys = _MASKED_BLOCK if self.spec.masked else _BLOCK
         self._given_rows, self._most_rows = tiles.block_q, rows
@@ -59,6 +69,9 @@ class IreePlan:
 
     def explain(self, inputs: Inputs) -> Explanation:
         problem = self.problem
+        longest = query_class(int(queries_of(problem, inputs).max(initial=0)))
+        if longest in self._tuned:
+            return replace(self._tuned[longest].explain(inputs), record=self._records[longest])
         return Explanation(
             backend="iree",
             kernel="online_attention",
@@ -73,6 +86,16 @@ class IreePlan:
     def run(
         self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
+        """Each sequence gets the tiles that a call on it alone would get."""
+        if self.problem.has_q_lengths:
+            fill_padding(self.problem, inputs, out, lse, stats)
+        shares: dict[IreePlan, dict[int, int]] = {}
+        for entry, queries in enumerate(queries_of(self.problem, inputs).tolist()):
+            shares.setdefault(self._tuned.get(query_class(queries), self), {})[entry] = queries
+        for plan, share in shares.items():
+            plan._run(inputs, share, out, lse)
+
+    def _run(self, inputs: Inputs, queries: dict[int, int], out: Array, lse: Array | None) -> None:
         result = out.to_numpy(self.problem.out)
         log_sums = lse.to_numpy().reshape(result.shape[:3]) if lse else None
         kernels = {spec.keys: kernel_for(spec) for spec in self.specs}
@@ -90,9 +113,7 @@ class IreePlan:
                 if log_sums is not None:
                     log_sums[block.place] = (peaks + np.log(totals)).reshape(rows.shape[:2])
 
-        if self.problem.has_q_lengths:
-            fill_padding(self.problem, inputs, out, lse, stats)
-        _share(work, self._blocks(inputs), self._threads())
+        _share(work, self._blocks(inputs, queries), self._threads())
 
     def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
         raise AssertionError("`lacks` refuses training problems")
@@ -102,13 +123,13 @@ class IreePlan:
         scores = problem.batch * problem.heads * max(problem.queries, 16) * problem.keys
         return max(1, min(get_num_threads(), scores // _SCORES_FOR_A_THREAD))
 
-    def _blocks(self, inputs: Inputs) -> Iterator[Block]:
+    def _blocks(self, inputs: Inputs, lengths: dict[int, int]) -> Iterator[Block]:
         problem, spec, block_q = self.problem, self.spec, self.block_q
         rows = min(block_q, problem.queries) * problem.group
         keys = min(self.block_kv, problem.keys)
         of_a_head = rows * keys + (rows + keys) * (spec.head_size + spec.value_size)
         step = max(1, _ELEMENTS_AT_ONCE // max(of_a_head, 1))
-        for entry, length in enumerate(queries_of(problem, inputs).tolist()):
+        for entry, length in lengths.items():
             for heads in _runs(problem.kv_heads, step):
                 for queries in _runs(length if problem.heads else 0, block_q):
                     yield Block(problem, inputs, entry, heads, queries)

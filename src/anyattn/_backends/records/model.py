@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anyattn._backends.protocol import MOST_EXACT_QUERIES, Tiles, query_class
-from anyattn._jit.target import host_target
+from anyattn._backends.protocol import MOST_EXACT_QUERIES, Backend, Tiles, query_class
 from anyattn._problem.model import Problem
 
 
@@ -72,11 +71,11 @@ def tiles_text(tiles: Tiles) -> str:
     return ", ".join(sizes) or "the default tiles"
 
 
-def likeness_of(backend: str, problem: Problem, queries: int) -> Likeness:
+def likeness_of(backend: Backend, problem: Problem, queries: int) -> Likeness:
     """For a sequence of `problem` that has this many queries."""
     return Likeness(
-        backend=backend,
-        device=_device_name(backend, problem.q.device),
+        backend=backend.name,
+        device=backend.device_name(problem.q.device),
         dtypes=(problem.q.dtype.name, problem.k.dtype.name, problem.v.dtype.name),
         head_size=problem.head_size,
         value_size=problem.value_size,
@@ -86,15 +85,3 @@ def likeness_of(backend: str, problem: Problem, queries: int) -> Likeness:
         causal=problem.causal and queries > 1,
         training=problem.training,
     )
-
-
-def _device_name(backend: str, device: str) -> str:
-    if backend == "triton":
-        from anyattn._backends.triton.devices import gpu_of
-
-        return f"{gpu_of(device)} with {gpu_of(device).multiprocessors} multiprocessors"
-    if backend == "webgpu":
-        from anyattn._backends.webgpu.device import the_device
-
-        return the_device().target.name
-    return str(host_target())

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from importlib.metadata import version
 from importlib.util import find_spec
 
-from anyattn._backends.protocol import KernelReport, Plan, Tiles, why_not_differentiable
+from anyattn._backends.protocol import Backend, KernelReport, Plan, Tiles, why_not_differentiable
 from anyattn._backends.triton.devices import TARGETS, gpu_of
 from anyattn._core.arrays import Form
 from anyattn._core.checks import shown
@@ -17,10 +18,8 @@ MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**29
 """Positions are 32-bit, with room to add two of them and a block."""
 MAX_ROWS = 2**31 - 2**16
-
-
-def why_unsupported(problem: Problem) -> str | None:
-    return _why_not_here(problem.q.device) or lacks(problem)
+# NVIDIA's driver, AMD's, and either under Windows' Linux.
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def plan(problem: Problem, tiles: Tiles) -> Plan:
@@ -35,7 +34,7 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
         raise InputError(f"target must be one of {', '.join(TARGETS)}; got {shown(target)}")
     if _is_interpreted():
         raise UnsupportedError("Triton compiles no kernel while TRITON_INTERPRET=1; unset it")
-    if missing := _why_not_installed() or lacks(problem):
+    if missing := _why_not_installed() or BACKEND.lacks(problem):
         raise UnsupportedError(f'the "triton" back end does not support {missing}')
     from anyattn._backends.triton.inspection import report
 
@@ -63,8 +62,7 @@ def _why_not_installed() -> str | None:
     return None
 
 
-def lacks(problem: Problem) -> str | None:
-    """What no GPU and no installation would make possible."""
+def beyond_limits(problem: Problem) -> str | None:
     if problem.q.dtype == FLOAT64:
         return "float64"
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
@@ -76,4 +74,43 @@ def lacks(problem: Problem) -> str | None:
     for form in (problem.q, problem.k, problem.v, problem.out, problem.mask, *problem.variant):
         if isinstance(form, Form) and any(stride % form.dtype.size for stride in form.strides):
             return "misaligned arrays"
-    return why_not_differentiable(problem) if problem.training else None
+    return why_not_differentiable(problem)
+
+
+def _array_device() -> str:
+    if _is_interpreted() or not find_spec("torch"):
+        return "cpu"
+    import torch
+
+    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+
+
+def _device_name(device: str) -> str:
+    return f"{gpu_of(device)} with {gpu_of(device).multiprocessors} multiprocessors"
+
+
+def _status() -> str:
+    if _why_not_installed():
+        return "not installed: pip install 'anyattn[triton]'"
+    if _is_interpreted():
+        return "usable, under the interpreter"
+    if version("torch").endswith("+cpu"):
+        return "only for `anyattn inspect`: install a PyTorch built for CUDA or ROCm"
+    if not any(map(os.path.exists, _DRIVERS)):
+        return "only for `anyattn inspect`: no NVIDIA or AMD driver was found"
+    return "usable on CUDA and ROCm tensors"
+
+
+BACKEND = Backend(
+    name="triton",
+    beyond_limits=beyond_limits,
+    plan=plan,
+    inspect=inspect,
+    default_for=("cuda",),
+    computes_on_host=False,
+    keeps_unchecked=True,
+    why_not_here=_why_not_here,
+    array_device=_array_device,
+    device_name=_device_name,
+    status=_status,
+)

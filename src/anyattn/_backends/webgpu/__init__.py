@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from anyattn._backends.protocol import KernelReport, Plan, Tiles
+from anyattn._backends.protocol import Backend, KernelReport, Plan, Tiles
 from anyattn._core.dtypes import FLOAT64
 from anyattn._problem.model import Problem
 
@@ -15,14 +15,7 @@ MAX_LENGTH = 2**29
 """Positions are 32-bit, with room to add two of them and a block."""
 
 
-def why_unsupported(problem: Problem) -> str | None:
-    if problem.q.device not in ("cpu", DEVICE_NAME):
-        return f"arrays on device {problem.q.device}"
-    return lacks(problem) or (None if find_spec("wgpu") else NEEDS_WGPU)
-
-
-def lacks(problem: Problem) -> str | None:
-    """What no machine can run."""
+def beyond_limits(problem: Problem) -> str | None:
     if problem.training:
         return "gradients"
     if problem.q.dtype == FLOAT64:
@@ -53,3 +46,35 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     from anyattn._backends.webgpu.targets import named
 
     return report(problem, tiles, named(target))
+
+
+def _why_not_here(device: str) -> str | None:
+    if device not in ("cpu", DEVICE_NAME):
+        return f"arrays on device {device}"
+    return None if find_spec("wgpu") else NEEDS_WGPU
+
+
+def _device_name(device: str) -> str:
+    from anyattn._backends.webgpu.device import the_device
+
+    return the_device().target.name
+
+
+def _status() -> str:
+    if not find_spec("wgpu"):
+        return "not installed: pip install 'anyattn[webgpu]'"
+    return "installed; the first call looks for a Vulkan, Metal or DirectX 12 adapter"
+
+
+BACKEND = Backend(
+    name="webgpu",
+    beyond_limits=beyond_limits,
+    plan=plan,
+    inspect=inspect,
+    default_for=(DEVICE_NAME,),
+    computes_on_host=False,
+    why_not_here=_why_not_here,
+    array_device=lambda: DEVICE_NAME,
+    device_name=_device_name,
+    status=_status,
+)

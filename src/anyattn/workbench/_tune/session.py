@@ -56,7 +56,7 @@ def problem_of(case: Case, backend: str) -> Problem:
 
 
 def likeness_of_case(case: Case, backend: str) -> Likeness:
-    return likeness_of(backend, problem_of(case, backend), case.queries)
+    return likeness_of(BACKENDS[backend], problem_of(case, backend), case.queries)
 
 
 @dataclass(frozen=True)

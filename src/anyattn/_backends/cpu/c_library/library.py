@@ -149,7 +149,7 @@ def library_for(problem: Problem, tiles: Tiles | None, target: Target, prefix: s
     """The C interface for the problem's dtypes and head sizes."""
     if tiles is not None and not isinstance(tiles, Tiles):
         raise InputError(f"tiles must be an anyattn.Tiles, got {shown(tiles)}")
-    if missing := cpu.why_unsupported(problem):
+    if missing := cpu.BACKEND.why_unsupported(problem):
         raise UnsupportedError(f"the CPU kernels do not support {missing}")
     # The scale comes at run time, and only an ordinary one lets bfloat16 be multiplied in pairs.
     specs = dict.fromkeys(spec_of(replace(problem, scale=scale), target) for scale in (1.0, 0.0))
