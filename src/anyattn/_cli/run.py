@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import math
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -23,7 +21,7 @@ from anyattn._core.errors import InputError
 from anyattn._core.whole_files import check_writable
 from anyattn._problem.cases import parse_problem
 from anyattn._problem.options import MAX_OFFSET
-from anyattn.workbench._bench.accuracy import error_bound, relative_error
+from anyattn.workbench._bench.oracle import error_bound, exact_result, relative_error
 from anyattn.workbench._bench.timing import format_seconds, time_turn
 from anyattn.workbench._bench.workload import Workload, make_workload
 
@@ -81,9 +79,9 @@ def execute(options: argparse.Namespace) -> int:
     saved = read_call(options.inputs, options.ignore, flags) if options.inputs else _built_in(flags)
     q, k, v, keywords, rows = saved
     keywords = {**keywords, "backend": backend}
-    function = _function(keywords)
+    workload = Workload(q, k, v, keywords)
 
-    call = partial(function, q, k, v, **keywords)
+    call = workload.call()
     start = time.perf_counter()
     with naming(*options.inputs):
         result = call()
@@ -95,20 +93,20 @@ def execute(options: argparse.Namespace) -> int:
         widened = "" if written == result.dtype else f" as {written} (.npy has no {result.dtype})"
         rows["result"] += f", written to {options.output}{widened}"
     print_rows(rows)
-    is_dense = function is anyattn.attention
+    is_dense = workload.function is anyattn.attention
     if is_dense:
         print(anyattn.explain(q, k, v, **keywords))
 
     seconds = time_turn(call)
     speed = format_seconds(seconds)
     if is_dense:
-        flops, _ = Workload(q, k, v, keywords).flops_and_bytes()
+        flops, _ = workload.flops_and_bytes()
         speed += f", {flops / seconds / 1e9:.1f} GFLOP/s"
     first = f"{format_seconds(first_seconds)}, with compiling or loading the kernel"
     print_rows({"first call": first, "time": speed})
     if not options.check:
         return 0
-    return 0 if _check(result, call(backend="reference", out_dtype="float64")) else 1
+    return 0 if _check(result, exact_result(workload)) else 1
 
 
 def _flags(options: argparse.Namespace) -> dict[str, Any]:
@@ -117,12 +115,6 @@ def _flags(options: argparse.Namespace) -> dict[str, Any]:
         whole_number("--q-offset", options.q_offset, -MAX_OFFSET, MAX_OFFSET)
     names = ("causal", "window", "q_offset", "scale", "layout")
     return {name: value for name in names if (value := getattr(options, name)) is not None}
-
-
-def _function(keywords: dict[str, Any]) -> Callable[..., Any]:
-    if "block_table" in keywords:
-        return anyattn.paged_attention
-    return anyattn.varlen_attention if "cu_seqlens_q" in keywords else anyattn.attention
 
 
 def _check_output(path: str, inputs: list[str]) -> None:

@@ -74,10 +74,12 @@ class Case:
     shortest_padded: int | None = None
     """If set, a `(B, 1, Sq, Sk)` boolean mask keeps from this many to all of each entry's keys."""
     variant: str | None = None
-    """A key of `variants.VARIANTS`."""
+    """A key of the benchmark's `VARIANTS`."""
     training: bool = False
     """Forward and backward, through PyTorch's autograd."""
     dropout_p: float = 0.0
+    device: str | None = None
+    """If set, the arrays are PyTorch tensors on this device."""
     rivals: tuple[str, ...] = (PYTORCH, ONNX_RUNTIME, OPENVINO)
     strided: bool = False
     """q, k and v are views of `(B, S, H, D)` memory, as a model's projections leave them."""

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from anyattn.workbench._bench.accuracy import error_bound, relative_error
+from anyattn.workbench._bench.oracle import error_bound, relative_error
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from anyattn._core.dtypes import BFLOAT16, FLOAT32, INT8
 from anyattn._problem.cases import Case
-from anyattn.workbench._bench import checking, workload
+from anyattn.workbench._bench import oracle, workload
 
 SIZES = ("g", "n", 2, 4, 2, 70, 90, 8, 4)
 
@@ -21,9 +21,9 @@ SIZES = ("g", "n", 2, 4, 2, 70, 90, 8, 4)
     ids=str,
 )
 def test_a_sampled_check_agrees_with_the_whole_and_catches_faults(options, monkeypatch):
-    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    monkeypatch.setattr(oracle, "MOST_SCORES", 0)
     given = workload.make_workload(Case(*SIZES, **options))
-    check, exact = checking.Check(given), given.exact()
+    check, exact = oracle.Check(given), oracle.exact_result(given)
     assert check.is_sampled and check.error(exact) < 1e-14
     for place in ((0, 0, 0), (-1, -1, -1)):
         wrong = exact.copy()
@@ -36,9 +36,9 @@ def test_a_sampled_check_agrees_with_the_whole_and_catches_faults(options, monke
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 def test_a_sampled_check_catches_any_wrong_head_and_any_unwritten_row(dtype, monkeypatch):
-    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    monkeypatch.setattr(oracle, "MOST_SCORES", 0)
     given = workload.make_workload(Case("g", "n", 3, 4, 2, 200, 12, 8, 4, dtype))
-    check, right = checking.Check(given), given.exact().astype(dtype.numpy)
+    check, right = oracle.Check(given), oracle.exact_result(given).astype(dtype.numpy)
     for head in np.ndindex(3, 4):
         negated, unwritten = right.copy(), right.copy()
         negated[head] *= -1
@@ -47,14 +47,14 @@ def test_a_sampled_check_catches_any_wrong_head_and_any_unwritten_row(dtype, mon
 
 
 def test_rows_that_see_no_key_are_rightly_zeros(monkeypatch):
-    monkeypatch.setattr(checking, "MOST_SCORES", 0)
+    monkeypatch.setattr(oracle, "MOST_SCORES", 0)
     given = workload.make_workload(Case("g", "n", 1, 2, 2, 90, 40, 8, 4, causal=True))
-    assert checking.Check(given).error(given.exact()) < 1e-14
+    assert oracle.Check(given).error(oracle.exact_result(given)) < 1e-14
 
 
 def test_dropout_is_checked_whole(monkeypatch):
-    monkeypatch.setattr(checking, "MOST_SCORES", 0)
-    assert not checking.Check(workload.make_workload(Case(*SIZES, dropout_p=0.1))).is_sampled
+    monkeypatch.setattr(oracle, "MOST_SCORES", 0)
+    assert not oracle.Check(workload.make_workload(Case(*SIZES, dropout_p=0.1))).is_sampled
 
 
 def test_strided_peaked_and_repeating_data(monkeypatch):

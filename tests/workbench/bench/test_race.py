@@ -6,8 +6,9 @@ import pytest
 
 from anyattn._problem.cases import Case
 from anyattn.workbench._bench import race, timing
-from anyattn.workbench._bench.contenders import Contender, Library, Runnable
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.contenders import Contender, Library
+from anyattn.workbench._bench.oracle import exact_result
+from anyattn.workbench._bench.workload import Runnable, make_workload
 
 WORKLOAD = make_workload(Case("g", "n", 1, 1, 1, 8, 8, 8, 8))
 
@@ -21,7 +22,7 @@ def library(name, **calls):
 
 
 def test_wrong_and_failing_forms_have_no_time(single_call_turns):
-    exact = WORKLOAD.exact()
+    exact = exact_result(WORKLOAD)
     once = iter([exact])
     peer = library(
         "peer",
@@ -45,7 +46,7 @@ def test_wrong_and_failing_forms_have_no_time(single_call_turns):
 
 
 def test_turns_alternate_and_only_a_librarys_own_slow_forms_drop_out(monkeypatch):
-    calls = {name: lambda: WORKLOAD.exact() for name in "abc"}
+    calls = {name: lambda: exact_result(WORKLOAD) for name in "abc"}
     seconds = {"a": iter([1, 4, 2]), "b": iter([9, 9]), "c": iter([50, 50, 50])}
     turns = []
 

@@ -49,4 +49,4 @@ def test_a_rank_that_fails_ends_the_measurement(monkeypatch, tmp_path):
 def test_without_pytorch_training_is_left_out(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert main(["bench", "--group", "train", "--group", "ring"]) == 0
-    assert "train and ring are left out" in capsys.readouterr().out
+    assert "): train, ring" in capsys.readouterr().out

@@ -86,14 +86,14 @@ def test_bfloat16_in_pairs_has_a_peak_of_its_own(monkeypatch):
 
 
 def test_a_failure_does_not_end_the_suite(monkeypatch):
-    workload_of = results.workload_of
+    make_workload = results.make_workload
 
     def short_of_memory(case):
         if case.heads == 2:
             raise MemoryError
-        return workload_of(case)
+        return make_workload(case)
 
-    monkeypatch.setattr(results, "workload_of", short_of_memory)
+    monkeypatch.setattr(results, "make_workload", short_of_memory)
     run = bench(["2x8x8x8x8xf32", TINY], rounds=1)
     assert [(row.ok, row.note) for row in run.results] == [
         (False, "failed: MemoryError"),
@@ -111,7 +111,7 @@ def test_a_failure_does_not_end_the_suite(monkeypatch):
     ],
 )
 def test_a_problem_past_a_budget_is_skipped_before_it_allocates(name, limit, cause, monkeypatch):
-    monkeypatch.setattr(results, "workload_of", lambda case: pytest.fail("it allocated"))
+    monkeypatch.setattr(results, "make_workload", lambda case: pytest.fail("it allocated"))
     monkeypatch.setattr(budget, "time_once", lambda call: 0.02)
     run = bench(name, **limit)
     (row,) = run.results
@@ -121,7 +121,7 @@ def test_a_problem_past_a_budget_is_skipped_before_it_allocates(name, limit, cau
 
 def test_a_peer_that_would_hold_every_score_is_left_out_alone():
     limits, case = budget.Budget(30, 1, None, 1), parse_problem("8x8192x64x64x8192xf32")
-    peers = [session.OURS._replace(name=name) for name in case.rivals]
+    peers = [session.Library(name, "", None) for name in case.rivals]
     assert list(limits.peers_left_out(case, peers)) == [ONNX_RUNTIME]
 
 

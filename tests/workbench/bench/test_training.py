@@ -5,16 +5,17 @@ from optional import require
 
 import anyattn
 from anyattn._problem.cases import PYTORCH
-from anyattn.workbench._bench.contenders import OURS
+from anyattn.workbench._bench.contenders import own_libraries, set_up
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import race
 from anyattn.workbench._bench.suites import SUITES
-from anyattn.workbench._bench.variants import workload_of
+from anyattn.workbench._bench.workload import make_workload
 
 torch = require("torch")
 
 pytestmark = pytest.mark.usefixtures("single_call_turns", "pytorch_threads")
 
+OURS, OURS_PLAIN, _ = own_libraries("cpu")
 CASES = {case.name: case for case in SUITES["models"].cases if case.group == "train"}
 
 
@@ -26,7 +27,7 @@ def pytorch_threads():
 
 
 def small(name):
-    return workload_of(replace(CASES[name], queries=40, keys=40, head_size=16, value_size=16))
+    return make_workload(replace(CASES[name], queries=40, keys=40, head_size=16, value_size=16))
 
 
 def faults(name, libraries):
@@ -40,7 +41,7 @@ def test_every_form_passes_the_check(name, forms):
 
 def test_both_libraries_are_timed_with_dropout_on():
     workload = small("gpt2-dropout")
-    plain = workload.without_dropout().call()()[0]
+    plain = set_up(workload.with_options(dropout_p=0.0), "cpu", 1).call()[0]
     for library in (OURS, *load_peers([PYTORCH])[0]):
         (contender,) = library.contenders(workload, 1)
         assert 0.2 < (contender.set_up().call()[0] - plain).norm() / plain.norm() < 0.5

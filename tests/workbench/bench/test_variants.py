@@ -5,14 +5,15 @@ import pytest
 from optional import require, require_program
 
 from anyattn._problem.cases import FLEX_ATTENTION, PYTORCH
-from anyattn.workbench._bench.contenders import OURS, OURS_PLAIN
+from anyattn.workbench._bench.contenders import own_libraries
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import race
 from anyattn.workbench._bench.suites import SUITES
-from anyattn.workbench._bench.variants import workload_of
+from anyattn.workbench._bench.workload import make_workload
 
 pytestmark = pytest.mark.usefixtures("single_call_turns")
 
+OURS, OURS_PLAIN, _ = own_libraries("cpu")
 CASES = {case.name: case for case in SUITES["variants"].cases}
 FLEX_CASES = [name for name, case in CASES.items() if FLEX_ATTENTION in case.rivals]
 
@@ -20,7 +21,7 @@ FLEX_CASES = [name for name, case in CASES.items() if FLEX_ATTENTION in case.riv
 def small(name):
     case = CASES[name]
     sizes = {"queries": min(case.queries, 320), "keys": 320, "head_size": 16, "value_size": 16}
-    return workload_of(replace(case, **sizes))
+    return make_workload(replace(case, **sizes))
 
 
 @pytest.fixture
@@ -40,19 +41,19 @@ def forms_without_fault(workload, libraries):
 @pytest.mark.parametrize("name", CASES)
 def test_our_forms_pass_the_check(name):
     forms = forms_without_fault(small(name), [OURS, OURS_PLAIN])
-    assert len(forms) == (2 if CASES[name].group == "cost" else 1)
+    assert len(forms) == 1 + bool(small(name).plain)
 
 
 def test_packed_lengths_are_mixed_and_only_their_own_scores_count():
-    workload = workload_of(CASES["varlen"])
-    lengths = np.diff(workload.offsets)
+    workload = make_workload(CASES["varlen"])
+    lengths = np.diff(workload.options["cu_seqlens_q"])
     assert lengths.sum() == 4096 and lengths.max() > 10 * lengths.min() > 0
     assert workload.flops_and_bytes() == (4 * 8 * 64 * (lengths**2).sum(), 4 * workload.q.nbytes)
 
 
 def test_there_are_eight_uneven_documents_and_only_their_own_scores_count():
     workload = small("documents")
-    lengths = np.bincount(workload.ids)
+    lengths = np.bincount(workload.document_ids)
     assert len(lengths) == 8 and lengths.max() > 2 * lengths.min()
     assert workload.flops_and_bytes()[0] == 4 * 8 * 16 * (lengths * (lengths + 1) // 2).sum()
 

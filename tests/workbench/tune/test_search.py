@@ -16,7 +16,7 @@ from anyattn._api import prepare
 from anyattn._backends.dispatch import BACKENDS
 from anyattn._backends.records import model
 from anyattn._problem.cases import parse_problem
-from anyattn.workbench._bench.variants import workload_of
+from anyattn.workbench._bench.workload import make_workload
 from anyattn.workbench._tune import candidates, search, session, trials
 
 NAME = "4x50x16x16x300xf32"
@@ -140,7 +140,7 @@ def test_what_cannot_be_tuned_is_skipped(tune, name, options, reason):
 @pytest.mark.parametrize("variant", ["paged", "int8", "softcap"])
 def test_a_suites_case_is_filed_under_the_call_that_it_makes(variant):
     case = replace(parse_problem("4x1x16x16x64xf32", kv_heads=2), variant=variant)
-    workload = workload_of(case)
+    workload = make_workload(case)
     workload = workload.plain if variant == "paged" else workload
     problem = prepare(workload.q, workload.k, workload.v, **workload.options).problem
     assert session.likeness_of_case(case, "cpu") == model.likeness_of(BACKENDS["cpu"], problem, 1)

@@ -59,8 +59,10 @@ def choose(choice: Choice, backend: str) -> tuple[Suite, list[str]]:
         raise InputError(f"the suite must be one of {', '.join(SUITES)}, gpu; got {shown(name)}")
     lacks_pytorch = suite != without_pytorch(suite) and not find_spec("torch")
     if lacks_pytorch:
+        groups = [case.group for case in suite.cases if case.training or case.device]
+        groups = list(dict.fromkeys(groups)) + [it for it in suite.fresh_groups if it == "ring"]
         notes.append(
-            "train and ring are left out: torch is not installed (pip install 'anyattn[torch]')"
+            f"Left out, without torch (pip install 'anyattn[torch]'): {', '.join(groups)}"
         )
         suite = without_pytorch(suite)
     dtypes = [dtype_named(name) for name in choice.dtypes]

@@ -9,24 +9,14 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
+import numpy as np
 
 import anyattn
 from anyattn._problem.cases import ONE_THREAD, PLAIN
-from anyattn.workbench._bench.variants import Restated
-from anyattn.workbench._bench.workload import Workload
+from anyattn.workbench._bench.workload import Runnable, Workload
 
-
-class Runnable(NamedTuple):
-    call: Callable[[], Any]
-    """All that is timed."""
-    read: Callable[[Any], NDArray[Any]]
-    """Turns what `call` returned into an array shaped as anyattn's result, for checking."""
-    borrowed: object = None
-    """Keeps alive the arrays that `call` knows only by address."""
-    without_dropout: Callable[[], Any] | None = None
-    """Checked in place of `call`, where that drops weights by a pattern of its own."""
-    before_turn: Callable[[], None] = lambda: None
+OURS = "anyattn"
+OWN_NAMES = (OURS, PLAIN, ONE_THREAD)
 
 
 class Contender(NamedTuple):
@@ -47,15 +37,18 @@ def own_libraries(backend: str) -> tuple[Library, Library, Library]:
     """anyattn on a back end: as it is, without a case's feature, and on one thread."""
 
     def ours(workload: Workload, threads: int) -> list[Contender]:
-        return [Contender("attention", partial(_set_up, workload, backend, threads))]
+        return [Contender(workload.form, partial(set_up, workload, backend, threads))]
 
     def plain(workload: Workload, threads: int) -> list[Contender]:
-        if not isinstance(workload, Restated):
-            return []
-        return [it._replace(form=workload.plain_form) for it in ours(workload.plain, threads)]
+        def with_its_own_result(plain: Workload) -> Runnable:
+            runnable = set_up(plain, backend, threads)
+            return runnable._replace(checked=runnable.checked or (plain, runnable.call))
+
+        it = workload.plain
+        return [Contender(it.form, partial(with_its_own_result, it))] if it else []
 
     return (
-        Library("anyattn", anyattn.__version__, ours),
+        Library(OURS, anyattn.__version__, ours),
         Library(PLAIN, anyattn.__version__, plain),
         Library(ONE_THREAD, anyattn.__version__, lambda workload, _: ours(workload, 1)),
     )
@@ -70,20 +63,43 @@ def device_for(backend: str) -> str:
     return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
 
 
-def _set_up(workload: Workload, backend: str, threads: int) -> Runnable:
+def set_up(workload: Workload, backend: str, threads: int) -> Runnable:
+    """anyattn's public call, on arrays that are where the back end reads them."""
+    device, is_plain = device_for(backend), not (workload.plain or workload.device)
     if backend != "cpu":
-        workload = replace(workload, options={**workload.options, "backend": backend})
-    if (device := device_for(backend)) != "cpu":
-        from anyattn.workbench._bench.devices import on_cuda
+        workload = workload.with_options(backend=backend)
+    if device.startswith("cuda"):
+        workload = replace(workload, device=device)
+    if workload.device:
+        from anyattn.workbench._bench import tensors
 
-        return on_cuda(workload, device)
-    if backend == "webgpu" and type(workload) is Workload and workload.q.flags.c_contiguous:
-        from anyattn.workbench._bench.devices import on_webgpu
+        runnable = tensors.ours(workload)
+    elif (
+        backend == "webgpu" and is_plain and workload.q.ndim == 4 and workload.q.flags.c_contiguous
+    ):
+        runnable = _on_webgpu(workload)
+    else:
+        runnable = Runnable(workload.call())
 
-        return on_webgpu(workload)
-    before_turn = partial(anyattn.set_num_threads, threads)
-    return Runnable(workload.call(), workload.as_array, before_turn=before_turn)
+    def before_turn() -> None:
+        anyattn.set_num_threads(threads)
+        runnable.before_turn()
+
+    return runnable._replace(before_turn=before_turn)
 
 
-OURS, OURS_PLAIN, _ = own_libraries("cpu")
-OWN_NAMES = (OURS.name, PLAIN, ONE_THREAD)
+def _on_webgpu(workload: Workload) -> Runnable:
+    from anyattn.webgpu import to_device
+
+    def moved(value: Any) -> Any:
+        return to_device(value) if isinstance(value, np.ndarray) else value
+
+    options = {name: moved(value) for name, value in workload.options.items()}
+    start = Workload(moved(workload.q), moved(workload.k), moved(workload.v), options).call()
+
+    def call() -> Any:
+        result = start()
+        result[0, 0, 0, 0].item()  # Reading one element is the public way to wait for the device.
+        return result
+
+    return Runnable(call, lambda result: result.numpy())

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import anyattn
 from anyattn import masks
-from anyattn.workbench._bench.accuracy import error_bound, relative_error
+from anyattn.workbench._bench.oracle import error_bound, relative_error
 
 _HEAD_SIZE = 64
 _SHORT_TOKENS = 256

@@ -10,10 +10,10 @@ from functools import cache
 from typing import NamedTuple
 
 from anyattn._core.errors import UnsupportedError
-from anyattn.workbench._bench.checking import Check
-from anyattn.workbench._bench.contenders import OWN_NAMES, Contender, Library, Runnable
+from anyattn.workbench._bench.contenders import OWN_NAMES, Contender, Library
+from anyattn.workbench._bench.oracle import Check, WrongOutput
 from anyattn.workbench._bench.timing import Timing, time_turn
-from anyattn.workbench._bench.workload import Workload
+from anyattn.workbench._bench.workload import Runnable, Workload
 
 # Peers never made our promise: their check only has to catch a different computation.
 _PEER_ALLOWANCE = 10
@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     error: float | None = None
     sampled: bool = False
     rounds: int = 0
+    times: Sequence[float] = ()
 
     @property
     def status(self) -> str:
@@ -55,7 +56,14 @@ class _Entrant:
     def outcome(self, sampled: bool) -> Outcome:
         timing = Timing.of(self.rounds) if self.rounds else None
         return Outcome(
-            self.library, self.form, timing, self.fault, self.error, sampled, len(self.rounds)
+            self.library,
+            self.form,
+            timing,
+            self.fault,
+            self.error,
+            sampled,
+            len(self.rounds),
+            self.rounds,
         )
 
 
@@ -70,18 +78,13 @@ def race(
     most_seconds: float = math.inf,
 ) -> list[Outcome]:
     """After the first round, none starts that would take them past `most_seconds`."""
-
-    @cache
-    def check(dropout: bool) -> Check:
-        return Check(workload if dropout else workload.without_dropout())
-
-    bound, sampled = check(True).bound, check(True).is_sampled
+    check = cache(Check)
+    sampled = check(workload).is_sampled
     entrants = []
     for library in libraries:
-        allowed = bound if library.name in OWN_NAMES else bound * _PEER_ALLOWANCE
         try:
             for contender in library.contenders(workload, threads):
-                entrants.append(_admit(library, contender, check, allowed))
+                entrants.append(_admit(library, contender, workload, check))
         except Exception as error:
             entrants.append(_Entrant(library.name, "set-up", fault=failure(error)))
     start = time.perf_counter()
@@ -97,24 +100,17 @@ def race(
 
 
 def _admit(
-    library: Library,
-    contender: Contender,
-    check: Callable[[bool], Check],
-    allowed: float,
+    library: Library, contender: Contender, workload: Workload, check: Callable[[Workload], Check]
 ) -> _Entrant:
     entrant = _Entrant(library.name, contender.form)
     try:
-        runnable = contender.set_up()
-        checked = runnable.without_dropout or runnable.call
-        runnable.before_turn()
-        error = entrant.error = check(checked is runnable.call).error(runnable.read(checked()))
-    except Exception as exception:  # Each library has error types of its own.
-        entrant.fail(failure(exception))
-        return entrant
-    if error <= allowed:
-        entrant.runnable = runnable
-    else:
-        entrant.fail(f"wrong: error {error:.1e} against float64, allowed {allowed:.1e}")
+        runnable = entrant.runnable = contender.set_up()
+        its_check = check(runnable.checked[0] if runnable.checked else workload)
+        allowance = 1 if library.name in OWN_NAMES else _PEER_ALLOWANCE
+        entrant.error = its_check.passed(runnable, allowance)
+    except Exception as error:  # Each library has error types of its own.
+        entrant.error = error.error if isinstance(error, WrongOutput) else None
+        entrant.fail(failure(error))
     return entrant
 
 
@@ -122,7 +118,9 @@ def _take_turn(entrant: _Entrant, share: float) -> None:
     if entrant.runnable:
         try:
             entrant.runnable.before_turn()
-            entrant.rounds.append(time_turn(entrant.runnable.call, share))
+            entrant.rounds.append(
+                time_turn(entrant.runnable.call, share) / entrant.runnable.repeats
+            )
         except Exception as error:
             entrant.fail(failure(error))
 
@@ -135,5 +133,6 @@ def _drop_hopeless(entrants: list[_Entrant]) -> None:
 
 
 def failure(error: Exception) -> str:
-    status = "skipped" if isinstance(error, UnsupportedError) else "failed"
+    status = "wrong" if isinstance(error, WrongOutput) else "failed"
+    status = "skipped" if isinstance(error, UnsupportedError) else status
     return f"{status}: {' '.join(str(error).split())[:200] or type(error).__name__}"

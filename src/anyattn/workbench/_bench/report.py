@@ -44,7 +44,7 @@ class Table:
         self._shape_width = max(len(_SHAPE_TITLE), *(len(case.shape_text) for case in cases))
 
     def heading(self, group: str) -> str:
-        ours = [OURS.name, "GFLOP/s", "FMA peak", "bandwidth"]
+        ours = [OURS, "GFLOP/s", "FMA peak", "bandwidth"]
         return self._line(group, _SHAPE_TITLE, ours, self._peers, "ratio", "fastest peer")
 
     def rows(self, result: CaseResult, rounds: int = 0) -> str:
@@ -57,7 +57,7 @@ class Table:
         row = self._line(
             result.case.name,
             result.case.shape_text,
-            [_time_cell(result, OURS.name), *rates],
+            [_time_cell(result, OURS), *rates],
             [_time_cell(result, name) for name in self._peers],
             f"{result.ratio:.2f}x" if result.ratio else "-",
             f"{peer.library} {peer.form}" if peer else "-",
@@ -88,7 +88,7 @@ def _time_cell(result: CaseResult, library: str) -> str:
 
 def brief_text(result: CaseResult) -> str:
     ratio = f" {result.ratio:.2f}x" if result.ratio else ""
-    return " ".join(_time_cell(result, OURS.name).split()) + ratio
+    return " ".join(_time_cell(result, OURS).split()) + ratio
 
 
 def _timing_text(timing: Timing) -> str:

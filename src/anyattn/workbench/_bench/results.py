@@ -14,13 +14,14 @@ from anyattn.workbench._bench import limits, timing
 from anyattn.workbench._bench.contenders import OURS, Library
 from anyattn.workbench._bench.race import Outcome, race
 from anyattn.workbench._bench.timing import Timing
-from anyattn.workbench._bench.variants import workload_of
+from anyattn.workbench._bench.workload import make_workload
 
 
 class Best(NamedTuple):
     library: str
     form: str
     timing: Timing
+    times: Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class CaseResult:
 
     @classmethod
     def unmeasured(cls, case: Case, fault: str) -> CaseResult:
-        return cls(case, 0, 0, 0.0, 0.0, [Outcome(OURS.name, "attention", None, fault)])
+        return cls(case, 0, 0, 0.0, 0.0, [Outcome(OURS, "attention", None, fault)])
 
     def with_outcomes(self, more: Iterable[Outcome]) -> CaseResult:
         return replace(self, outcomes=[*self.outcomes, *more])
@@ -58,7 +59,7 @@ class CaseResult:
     def best_of(self, *libraries: str) -> Best | None:
         """The fastest correct form in any of these libraries."""
         timed = [
-            Best(it.library, it.form, it.timing)
+            Best(it.library, it.form, it.timing, it.times or [it.timing.seconds])
             for it in self.outcomes
             if it.timing and it.library in libraries
         ]
@@ -66,17 +67,19 @@ class CaseResult:
 
     @property
     def ours(self) -> Best | None:
-        return self.best_of(OURS.name)
+        return self.best_of(OURS)
 
     @property
     def fastest_peer(self) -> Best | None:
-        return self.best_of(*{it.library for it in self.outcomes} - {OURS.name})
+        return self.best_of(*{it.library for it in self.outcomes} - {OURS})
 
     @property
     def ratio(self) -> float | None:
         """The fastest peer's time over ours."""
         ours, peer = self.ours, self.fastest_peer
-        return peer.timing.seconds / ours.timing.seconds if ours and peer else None
+        if not (ours and peer):
+            return None
+        return statistics.median(b / a for a, b in zip(ours.times, peer.times, strict=False))
 
 
 class GroupResult(NamedTuple):
@@ -97,7 +100,7 @@ class Pace(NamedTuple):
 
 
 def measure(case: Case, libraries: Sequence[Library], pace: Pace, with_limits: bool) -> CaseResult:
-    workload = workload_of(case)
+    workload = make_workload(case)
     flops, bytes_moved = workload.flops_and_bytes()
     peaks, bandwidths = [0.0], [0.0]
 

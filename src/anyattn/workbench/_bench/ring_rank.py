@@ -15,11 +15,11 @@ import torch.distributed as dist
 import anyattn
 from anyattn._problem.cases import Case
 from anyattn.distributed import gather, ring_attention, shard
-from anyattn.workbench._bench.accuracy import error_bound, relative_error
+from anyattn.workbench._bench.oracle import error_bound, exact_result, relative_error
 from anyattn.workbench._bench.ring import RANKS
+from anyattn.workbench._bench.tensors import as_array, step_of, tensor
 from anyattn.workbench._bench.timing import time_once
-from anyattn.workbench._bench.training import Step, TrainingStep, step_of, training_step
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.workload import Workload, make_workload
 
 _HEADS, _HEAD_SIZE = 2, 64
 _ORDER = "zigzag"
@@ -28,16 +28,16 @@ _ORDER = "zigzag"
 def measure(tokens: int, rounds: int) -> dict[str, Any]:
     """Each pass's times, alone and as a ring; or the fault. Only rank 0's answer counts."""
     sizes = (1, _HEADS, _HEADS, tokens, tokens, _HEAD_SIZE, _HEAD_SIZE)
-    workload = training_step(make_workload(Case("ring", "ring", *sizes, causal=True)))
-    whole = workload.tensors()
-    shards = [shard(tensor, 2, order=_ORDER) for tensor in whole]
+    workload = make_workload(Case("ring", "ring", *sizes, causal=True, training=True))
+    whole = [tensor(it) for it in (workload.q, workload.k, workload.v, workload.grad_out)]
+    shards = [shard(it, 2, order=_ORDER) for it in whole]
     alone = partial(anyattn.attention, **workload.options)
     ring = partial(ring_attention, **workload.options, order=_ORDER)
     passes: dict[str, tuple[Callable[[], object], ...]] = {
         "forward": (partial(alone, *whole[:3]), partial(ring, *shards[:3])),
-        "forward and backward": (step_of(alone, whole), step_of(ring, shards)),
+        "forward and backward": (step_of(alone, *whole), step_of(ring, *shards)),
     }
-    fault = _fault(workload, step_of(ring, shards))
+    fault = _fault(workload, step_of(alone, *whole), step_of(ring, *shards))
     if _highest(bool(fault)):
         return {"fault": fault}
     if dist.get_rank() == 0:  # Without gradients it may be another kernel, not yet compiled.
@@ -50,15 +50,15 @@ def measure(tokens: int, rounds: int) -> dict[str, Any]:
     return times
 
 
-def _fault(workload: TrainingStep, ring: Step) -> str | None:
+def _fault(workload: Workload, alone: Callable[[], Any], ring: Callable[[], Any]) -> str | None:
     joined = [gather(tensor.detach(), 2, order=_ORDER) for tensor in ring()]
     if dist.get_rank():
         return None
     # The reference back end is too slow at this length.
-    exact = workload.exact("cpu")
+    exact = exact_result(workload, None)
     allowed = error_bound(workload.q.dtype, exact)
-    for name, result in (("the ring", joined), ("one rank", workload.call()())):
-        error = relative_error(workload.as_array(result), exact)
+    for name, result in (("the ring", joined), ("one rank", alone())):
+        error = relative_error(as_array(result), exact)
         if error > allowed:
             return f"{name} is wrong: error {error:.1e} against float64, allowed {allowed:.1e}"
     return None

@@ -14,7 +14,7 @@ from anyattn.workbench._bench.results import CaseResult
 def row_of(result: CaseResult, shared: Result) -> Result:
     """`shared` holds what is the same for the whole run."""
     case, outcomes = result.case, result.outcomes
-    own = next(it for it in outcomes if it.library == OURS.name)
+    own = next(it for it in outcomes if it.library == OURS)
     bests = [result.best_of(name) for name in case.rivals]
     notes = [
         it.fault if it is own else f"{it.library} {it.form}: {it.fault}"

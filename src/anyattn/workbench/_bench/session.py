@@ -14,7 +14,7 @@ from anyattn._problem.cases import Case
 from anyattn._problem.validate import validate
 from anyattn.workbench._bench import limits, report
 from anyattn.workbench._bench.budget import PILOT, Budget
-from anyattn.workbench._bench.contenders import OURS, OWN_NAMES, Library, device_for, own_libraries
+from anyattn.workbench._bench.contenders import OWN_NAMES, Library, device_for, own_libraries
 from anyattn.workbench._bench.files.results import Result, write_results
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import Outcome, failure
@@ -23,6 +23,7 @@ from anyattn.workbench._bench.ring import measure_ring
 from anyattn.workbench._bench.rows import row_of
 from anyattn.workbench._bench.startup import ProbeError, measure_new_variant, measure_startup
 from anyattn.workbench._bench.suites import RING, STARTUP, Suite
+from anyattn.workbench._bench.workload import make_workload
 
 _OFF_THE_PROCESSOR = ("triton", "webgpu")
 
@@ -42,9 +43,11 @@ class Session:
     def run(self, suite: Suite, notes: Sequence[str], with_peers: bool) -> None:
         machine = self._machine()
         peers, missing = load_peers(
-            {name for case in suite.cases for name in case.rivals if with_peers}
+            {name for case in suite.cases for name in case.rivals if with_peers or suite.with_peers}
         )
-        libraries = ", ".join(f"{it.name} {it.version}" for it in (OURS, *peers))
+        libraries = ", ".join(
+            f"{it.name} {it.version}" for it in (own_libraries(self.backend)[0], *peers)
+        )
         self._say(libraries)
         pace = f"threads: {self.pace.threads}, rounds: {self.pace.rounds}"
         self._say(f"{machine}, back end: {self.backend}, {pace}")
@@ -70,9 +73,13 @@ class Session:
         if self.backend not in ("cpu", "reference"):
             dispatch.prepare(PILOT.request(device), self.backend, None)
         if self.backend in _OFF_THE_PROCESSOR:
-            from anyattn.workbench._bench.devices import target_name
+            if device != "cpu":
+                import torch
 
-            return f"{target_name(self.backend, device)} with {text}"
+                return f"{torch.cuda.get_device_name(device)} with {text}"
+            pilot = make_workload(PILOT)
+            name = anyattn.explain(pilot.q, pilot.k, pilot.v, backend=self.backend).target
+            return f"{name} with {text}"
         return text
 
     def _memory_gbs(self) -> float | None:

@@ -25,6 +25,8 @@ class Suite(NamedTuple):
     rounds: int = 5
     turn_share: float = 1.0
     """Less than 1 shortens the turns, for a suite of many cases."""
+    with_peers: bool = False
+    """Its figures are ratios to the peers, which are therefore timed without being asked for."""
 
 
 def _case(group: str, name: str, shape: tuple[int, int, int, int, int, int], **more: Any) -> Case:
@@ -113,11 +115,27 @@ _SCALING = (
     _case("memory", "ungrouped-bf16", (16, 16, 16, 1, 8192, 64), dtype=BFLOAT16, **_NONE),
 )
 
+_SHORT_DECODE = (1, 32, 8, 1, 100, 128)
+_BESIDE_SDPA: dict[str, Any] = {"device": "cpu", "rivals": (PYTORCH,)}
+_BESIDE_PLAIN: dict[str, Any] = {"device": "cpu", "rivals": (PLAIN,)}
+
+_CALLS = (
+    _case("tiny", "tiny", (1, 1, 1, 8, 8, 8), **_BESIDE_SDPA),
+    _case("tiny", "tiny-train", (1, 1, 1, 8, 8, 8), training=True, **_BESIDE_SDPA),
+    # Its lengths run from 108 down to 93.
+    _case("shapes", "new-shapes", (1, 32, 8, 1, 108, 128), variant="new-shapes", **_BESIDE_PLAIN),
+    *(
+        _case("options", name, _SHORT_DECODE, variant=name, **_BESIDE_PLAIN)
+        for name in ("softcap-alibi", "ready-made-mask", "own-mask_mod", "own-score_mod", "paged")
+    ),
+)
+
 SUITES = {
     "models": Suite(_MODELS, (STARTUP, RING)),
     "neighbours": Suite(_NEIGHBOURS),
     "variants": Suite(_VARIANTS, (COMPILE,)),
     "sweep": Suite(sweep_cases(), rounds=3, turn_share=0.25),
+    "calls": Suite(_CALLS, rounds=9, with_peers=True),
     "scaling": Suite(_SCALING),
     **{name: Suite(cases) for name, cases in PUBLISHED.items()},
 }
@@ -137,7 +155,7 @@ def select(suite: Suite, groups: Sequence[str], names: Sequence[str]) -> Suite:
 
 def without_pytorch(suite: Suite) -> Suite:
     return suite._replace(
-        cases=tuple(case for case in suite.cases if not case.training),
+        cases=tuple(case for case in suite.cases if not (case.training or case.device)),
         fresh_groups=tuple(group for group in suite.fresh_groups if group != RING),
     )
 

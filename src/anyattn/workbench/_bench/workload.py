@@ -1,16 +1,18 @@
-"""A case with its data: the arguments of one call."""
+"""A case with its data: the arguments of one call, plain or in one of its variants."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import anyattn
+from anyattn import masks
 from anyattn._api import prepare
 from anyattn._api.quantising import quantise
 from anyattn._core.dtypes import QUANTISED, by_name
@@ -22,50 +24,112 @@ SCALES = ("q_scale", "k_scale", "v_scale")
 _CACHE_LINE = 64
 # A larger array repeats its values. The period is a prime, so no two nearby rows are alike.
 _PERIOD = 2_097_143
+_SOFTCAP = 30.0
+_DOCUMENTS = 8
+_PAGE_SIZE = 16
+# Lengths of prompts and passages are roughly log-normal: mostly short, with a long tail.
+_MEDIAN_LENGTH = 100
+_LOG_LENGTH_DEVIATION = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workload:
     q: NDArray[Any]
     k: NDArray[Any]
     v: NDArray[Any]
     options: dict[str, Any]
     """The call's keywords."""
-    score_deviation: float = field(default=1.0, kw_only=True)
+    _: KW_ONLY
+    device: str | None = None
+    """If set, the call gets PyTorch tensors on this device."""
+    grad_out: NDArray[Any] | None = None
+    """If set, the gradients of q, k and v are computed too."""
+    score_deviation: float = 1.0
+    document_ids: NDArray[np.int32] | None = None
+    """What the mask function looks up, for peers to write their own."""
+    views: str | None = None
+    """If set, each call gets other views of the tensors, with "new" or "repeated" strides."""
+    plain: Workload | None = None
+    """The call that shows what this one's feature costs."""
+    form: str = "attention"
+    """Its name in a report."""
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        if "block_table" in self.options:
+            return anyattn.paged_attention
+        return anyattn.varlen_attention if "cu_seqlens_q" in self.options else anyattn.attention
 
     @property
     def is_quantised(self) -> bool:
         return by_name(self.q.dtype.name) in QUANTISED
 
     def call(self) -> Callable[[], Any]:
-        return partial(anyattn.attention, self.q, self.k, self.v, **self.options)
+        """The forward call on the NumPy arrays."""
+        return partial(self.function, self.q, self.k, self.v, **self.options)
 
-    def exact(self) -> NDArray[np.float64]:
-        options = {**self.options, "backend": "reference", "out_dtype": "float64"}
-        result: NDArray[np.float64] = anyattn.attention(self.q, self.k, self.v, **options)
-        return result
+    def with_options(self, **options: Any) -> Workload:
+        return replace(self, options=self.options | options)
 
-    def as_array(self, result: Any) -> NDArray[Any]:
-        """What a call returned, shaped as `exact`."""
-        return np.asarray(result)
-
-    def without_dropout(self) -> Workload:
-        return replace(self, options={**self.options, "dropout_p": 0.0})
+    def sequences(self) -> list[Workload]:
+        """Each packed sequence, as `(1, H, S, D)` views."""
+        options = {name: it for name, it in self.options.items() if "cu_seqlens" not in name}
+        q, k, v = (array.swapaxes(0, 1)[None] for array in (self.q, self.k, self.v))
+        spans = itertools.starmap(slice, itertools.pairwise(self.options["cu_seqlens_q"]))
+        return [Workload(q[:, :, it], k[:, :, it], v[:, :, it], options) for it in spans]
 
     def flops_and_bytes(self) -> tuple[int, int]:
+        if self.plain and "block_table" in self.options:
+            return self.plain.flops_and_bytes()
+        if "cu_seqlens_q" in self.options:
+            each, sizes = zip(*(it.flops_and_bytes() for it in self.sequences()), strict=True)
+            return sum(each), sum(sizes)
         # A scale that is one number is an argument, not a tensor to move.
         options = {
             name: it for name, it in self.options.items() if name not in SCALES or np.ndim(it)
         }
         # Every back end does the same work, and this one refuses no problem.
         call = prepare(self.q, self.k, self.v, **{**options, "backend": "reference"})
-        return counts.flops(call.problem, call.inputs), counts.bytes_moved(call.problem)
+        flops, size = counts.flops(call.problem, call.inputs), counts.bytes_moved(call.problem)
+        if self.grad_out is None:
+            return flops, size
+        head_size, value_size = self.q.shape[3], self.v.shape[3]
+        # Backward has the scores, dQ and dK over one head size, and dP and dV over the other.
+        backward = flops // (head_size + value_size) * (3 * head_size + 2 * value_size)
+        # It also reads each tensor again, and moves a gradient of the same size.
+        return flops + backward, 3 * size
+
+
+class Runnable(NamedTuple):
+    """One library's form of a workload, ready to be checked and timed."""
+
+    call: Callable[[], Any]
+    """All that is timed."""
+    read: Callable[[Any], NDArray[Any]] = np.asarray
+    """Turns what `call` returned into an array shaped as anyattn's result, for checking."""
+    borrowed: object = None
+    """Keeps alive the arrays that `call` knows only by address."""
+    checked: tuple[Workload, Callable[[], Any]] | None = None
+    """A call that is checked in place of `call`, and the workload whose result it must give."""
+    before_turn: Callable[[], None] = lambda: None
+    repeats: int = 1
+    """How many times `call` computes the workload."""
 
 
 def make_workload(case: Case) -> Workload:
     """Normal inputs, the same on every run."""
-    random = np.random.default_rng(0)
+    workload = _plain(case)
+    if case.training:
+        shape = (case.batch, case.heads, case.queries, case.value_size)
+        grad_out = np.random.default_rng(1).standard_normal(shape, np.float32)
+        workload = replace(
+            workload, device=case.device or "cpu", grad_out=aligned(grad_out, workload.q.dtype)
+        )
+    return VARIANTS[case.variant](workload) if case.variant else workload
 
+
+def _plain(case: Case) -> Workload:
+    random = np.random.default_rng(0)
     options: dict[str, Any] = {}
 
     def normal(name: str, heads: int, length: int, size: int, deviation: float) -> NDArray[Any]:
@@ -94,7 +158,91 @@ def make_workload(case: Case) -> Workload:
     if case.shortest_padded is not None:
         lengths = random.integers(case.shortest_padded, case.keys + 1, (case.batch, 1, 1, 1))
         options["mask"] = aligned(np.repeat(np.arange(case.keys) < lengths, case.queries, axis=2))
-    return Workload(q, k, v, options, score_deviation=case.score_deviation)
+    return Workload(q, k, v, options, device=case.device, score_deviation=case.score_deviation)
+
+
+def _beside(plain: Workload, form: str = "attention") -> Workload:
+    return replace(plain, plain=replace(plain, form=form))
+
+
+def _softcap(plain: Workload) -> Workload:
+    return _beside(plain).with_options(softcap=_SOFTCAP)
+
+
+def _slopes(plain: Workload) -> NDArray[np.float32]:
+    heads = plain.q.shape[1]
+    return np.exp2(-8 * np.arange(1, heads + 1) / heads).astype(np.float32)
+
+
+def _documents(plain: Workload) -> Workload:
+    """Uneven lengths, so that their edges do not fall on those of any library's blocks."""
+    tokens = plain.k.shape[2]
+    ends = np.cumsum(np.random.default_rng(0).uniform(0.5, 1.5, _DOCUMENTS))
+    ids = np.searchsorted(ends / ends[-1] * tokens, np.arange(tokens)).astype(np.int32)
+    return replace(_beside(plain), document_ids=ids).with_options(mask_mod=masks.documents(ids))
+
+
+def _packed(plain: Workload) -> Workload:
+    tokens = plain.q.shape[2]
+    lengths = np.random.default_rng(0).lognormal(
+        np.log(_MEDIAN_LENGTH), _LOG_LENGTH_DEVIATION, tokens
+    )
+    ends = np.cumsum(np.ceil(lengths), dtype=np.int64)
+    offsets = np.array([0, *ends[ends < tokens], tokens], np.int64)
+    q, k, v = (aligned(array[0].swapaxes(0, 1)) for array in (plain.q, plain.k, plain.v))
+    return replace(plain, q=q, k=k, v=v).with_options(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+
+
+def _window_as_mask_mod(plain: Workload) -> Workload:
+    left, right = plain.options["window"]
+    options = {"mask_mod": lambda b, h, i, j: (j >= i - left) & (j <= i + right)}
+    return replace(_beside(plain, "window="), options=options)
+
+
+def _paged(plain: Workload) -> Workload:
+    batch, heads, keys, _ = plain.k.shape
+    order = np.random.default_rng(0).permutation(batch * -(-keys // _PAGE_SIZE))
+
+    def shuffled_pages(array: NDArray[Any]) -> NDArray[Any]:
+        whole = np.pad(array.swapaxes(1, 2), [(0, 0), (0, -keys % _PAGE_SIZE), (0, 0), (0, 0)])
+        return aligned(whole.reshape(len(order), _PAGE_SIZE, heads, -1)[order])
+
+    k, v = shuffled_pages(plain.k), shuffled_pages(plain.v)
+    return replace(_beside(plain, "contiguous"), k=k, v=v).with_options(
+        block_table=np.argsort(order).reshape(batch, -1).astype(np.int32),
+        kv_lengths=np.full(batch, keys, np.int32),
+    )
+
+
+def _int8_cache(plain: Workload) -> Workload:
+    (k, k_scale), (v, v_scale) = quantise(plain.k, "int8"), quantise(plain.v, "int8")
+    narrow = replace(_beside(plain, "float32"), k=aligned(k), v=aligned(v))
+    return narrow.with_options(k_scale=k_scale, v_scale=v_scale)
+
+
+VARIANTS: dict[str, Callable[[Workload], Workload]] = {
+    "softcap": _softcap,
+    "alibi": lambda plain: _beside(plain).with_options(alibi_slopes=_slopes(plain)),
+    "softcap-alibi": lambda plain: _softcap(plain).with_options(alibi_slopes=_slopes(plain)),
+    "documents": _documents,
+    "packed": _packed,
+    "mask_mod": _window_as_mask_mod,
+    "paged": _paged,
+    "int8": _int8_cache,
+    "new-shapes": lambda plain: replace(
+        plain, views="new", plain=replace(plain, views="repeated", form="repeated shapes")
+    ),
+    # These hide next to nothing of a short cache, so that the work is the plain call's.
+    "ready-made-mask": lambda plain: _beside(plain).with_options(
+        mask_mod=masks.sliding_window(plain.k.shape[2] - 6, sink_tokens=4)
+    ),
+    "own-mask_mod": lambda plain: _beside(plain).with_options(
+        mask_mod=lambda b, h, i, j: (j < 40) | (j > 41)
+    ),
+    "own-score_mod": lambda plain: _beside(plain).with_options(
+        score_mod=lambda score, b, h, i, j: 0.9 * score + 0.01 * (j - i)
+    ),
+}
 
 
 def aligned(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:

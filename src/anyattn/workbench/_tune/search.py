@@ -16,7 +16,6 @@ from anyattn.workbench._tune.trials import (
     ROUNDS,
     Trials,
     Verdict,
-    WrongOutput,
     judge,
     rough_speedup,
     turn,
@@ -59,7 +58,7 @@ def search(
             if speedup > best_speedup:  # One lucky reading would hide every true gain after it.
                 speedup = min(speedup, rough_speedup(default, calls))
         except Exception as error:  # Each compiler has errors of its own for tiles that do not fit.
-            found.rejected[tiles] = fault_of(error)
+            found.rejected[tiles] = failure(error)
             say(f"{tiles_text(tiles)}: {found.rejected[tiles]}")
         else:
             say(f"{tiles_text(tiles)}: {speedup:.2f}x")
@@ -70,7 +69,3 @@ def search(
     if best_calls is not default:
         found.verdict = judge(default, best_calls)
     return found
-
-
-def fault_of(error: Exception) -> str:
-    return f"wrong: {error}" if isinstance(error, WrongOutput) else failure(error)

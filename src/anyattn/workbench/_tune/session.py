@@ -20,9 +20,10 @@ from anyattn._problem.model import Problem
 from anyattn._problem.validate import validate
 from anyattn.workbench._bench.budget import Budget
 from anyattn.workbench._bench.contenders import device_for
+from anyattn.workbench._bench.race import failure
 from anyattn.workbench._tune.candidates import Candidates
 from anyattn.workbench._tune.managing import current_record, keep
-from anyattn.workbench._tune.search import Findings, fault_of, search
+from anyattn.workbench._tune.search import Findings, search
 from anyattn.workbench._tune.trials import Trials
 
 # The budget allows six calls for each rival, and judging a winner takes as many as six do.
@@ -111,7 +112,7 @@ class Session:
                 lambda text: self._show(f"  {text}"),
             )
         except Exception as error:  # Whatever it is, the next problem may not meet it.
-            status, _, note = fault_of(error).partition(": ")
+            status, _, note = failure(error).partition(": ")
             return TuningResult(
                 problems=names, status="skipped" if status == "skipped" else "failed", note=note
             )

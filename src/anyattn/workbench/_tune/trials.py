@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from anyattn._backends.protocol import Tiles
 from anyattn._problem.cases import Case
-from anyattn.workbench._bench.checking import Check
 from anyattn.workbench._bench.contenders import Library
+from anyattn.workbench._bench.oracle import Check
 from anyattn.workbench._bench.timing import time_turn
-from anyattn.workbench._bench.variants import workload_of
+from anyattn.workbench._bench.workload import make_workload
 
 Calls = Sequence[Callable[[], Any]]
 """One for each problem."""
@@ -22,10 +21,6 @@ LEAST_NOISE = 0.02
 """Runs that agree within one process still differ by this much between processes."""
 
 _TURN_SHARE = 0.4
-
-
-class WrongOutput(Exception):
-    pass
 
 
 class Verdict(NamedTuple):
@@ -43,19 +38,15 @@ class Verdict(NamedTuple):
 class Trials:
     def __init__(self, cases: Sequence[Case], ours: Library, threads: int) -> None:
         self._ours, self._threads = ours, threads
-        self._workloads = [workload_of(case) for case in cases]
+        self._workloads = [make_workload(case) for case in cases]
         self._checks = [Check(workload) for workload in self._workloads]
 
     def checked_calls(self, tiles: Tiles) -> Calls:
         calls = []
         for workload, check in zip(self._workloads, self._checks, strict=True):
-            tiled = replace(workload, options={**workload.options, "tiles": tiles})
-            (contender,) = self._ours.contenders(tiled, self._threads)
+            (contender,) = self._ours.contenders(workload.with_options(tiles=tiles), self._threads)
             runnable = contender.set_up()
-            runnable.before_turn()
-            error = check.error(runnable.read(runnable.call()))
-            if not error <= check.bound:
-                raise WrongOutput(f"error {error:.1e} against float64, allowed {check.bound:.1e}")
+            check.passed(runnable)
             calls.append(runnable.call)
         return calls
 

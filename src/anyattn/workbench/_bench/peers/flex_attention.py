@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
-from anyattn.workbench._bench.contenders import Contender, Runnable
+from anyattn.workbench._bench.contenders import Contender
 from anyattn.workbench._bench.peers import UnavailableError
-from anyattn.workbench._bench.peers.pytorch import tensor
-from anyattn.workbench._bench.variants import Documents
-from anyattn.workbench._bench.workload import Workload
+from anyattn.workbench._bench.tensors import tensor, through
+from anyattn.workbench._bench.workload import Runnable, Workload
 
 VERSION = str(torch.__version__)
 
@@ -39,14 +38,10 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
 
 
 def _set_up(workload: Workload, block_size: int) -> Runnable:
-    q, k, v = map(tensor, (workload.q, workload.k, workload.v))
-    block_mask = create_block_mask(
-        _mask_mod(workload), None, None, q.shape[2], k.shape[2], "cpu", block_size
-    )
-    return Runnable(
-        partial(_compile(flex_attention), q, k, v, _score_mod(workload.options), block_mask),
-        lambda result: result.double().numpy(),
-    )
+    lengths, device = (workload.q.shape[2], workload.k.shape[2]), workload.device or "cpu"
+    blocks = create_block_mask(_mask_mod(workload), None, None, *lengths, device, block_size)
+    attend = partial(_compile(flex_attention), score_mod=_score_mod(workload), block_mask=blocks)
+    return through(attend, workload)
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,12 +49,13 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def _score_mod(options: dict[str, Any]) -> Callable[..., Any] | None:
+def _score_mod(workload: Workload) -> Callable[..., Any] | None:
+    options = workload.options
     if "softcap" in options:
         cap = options["softcap"]
         return lambda score, b, h, i, j: cap * torch.tanh(score * (1 / cap))
     if "alibi_slopes" in options:
-        slopes = tensor(options["alibi_slopes"])
+        slopes = tensor(options["alibi_slopes"], workload.device)
         if options.get("causal"):
             return lambda score, b, h, i, j: score + slopes[h] * (j - i)
         return lambda score, b, h, i, j: score - slopes[h] * abs(i - j)
@@ -75,7 +71,7 @@ def _mask_mod(workload: Workload) -> Callable[..., Any]:
         rules.append(lambda b, h, i, j: j <= i + right)
     if left is not None:
         rules.append(lambda b, h, i, j: j >= i - left)
-    if isinstance(workload, Documents):
-        ids = tensor(workload.ids)
+    if workload.document_ids is not None:
+        ids = tensor(workload.document_ids, workload.device)
         rules.append(lambda b, h, i, j: ids[i] == ids[j])
     return rules[0] if len(rules) == 1 else and_masks(*rules)

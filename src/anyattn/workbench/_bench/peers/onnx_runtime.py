@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn.workbench._bench.contenders import Contender, Runnable
+from anyattn.workbench._bench.contenders import Contender
 from anyattn.workbench._bench.peers.arrangements import Arrangement, arrangements
-from anyattn.workbench._bench.workload import Workload, aligned
+from anyattn.workbench._bench.workload import Runnable, Workload, aligned
 
 # Read once, when the library loads.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn.workbench._bench.contenders import Contender, Runnable
+from anyattn.workbench._bench.contenders import Contender
 from anyattn.workbench._bench.peers.arrangements import Arrangement, arrangements
-from anyattn.workbench._bench.workload import Workload, aligned
+from anyattn.workbench._bench.workload import Runnable, Workload, aligned
 
 _CONVERTER = "openvino.tools.ovc"
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "boolean"}

@@ -8,25 +8,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 
-from anyattn.workbench._bench.contenders import Contender, Runnable
+from anyattn.workbench._bench.contenders import Contender
 from anyattn.workbench._bench.peers.arrangements import Arrangement, arrangements
-from anyattn.workbench._bench.training import TrainingStep
-from anyattn.workbench._bench.variants import Packed
-from anyattn.workbench._bench.workload import SCALES, Workload, aligned
+from anyattn.workbench._bench.tensors import as_array, tensor, through
+from anyattn.workbench._bench.workload import SCALES, Runnable, Workload, aligned
 
 VERSION = str(torch.__version__)
 
 
 def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
     torch.set_num_threads(threads)
-    if isinstance(workload, Packed):
+    if "cu_seqlens_q" in workload.options:
         yield Contender("SDPA loop over views", partial(_loop, workload, copied=False))
         yield Contender("SDPA loop over copies", partial(_loop, workload, copied=True))
         return
-    if isinstance(workload, TrainingStep):
+    if workload.grad_out is not None:
         yield Contender("SDPA", partial(_train, workload, repeat=False))
         if workload.q.shape[1] != workload.k.shape[1]:
             yield Contender("SDPA, K and V repeated", partial(_train, workload, repeat=True))
@@ -71,11 +69,11 @@ def _set_up(given: Arrangement, *, widen: bool, scales: Sequence[float] = ()) ->
         else widened
         if widen
         else partial(scaled_dot_product_attention, q, k, v, **options),
-        lambda result: result.double().numpy().reshape(given.out_shape),
+        lambda result: as_array(result).reshape(given.out_shape),
     )
 
 
-def _train(workload: TrainingStep, *, repeat: bool) -> Runnable:
+def _train(workload: Workload, *, repeat: bool) -> Runnable:
     """Repeating heads is timed, since their gradients have to be summed again."""
     group = workload.q.shape[1] // workload.k.shape[1]
     causal, dropout_p = workload.options.get("causal", False), workload.options.get("dropout_p", 0)
@@ -87,14 +85,15 @@ def _train(workload: TrainingStep, *, repeat: bool) -> Runnable:
             q, k, v, dropout_p=dropout_p, is_causal=causal, enable_gqa=group > 1 and not repeat
         )
 
-    return Runnable(
-        workload.through(partial(attend, dropout_p=dropout_p)),
-        workload.as_array,
-        without_dropout=workload.through(partial(attend, dropout_p=0.0)) if dropout_p else None,
-    )
+    runnable = through(partial(attend, dropout_p=dropout_p), workload)
+    if not dropout_p:
+        return runnable
+    # PyTorch drops weights by a pattern of its own.
+    unchanged = through(partial(attend, dropout_p=0.0), workload).call
+    return runnable._replace(checked=(workload.with_options(dropout_p=0.0), unchanged))
 
 
-def _loop(workload: Packed, *, copied: bool) -> Runnable:
+def _loop(workload: Workload, *, copied: bool) -> Runnable:
     """One call for each sequence. Cutting the inputs and joining the results are not timed."""
     sequences = [
         [tensor(aligned(array) if copied else array) for array in (it.q, it.k, it.v)]
@@ -103,10 +102,5 @@ def _loop(workload: Packed, *, copied: bool) -> Runnable:
     causal = workload.options.get("causal", False)
     return Runnable(
         lambda: [scaled_dot_product_attention(q, k, v, is_causal=causal) for q, k, v in sequences],
-        lambda results: torch.cat(results, dim=2)[0].transpose(0, 1).double().numpy(),
+        lambda results: as_array(torch.cat(results, dim=2)[0].transpose(0, 1)),
     )
-
-
-def tensor(array: NDArray[Any]) -> torch.Tensor:
-    # By way of integers, since PyTorch does not know NumPy's bfloat16.
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
