@@ -35,7 +35,7 @@ def test_lengths_beyond_the_cpu_limit(axis):
 
 def test_calls_that_differ_only_in_data_share_a_plan():
     first = prepare(*QKV, kv_lengths=3, q_offset=1)
-    assert prepare(*random_qkv(4, 9, seed=1), kv_lengths=8).plan is first.plan
+    assert prepare(*random_qkv(4, 9, seed=1), kv_lengths=8, q_offset=[2]).plan is first.plan
 
 
 def test_functions_that_differ_only_in_captured_values_share_a_plan():

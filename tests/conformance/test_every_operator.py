@@ -18,6 +18,7 @@ from anyattn._core import dtypes
 from anyattn._expr.functions import FUNCTIONS
 from anyattn._expr.nodes import NARROW
 from anyattn._expr.trace import trace
+from anyattn._problem.scores import functions_of
 
 pytestmark = pytest.mark.every_case
 
@@ -160,7 +161,8 @@ def test_in_a_mask_mod(backend, group):
 
     arrays = revealing(1, len(ys), len(xs))
     if values is SMALL:
-        assert prepare(*arrays, mask_mod=mask_mod).inputs.extras.mask_mod.magnitude < 2**31
+        call = prepare(*arrays, mask_mod=mask_mod)
+        assert functions_of(call.problem, call.inputs)["mask_mod"].magnitude < 2**31
     kept = anyattn.attention(*arrays, mask_mod=mask_mod, backend=backend) > 0
     failed = kept.reshape(len(operators), count, -1) != (np.arange(len(xs)) < count)
     assert_none(failed, operators, *np.meshgrid(xs, values))

@@ -35,7 +35,7 @@ def test_integers_compare_with_floats(backend, queries, limit):
 
 def test_a_float_width_still_proves_blocks_hidden():
     call = prepare(*random_qkv(64, 900), mask_mod=lambda b, h, i, j: abs(i - j) <= 65 / 2)
-    function = call.inputs.extras.mask_mod.function
+    function = call.inputs.mask_mod
     box = dict.fromkeys("bh", Interval(0, 0)) | {"q": Interval(0, 63), "kv": Interval(96, 899)}
     found = intervals(function.expression, box, _Exact(function, ()))
     assert found[function.expression.result] == (0, 0)

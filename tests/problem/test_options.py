@@ -91,7 +91,7 @@ def test_spellings_of_a_window(window, meaning):
 )
 def test_lengths_and_offsets_become_one_int64_for_each_entry(value, numbers):
     inputs = prepare(*QKV, kv_lengths=value, q_offset=value).inputs
-    for array in (inputs.kv_lengths, inputs.q_offsets):
+    for array in (inputs.kv_lengths, inputs.q_offset):
         assert (array.tolist(), array.dtype, array.strides) == (numbers, np.int64, (8,))
 
 

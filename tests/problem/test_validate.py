@@ -95,5 +95,6 @@ def test_every_rank_and_layout_becomes_bhsd(shape, layout, as_bhsd, strides):
 def test_a_mask_is_broadcast_by_strides_and_not_copied():
     mask = zeros(4, 1, 5, dtype=bool)
     call = prepare(**arguments(mask=mask))
-    assert (call.problem.mask.shape, call.problem.mask.strides) == ((2, 4, 3, 5), (0, 5, 0, 1))
+    form = call.problem.options.mask
+    assert (form.shape, form.strides) == ((2, 4, 3, 5), (0, 5, 0, 1))
     assert call.inputs.mask.address == mask.ctypes.data

@@ -6,7 +6,7 @@ from support import random_mask, random_qkv, visible_keys
 
 from anyattn._api import prepare
 from anyattn._core.checks import UNBOUNDED
-from anyattn._problem import counts, visibility
+from anyattn._problem import visibility
 
 SHAPE = (2, 4, 19, 37)
 QKV = random_qkv(19, 37, batch=2, heads=4, kv_heads=2, value_size=5)
@@ -67,7 +67,7 @@ def test_key_ranges(options):
 def test_flops_count_visible_scores_only(options, mask, any_run_length):
     call = prepare(*QKV, mask=mask, **options)
     scores = visible_keys(SHAPE, mask=mask, **options).sum()
-    assert counts.flops(call.problem, call.inputs) == 2 * scores * (8 + 5)
+    assert visibility.flops(call.problem, call.inputs) == 2 * scores * (8 + 5)
 
 
 @any_positions
@@ -89,7 +89,7 @@ def test_hidden_share(options, mask, any_run_length):
 def test_an_empty_problem_has_no_work(axis):
     sizes = {"batch": 2, "heads": 2, "queries": 3, "keys": 5, axis: 0}
     call = prepare(*random_qkv(**sizes), mask=np.ones(tuple(sizes.values()), bool))
-    assert counts.flops(call.problem, call.inputs) == 0
+    assert visibility.flops(call.problem, call.inputs) == 0
     assert visibility.hidden_share(call.problem, call.inputs, 4, 4) == 0
 
 
@@ -99,4 +99,4 @@ def test_bytes_moved_counts_a_broadcast_element_once():
     shared_k = np.broadcast_to(k[:1], k.shape)
     problem = prepare(q, shared_k, v, mask=mask, out_dtype="float16").problem
     out_bytes = 2 * 4 * 19 * 5 * 2
-    assert counts.bytes_moved(problem) == q.nbytes + k[0].nbytes + v.nbytes + 74 + out_bytes
+    assert visibility.bytes_moved(problem) == q.nbytes + k[0].nbytes + v.nbytes + 74 + out_bytes

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from anyattn._api import quantising
 from anyattn._call import host_arrays
 from anyattn._core import checks
+from anyattn._core.arrays import share_memory
 from anyattn._core.dtypes import FLOATING, QUANTISED, dtype_of
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import uncompiled
-from anyattn._problem.aliasing import share_memory
 
 Slots = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The page of each new token, and its place in that page."""

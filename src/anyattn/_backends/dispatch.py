@@ -7,12 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 from anyattn._backends import cpu, iree, reference, triton, webgpu
-from anyattn._backends.protocol import Backend, Plan, Tiles
+from anyattn._backends.protocol import Backend, Plan
 from anyattn._backends.records import store
 from anyattn._backends.records.plans import recorded_plan
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._problem.model import Problem, Request
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
 from anyattn._problem.validate import validate
 
 BACKENDS = {it.BACKEND.name: it.BACKEND for it in (cpu, reference, triton, webgpu, iree)}
@@ -23,9 +24,9 @@ by_structure: dict[Any, Any] = {}
 
 
 @lru_cache(maxsize=256)
-def prepare(request: Request, backend: str | None, tiles: Tiles | None) -> tuple[Problem, Plan]:
-    problem = validate(request)
-    chosen = backend_for(backend, problem.q.device)
+def prepare(request: Arguments, training: bool = False) -> tuple[Problem, Plan]:
+    problem = validate(request, training)
+    chosen, tiles = backend_for(request.backend, problem.q.device), request.tiles
     if missing := chosen.why_unsupported(problem):
         raise unsupported(chosen.name, missing, lambda other: other.why_unsupported(problem))
     return problem, recorded_plan(chosen, problem) if tiles is None else chosen.plan(problem, tiles)

@@ -10,11 +10,19 @@ from anyattn._core.arrays import Array
 from anyattn._core.checks import whole_number
 from anyattn._core.dtypes import FLOATING
 from anyattn._jit.target import host_target
-from anyattn._problem.model import Inputs, Problem
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
 
 MAX_BLOCK = 8192
 MOST_EXACT_QUERIES = 16
 """Up to here each count of queries may have a kernel of its own."""
+
+COMMON_OPTIONS = frozenset({
+    "scale", "causal", "window", "mask", "bias", "mask_mod", "softcap", "alibi_slopes", "sinks",
+    "q_scale", "k_scale", "v_scale", "q_offset", "q_lengths", "kv_lengths",
+    "cu_seqlens_q", "cu_seqlens_k", "block_table", "return_lse",
+})  # fmt: skip
+"""Those that every back end implements."""
 
 
 @dataclass(frozen=True)
@@ -145,13 +153,13 @@ class Plan(Protocol):
     """A back end's way to compute one problem, reusable from many threads at once."""
 
     def run(
-        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+        self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         """A training problem gets `stats`: two numbers for each row, for this plan's own use."""
 
-    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None: ...
+    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None: ...
 
-    def explain(self, inputs: Inputs) -> Explanation: ...
+    def explain(self, inputs: Arguments) -> Explanation: ...
 
 
 def why_not_on_host(device: str) -> str | None:
@@ -163,6 +171,8 @@ class Backend:
     """What a back end can do, and where. The defaults are those of one that runs on the host."""
 
     name: str
+    options: frozenset[str]
+    """Those that it implements. Any other is refused, so that none is ever ignored."""
     beyond_limits: Callable[[Problem], str | None]
     """The dtype, size or pass of a problem that no machine and no installation would allow."""
     plan: Callable[[Problem, Tiles], Plan]
@@ -189,7 +199,8 @@ class Backend:
 
     def lacks(self, problem: Problem) -> str | None:
         """The part of `why_unsupported` that is the same on every machine and installation."""
-        return self.beyond_limits(problem)
+        absent = (name for name in problem.uses if name not in self.options)
+        return self.beyond_limits(problem) or next(absent, None)
 
     def why_unsupported(self, problem: Problem) -> str | None:
         """The feature of `problem` that this back end lacks, or None if it can run it."""

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn._backends.protocol import (
+    COMMON_OPTIONS,
     Backend,
     Explanation,
     Gradients,
@@ -27,8 +28,9 @@ from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError
 from anyattn._expr.derive import derive
 from anyattn._expr.evaluate import evaluate
-from anyattn._problem.dropout import kept
-from anyattn._problem.model import Inputs, Problem
+from anyattn._problem.dropout import dropout_of, kept
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
 
 Floats = NDArray[np.float64]
 
@@ -53,6 +55,7 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
 
 BACKEND = Backend(
     name="reference",
+    options=COMMON_OPTIONS | {"score_mod", "dropout_p"},
     beyond_limits=why_not_differentiable,
     plan=plan,
     inspect=inspect,
@@ -86,7 +89,7 @@ class ReferencePlan:
     problem: Problem
     rows_at_once: int
 
-    def explain(self, inputs: Inputs) -> Explanation:
+    def explain(self, inputs: Arguments) -> Explanation:
         names = ("q", "k", "v", *self.problem.masks, "out")
         return Explanation(
             backend="reference",
@@ -99,7 +102,7 @@ class ReferencePlan:
         )
 
     def run(
-        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+        self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         result = out.to_numpy(self.problem.out)
         log_sums = lse.to_numpy().reshape(result.shape[:3]) if lse else np.empty(result.shape[:3])
@@ -112,7 +115,7 @@ class ReferencePlan:
                 weights, _, log_sums[rows.q_place] = _softmax(rows.scores, rows.sink)
                 result[rows.q_place] = _product(weights * rows.gains, rows.values, rows.visible)
 
-    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
         out, grad_out = results.out.to_numpy(), results.grad_out.to_numpy()
         totals = {name: array.to_numpy() for name, array in gradients._asdict().items() if array}
         with np.errstate(all="ignore"):
@@ -141,14 +144,14 @@ class ReferencePlan:
                 if "sinks" in totals:
                     totals["sinks"][rows.q_place] = -sink_weights * delta
 
-    def _runs_of_rows(self, inputs: Inputs) -> Iterator[_Rows]:
-        problem, dropout = self.problem, inputs.extras.dropout
-        sinks = inputs.extras.sinks and inputs.extras.sinks.to_numpy(problem.variant.sinks)
+    def _runs_of_rows(self, inputs: Arguments) -> Iterator[_Rows]:
+        problem, dropout = self.problem, dropout_of(inputs)
+        sinks = inputs.sinks and inputs.sinks.to_numpy(problem.options.sinks)
         for b, h in np.ndindex(problem.batch, problem.heads):
             (q_entry, q_rows), (k_entry, k_rows) = self._places(inputs, b)
             k_place = (k_entry, h // problem.group, k_rows)
             keys, values = (self._real_values(inputs, name, k_place) for name in "kv")
-            offset = len(k_rows) - len(q_rows) if inputs.q_offsets is None else inputs.q_offsets[b]
+            offset = len(k_rows) - len(q_rows) if inputs.q_offset is None else inputs.q_offset[b]
             sink = -np.inf if sinks is None else float(sinks[b, h])
             for first in range(0, len(q_rows), self.rows_at_once):
                 i, j = np.ogrid[first : min(first + self.rows_at_once, len(q_rows)), : len(keys)]
@@ -160,43 +163,43 @@ class ReferencePlan:
                 places = (q_place, k_place, (b, h, i, j))
                 yield _Rows(*places, queries, keys, values, scores, slopes, gains, sink)
 
-    def _places(self, inputs: Inputs, b: int) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    def _places(self, inputs: Arguments, b: int) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
         """The batch and row indices of one sequence's queries, and of its keys."""
-        problem, sequences = self.problem, inputs.sequences
-        keys = np.arange(problem.keys if inputs.kv_lengths is None else inputs.kv_lengths[b])
-        rows = np.arange(sequences.q_rows[b] if sequences else problem.queries)
+        problem, of_q, of_k = self.problem, inputs.cu_seqlens_q, inputs.cu_seqlens_k
+        q_entry, q_span = (b, [problem.queries]) if of_q is None else (0, of_q[b : b + 2])
+        k_entry, k_span = (b, [problem.keys]) if of_k is None else (0, of_k[b : b + 2])
+        rows, keys = np.arange(*q_span), np.arange(*k_span)
         if inputs.q_lengths is not None:
             rows = rows[: inputs.q_lengths[b]]
-        if not (sequences and problem.ragged):
-            return (b, rows), (b, keys)
-        queries = (0 if problem.ragged.packed_queries else b, sequences.q_starts[b] + rows)
-        if sequences.block_table is None:
-            return queries, (0, sequences.k_starts[b] + keys)
+        if inputs.kv_lengths is not None:
+            keys = keys[: inputs.kv_lengths[b]]
+        if inputs.block_table is None:
+            return (q_entry, rows), (k_entry, keys)
         page, slot = np.divmod(keys, problem.k.shape[2])
-        return queries, (sequences.block_table[b, page], slot)
+        return (q_entry, rows), (inputs.block_table[b, page], slot)
 
-    def _real_values(self, inputs: Inputs, tensor: str, place: tuple[Any, ...]) -> Floats:
+    def _real_values(self, inputs: Arguments, tensor: str, place: tuple[Any, ...]) -> Floats:
         stored = getattr(inputs, tensor).to_numpy(getattr(self.problem, tensor))
         values: Floats = stored[place].astype(np.float64) * self._scale(inputs, tensor, place)
         return values
 
-    def _scale(self, inputs: Inputs, tensor: str, place: tuple[Any, ...]) -> Any:
-        scale = getattr(inputs.extras, f"{tensor}_scale")
-        form = getattr(self.problem.variant, f"{tensor}_scale")
+    def _scale(self, inputs: Arguments, tensor: str, place: tuple[Any, ...]) -> Any:
+        scale = getattr(inputs, f"{tensor}_scale")
+        form = getattr(self.problem.options, f"{tensor}_scale")
         return scale.to_numpy(form)[place].astype(np.float64) if scale else 1
 
     def _modify(
-        self, scores: Floats, inputs: Inputs, b: int, h: int, i: Any, offset: Any
+        self, scores: Floats, inputs: Arguments, b: int, h: int, i: Any, offset: Any
     ) -> tuple[Floats, list[Any]]:
         """The final scores of rows `i`, with -inf for every hidden key, and `_Rows.slopes`."""
         slopes: list[Any] = [1, 1]
-        problem, extras = self.problem, inputs.extras
+        problem = self.problem
         p, j = i + offset, np.arange(scores.shape[1])[None, :]
-        if extras.softcap is not None:
-            scores = extras.softcap * np.tanh(scores / extras.softcap)
-            slopes[0] = 1 - (scores / extras.softcap) ** 2
-        if extras.alibi_slopes:
-            slope = float(extras.alibi_slopes.to_numpy(problem.variant.alibi_slopes)[b, h])
+        if inputs.softcap is not None:
+            scores = inputs.softcap * np.tanh(scores / inputs.softcap)
+            slopes[0] = 1 - (scores / inputs.softcap) ** 2
+        if inputs.alibi_slopes:
+            slope = float(inputs.alibi_slopes.to_numpy(problem.options.alibi_slopes)[b, h])
             scores = scores - slope * np.abs(p - j)
         left, right = problem.window
         visible: NDArray[Any] = np.ones(scores.shape, bool)
@@ -207,7 +210,7 @@ class ReferencePlan:
         if right is not None:
             visible &= j <= p + right
         for name, form in problem.masks.items():
-            mask = inputs.dense_mask(name).to_numpy(form)[b, h, i[:, 0], : j.size]
+            mask = getattr(inputs, name).to_numpy(form)[b, h, i[:, 0], : j.size]
             if mask.dtype == np.bool_:
                 visible &= mask
             else:
@@ -218,10 +221,9 @@ class ReferencePlan:
                 finite = np.isfinite(scores) & np.isfinite(addend)
                 scores = np.where(finite, np.nan_to_num(total), total)
         leaves = {"score": scores, "b": b, "h": h, "q": i, "kv": j, "offset": offset}
-        if extras.mask_mod:
-            visible &= evaluate(extras.mask_mod.function, leaves, visible)
-        if extras.score_mod:
-            function = extras.score_mod.function
+        if inputs.mask_mod:
+            visible &= evaluate(inputs.mask_mod, leaves, visible)
+        if function := inputs.score_mod:
             scores = evaluate(function, leaves, visible)
             if problem.training:
                 derivative = function._replace(expression=derive(function.expression))
@@ -231,12 +233,12 @@ class ReferencePlan:
 
 def _softmax(scores: Floats, sink: float) -> tuple[Floats, Floats, Floats]:
     """The weights of the keys and of the sink, and the log of the denominator."""
-    peak = scores.max(axis=1, keepdims=True, initial=sink)
-    peak[peak == -np.inf] = 0
-    weights, sink_weights = np.exp(scores - peak), np.exp(sink - peak)
-    total = weights.sum(axis=1, keepdims=True) + sink_weights
-    divisor = np.where(total == 0, 1, total)
-    return weights / divisor, sink_weights / divisor, (peak + np.log(total))[:, 0]
+    row_max = scores.max(axis=1, keepdims=True, initial=sink)
+    row_max[row_max == -np.inf] = 0
+    weights, sink_weights = np.exp(scores - row_max), np.exp(sink - row_max)
+    row_sum = weights.sum(axis=1, keepdims=True) + sink_weights
+    divisor = np.where(row_sum == 0, 1, row_sum)
+    return weights / divisor, sink_weights / divisor, (row_max + np.log(row_sum))[:, 0]
 
 
 def _product(weights: Floats, rows: Floats, visible: Any) -> Floats:

@@ -20,8 +20,8 @@ from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import DType
 from anyattn._jit.runtime.threads import get_num_threads
-from anyattn._problem.model import NO_EXTRAS, Inputs
 from anyattn._problem.options import Arguments, Kind, names_of
+from anyattn._problem.scores import may_index_out_of_range
 
 Taker = Callable[[Arguments, list[Any]], ModuleType | None]
 """Is shown the arguments that need parsing, and gives the adapter that must have the call."""
@@ -98,10 +98,10 @@ def run(call: Call, like: Any, given_out: Any = None) -> Any:
     lse = framework.allocate(problem.sum_dtype, lse_shape, device) if lse_shape else None
     if out is None:
         out = framework.allocate(problem.out.dtype, problem.out_shape, device)
-    elif inputs.extras is not NO_EXTRAS and _may_fail_midway(inputs):
+    elif inputs.validate and may_index_out_of_range(problem, inputs):
         # An index out of range must not leave `out` half written.
         aside = framework.allocate(problem.out.dtype, problem.out_shape, device)
-        trial = prepare_call(inputs.arguments)
+        trial = prepare_call(inputs)
         trial.plan.run(trial.inputs, aside, lse)
         if device == "cpu":  # Only a kernel can write every kind of device array.
             out.to_numpy()[...] = aside.to_numpy()
@@ -114,8 +114,3 @@ def _finished(like: Any, out: Any, lse: Array | None, given_out: Any) -> Any:
     framework = framework_of("q", like)
     result = framework.finish(out, like) if given_out is None else given_out
     return (result, framework.finish(lse, like)) if lse else result
-
-
-def _may_fail_midway(inputs: Inputs) -> bool:
-    functions = inputs.extras.score_mod, inputs.extras.mask_mod
-    return inputs.unchecked is None and any(it and not it.stays_in_range for it in functions)

@@ -28,6 +28,7 @@ from anyattn._problem.options import (
     FLOAT_ARRAYS,
     INTEGER_ARRAYS,
     OPTIONS,
+    PLACES,
     Arguments,
     Kind,
 )
@@ -36,8 +37,7 @@ EVERY_ARGUMENT = (1 << len(OPTIONS)) - 1
 
 _Parser = Callable[[str, Any, Any], Any]
 """Takes an argument's name, its value, and q."""
-_SEED = Arguments._fields.index("seed")
-_DROPOUT_P = Arguments._fields.index("dropout_p")
+_SEED, _DROPOUT_P = PLACES["seed"], PLACES["dropout_p"]
 
 
 def parsed(arguments: Arguments, which: int = EVERY_ARGUMENT) -> Arguments:

@@ -19,6 +19,7 @@ from anyattn._core.arrays import Array
 from anyattn._core.dtypes import FLOATING, DType
 from anyattn._core.errors import InputError
 from anyattn._problem.options import Arguments
+from anyattn._problem.sequences import is_known, rows_of
 from anyattn._problem.shapes import as_bhsd, broadcast_to_scores
 
 
@@ -113,14 +114,13 @@ class _Sums:
     def for_mask(self, name: str) -> Array:
         """Broadcast like the mask itself, unless it is broadcast along the keys."""
         problem = self._problem
-        shape, scores = self._inputs.dense_mask(name).form.shape, problem.masks[name].shape
+        shape, scores = getattr(self._inputs, name).form.shape, problem.masks[name].shape
         total = self._total(name, shape)
         if shape[-1:] not in ((), (1,)):
             cut = problem.ragged is not None
             return total._replace(form=broadcast_to_scores(name, total.form, scores, cut=cut))
         # Tasks take turns key by key, so here each row needs a sum of its own.
-        sequences = self._inputs.sequences
-        rows = int(sequences.q_rows.max(initial=0)) if sequences else problem.queries
+        rows = int(rows_of(problem, self._inputs).max(initial=0))
         by_row = self._by_row[name] = self._zeros((*scores[:2], rows, 1))
         return by_row._replace(
             form=by_row.form._replace(
@@ -129,8 +129,8 @@ class _Sums:
         )
 
     def for_sinks(self) -> Array:
-        assert self._inputs.extras.sinks
-        self._total("sinks", self._inputs.extras.sinks.form.shape)
+        assert self._inputs.sinks
+        self._total("sinks", self._inputs.sinks.form.shape)
         assert self._problem.lse_shape
         by_row = self._zeros((*self._problem.lse_shape, 1))
         self._by_row["sinks"] = by_row._replace(form=as_bhsd(by_row.form, "bhsd"))
@@ -150,14 +150,10 @@ class _Sums:
         }
 
     def _by_sequence(self, rows: Any) -> Any:
-        sequences = self._inputs.sequences
-        if self._problem.ragged is None:
+        bounds = self._inputs.cu_seqlens_q
+        if bounds is None:
             return rows.sum(axis=2)
-        if sequences is None:
-            assert self._inputs.unchecked
-            bounds = _on_host(self._inputs.unchecked["cu_seqlens_q"])
-        else:
-            bounds = np.append(sequences.q_starts, rows.shape[2])
+        bounds = bounds if is_known(bounds) else _on_host(bounds)
         sums = [rows[0, :, start:stop].sum(axis=1) for start, stop in pairwise(bounds)]
         return np.reshape(sums, (len(sums), rows.shape[1]))
 

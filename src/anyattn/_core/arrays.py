@@ -93,6 +93,30 @@ def _fastest_address_reader() -> Callable[[NDArray[Any]], int]:
 address_of = _fastest_address_reader()
 
 
+def overlap(first: Array, second: Array) -> bool:
+    """Only addresses are compared, so the arrays may be on any device."""
+    (start, stop), (other_start, other_stop) = _extent(first), _extent(second)
+    if stop <= other_start or other_stop <= start:
+        return False
+    return share_memory(first.to_numpy(), second.to_numpy())
+
+
+def share_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Deciding this exactly is NP-hard, but slices of one buffer take only a few steps."""
+    return bool(np.may_share_memory(first, second, 100_000))  # type: ignore[arg-type]
+
+
+def _extent(array: Array) -> tuple[int, int]:
+    (dtype, shape, strides, _), start, _ = array
+    stop = start + dtype.size
+    for length, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            start += stride * (length - 1)
+        else:
+            stop += stride * (length - 1)
+    return start, stop
+
+
 def is_masked(value: Any) -> bool:
     """Whether this is a masked array, or a list that holds one. NumPy would drop the mask."""
     if isinstance(value, (list, tuple)):

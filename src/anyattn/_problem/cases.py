@@ -10,7 +10,7 @@ from anyattn._core.arrays import Form
 from anyattn._core.checks import Window, shown
 from anyattn._core.dtypes import DType
 from anyattn._core.errors import InputError
-from anyattn._problem.model import Request
+from anyattn._problem.options import Arguments
 
 DTYPES = {
     "f64": dtypes.FLOAT64,
@@ -109,19 +109,19 @@ class Case:
         text = ",".join(map(str, sizes))
         return text if self.value_size == self.head_size else f"{text}/{self.value_size}"
 
-    def request(self, device: str = "cpu") -> Request:
+    def request(self, device: str = "cpu") -> Arguments:
         """A plain call on contiguous arrays of these shapes, which needs no memory."""
 
         def form(heads: int, length: int, size: int) -> Form:
             return Form.contiguous(self.dtype, (self.batch, heads, length, size), device)
 
-        return Request(
+        return Arguments(
             q=form(self.heads, self.queries, self.head_size),
             k=form(self.kv_heads, self.keys, self.head_size),
             v=form(self.kv_heads, self.keys, self.value_size),
-            mask=None, out=None, out_dtype=None, scale=None, causal=self.causal,
-            window=self.window, layout="bhsd", return_lse=False,
-        )  # fmt: skip
+            causal=self.causal,
+            window=self.window,
+        )
 
 
 def dtype_name(dtype: DType) -> str:

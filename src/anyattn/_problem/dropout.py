@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn._problem.options import Arguments
+
 _GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
 
 
@@ -27,8 +29,17 @@ class Dropout(NamedTuple):
         return min(round(self.probability * 2**32), 2**32 - 1) - 2**31
 
     @property
+    def signed_seed(self) -> int:
+        """The same bits, for an int64."""
+        return (self.seed + 2**63) % 2**64 - 2**63
+
+    @property
     def gain(self) -> float:
         return 1 / (1 - self.probability) if self.probability < 1 else 0.0
+
+
+def dropout_of(inputs: Arguments) -> Dropout | None:
+    return Dropout(inputs.dropout_p, inputs.seed) if inputs.dropout_p else None
 
 
 def row_key(seed: Any, b: Any, h: Any, i: Any, word: Callable[[int], Any] = int) -> Any:

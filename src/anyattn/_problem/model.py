@@ -1,34 +1,60 @@
-"""A call in three stages: the request as typed, its validated meaning, and its data."""
+"""The meaning of a call, apart from its data.
+
+A *request* is a call's `Arguments` with each value cut down to what a plan depends on, so equal
+requests share a plan. A `Problem` is a validated request. A plan runs on *inputs*: the parsed
+`Arguments`, with no `out`, and with checked int64 copies of the integer arrays. Under
+`validate=False` those may instead be `Array`s on the device, which nothing has read.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from anyattn._core.arrays import Array, Form
 from anyattn._core.checks import Window
 from anyattn._core.dtypes import DType, sum_dtype
-from anyattn._expr.bounds import Bounded
-from anyattn._expr.nodes import Expression
-from anyattn._problem.dropout import Dropout
+from anyattn._problem.options import (
+    DEFAULTS,
+    FLOAT_ARRAYS,
+    INTEGER_ARRAYS,
+    OPTIONS,
+    Arguments,
+    Kind,
+    names_of,
+)
 
 
-class Variant(NamedTuple):
-    """The structure of the options that plain attention does without."""
+def _shape(integers: Any) -> Any:
+    return integers.form.shape if type(integers) is Array else integers.shape
 
-    bias: Form | None = None
-    q_scale: Form | None = None
-    k_scale: Form | None = None
-    v_scale: Form | None = None
-    alibi_slopes: Form | None = None
-    sinks: Form | None = None
-    softcap: bool = False
-    score_mod: Expression | None = None
-    mask_mod: Expression | None = None
-    dropout: bool = False
+
+_IN_A_REQUEST: dict[Kind, Callable[[Any], Any]] = {
+    **dict.fromkeys((Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS), attrgetter("form")),
+    **dict.fromkeys((Kind.OFFSETS, Kind.PAGE_TABLE), _shape),
+    **dict.fromkeys((Kind.PER_BATCH, Kind.NUMBER), lambda value: True),
+    Kind.FUNCTION: attrgetter("expression"),
+    Kind.SEED: lambda value: None,
+}
+"""Other kinds stay as they are. So does `scale`, on which a plan's accuracy depends."""
+_CUT_DOWN = tuple(
+    (place, DEFAULTS.get(name), _IN_A_REQUEST[option.kind])
+    for place, (name, option) in enumerate(OPTIONS.items())
+    if option.kind in _IN_A_REQUEST and name != "scale"
+)
+# These say how to read q, k and v, which plan to take and where its result goes.
+_NOT_COMPUTED_WITH = {*names_of(Kind.TENSOR, Kind.OUT, Kind.LAYOUT, Kind.SETTING), "validate"}
+
+
+def request_of(given: Arguments) -> Arguments:
+    values = list(given)
+    for place, default, cut_down in _CUT_DOWN:
+        if (value := values[place]) is not None:
+            values[place] = cut_down(value) if default is None or value != default else default
+    return tuple.__new__(Arguments, values)
 
 
 class Ragged(NamedTuple):
@@ -40,43 +66,19 @@ class Ragged(NamedTuple):
     """The width of the block table, or None if the keys are packed."""
 
 
-PLAIN = Variant()
-
-
-class Request(NamedTuple):
-    """The hashable part of a call, not yet validated. Equal requests share one plan."""
-
-    q: Form
-    k: Form
-    v: Form
-    mask: Form | None
-    out: Form | None
-    out_dtype: DType | None
-    scale: float | None
-    causal: bool
-    window: Window | None
-    layout: str
-    return_lse: bool
-    variant: Variant | None = None
-    ragged: Ragged | None = None
-    training: bool = False
-    has_q_lengths: bool = False
-
-
 @dataclass(frozen=True)
 class Problem:
-    """A validated request.
+    """q, k, v and out are `(B, H, S, D)` whatever the caller's rank and layout.
 
-    q, k, v and out are `(B, H, S, D)` whatever the caller's rank and layout, and the mask is
-    `(B, H, Sq, Sk)` with zero strides where it is broadcast. A packed tensor has one batch entry,
-    and pages stand in the place of batch entries.
+    A packed tensor has one batch entry, and pages stand in the place of batch entries.
     """
 
     q: Form
     k: Form
     v: Form
     out: Form
-    mask: Form | None
+    options: Arguments
+    """The request, with each form broadcast by its kind's rule, through strides of zero."""
     scale: float
     causal: bool
     window: Window
@@ -88,22 +90,44 @@ class Problem:
     queries: int
     keys: int
     """Like `queries`, only an upper bound if the batch is ragged."""
-    variant: Variant
-    """Bias is shaped like the mask, a scale like its tensor, slopes and sinks as `(B, H)`."""
     ragged: Ragged | None
     training: bool
     """Whether the forward pass keeps each row's stats, for a backward pass."""
-    has_q_lengths: bool
+
+    @cached_property
+    def uses(self) -> tuple[str, ...]:
+        """The options that a back end must implement to run it."""
+        given = (name for name, it in DEFAULTS.items() if getattr(self.options, name) != it)
+        return tuple(name for name in given if name not in _NOT_COMPUTED_WITH)
+
+    def used(self, *kinds: Kind) -> dict[str, Any]:
+        """Those of its `options` that are given, and of these kinds."""
+        return {it: getattr(self.options, it) for it in self.uses if OPTIONS[it].kind in kinds}
+
+    @cached_property
+    def forms(self) -> dict[str, Form]:
+        """Of q, k, v and every other array of floats or flags that it reads."""
+        return {"q": self.q, "k": self.k, "v": self.v, **self.used(*FLOAT_ARRAYS)}
+
+    @cached_property
+    def masks(self) -> dict[str, Form]:
+        """The dense arrays that are added to the scores or hide them."""
+        return self.used(Kind.SCORES)
+
+    @cached_property
+    def integers(self) -> tuple[str, ...]:
+        """The names of its lengths, offsets and block table."""
+        return tuple(self.used(*INTEGER_ARRAYS))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether only positions and `mask` act on its scores."""
+        others = self.used(*FLOAT_ARRAYS, Kind.NUMBER, Kind.FUNCTION)
+        return others.keys() <= {"scale", "mask"}
 
     @property
     def is_paged(self) -> bool:
-        return self.ragged is not None and self.ragged.pages_per_sequence is not None
-
-    @property
-    def masks(self) -> dict[str, Form]:
-        """The dense arrays that are added to the scores or hide them."""
-        forms = {"mask": self.mask, "bias": self.variant.bias}
-        return {name: form for name, form in forms.items() if form}
+        return self.options.block_table is not None
 
     @property
     def heads(self) -> int:
@@ -129,56 +153,3 @@ class Problem:
     @property
     def sum_dtype(self) -> DType:
         return sum_dtype(self.q.dtype)
-
-
-class Extras(NamedTuple):
-    """The data of a `Variant`."""
-
-    bias: Array | None = None
-    q_scale: Array | None = None
-    k_scale: Array | None = None
-    v_scale: Array | None = None
-    alibi_slopes: Array | None = None
-    sinks: Array | None = None
-    softcap: float | None = None
-    score_mod: Bounded | None = None
-    mask_mod: Bounded | None = None
-    dropout: Dropout | None = None
-
-
-class Sequences(NamedTuple):
-    """Where a ragged batch's sequences lie: checked private copies, one entry for each."""
-
-    q_starts: NDArray[np.int64]
-    q_rows: NDArray[np.int64]
-    """With any padding past `Inputs.q_lengths`."""
-    k_starts: NDArray[np.int64]
-    block_table: NDArray[np.int64] | None
-
-
-NO_EXTRAS = Extras()
-
-
-class Inputs(NamedTuple):
-    """The data of one call. Lengths and offsets are checked private copies, one per batch entry."""
-
-    q: Array
-    k: Array
-    v: Array
-    mask: Array | None
-    kv_lengths: NDArray[np.int64] | None
-    q_offsets: NDArray[np.int64] | None
-    extras: Extras = NO_EXTRAS
-    sequences: Sequences | None = None
-    """If present, so are `kv_lengths`."""
-    unchecked: dict[str, Array] | None = None
-    """Under `validate=False`, the lengths, offsets and block table that stay on the device."""
-    q_lengths: NDArray[np.int64] | None = None
-    arguments: Any = None
-    """The same call as parsed `Arguments`, with no `out`."""
-
-    def dense_mask(self, name: str) -> Array:
-        """The array of one of the problem's `masks`."""
-        array = self.mask if name == "mask" else self.extras.bias
-        assert array
-        return array

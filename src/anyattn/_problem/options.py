@@ -7,6 +7,7 @@ from an argument's row here. Only the back ends that compute with it need to kno
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -53,11 +54,15 @@ class Option(NamedTuple):
     takes_numbers: bool = False
     """Whether a number or a list may stand for an array of floats."""
     of: str = ""
+    """The tensor that it scales, or whose tokens it counts."""
     within: tuple[float, float] = (-sys.float_info.max, sys.float_info.max)
 
 
 class Arguments(NamedTuple):
-    """One call of `attention`, `varlen_attention` or `paged_attention`."""
+    """One call of `attention`, `varlen_attention` or `paged_attention`.
+
+    It keeps this type from the caller's values, through parsing and checking, to a back end.
+    """
 
     q: Annotated[Any, Option(Kind.TENSOR, gradient=True)]
     k: Annotated[Any, Option(Kind.TENSOR, gradient=True)]
@@ -70,8 +75,8 @@ class Arguments(NamedTuple):
     k_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="k")] = None
     v_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="v")] = None
     q_offset: Annotated[Any, Option(Kind.PER_BATCH)] = None
-    q_lengths: Annotated[Any, Option(Kind.PER_BATCH)] = None
-    kv_lengths: Annotated[Any, Option(Kind.PER_BATCH)] = None
+    q_lengths: Annotated[Any, Option(Kind.PER_BATCH, of="q")] = None
+    kv_lengths: Annotated[Any, Option(Kind.PER_BATCH, of="k")] = None
     cu_seqlens_q: Annotated[Any, Option(Kind.OFFSETS)] = None
     cu_seqlens_k: Annotated[Any, Option(Kind.OFFSETS)] = None
     block_table: Annotated[Any, Option(Kind.PAGE_TABLE)] = None
@@ -105,3 +110,12 @@ def names_of(*kinds: Kind) -> tuple[str, ...]:
 
 DIFFERENTIABLE = tuple(name for name, option in OPTIONS.items() if option.gradient)
 FUNCTIONS = names_of(Kind.FUNCTION)
+PLACES = {name: place for place, name in enumerate(OPTIONS)}
+
+
+def replaced(arguments: Arguments, changes: Mapping[str, Any]) -> Arguments:
+    """`_replace`, in a third of its time."""
+    values = list(arguments)
+    for name, value in changes.items():
+        values[PLACES[name]] = value
+    return tuple.__new__(Arguments, values)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from anyattn._core.arrays import Form
+from anyattn._core.arrays import Array, Form, overlap
 from anyattn._core.checks import shown
 from anyattn._core.dtypes import (
     BOOL,
@@ -16,33 +17,31 @@ from anyattn._core.dtypes import (
     sum_dtype,
 )
 from anyattn._core.errors import InputError
-from anyattn._problem.model import PLAIN, Problem, Request
-from anyattn._problem.shapes import as_bhsd, broadcast_to_scores
-from anyattn._problem.validate_variant import validate_variant
+from anyattn._problem.model import Problem, Ragged
+from anyattn._problem.options import FLOAT_ARRAYS, FUNCTIONS, OPTIONS, Arguments, Kind, names_of
+from anyattn._problem.shapes import as_bhsd, broadcast, broadcast_to_scores
 
 _AXES = {"bhsd": "(B, H, S, D), (H, S, D) or (S, D)", "bshd": "(B, S, H, D), (S, H, D) or (S, D)"}
 LARGEST_FLOAT32_SCALE = 1e38
-# Numbers and lists become host arrays, which a back end copies to its device.
-_MAY_BE_NUMBERS = ("q_scale", "k_scale", "v_scale", "alibi_slopes", "sinks")
 
 
-def validate(request: Request) -> Problem:
-    _check_ranks(request)
+def validate(request: Arguments, training: bool = False) -> Problem:
+    ragged = _ragged(request)
+    _check_ranks(request, ragged)
     _check_dtypes(request)
     _check_devices(request)
-    layouts = _layouts(request)
-    q, k, v = (as_bhsd(getattr(request, name), layouts[name]) for name in "qkv")
-    _check_shapes(request, q, k, v)
+    q, k, v = (as_bhsd(getattr(request, name), _layout(request, name)) for name in "qkv")
+    _check_shapes(request, ragged, q, k, v)
     out = _result_form(request)
-    batch, queries, keys = _sizes(request, q, k)
+    batch, queries, keys = _sizes(request, ragged, q, k)
     scores = (batch, q.shape[1], queries, keys)
-    cut = request.ragged is not None
+    forms = {name: _shaped(request, name, scores) for name in _given(request, *FLOAT_ARRAYS)}
     return Problem(
         q=q,
         k=k,
         v=v,
         out=as_bhsd(out, request.layout),
-        mask=request.mask and broadcast_to_scores("mask", request.mask, scores, cut=cut),
+        options=request._replace(q=q, k=k, v=v, **forms),
         scale=_scale(request),
         causal=request.causal,
         window=request.window or (None, None),
@@ -51,37 +50,95 @@ def validate(request: Request) -> Problem:
         batch=batch,
         queries=queries,
         keys=keys,
-        variant=validate_variant(request, layouts, scores) if request.variant else PLAIN,
-        ragged=request.ragged,
-        training=request.training,
-        has_q_lengths=request.has_q_lengths,
+        ragged=ragged,
+        training=training,
     )
 
 
-def _layouts(request: Request) -> dict[str, str]:
-    kv_layout = "bshd" if request.ragged else request.layout
-    return {"q": request.layout, "k": kv_layout, "v": kv_layout}
+def check_separate(out: Array, inputs: Arguments) -> None:
+    """Keeps a caller's `out` away from the inputs, which are never written."""
+    arrays = [(name, it) for name, it in zip(OPTIONS, inputs, strict=True) if type(it) is Array]
+    for name in FUNCTIONS:
+        if function := getattr(inputs, name):
+            arrays += ((f"a table of {name}", table) for table in function.tables)
+    for name, array in arrays:
+        if overlap(out, array):
+            raise InputError(f"out overlaps {name} in memory; pass a separate array")
 
 
-def _sizes(request: Request, q: Form, k: Form) -> tuple[int, int, int]:
+def _given(request: Arguments, *kinds: Kind) -> dict[str, Any]:
+    return {name: it for name in names_of(*kinds) if (it := getattr(request, name)) is not None}
+
+
+def _shaped(request: Arguments, name: str, scores: tuple[int, ...]) -> Form:
+    """An array of floats, broadcast by the rule of its kind."""
+    form, option = getattr(request, name), OPTIONS[name]
+    if option.kind == Kind.SCORES:
+        return broadcast_to_scores(name, form, scores, cut=_is_ragged(request))
+    if option.kind == Kind.SCALE:
+        target = (*getattr(request, option.of).shape[:-1], 1)
+        axes = f"{option.of}'s shape with a last axis of 1"
+        return as_bhsd(broadcast(name, form, axes, target), _layout(request, option.of))
+    assert option.kind == Kind.PER_HEAD
+    if form.shape[-1:] != scores[1:2]:
+        raise InputError(
+            f"{name} must have one number for each of q's {scores[1]} heads, "
+            f"shaped (H,) or (B, H); got shape {form.shape}"
+        )
+    return broadcast(name, form, "(B, H)", scores[:2])
+
+
+def _is_ragged(request: Arguments) -> bool:
+    return request.block_table is not None or request.cu_seqlens_k is not None
+
+
+def _layout(request: Arguments, tensor: str) -> str:
+    return "bshd" if tensor != "q" and _is_ragged(request) else str(request.layout)
+
+
+def _ragged(request: Arguments) -> Ragged | None:
+    for name, shape in _given(request, Kind.OFFSETS).items():
+        if len(shape) != 1 or not shape[0]:
+            raise InputError(f"{name} must be shaped (sequences + 1), got shape {shape}")
+    of_q, of_k, table = request.cu_seqlens_q, request.cu_seqlens_k, request.block_table
+    if table is not None:
+        if len(table) != 2:
+            raise InputError(f"block_table must be shaped (B, max_pages), got shape {table}")
+        if request.kv_lengths is None:
+            raise InputError("kv_lengths must hold integers, one for each sequence; got None")
+        if of_q and of_q[0] != table[0] + 1:
+            raise InputError(
+                f"cu_seqlens_q must have one more entry than block_table's {table[0]} rows, "
+                f"got {of_q[0]}"
+            )
+        return Ragged(table[0], of_q is not None, table[1])
+    if of_k is None:
+        return None
+    if of_k != of_q:
+        raise InputError(
+            f"cu_seqlens_k must have {of_q[0]} entries, as cu_seqlens_q has; got {of_k[0]}"
+        )
+    return Ragged(of_k[0] - 1, True, None)
+
+
+def _sizes(request: Arguments, ragged: Ragged | None, q: Form, k: Form) -> tuple[int, int, int]:
     """The batch size and the most queries and keys of a sequence."""
-    ragged = request.ragged
     if ragged is None:
         return q.shape[0], q.shape[2], k.shape[2]
     pages = ragged.pages_per_sequence
     queries, keys = q.shape[2], k.shape[2] * (1 if pages is None else pages)
     # A mask need only cover the longest sequence, which is checked with the lengths.
-    for form in (request.mask, (request.variant or PLAIN).bias):
-        rows, columns = (1, 1, *(form.shape if form else ()))[-2:]
+    for form in _given(request, Kind.SCORES).values():
+        rows, columns = (1, 1, *form.shape)[-2:]
         queries = queries if rows == 1 or not ragged.packed_queries else min(queries, rows)
         keys = keys if columns == 1 else min(keys, columns)
     return ragged.sequences, queries, keys
 
 
-def _check_ranks(request: Request) -> None:
+def _check_ranks(request: Arguments, ragged: Ragged | None) -> None:
     if request.layout not in _AXES:
         raise InputError(f'layout must be "bhsd" or "bshd", got {shown(request.layout)}')
-    q, ragged = request.q, request.ragged
+    q = request.q
     if ragged and ragged.packed_queries and len(q.shape) != 3:
         raise InputError(f"q must be (tokens, heads, size), got shape {q.shape}")
     if not 2 <= len(q.shape) <= 4:
@@ -99,7 +156,7 @@ def _check_ranks(request: Request) -> None:
             )
 
 
-def _check_dtypes(request: Request) -> None:
+def _check_dtypes(request: Arguments) -> None:
     for name, form in (("q", request.q), ("k", request.k), ("v", request.v)):
         if form.dtype not in FLOATING and form.dtype not in QUANTISED:
             raise InputError(
@@ -117,22 +174,24 @@ def _check_dtypes(request: Request) -> None:
             "mask must be boolean (True keeps a key) or floating (added to the scores), "
             f"got dtype {request.mask.dtype}; for a mask of ones and zeros pass `mask != 0`"
         )
+    for name, form in _given(request, *FLOAT_ARRAYS).items():
+        if name != "mask" and form.dtype not in FLOATING:
+            raise InputError(f"{name} must be {FLOATING_NAMES}, got dtype {form.dtype}")
     if request.out_dtype and request.out_dtype not in FLOATING:
         raise InputError(f"out_dtype must be {FLOATING_NAMES}, got {request.out_dtype}")
 
 
-def _check_devices(request: Request) -> None:
-    for name, form in (request._asdict() | (request.variant or PLAIN)._asdict()).items():
-        if isinstance(form, Form) and form.device != request.q.device:
-            if form.device == "cpu" and name in _MAY_BE_NUMBERS:
-                continue
+def _check_devices(request: Arguments) -> None:
+    for name, form in _given(request, Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS).items():
+        # Numbers and lists become small host arrays, which a back end copies to its device.
+        is_small = OPTIONS[name].takes_numbers and OPTIONS[name].kind != Kind.SCORES
+        if form.device != request.q.device and not (is_small and form.device == "cpu"):
             raise InputError(
                 f"{name} is on device {form.device} and q on {request.q.device}; move them to one"
             )
 
 
-def _check_shapes(request: Request, q: Form, k: Form, v: Form) -> None:
-    ragged = request.ragged
+def _check_shapes(request: Arguments, ragged: Ragged | None, q: Form, k: Form, v: Form) -> None:
     suffix = "_pages" if ragged and ragged.pages_per_sequence is not None else ""
 
     def mismatch(cause: str) -> InputError:
@@ -161,7 +220,7 @@ def _check_shapes(request: Request, q: Form, k: Form, v: Form) -> None:
         raise mismatch("the head size of q, k and v must be at least 1")
 
 
-def _scale(request: Request) -> float:
+def _scale(request: Arguments) -> float:
     if request.scale is None:
         return 1 / math.sqrt(request.q.shape[-1])
     if sum_dtype(request.q.dtype) == FLOAT32 and abs(request.scale) > LARGEST_FLOAT32_SCALE:
@@ -169,11 +228,12 @@ def _scale(request: Request) -> float:
             f"scale must lie within +-{LARGEST_FLOAT32_SCALE:g} unless q is float64, "
             f"got {request.scale:g}"
         )
-    return request.scale
+    return float(request.scale)
 
 
-def _result_form(request: Request) -> Form:
-    q, out = request.q, request.out
+def _result_form(request: Arguments) -> Form:
+    q: Form = request.q
+    out: Form | None = request.out
     dtype: DType = request.out_dtype or (q.dtype if q.dtype in FLOATING else FLOAT32)
     shape = (*q.shape[:-1], request.v.shape[-1])
     if out is None:

@@ -1,7 +1,8 @@
-"""Which keys each query of a dense batch can see, in closed form and block by block."""
+"""Which keys each query of a dense batch can see, and the work that it cannot avoid."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from anyattn._core.checks import UNBOUNDED
 from anyattn._core.dtypes import BOOL
 from anyattn._expr.evaluate import evaluate
-from anyattn._problem.model import Inputs, Problem
-from anyattn._problem.positions import offsets_of
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments, Kind, names_of
+from anyattn._problem.sequences import keys_of, offsets_of, queries_of
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -25,19 +27,17 @@ def reach(problem: Problem) -> tuple[int, int]:
 
 
 def key_ranges(
-    problem: Problem, inputs: Inputs, entry: int
+    problem: Problem, inputs: Arguments, entry: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each query's first and past-the-last key in one batch entry, leaving the mask aside."""
-    length = problem.keys if inputs.kv_lengths is None else inputs.kv_lengths[entry]
     rows = np.arange(problem.queries, dtype=np.int64)
+    length = np.where(rows < queries_of(problem, inputs)[entry], keys_of(problem, inputs)[entry], 0)
     positions = rows + offsets_of(problem, inputs)[entry]
     left, right = reach(problem)
-    if inputs.q_lengths is not None:
-        length = np.where(rows < inputs.q_lengths[entry], length, 0)
     return np.clip(positions - left, 0, length), np.clip(positions + right + 1, 0, length)
 
 
-def visible_scores(problem: Problem, inputs: Inputs) -> int:
+def visible_scores(problem: Problem, inputs: Arguments) -> int:
     """The number of query and key pairs that nothing hides."""
     return sum(
         int(counts.sum()) * (problem.heads // len(counts))
@@ -46,7 +46,23 @@ def visible_scores(problem: Problem, inputs: Inputs) -> int:
     )
 
 
-def hidden_share(problem: Problem, inputs: Inputs, block_queries: int, block_keys: int) -> float:
+def flops(problem: Problem, inputs: Arguments) -> int:
+    """Multiplies and adds of the two products, over visible scores only."""
+    return 2 * visible_scores(problem, inputs) * (problem.head_size + problem.value_size)
+
+
+def bytes_moved(problem: Problem) -> int:
+    """The size of the inputs and the output, each element counted once."""
+    forms = [form.without_repeats() for form in (*problem.forms.values(), problem.out)]
+    return sum(math.prod(form.shape) * form.dtype.size for form in forms)
+
+
+def without_masks(inputs: Arguments) -> Arguments:
+    """For a count by positions alone, where the masks are on a device."""
+    return inputs._replace(**dict.fromkeys(names_of(Kind.SCORES, Kind.FUNCTION)))
+
+
+def hidden_share(problem: Problem, inputs: Arguments, block_queries: int, block_keys: int) -> float:
     """The share of blocks in which no head of a group sees any key."""
     if 0 in (*problem.q.shape, problem.keys):
         return 0.0
@@ -61,7 +77,7 @@ def hidden_share(problem: Problem, inputs: Inputs, block_queries: int, block_key
 
 
 def _visible_per_block(
-    problem: Problem, inputs: Inputs, entry: int, block_queries: int, block_keys: int
+    problem: Problem, inputs: Arguments, entry: int, block_queries: int, block_keys: int
 ) -> Iterator[NDArray[np.int64]]:
     """Counts of visible pairs, `(H or 1, query blocks, key blocks)`, a run of queries at a time."""
     if not problem.keys:
@@ -69,10 +85,11 @@ def _visible_per_block(
     starts, stops = key_ranges(problem, inputs, entry)
     edges = np.arange(0, problem.keys, block_keys)
     masks = [
-        inputs.dense_mask(name).to_numpy(form)[entry, : None if form.strides[1] else 1]
+        mask.to_numpy(form)[entry, : None if form.strides[1] else 1]
         for name, form in problem.masks.items()
+        if (mask := getattr(inputs, name))
     ]
-    mask_mod = inputs.extras.mask_mod
+    mask_mod = inputs.mask_mod
     has_holes = bool(masks or mask_mod)
     per_query = problem.heads * problem.keys if has_holes else len(edges)
     step = max(1, _SCORES_AT_ONCE // (per_query * block_queries)) * block_queries
@@ -88,7 +105,7 @@ def _visible_per_block(
                 heads, queries = np.ogrid[: problem.heads, rows]
                 leaves = {"b": entry, "h": heads[..., None], "q": queries[..., None], "kv": keys}
                 leaves["offset"] = offsets_of(problem, inputs)[entry]
-                visible = visible & evaluate(mask_mod.function, leaves, visible)
+                visible = visible & evaluate(mask_mod, leaves, visible)
             counts = np.add.reduceat(visible, edges, axis=2, dtype=np.int64)
         else:
             overlap = np.minimum(stop, edges + block_keys) - np.maximum(start, edges)

@@ -53,9 +53,9 @@ class ShardArguments:
         own = options._replace(q_offset=0) if options.q_offset is None else options
         with torch.no_grad():
             self.problem, _, self.inputs, _ = prepare_call(own)
-        self.q_offsets = None if options.q_offset is None else self.inputs.q_offsets
-        self.slopes = self._per_head(options.alibi_slopes, self.inputs.extras.alibi_slopes)
-        self.sinks = self._per_head(options.sinks, self.inputs.extras.sinks)
+        self.q_offsets = None if options.q_offset is None else self.inputs.q_offset
+        self.slopes = self._per_head(options.alibi_slopes, self.inputs.alibi_slopes)
+        self.sinks = self._per_head(options.sinks, self.inputs.sinks)
         self.heads_last = str(options.layout) == "bshd" and self.q.ndim > 2
         self.sum_dtype: torch.dtype = getattr(torch, self.problem.sum_dtype.name)
         self.out_dtype: torch.dtype = getattr(torch, self.problem.out.dtype.name)
@@ -77,7 +77,7 @@ class ShardArguments:
             "causal": problem.causal,
             "window": problem.window,
             "q_offset": None if offsets is None else offsets.tolist(),
-            "softcap": self.inputs.extras.softcap,
+            "softcap": self.inputs.softcap,
             "alibi_slopes": None if self.slopes is None else self.slopes.tolist(),
             "sinks": None if self.sinks is None else self.sinks.tolist(),
         }

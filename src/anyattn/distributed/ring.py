@@ -91,7 +91,7 @@ def _plan(
         "scale": problem.scale,
         "causal": problem.causal,
         "window": problem.window,
-        "softcap": given.inputs.extras.softcap,
+        "softcap": given.inputs.softcap,
         "alibi_slopes": given.slopes,
         "out_dtype": problem.sum_dtype.name,
     }

@@ -40,7 +40,7 @@ def inspect(
         for name, value in (("heads", heads), ("kv_heads", kv_heads))
     )
     case = parse_problem(problem, heads=heads, kv_heads=kv_heads, causal=flag("causal", causal))
-    meaning = validate(case.request()._replace(training=flag("backward", backward)))
+    meaning = validate(case.request(), flag("backward", backward))
     name = backend_name(backend)
     if missing := BACKENDS[name].lacks(meaning):
         raise unsupported(name, missing, lambda other: other.lacks(meaning))

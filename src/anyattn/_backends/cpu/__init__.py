@@ -5,6 +5,7 @@ from __future__ import annotations
 from anyattn._backends.cpu.abi import MAX_LENGTH
 from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.protocol import (
+    COMMON_OPTIONS,
     Backend,
     KernelReport,
     Tiles,
@@ -41,6 +42,7 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
 
 BACKEND = Backend(
     name="cpu",
+    options=COMMON_OPTIONS | {"score_mod", "dropout_p"},
     beyond_limits=beyond_limits,
     plan=plan,
     inspect=inspect,

@@ -127,16 +127,18 @@ def _read(address: Value, arguments: Value) -> Value:
 
 
 def _structure(frame: Fields, python: Python, q_source: Value) -> Value:
-    """All that a kernel, a tuning record or the allocation of the result may depend on."""
+    """All that a kernel, a tuning record or the allocation of the result may depend on.
+
+    It says which options are given, so that a warm call never passes one that a plan would refuse.
+    """
     size = absolute(frame.scale)
     small = [
         q_source,
         frame.q_rank,
-        (frame.softcap > 0),
-        frame.dropout.differs(0),
+        *(_has_number(frame, name) for name in names_of(Kind.NUMBER)),
         (size >= PAIRED_SCALES[0]) & (size <= PAIRED_SCALES[1]),
         *(frame[name] for name in names_of(Kind.FLAG, Kind.LAYOUT)),
-        *(has(frame, name) for name in names_of(Kind.OFFSETS, Kind.PAGE_TABLE)),
+        *(has(frame, name) for name in names_of(*INTEGER_ARRAYS)),
     ]
     for name in names_of(Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS):
         view = view_of(frame, name)
@@ -155,6 +157,11 @@ def _structure(frame: Fields, python: Python, q_source: Value) -> Value:
     for index, byte in enumerate(small):
         Buffer(key, I8).put(I64.size * len(large) + index, byte.to(I8))
     return python.new_bytes(key, total)
+
+
+def _has_number(frame: Fields, name: str) -> Value:
+    number = frame[name]
+    return number.equals(number) if DEFAULTS[name] is None else number.differs(DEFAULTS[name])
 
 
 def _place(address: Value, offset: Value, array: Value) -> Value:

@@ -26,7 +26,7 @@ from anyattn._jit.runtime import team
 from anyattn._jit.runtime.pool import nap_fields
 from anyattn._jit.runtime.worker import ENTRY
 from anyattn._jit.target import host_target
-from anyattn._problem.dropout import Dropout
+from anyattn._problem.dropout import dropout_of
 from anyattn._problem.options import FUNCTIONS, Arguments
 
 _SMALLEST_WORKSPACE = 1 << 18
@@ -76,9 +76,8 @@ class Frame:
         for place in _FUNCTION_PLACES:
             if values[place] is not None:
                 values[place] = captures.pack(values[place])
-        if arguments.dropout_p:
-            dropout = Dropout(arguments.dropout_p, arguments.seed)
-            seed = (dropout.seed + 2**63) % 2**64 - 2**63
+        if dropout := dropout_of(arguments):
+            seed = dropout.signed_seed
             fields = {"seed": seed, "threshold": dropout.threshold, "gain": dropout.gain}
             values[_SEED_PLACE] = Block(DROPOUT.pack(fields))
         return self.read(tuple(values)), values

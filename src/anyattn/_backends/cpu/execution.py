@@ -13,8 +13,9 @@ from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError
 from anyattn._jit.runtime.threads import get_num_threads
 from anyattn._jit.target import Target
-from anyattn._problem.model import Inputs, Problem
-from anyattn._problem.positions import queries_of
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
+from anyattn._problem.sequences import queries_of
 from anyattn._problem.shapes import as_bhsd
 from anyattn._problem.visibility import hidden_share
 
@@ -39,12 +40,12 @@ class CpuPlan:
         return self.structure.choose(queries, has_few_heads=has_few_heads)
 
     def run(
-        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+        self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         placed = {"stats": stats._replace(form=as_bhsd(stats.form, "bhsd"))} if stats else {}
         _launch(self.kernels, inputs, out, lse, placed)
 
-    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
         kernels = kernels_for(self.structure._replace(upstream=Upstream.of(results, gradients)))
         arrays = (results.grad_out, results.grad_lse, *gradients)
         placed = {name: array for name, array in zip(GRADIENTS, arrays, strict=True) if array}
@@ -53,7 +54,7 @@ class CpuPlan:
         placed |= {"out": results.out, "stats": results.stats}
         _launch(kernels, inputs, None, None, placed, units_share_gradients=shared)
 
-    def explain(self, inputs: Inputs) -> Explanation:
+    def explain(self, inputs: Arguments) -> Explanation:
         """The kernel of the longest queries stands for them all."""
         problem = self.problem
         queries = int(queries_of(problem, inputs).max(initial=0))
@@ -78,10 +79,10 @@ class CpuPlan:
             record=tuned.record if tuned else None,
         )
 
-    def scheduled(self, inputs: Inputs) -> entry.Frame:
+    def scheduled(self, inputs: Arguments) -> entry.Frame:
         """A frame with the call's schedule in it, for reading. No kernel is compiled."""
         frame, kernels = entry.Frame(), UncompiledKernels(self.structure)
-        frame.read_parsed(inputs.arguments)
+        frame.read_parsed(inputs)
         launch = (-get_num_threads(), None, None)
         frame.schedule(frame.launch(kernels.address, *launch), kernels, *launch)
         return frame
@@ -89,14 +90,14 @@ class CpuPlan:
 
 def _launch(
     kernels: Kernels,
-    inputs: Inputs,
+    inputs: Arguments,
     out: Array | None,
     lse: Array | None,
     placed: dict[str, Array],
     **fields: int,
 ) -> None:
     frame = entry.take_frame()
-    structure, values = frame.read_parsed(inputs.arguments)
+    structure, values = frame.read_parsed(inputs)
     assert type(structure) is bytes, "the native checks refused shapes that Python accepts"
     for name, array in placed.items():
         frame.place(name, array)
@@ -106,4 +107,4 @@ def _launch(
     if status and not frame.finish(status, kernels, launch, (values, placed), inputs.q.owner):
         raise InputError("a length, an offset or a page number changed during the call")
     entry.give_back(frame)
-    entry.raise_any_fault(inputs.arguments, values)
+    entry.raise_any_fault(inputs, values)

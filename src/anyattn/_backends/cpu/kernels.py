@@ -19,7 +19,7 @@ from anyattn._jit.compiler import Program
 from anyattn._jit.loader import load
 from anyattn._jit.memory import round_up
 from anyattn._jit.target import Target
-from anyattn._problem.positions import uses_position
+from anyattn._problem.sequences import uses_position
 from anyattn._problem.validate import LARGEST_FLOAT32_SCALE
 
 # One core, roughly.

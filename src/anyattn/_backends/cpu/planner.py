@@ -199,31 +199,31 @@ def _power_of_two_within(number: int) -> int:
 
 def _multiplies_pairs(problem: Problem, target: Target) -> bool:
     """Weights are then rounded as the result will be. The backward kernel has no such products."""
-    forms, variant = (problem.q, problem.k, problem.v, problem.out), problem.variant
+    forms, options = (problem.q, problem.k, problem.v, problem.out), problem.options
     return (
         multiplies_pairs(target)
         and all(form.dtype == BFLOAT16 for form in forms)
         and problem.value_size >= _FEWEST_PAIRED_VALUES
         and PAIRED_SCALES[0] <= abs(problem.scale) <= PAIRED_SCALES[1]
-        and not (problem.training or any(getattr(variant, name) for name in SCALES))
+        and not (problem.training or any(getattr(options, name) for name in SCALES))
     )
 
 
 def spec_of(problem: Problem, target: Target) -> AttentionSpec:
     """What all the problem's kernels share. Each chooses its own `block_kv`."""
-    variant = problem.variant
+    options = problem.options
     return AttentionSpec(
         q=access_of(problem.q),
         k=access_of(problem.k),
         v=access_of(problem.v),
         out=access_of(problem.out),
         masks=tuple((name, access_of(form)) for name, form in problem.masks.items()),
-        scales=tuple((name, form.dtype) for name in SCALES if (form := getattr(variant, name))),
-        sinks=variant.sinks and variant.sinks.dtype,
+        scales=tuple((name, form.dtype) for name in SCALES if (form := getattr(options, name))),
+        sinks=options.sinks and options.sinks.dtype,
         adjustment=adjustment_expression(problem),
-        score_mod=variant.score_mod,
-        mask_mod=variant.mask_mod,
-        dropout=variant.dropout,
+        score_mod=options.score_mod,
+        mask_mod=options.mask_mod,
+        dropout=bool(options.dropout_p),
         saves_stats=problem.training,
         is_paged=problem.is_paged,
         in_pairs=_multiplies_pairs(problem, target),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from anyattn._backends.iree.compiler import INSTALL, is_installed
 from anyattn._backends.iree.signature import MAX_HEAD_SIZE
 from anyattn._backends.protocol import (
+    COMMON_OPTIONS,
     Backend,
     KernelReport,
     Plan,
@@ -24,9 +25,7 @@ def beyond_limits(problem: Problem) -> str | None:
         return "float64"
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
         return f"head sizes above {MAX_HEAD_SIZE}"
-    if problem.variant.score_mod:
-        return "score_mod"
-    return "dropout" if problem.variant.dropout else None
+    return None
 
 
 def plan(problem: Problem, tiles: Tiles) -> Plan:
@@ -61,6 +60,7 @@ def _status() -> str:
 
 BACKEND = Backend(
     name="iree",
+    options=COMMON_OPTIONS,
     beyond_limits=beyond_limits,
     plan=plan,
     inspect=inspect,

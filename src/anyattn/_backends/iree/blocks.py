@@ -13,8 +13,9 @@ from anyattn._backends.iree.kernel import KEY_STEP, LOWEST, Floats
 from anyattn._backends.iree.signature import KNEE
 from anyattn._backends.iree.tuning import round_up
 from anyattn._expr.evaluate import evaluate
-from anyattn._problem.model import Inputs, Problem
-from anyattn._problem.positions import offsets_of
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
+from anyattn._problem.sequences import keys_of, offsets_of, place_of
 from anyattn._problem.visibility import reach
 
 
@@ -22,13 +23,13 @@ class Block:
     """An operand's first axis is over key heads. The rows of a group's heads lie end to end."""
 
     def __init__(
-        self, problem: Problem, inputs: Inputs, entry: int, kv_heads: slice, rows: slice
+        self, problem: Problem, inputs: Arguments, entry: int, kv_heads: slice, rows: slice
     ) -> None:
         self.problem, self.inputs, self.entry = problem, inputs, entry
         self.kv_heads, self.rows = kv_heads, rows
         self.heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
         self.shape = (kv_heads.stop - kv_heads.start, problem.group * (rows.stop - rows.start))
-        length = problem.keys if inputs.kv_lengths is None else int(inputs.kv_lengths[entry])
+        length = keys_of(problem, inputs)[entry]
         self.offset = offsets_of(problem, inputs)[entry]
         self.positions = np.arange(rows.start, rows.stop, dtype=np.int64)[:, None] + self.offset
         left, right = reach(problem)
@@ -38,10 +39,8 @@ class Block:
     @property
     def place(self) -> tuple[int, slice, slice]:
         """Where its rows lie in q and in the results."""
-        sequences, ragged = self.inputs.sequences, self.problem.ragged
-        if not (sequences and ragged and ragged.packed_queries):
-            return self.entry, self.heads, self.rows
-        return 0, self.heads, _moved(self.rows, sequences.q_starts[self.entry])
+        entry, rows = place_of(self.inputs.cu_seqlens_q, self.entry, self.rows)
+        return entry, self.heads, rows
 
     def runs_of_keys(self, block_kv: int) -> Iterator[slice]:
         """Those within some row's range, cut at the multiples of `block_kv`."""
@@ -58,23 +57,20 @@ class Block:
         return _padded(self._gathered(name, keys), _padded_length(keys), size)
 
     def _gathered(self, name: str, keys: slice) -> NDArray[Any]:
-        sequences = self.inputs.sequences
-        if sequences is None:
-            return self._real(name, (self.entry, self.kv_heads, keys))
-        if sequences.block_table is None:
-            return self._real(
-                name, (0, self.kv_heads, _moved(keys, sequences.k_starts[self.entry]))
-            )
+        table = self.inputs.block_table
+        if table is None:
+            entry, run = place_of(self.inputs.cu_seqlens_k, self.entry, keys)
+            return self._real(name, (entry, self.kv_heads, run))
         page, slot = np.divmod(np.arange(keys.start, keys.stop), self.problem.k.shape[2])
-        by_key = self._real(name, (sequences.block_table[self.entry, page], self.kv_heads, slot))
+        by_key = self._real(name, (table[self.entry, page], self.kv_heads, slot))
         return by_key.swapaxes(0, 1)
 
     def sinks(self) -> NDArray[np.float64]:
         """One for each row, and -inf without any."""
-        sinks = self.inputs.extras.sinks
+        sinks = self.inputs.sinks
         if not sinks:
             return np.full(self.shape, -np.inf)
-        of_heads = sinks.to_numpy(self.problem.variant.sinks)[self.entry, self.heads]
+        of_heads = sinks.to_numpy(self.problem.options.sinks)[self.entry, self.heads]
         return np.repeat(of_heads.astype(np.float64), len(self.positions)).reshape(self.shape)
 
     def mask(self, keys: slice) -> Floats | None:
@@ -83,17 +79,17 @@ class Block:
         visible = (columns >= self.starts) & (columns < self.stops)
         addends = list(self._alibi(columns))
         for name, form in self.problem.masks.items():
-            whole = self.inputs.dense_mask(name).to_numpy(form)[self.entry]
+            whole = getattr(self.inputs, name).to_numpy(form)[self.entry]
             part = whole[self.heads if form.strides[1] else slice(1), self.rows, keys]
             if part.dtype == np.bool_:
                 visible = visible & part
             else:
                 addends.append(part.astype(np.float64))
                 visible = visible & (addends[-1] != -np.inf)
-        if mask_mod := self.inputs.extras.mask_mod:
+        if mask_mod := self.inputs.mask_mod:
             heads, rows, _ = np.ogrid[self.heads, self.rows, :1]
             leaves = {"b": self.entry, "h": heads, "q": rows, "kv": columns, "offset": self.offset}
-            visible = visible & evaluate(mask_mod.function, leaves, visible)
+            visible = visible & evaluate(mask_mod, leaves, visible)
         if not visible.any():
             return None
         shape = (self.heads.stop - self.heads.start, len(self.positions), _padded_length(keys))
@@ -103,16 +99,16 @@ class Block:
         return mask.reshape(*self.shape, -1)
 
     def _alibi(self, columns: NDArray[Any]) -> Iterator[NDArray[Any]]:
-        if slopes := self.inputs.extras.alibi_slopes:
-            of_heads = slopes.to_numpy(self.problem.variant.alibi_slopes)[self.entry, self.heads]
+        if slopes := self.inputs.alibi_slopes:
+            of_heads = slopes.to_numpy(self.problem.options.alibi_slopes)[self.entry, self.heads]
             yield -of_heads.astype(np.float64)[:, None, None] * np.abs(self.positions - columns)
 
     def _real(self, name: str, place: tuple[Any, ...]) -> NDArray[Any]:
         values: NDArray[Any] = getattr(self.inputs, name).to_numpy(getattr(self.problem, name))[
             place
         ]
-        if scale := getattr(self.inputs.extras, f"{name}_scale"):
-            factors = scale.to_numpy(getattr(self.problem.variant, f"{name}_scale"))[place]
+        if scale := getattr(self.inputs, f"{name}_scale"):
+            factors = scale.to_numpy(getattr(self.problem.options, f"{name}_scale"))[place]
             values = values.astype(np.float64) * factors.astype(np.float64)
         return values
 
@@ -149,7 +145,3 @@ def _padded(values: NDArray[Any], length: int, size: int) -> Floats:
     padded = np.zeros((len(values), length, size), np.float32)
     padded[:, : values.shape[1], : values.shape[2]] = values
     return padded
-
-
-def _moved(run: slice, by: int) -> slice:
-    return slice(run.start + by, run.stop + by)

@@ -15,7 +15,8 @@ from anyattn._backends.iree.tuning import Lowering, TuningSpec, choose
 from anyattn._backends.protocol import KernelReport, Tiles
 from anyattn._core.dtypes import BOOL
 from anyattn._core.errors import UnsupportedError
-from anyattn._problem.model import PLAIN, Problem
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Kind
 
 _LISTINGS = {"cpu": ("assembly", ".s"), "amd": ("amdgcn", ".rocmasm"), "nvidia": ("ptx", ".ptx")}
 
@@ -96,12 +97,9 @@ def report_on(problem: Problem, tiles: Tiles, name: str | None) -> KernelReport:
 
 
 def _signature_of(problem: Problem) -> Signature:
-    mask, unscaled = (
-        problem.mask,
-        problem.variant._replace(q_scale=None, k_scale=None, v_scale=None),
-    )
-    is_plain = unscaled == PLAIN and problem.window == (None, None)
-    if not is_plain or problem.ragged or not problem.q.dtype == problem.k.dtype == problem.v.dtype:
+    mask, scales = problem.options.mask, problem.used(Kind.SCALE)
+    is_plain = set(problem.uses) <= {"scale", "causal", "mask", "return_lse", *scales}
+    if not is_plain or not problem.q.dtype == problem.k.dtype == problem.v.dtype:
         raise UnsupportedError(
             "for a GPU, IREE takes one dtype, and causal, a mask and scales only"
         )
@@ -110,5 +108,5 @@ def _signature_of(problem: Problem) -> Signature:
         queries=problem.queries, keys=problem.keys, head_size=problem.head_size,
         value_size=problem.value_size, dtype=problem.q.dtype, scale=problem.scale,
         causal=problem.causal, mask=mask and ("bool" if mask.dtype == BOOL else "additive"),
-        mask_axes="bhqk" if mask else "qk", qkv_scales=problem.variant != PLAIN,
+        mask_axes="bhqk" if mask else "qk", qkv_scales=bool(scales),
     )  # fmt: skip

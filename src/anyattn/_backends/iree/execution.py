@@ -26,8 +26,9 @@ from anyattn._backends.protocol import (
 from anyattn._core.arrays import Array
 from anyattn._jit.runtime.threads import get_num_threads
 from anyattn._jit.target import host_target
-from anyattn._problem.model import Inputs, Problem
-from anyattn._problem.positions import queries_of
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
+from anyattn._problem.sequences import queries_of
 from anyattn._problem.visibility import hidden_share
 
 _BLOCK = (1024, 1024)
@@ -67,7 +68,7 @@ class IreePlan:
         rows = min(self._most_rows, max(share, _MASKED_BLOCK[0]))
         return self._given_rows or max(1, rows // max(problem.group, 1))
 
-    def explain(self, inputs: Inputs) -> Explanation:
+    def explain(self, inputs: Arguments) -> Explanation:
         problem = self.problem
         longest = query_class(int(queries_of(problem, inputs).max(initial=0)))
         if longest in self._tuned:
@@ -84,10 +85,10 @@ class IreePlan:
         )
 
     def run(
-        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+        self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         """Each sequence gets the tiles that a call on it alone would get."""
-        if self.problem.has_q_lengths:
+        if self.problem.options.q_lengths:
             fill_padding(self.problem, inputs, out, lse, stats)
         shares: dict[IreePlan, dict[int, int]] = {}
         for entry, queries in enumerate(queries_of(self.problem, inputs).tolist()):
@@ -95,7 +96,9 @@ class IreePlan:
         for plan, share in shares.items():
             plan._run(inputs, share, out, lse)
 
-    def _run(self, inputs: Inputs, queries: dict[int, int], out: Array, lse: Array | None) -> None:
+    def _run(
+        self, inputs: Arguments, queries: dict[int, int], out: Array, lse: Array | None
+    ) -> None:
         result = out.to_numpy(self.problem.out)
         log_sums = lse.to_numpy().reshape(result.shape[:3]) if lse else None
         kernels = {spec.keys: kernel_for(spec) for spec in self.specs}
@@ -115,7 +118,7 @@ class IreePlan:
 
         _share(work, self._blocks(inputs, queries), self._threads())
 
-    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
         raise AssertionError("`lacks` refuses training problems")
 
     def _threads(self) -> int:
@@ -123,7 +126,7 @@ class IreePlan:
         scores = problem.batch * problem.heads * max(problem.queries, 16) * problem.keys
         return max(1, min(get_num_threads(), scores // _SCORES_FOR_A_THREAD))
 
-    def _blocks(self, inputs: Inputs, lengths: dict[int, int]) -> Iterator[Block]:
+    def _blocks(self, inputs: Arguments, lengths: dict[int, int]) -> Iterator[Block]:
         problem, spec, block_q = self.problem, self.spec, self.block_q
         rows = min(block_q, problem.queries) * problem.group
         keys = min(self.block_kv, problem.keys)
@@ -137,7 +140,7 @@ class IreePlan:
     def _attend(
         self, kernel: Kernel, block: Block, is_stopped: Callable[[], bool]
     ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        spec, cap = self.spec, block.inputs.extras.softcap
+        spec, cap = self.spec, block.inputs.softcap
         q = block.queries(spec.head_size, self.problem.scale / (cap or 1))
         scalars = [np.array(cap, np.float32)] if cap else []
         attend = partial(_without_hidden_keys, kernel) if spec.masked else kernel

@@ -48,13 +48,13 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> Spec:
-        variant = problem.variant
-        hides = problem.causal or problem.window != (None, None) or variant.mask_mod
+        options = problem.options
+        hides = problem.causal or problem.window != (None, None) or options.mask_mod
         return cls(
             round_up(problem.head_size, _SIZE_STEP),
             round_up(problem.value_size, _SIZE_STEP),
-            bool(hides or problem.masks or variant.alibi_slopes),
-            variant.softcap,
+            bool(hides or problem.masks or options.alibi_slopes),
+            bool(options.softcap),
         )
 
     def lowering(self, target: Target) -> Lowering:

@@ -13,7 +13,8 @@ from anyattn._backends.protocol import (
 )
 from anyattn._backends.records import store
 from anyattn._backends.records.model import TuningRecord, likeness_of
-from anyattn._problem.model import Inputs, Problem
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
 
 _DEFAULT = Tiles()
 
@@ -46,5 +47,5 @@ class _Recorded:
         self.run, self.backward = plan.run, plan.backward
         self._plan, self._record = plan, record
 
-    def explain(self, inputs: Inputs) -> Explanation:
+    def explain(self, inputs: Arguments) -> Explanation:
         return replace(self._plan.explain(inputs), record=str(self._record))

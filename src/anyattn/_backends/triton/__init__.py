@@ -6,9 +6,15 @@ import os
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from anyattn._backends.protocol import Backend, KernelReport, Plan, Tiles, why_not_differentiable
+from anyattn._backends.protocol import (
+    COMMON_OPTIONS,
+    Backend,
+    KernelReport,
+    Plan,
+    Tiles,
+    why_not_differentiable,
+)
 from anyattn._backends.triton.devices import TARGETS, gpu_of
-from anyattn._core.arrays import Form
 from anyattn._core.checks import shown
 from anyattn._core.dtypes import FLOAT64
 from anyattn._core.errors import InputError, UnsupportedError
@@ -71,8 +77,8 @@ def beyond_limits(problem: Problem) -> str | None:
         return f"more than {MAX_LENGTH:,} keys, or queries in a group of heads"
     if (problem.q.shape[0] * problem.q.shape[2] + problem.batch) * problem.heads > MAX_ROWS:
         return f"more than {MAX_ROWS:,} rows in the result"
-    for form in (problem.q, problem.k, problem.v, problem.out, problem.mask, *problem.variant):
-        if isinstance(form, Form) and any(stride % form.dtype.size for stride in form.strides):
+    for form in (*problem.forms.values(), problem.out):
+        if any(stride % form.dtype.size for stride in form.strides):
             return "misaligned arrays"
     return why_not_differentiable(problem)
 
@@ -103,6 +109,7 @@ def _status() -> str:
 
 BACKEND = Backend(
     name="triton",
+    options=COMMON_OPTIONS | {"score_mod", "dropout_p"},
     beyond_limits=beyond_limits,
     plan=plan,
     inspect=inspect,

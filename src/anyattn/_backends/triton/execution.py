@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
@@ -20,8 +19,9 @@ from anyattn._backends.triton.staging import Stage, descriptor
 from anyattn._core.arrays import Array, Form
 from anyattn._core.dtypes import BOOL, FLOAT32
 from anyattn._core.errors import UnsupportedError
-from anyattn._problem.model import NO_EXTRAS, PLAIN, Inputs, Problem
-from anyattn._problem.visibility import hidden_share
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
+from anyattn._problem.visibility import hidden_share, without_masks
 
 
 class TritonPlan:
@@ -37,7 +37,7 @@ class TritonPlan:
         self._backward = planner.choose_backward(problem, tiles, gpu) if problem.training else ()
 
     def run(
-        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+        self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         if 0 in self.problem.out.shape:
             return
@@ -51,7 +51,7 @@ class TritonPlan:
         stage.raise_any_fault()
 
     def launches(
-        self, stage: Stage, inputs: Inputs, results: tuple[View | None, ...]
+        self, stage: Stage, inputs: Arguments, results: tuple[View | None, ...]
     ) -> Iterator[Launch]:
         """`results` are the output, the log-sum-exp, and each row's peak and total."""
         problem, (shape, spec, grid) = self.problem, self.choice
@@ -84,18 +84,18 @@ class TritonPlan:
             programs = (math.prod(problem.out.shape[:3]), 1, 1)
             arguments = (parts, stats, *results[:2], self._sizes, grid, joining)
             yield Launch(forward.join_splits, programs, arguments, warps=4, stages=1)
-        if problem.has_q_lengths:  # Last, since joining writes every row.
+        if problem.options.q_lengths:  # Last, since joining writes every row.
             programs = (grid.lanes * grid.blocks, 1, 1)
             filling = (arrays, *results, self._sizes, grid, spec)
             yield Launch(padding.fill_padding, programs, filling, warps=4, stages=1)
 
-    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
         if 0 not in self.problem.out.shape:
             stage = Stage(self.problem, inputs, backward=True)
             self._start(self.backward_launches(stage, inputs, results, gradients))
 
     def backward_launches(
-        self, stage: Stage, inputs: Inputs, results: Results, gradients: Gradients
+        self, stage: Stage, inputs: Arguments, results: Results, gradients: Gradients
     ) -> Iterator[Launch]:
         problem, upstream = self.problem, results.grad_out
         entries, heads, tokens, _ = problem.q.shape
@@ -159,11 +159,9 @@ class TritonPlan:
                 "pass smaller tiles"
             ) from error
 
-    def explain(self, inputs: Inputs) -> Explanation:
+    def explain(self, inputs: Arguments) -> Explanation:
         problem, (shape, spec, grid) = self.problem, self.choice
         tensors = {"q": problem.q, "k": problem.k, "v": problem.v, **problem.masks}
-        # What the masks hide is known only on the device.
-        by_position = dataclasses.replace(problem, mask=None, variant=PLAIN)
         queries = max(spec.block_q // spec.fold, 1)
         return Explanation(
             backend="triton",
@@ -174,9 +172,7 @@ class TritonPlan:
             vector_widths={
                 name: _vector_width(form) for name, form in (tensors | {"out": problem.out}).items()
             },
-            skipped=hidden_share(
-                by_position, inputs._replace(extras=NO_EXTRAS), queries, spec.block_kv
-            ),
+            skipped=hidden_share(problem, without_masks(inputs), queries, spec.block_kv),
             details={
                 "programs": f"{grid.lanes * grid.blocks} x {grid.splits} splits of the keys",
                 "heads folded": str(spec.fold),

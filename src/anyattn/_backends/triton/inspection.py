@@ -20,7 +20,8 @@ from anyattn._backends.triton.records import View
 from anyattn._backends.triton.staging import Stage
 from anyattn._core.arrays import Array, Form
 from anyattn._core.errors import UnsupportedError
-from anyattn._problem.model import PLAIN, Inputs, Problem
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
 
 _INSTRUCTIONS = r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma|cp\.async\.bulk\.tensor"
 
@@ -37,12 +38,11 @@ def _stand_in(form: Form) -> Array:
 
 def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
     """The kernel that does most of the work. Its plan has a line for each of the pass's others."""
-    if problem.variant != PLAIN or problem.ragged:
+    if not problem.is_plain or problem.integers:
         raise UnsupportedError('the "triton" back end inspects only dense calls with no variant')
     if 0 in (*problem.out.shape, problem.keys):
         raise UnsupportedError('the "triton" back end inspects no call on empty arrays')
-    q, k, v = map(_stand_in, (problem.q, problem.k, problem.v))
-    inputs = Inputs(q, k, v, problem.mask and _stand_in(problem.mask), None, None)
+    inputs = Arguments(**{name: _stand_in(form) for name, form in problem.forms.items()})
     plan = TritonPlan(problem, tiles, gpu)
     found = {it.kernel.__name__: report_on(it, gpu) for it in launches(plan, inputs)}
     main = found.pop((backward.key_gradients if problem.training else forward.attend).__name__)
@@ -53,7 +53,7 @@ def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
     return dataclasses.replace(main, plan={**main.plan, **others})
 
 
-def launches(plan: TritonPlan, inputs: Inputs) -> list[Launch]:
+def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
     """Those of the forward pass, or for a training problem those of the backward one."""
     problem = plan.problem
     stage = _EmptyStage(problem, inputs, backward=problem.training)

@@ -9,7 +9,7 @@ from anyattn._backends.triton.devices import INTERPRETER, Gpu
 from anyattn._backends.triton.records import Grid, Sizes, Spec, Wide
 from anyattn._core.checks import UNBOUNDED
 from anyattn._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from anyattn._problem.model import PLAIN, Problem
+from anyattn._problem.model import Problem
 from anyattn._problem.visibility import reach
 
 SMALLEST_BLOCK = 16
@@ -91,18 +91,21 @@ def grid_of(problem: Problem, heads: int, rows: int, block: int, packed: bool) -
 
 def surveys(problem: Problem) -> bool:
     """Whether to look for the blocks that masks hide, which takes a kernel of its own."""
-    return bool(problem.mask or problem.variant.mask_mod) and problem.keys >= _FEWEST_KEYS_SURVEYED
+    return (
+        bool(problem.options.mask or problem.options.mask_mod)
+        and problem.keys >= _FEWEST_KEYS_SURVEYED
+    )
 
 
 def surveys_bias(problem: Problem) -> bool:
     """Only because a table's index out of range is no fault where the bias hides the key."""
-    return bool(problem.variant.mask_mod and problem.variant.mask_mod.tables)
+    return bool(problem.options.mask_mod and problem.options.mask_mod.tables)
 
 
 def masks_differ_by_head(problem: Problem) -> bool:
     """If they do not, one survey serves all heads."""
-    function, bias = problem.variant.mask_mod, problem.variant.bias
-    forms = (problem.mask, bias if surveys_bias(problem) else None)
+    function, bias = problem.options.mask_mod, problem.options.bias
+    forms = (problem.options.mask, bias if surveys_bias(problem) else None)
     if function and any(
         function.nodes[argument].op == "h" for node in function.nodes for argument in node.arguments
     ):
@@ -122,14 +125,14 @@ def sizes_of(problem: Problem) -> Sizes:
 
 
 def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
-    variant = problem.variant
+    options = problem.options
     left, right = reach(problem)
     changes_scores = (
-        variant.softcap or variant.alibi_slopes or variant.score_mod
-        or variant.q_scale or variant.k_scale or (problem.training and variant.sinks)
+        options.softcap or options.alibi_slopes or options.score_mod
+        or options.q_scale or options.k_scale or (problem.training and options.sinks)
         or any(form.dtype.kind == "float" for form in problem.masks.values())
     )  # fmt: skip
-    v_scale, is_masked = variant.v_scale, problem.mask or variant.mask_mod
+    v_scale, is_masked = options.v_scale, problem.options.mask or options.mask_mod
     return Spec(
         block_q=shape.block_q,
         block_kv=shape.block_kv,
@@ -143,7 +146,7 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
         page_size=problem.k.shape[2] if problem.is_paged else 0,
         bounds_left=left < UNBOUNDED,
         bounds_right=right < UNBOUNDED,
-        has_holes=bool(variant.bias or variant.score_mod or (is_masked and not surveys(problem))),
+        has_holes=bool(options.bias or options.score_mod or (is_masked and not surveys(problem))),
         empties_rows=problem.training and bool(is_masked or problem.queries > problem.keys),
         raw_scores=not changes_scores and 1e-30 <= problem.scale <= 1e30,
         v_scale_by_key=bool(
@@ -177,7 +180,7 @@ def _forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
     elif rows <= _MOST_DECODE_ROWS:
         shape = Shape(64, 64 if width <= 128 else 32, 4, 3 if gpu.platform == "cuda" else 2)
     elif gpu.architecture == 90:
-        is_plain = problem.variant == PLAIN and not problem.mask and not problem.is_paged
+        is_plain = problem.is_plain and not problem.options.mask and not problem.is_paged
         shape = _HOPPER["plain" if is_plain else "variant", max(width, 64)]
         shape = shape._replace(descriptors=shape.descriptors and not problem.is_paged)
     elif gpu.architecture == 100:

@@ -46,7 +46,7 @@ class Arrays(NamedTuple):
     sinks: View | None = None
     kv_lengths: View | None = None
     q_lengths: View | None = None
-    q_offsets: View | None = None
+    q_offset: View | None = None
     cu_seqlens_q: View | None = None
     cu_seqlens_k: View | None = None
     block_table: View | None = None

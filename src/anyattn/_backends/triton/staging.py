@@ -18,8 +18,10 @@ from anyattn._core.arrays import Array, Form
 from anyattn._core.errors import UnsupportedError
 from anyattn._expr.bounds import Bounded
 from anyattn._expr.evaluate import index_error
-from anyattn._problem.model import NO_EXTRAS, Inputs, Problem
-from anyattn._problem.scores import adjustment
+from anyattn._problem.dropout import dropout_of
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
+from anyattn._problem.scores import functions_of
 
 _CODES = {name: code for code, name in enumerate(STORED)}
 
@@ -32,24 +34,24 @@ def _element_strides(form: Form) -> tuple[int, ...]:
 class Stage:
     """One call's arguments, and the temporary tensors behind them."""
 
-    def __init__(self, problem: Problem, inputs: Inputs, *, backward: bool = False) -> None:
+    def __init__(self, problem: Problem, inputs: Arguments, *, backward: bool = False) -> None:
         self._backward = backward
         self._problem, self._inputs = problem, inputs
         self._device = problem.q.device
         self._temporaries: list[torch.Tensor] = []
         self._faults: list[tuple[Bounded, torch.Tensor]] = []
         self._code: dict[str, Any] = {}
-        views: dict[str, Any] = self._positions()
-        if inputs.mask:
-            views["mask"] = self.view(inputs.mask, problem.mask)
-        if inputs.extras is not NO_EXTRAS:
-            views |= self._extras()
-        self.arrays = Arrays(
-            self.view(inputs.q, problem.q),
-            self.view(inputs.k, problem.k),
-            self.view(inputs.v, problem.v),
-            **views,
-        )
+        views: dict[str, Any] = {
+            name: self.view(getattr(inputs, name), form)
+            for name, form in problem.forms.items()
+            if name != "alibi_slopes"  # The adjustment captures them.
+        }
+        for name in problem.integers:
+            values = getattr(inputs, name)
+            views[name] = self.view(values) if type(values) is Array else self._uploaded(values)
+        if not problem.is_plain:
+            views |= self._captures()
+        self.arrays = Arrays(**views)
 
     def with_expressions(self, spec: Spec) -> Spec:
         return spec._replace(**self._code) if self._code else spec
@@ -77,45 +79,21 @@ class Stage:
             if slot := int(fault.item()):
                 raise index_error(bounded.function, slot - 1)
 
-    def _positions(self) -> dict[str, View]:
-        inputs, ragged = self._inputs, self._problem.ragged
-        on_host = {"kv_lengths": inputs.kv_lengths, "q_offsets": inputs.q_offsets}
-        on_host["q_lengths"] = inputs.q_lengths
-        if ragged and (sequences := inputs.sequences):
-            on_host["block_table"] = sequences.block_table
-            if ragged.packed_queries:
-                on_host["cu_seqlens_q"] = np.append(sequences.q_starts, self._problem.q.shape[2])
-            if sequences.block_table is None:
-                on_host["cu_seqlens_k"] = np.append(sequences.k_starts, self._problem.k.shape[2])
-        views = {name: self._uploaded(it) for name, it in on_host.items() if it is not None}
-        for name, array in (inputs.unchecked or {}).items():
-            views[name] = self.view(array)
-        return views
-
-    def _extras(self) -> dict[str, Any]:
-        problem, extras = self._problem, self._inputs.extras
-        views: dict[str, Any] = {
-            name: self.view(array, getattr(problem.variant, name))
-            for name in ("bias", "q_scale", "k_scale", "v_scale", "sinks")
-            if (array := getattr(extras, name))
-        }
-        if dropout := extras.dropout:
+    def _captures(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if dropout := dropout_of(self._inputs):
             self._refuse_capture("dropout: every replay would drop the same weights")
-            seed = Wide((dropout.seed + 2**63) % 2**64 - 2**63)
-            views["dropout"] = Dropping(seed, dropout.threshold, float(dropout.gain))
-        functions = {"score_mod": extras.score_mod, "mask_mod": extras.mask_mod}
-        if extras.softcap is not None or extras.alibi_slopes:
-            functions["adjustment"] = adjustment(problem, self._inputs)
-        for name, bounded in functions.items():
-            if bounded:
-                self._code[name] = expressions.lower(bounded)
-                if self._backward and name != "mask_mod":
-                    self._code[f"{name}_slope"] = expressions.lower_slope(bounded)
-                views[name] = expressions.captured(bounded, self.view, self._fault(bounded))
-        return views
+            seed = Wide(dropout.signed_seed)
+            found["dropout"] = Dropping(seed, dropout.threshold, float(dropout.gain))
+        for role, bounded in functions_of(self._problem, self._inputs).items():
+            self._code[role] = expressions.lower(bounded)
+            if self._backward and role != "mask_mod":
+                self._code[f"{role}_slope"] = expressions.lower_slope(bounded)
+            found[role] = expressions.captured(bounded, self.view, self._fault(bounded))
+        return found
 
     def _fault(self, bounded: Bounded) -> View | None:
-        if bounded.stays_in_range or self._backward or self._inputs.unchecked is not None:
+        if bounded.stays_in_range or self._backward or not self._inputs.validate:
             return None
         self._refuse_capture("the check of a table's indices; pass validate=False")
         fault = torch.zeros(1, dtype=torch.int32, device=self._device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from anyattn._backends.protocol import Backend, KernelReport, Plan, Tiles
+from anyattn._backends.protocol import COMMON_OPTIONS, Backend, KernelReport, Plan, Tiles
 from anyattn._core.dtypes import FLOAT64
 from anyattn._problem.model import Problem
 
@@ -21,7 +21,7 @@ def beyond_limits(problem: Problem) -> str | None:
     if problem.q.dtype == FLOAT64:
         return "float64"
     for name in ("score_mod", "mask_mod"):
-        expression = getattr(problem.variant, name)
+        expression = getattr(problem.options, name)
         if expression and any(
             it.kind == "double" and it.precision != "loose" for it in expression.nodes
         ):
@@ -68,6 +68,7 @@ def _status() -> str:
 
 BACKEND = Backend(
     name="webgpu",
+    options=COMMON_OPTIONS | {"score_mod", "dropout_p"},
     beyond_limits=beyond_limits,
     plan=plan,
     inspect=inspect,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,12 +27,12 @@ from anyattn._backends.webgpu.targets import Target
 from anyattn._backends.webgpu.work import Job, divided, whole_job
 from anyattn._core.arrays import Array
 from anyattn._core.errors import UnsupportedError
-from anyattn._expr.bounds import Bounded
 from anyattn._expr.evaluate import index_error
-from anyattn._problem.dropout import Dropout, row_key
-from anyattn._problem.model import NO_EXTRAS, PLAIN, Inputs, Problem
-from anyattn._problem.scores import adjustment
-from anyattn._problem.visibility import hidden_share
+from anyattn._problem.dropout import Dropout, dropout_of, row_key
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
+from anyattn._problem.scores import functions_of
+from anyattn._problem.visibility import hidden_share, without_masks
 
 _WITHIN_32_BITS = 2**31
 
@@ -45,25 +44,25 @@ class WebGpuPlan:
         self.forms = kernels.forms_of(problem)
 
     def run(
-        self, inputs: Inputs, out: Array, lse: Array | None, stats: Array | None = None
+        self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         if 0 not in self.problem.out.shape:
             _Call(self, inputs, {"out": out, "lse": lse}).run()
 
-    def backward(self, inputs: Inputs, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
         raise UnsupportedError('the "webgpu" back end does not support gradients')
 
-    def explain(self, inputs: Inputs) -> Explanation:
+    def explain(self, inputs: Arguments) -> Explanation:
         problem, tiling = self.problem, self.tiling
-        arrays = inputs._asdict() | inputs.extras._asdict()
         widths = {
-            name: storage_of(name, form, arrays[name].address if name in arrays else 0).width
+            name: storage_of(
+                name, form, 0 if name == "out" else getattr(inputs, name).address
+            ).width
             for name, form in self.forms.items()
             if name in (*VECTORS, *MASKS)
         }
-        if problem.q.device == DEVICE_NAME:  # The masks are out of reach, so only positions count.
-            problem = dataclasses.replace(problem, mask=None, variant=PLAIN)
-            inputs = inputs._replace(extras=NO_EXTRAS)
+        if problem.q.device == DEVICE_NAME:
+            inputs = without_masks(inputs)
         queries = max(tiling.block_q // max(problem.group, 1), 1)
         return Explanation(
             backend="webgpu",
@@ -78,17 +77,19 @@ class WebGpuPlan:
 
 
 class _Call:
-    def __init__(self, plan: WebGpuPlan, inputs: Inputs, results: dict[str, Array | None]) -> None:
+    def __init__(
+        self, plan: WebGpuPlan, inputs: Arguments, results: dict[str, Array | None]
+    ) -> None:
         self._plan, self._inputs, self._device = plan, inputs, the_device()
         problem = plan.problem
-        self._functions = _functions(problem, inputs)
+        self._functions = functions_of(problem, inputs)
         self._wide = any(it.magnitude >= _WITHIN_32_BITS for it in self._functions.values())
         if self._wide and not plan.target.int64:
             raise UnsupportedError(
                 'the "webgpu" back end does not support integers that may pass 32 bits in a '
                 f"function or in ALiBi's distances, as {plan.target.name} has no 64-bit integers"
             )
-        arrays: dict[str, Any] = inputs._asdict() | inputs.extras._asdict() | results
+        arrays: dict[str, Any] = inputs._asdict() | results
         self._operands = {
             name: Operand(
                 name, arrays[name]._replace(form=form), storage_of(name, form, arrays[name].address)
@@ -171,7 +172,7 @@ class _Call:
                 "pages_per_sequence": pages.shape[1],
                 "page_size": page_size,
             }
-        if dropout := self._inputs.extras.dropout:
+        if dropout := dropout_of(self._inputs):
             self._bindings["dropout_keys"] = device.upload(_dropout_keys(dropout, job))
             self._arguments["dropout_threshold"] = dropout.threshold
             self._arguments["dropout_gain"] = float_bits(dropout.gain)
@@ -196,21 +197,6 @@ class _Call:
             for role, fault in zip(ROLES, faults, strict=False):
                 if fault:
                     raise index_error(self._functions[role].function, int(fault) - 1)
-
-
-def _functions(problem: Problem, inputs: Inputs) -> dict[str, Bounded]:
-    found = _adjustment(problem, inputs), inputs.extras.mask_mod, inputs.extras.score_mod
-    return {role: each for role, each in zip(ROLES, found, strict=True) if each}
-
-
-def _adjustment(problem: Problem, inputs: Inputs) -> Bounded | None:
-    slopes = inputs.extras.alibi_slopes
-    if not (slopes or problem.variant.softcap):
-        return None
-    bounded = adjustment(problem, inputs)
-    # Tracing keeps only the slopes' address, and a binding needs their owner.
-    tables = tuple(it._replace(owner=slopes and slopes.owner) for it in bounded.function.tables)
-    return bounded._replace(function=bounded.function._replace(tables=tables))
 
 
 def _dropout_keys(dropout: Dropout, job: Job) -> NDArray[np.uint64]:

@@ -39,20 +39,17 @@ class Spec(NamedTuple):
 
 def forms_of(problem: Problem) -> dict[str, Form]:
     """The problem's arrays, each with four axes."""
-    variant, sinks = problem.variant, problem.variant.sinks
-    lse = Form.contiguous(FLOAT32, (*problem.q.shape[:3], 1), problem.q.device)
-    forms = {"q": problem.q, "k": problem.k, "v": problem.v, **problem.masks, "out": problem.out}
-    optional = {
-        **{name: getattr(variant, name) for name in ("q_scale", "k_scale", "v_scale")},
-        "sinks": sinks
-        and sinks._replace(shape=(*sinks.shape, 1, 1), strides=(*sinks.strides, 0, 0)),
-        "lse": lse if problem.lse_shape else None,
-    }
-    return forms | {name: form for name, form in optional.items() if form}
+    forms = {**problem.forms, "out": problem.out}
+    forms.pop("alibi_slopes", None)  # The adjustment captures them.
+    if sinks := forms.get("sinks"):
+        forms["sinks"] = sinks._replace(shape=(*sinks.shape, 1, 1), strides=(*sinks.strides, 0, 0))
+    if problem.lse_shape:
+        forms["lse"] = Form.contiguous(FLOAT32, (*problem.q.shape[:3], 1), problem.q.device)
+    return forms
 
 
 def expressions_of(problem: Problem) -> dict[str, Expression]:
-    found = adjustment_expression(problem), problem.variant.mask_mod, problem.variant.score_mod
+    found = adjustment_expression(problem), problem.options.mask_mod, problem.options.score_mod
     return {role: each for role, each in zip(ROLES, found, strict=True) if each}
 
 
@@ -65,7 +62,7 @@ def attention_kernel(
     wide: bool,
 ) -> Kernel:
     read = tuple(item for item in storage.items() if item[0] not in FINISHING)
-    options = wide, problem.is_paged, problem.variant.dropout, target.subgroups
+    options = wide, problem.is_paged, bool(problem.options.dropout_p), target.subgroups
     return _attention_kernel(Spec(tiling, read, tuple(expressions.items()), *options))
 
 

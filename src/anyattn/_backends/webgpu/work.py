@@ -19,8 +19,9 @@ from anyattn._backends.webgpu.operands import KEYS_OF_A_THREAD, Window
 from anyattn._backends.webgpu.planner import Tiling, ceil_div
 from anyattn._backends.webgpu.targets import Target
 from anyattn._core.errors import UnsupportedError
-from anyattn._problem.model import Inputs, Problem
-from anyattn._problem.positions import keys_of, offsets_of, queries_of, rows_of
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
+from anyattn._problem.sequences import keys_of, offsets_of, queries_of, rows_of
 from anyattn._problem.visibility import reach
 
 Integers = NDArray[np.int64]
@@ -51,18 +52,19 @@ class Batch(NamedTuple):
 BLOCK_FIELDS = (*Batch._fields[:-3], "first_row", "rows", "key_start", "key_stop", "is_padding")
 
 
-def batch_of(problem: Problem, inputs: Inputs) -> Batch:
-    b, places, ragged = np.arange(problem.batch, dtype=np.int64), inputs.sequences, problem.ragged
+def batch_of(problem: Problem, inputs: Arguments) -> Batch:
+    b = np.arange(problem.batch, dtype=np.int64)
+    of_q, of_k = inputs.cu_seqlens_q, inputs.cu_seqlens_k
     zeros = np.zeros_like(b)
     offset = offsets_of(problem, inputs)
     left, right = reach(problem)
     far = 2 * MAX_LENGTH
     return Batch(
         b,
-        zeros if ragged and ragged.packed_queries else b,
-        places.q_starts if places else zeros,
-        zeros if ragged else b,
-        places.k_starts if places else zeros,
+        b if of_q is None else zeros,
+        zeros if of_q is None else of_q[:-1],
+        zeros if problem.ragged else b,
+        zeros if of_k is None else of_k[:-1],
         np.maximum(np.minimum(offset - left, far), -far),
         np.maximum(np.minimum(offset + right, far), -far),
         offset,
@@ -188,11 +190,10 @@ class Job:
         return replace(self, batch=batch, queries=range(int(batch.rows.max())))
 
 
-def whole_job(problem: Problem, inputs: Inputs, tiling: Tiling, target: Target) -> Job:
+def whole_job(problem: Problem, inputs: Arguments, tiling: Tiling, target: Target) -> Job:
     batch = batch_of(problem, inputs)
-    table = inputs.sequences.block_table if inputs.sequences else None
     queries = range(int(batch.rows.max()))
-    return Job(problem, tiling, target, batch, table, range(problem.heads), queries)
+    return Job(problem, tiling, target, batch, inputs.block_table, range(problem.heads), queries)
 
 
 def divided(job: Job, binding_sizes: Callable[[Job], list[int]]) -> Iterator[Job]:

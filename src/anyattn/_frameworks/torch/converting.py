@@ -28,7 +28,7 @@ def operands_of(given: Arguments) -> Operands:
     # Grad mode stays as it is, so that any other tensor which needs a gradient is refused.
     detached = given._replace(**{name: _detached(getattr(given, name)) for name in DIFFERENTIABLE})
     call = prepare_call(detached)
-    checked = call.inputs.arguments
+    checked = call.inputs
 
     def tensor(name: str) -> Any:
         value = getattr(given, name)

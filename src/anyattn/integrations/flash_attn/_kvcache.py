@@ -13,15 +13,13 @@ from anyattn._api import paged_attention, paging
 from anyattn._call import inference
 from anyattn._call.parsing import on_host
 from anyattn._call.preparing import prepare_call
-from anyattn._core.arrays import Array, Form
+from anyattn._core.arrays import Array, Form, share_memory
 from anyattn._core.checks import flag, per_batch, whole_number
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import subclasses as torch_subclasses
 from anyattn._frameworks.torch import uncompiled
 from anyattn._frameworks.torch.subclasses import with_values
 from anyattn._frameworks.torch.tensors import borrow_for_writing
-from anyattn._problem.aliasing import share_memory
-from anyattn._problem.model import Inputs
 from anyattn._problem.options import MAX_OFFSET, Arguments
 from anyattn._problem.sequences import Integers, integer_array
 from anyattn.integrations._tensors import check_dtypes, check_tensor
@@ -169,7 +167,7 @@ def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) 
             )
 
 
-def _check_writable(k_cache: Tensor, v_cache: Tensor, inputs: Inputs) -> None:
+def _check_writable(k_cache: Tensor, v_cache: Tensor, inputs: Arguments) -> None:
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         torch_subclasses.check_writable(name, cache)
         if cache.is_neg() or 0 in cache.stride():

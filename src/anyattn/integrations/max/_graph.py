@@ -16,7 +16,8 @@ from anyattn._core.arrays import Form
 from anyattn._core.checks import Window
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._jit.target import host_target
-from anyattn._problem.model import Problem, Request
+from anyattn._problem.model import Problem
+from anyattn._problem.options import Arguments
 from anyattn._problem.validate import validate
 from anyattn.integrations.max._registry import register
 
@@ -37,18 +38,14 @@ def add_attention(
     _check_placement(tensors, checks.flag("via_host", via_host))
     q_form, k_form, v_form = _forms(tensors)
     problem = validate(
-        Request(
+        Arguments(
             q=q_form,
             k=k_form,
             v=v_form,
-            mask=None,
-            out=None,
-            out_dtype=None,
             scale=None if scale is None else checks.finite_number("scale", scale),
             causal=checks.flag("causal", causal),
             window=None if window is None else checks.window(window),
             layout=layout,
-            return_lse=False,
         )
     )
     kernel = register(library_for(problem, tiles, host_target(), "attention"))

@@ -71,7 +71,7 @@ class Session:
         target, device = host_target(), device_for(self.backend)
         text = f"{target.cpu} ({target.name}), {platform.system()}"
         if self.backend not in ("cpu", "reference"):
-            dispatch.prepare(PILOT.request(device), self.backend, None)
+            dispatch.prepare(PILOT.request(device)._replace(backend=self.backend))
         if self.backend in _OFF_THE_PROCESSOR:
             if device != "cpu":
                 import torch

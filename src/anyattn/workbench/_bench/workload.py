@@ -16,7 +16,7 @@ from anyattn import masks
 from anyattn._api import prepare
 from anyattn._api.quantising import quantise
 from anyattn._core.dtypes import QUANTISED, by_name
-from anyattn._problem import counts
+from anyattn._problem import visibility
 from anyattn._problem.cases import Case
 
 SCALES = ("q_scale", "k_scale", "v_scale")
@@ -90,7 +90,10 @@ class Workload:
         }
         # Every back end does the same work, and this one refuses no problem.
         call = prepare(self.q, self.k, self.v, **{**options, "backend": "reference"})
-        flops, size = counts.flops(call.problem, call.inputs), counts.bytes_moved(call.problem)
+        flops, size = (
+            visibility.flops(call.problem, call.inputs),
+            visibility.bytes_moved(call.problem),
+        )
         if self.grad_out is None:
             return flops, size
         head_size, value_size = self.q.shape[3], self.v.shape[3]

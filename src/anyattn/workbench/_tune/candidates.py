@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from anyattn._backends.protocol import MAX_BLOCK, Backend, Tiles
 from anyattn._core.arrays import Array
 from anyattn._core.errors import UnsupportedError
-from anyattn._problem.model import Inputs, Problem
+from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 
 _SIZES = sorted(
@@ -69,5 +69,4 @@ class Candidates:
         """Planners round sizes, and shrink them to fit. Explaining reads no array."""
         problem = self._problem
         q, k, v = (Array(form, 0, None) for form in (problem.q, problem.k, problem.v))
-        inputs = Inputs(q, k, v, None, None, None, arguments=Arguments(q, k, v))
-        return self._backend.plan(problem, tiles).explain(inputs).tiles
+        return self._backend.plan(problem, tiles).explain(Arguments(q, k, v)).tiles

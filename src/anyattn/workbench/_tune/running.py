@@ -105,5 +105,5 @@ def cases_of(choice: Choice, backend: str, backward: bool) -> tuple[list[Case], 
         raise InputError(". ".join(["there is no problem to tune in these groups", *notes]))
     if backward and not find_spec("torch"):
         raise InputError("--backward needs PyTorch: pip install 'anyattn[torch]'")
-    dispatch.prepare(PILOT.request(device_for(backend)), backend, Tiles())
+    dispatch.prepare(PILOT.request(device_for(backend))._replace(backend=backend, tiles=Tiles()))
     return [replace(it, training=it.training or backward) for it in suite.cases], notes

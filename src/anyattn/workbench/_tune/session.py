@@ -49,11 +49,11 @@ class TuningResult:
 
 def problem_of(case: Case, backend: str) -> Problem:
     """Without those of the case's options that play no part in its record."""
-    request = case.request(device_for(backend))._replace(training=case.training)
+    request = case.request(device_for(backend))
     if case.variant == "int8":
         k, v = (Form.contiguous(INT8, it.shape, it.device) for it in (request.k, request.v))
         request = request._replace(k=k, v=v)
-    return validate(request)
+    return validate(request, case.training)
 
 
 def likeness_of_case(case: Case, backend: str) -> Likeness:

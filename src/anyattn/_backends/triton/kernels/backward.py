@@ -173,7 +173,7 @@ def add_query_tile(
     is_placed: tl.constexpr = (
         arrays.kv_lengths is not None
         or arrays.q_lengths is not None
-        or arrays.q_offsets is not None
+        or arrays.q_offset is not None
         or arrays.cu_seqlens_q is not None
     )
     if spec.has_holes or (not full and (is_placed or spec.empties_rows)):

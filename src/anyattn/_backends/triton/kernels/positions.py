@@ -96,8 +96,8 @@ def find_sequence(arrays, sizes, b):
         keys = tl.minimum(keys, k_stop - k_start)
     if arrays.kv_lengths is not None:
         keys = read(arrays.kv_lengths, b, 0, keys).to(tl.int32)
-    if arrays.q_offsets is not None:
-        offset = read(arrays.q_offsets, b, -FARTHEST, FARTHEST)
+    if arrays.q_offset is not None:
+        offset = read(arrays.q_offset, b, -FARTHEST, FARTHEST)
     else:
         offset = (keys - queries).to(tl.int64)
     low = clamp(offset - sizes.left, -queries, keys).to(tl.int32)
