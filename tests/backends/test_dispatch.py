@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import random_qkv
@@ -5,6 +7,7 @@ from support import random_qkv
 import anyattn
 from anyattn._api import prepare
 from anyattn._backends import dispatch
+from anyattn._problem.options import COMPUTED_WITH, OPTIONS, Kind
 
 QKV = random_qkv(4, 9)
 
@@ -50,3 +53,30 @@ def test_functions_that_differ_only_in_captured_values_share_a_plan():
 )
 def test_other_options_get_another_plan(options):
     assert prepare(*QKV, **options).plan is not prepare(*QKV).plan
+
+
+SAMPLES = {
+    Kind.SCORES: np.zeros((4, 9), np.float32),
+    Kind.SCALE: 2.0,
+    Kind.PER_HEAD: np.ones(QKV[0].shape[1], np.float32),
+    Kind.PER_BATCH: 4,
+    Kind.NUMBER: 0.5,
+    Kind.FLAG: True,
+}
+# The native entry reads an absent scale as its default, which every kernel implements.
+REFUSABLE = [it for it in COMPUTED_WITH if OPTIONS[it].kind in SAMPLES and it != "scale"]
+
+
+@pytest.mark.parametrize("name", REFUSABLE)
+def test_an_option_that_a_back_end_does_not_list_is_refused_even_when_warm(name, monkeypatch):
+    cpu = dispatch.BACKENDS["cpu"]
+    monkeypatch.setitem(dispatch.BACKENDS, "cpu", replace(cpu, options=cpu.options - {name}))
+    dispatch.forget_plans()
+    anyattn.attention(*QKV, backend="cpu")
+    with pytest.raises(anyattn.UnsupportedError, match=f"does not support {name}; "):
+        anyattn.attention(*QKV, backend="cpu", **{name: SAMPLES[OPTIONS[name].kind]})
+
+
+@pytest.mark.parametrize("backend", dispatch.BACKENDS.values(), ids=dispatch.BACKENDS)
+def test_a_back_end_lists_only_options_of_the_table(backend):
+    assert backend.options <= set(COMPUTED_WITH)

@@ -9,7 +9,7 @@ import numpy as np
 from anyattn._backends.dispatch import BACKENDS
 from anyattn._call.preparing import prepare_call
 from anyattn._core.dtypes import QUANTISED
-from anyattn._problem.options import Arguments
+from anyattn._problem.options import COMPUTED_WITH, Arguments
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 _TABLE = re.compile(r"^\| Feature \|.*\n(?:\|.*\n)*", re.MULTILINE)
@@ -28,26 +28,16 @@ def problem(dtype="float32", size=8, kv_heads=2, training=False, **options):
 
 
 def features():
-    """One problem for each."""
+    """For each, whether a back end has it."""
     floats = ("float64", "float32", "float16", "bfloat16")
-    scores, per_head = np.zeros((4, 4), np.float32), np.ones(2, np.float32)
-    options = {
-        "causal": True, "window": (1, 1), "q_offset": 0, "kv_lengths": 3, "q_lengths": 3,
-        "mask": scores == 0, "bias": scores, "softcap": 5, "alibi_slopes": per_head,
-        "sinks": per_head,
-        "score_mod": lambda score, b, h, i, j: score + i, "mask_mod": lambda b, h, i, j: j < i,
-        "dropout_p": 0.5, "return_lse": True,
-    }  # fmt: skip
     packed = {"cu_seqlens_q": [0, 4], "cu_seqlens_k": [0, 4]}
     pages = {"block_table": [[0]], "kv_lengths": 4}
-    return {
+    problems = {
         **{name: problem(name) for name in floats},
         **{f"{dtype} storage": problem(dtype.numpy) for dtype in QUANTISED},
-        "`q_scale`, `k_scale`, `v_scale`": problem(q_scale=2, k_scale=2, v_scale=2),
         **{f"Head size {size}": problem(size=size) for size in (72, 256, 1024, 2048)},
         "V with its own head size": problem(v=np.zeros((1, 2, 4, 3), np.float32)),
-        "Grouped heads": problem(kv_heads=1),
-        **{f"`{name}`": problem(**{name: value}) for name, value in options.items()},
+        "Grouped heads (GQA, MQA)": problem(kv_heads=1),
         "`varlen_attention`": problem(**packed),
         "`paged_attention`": problem(**pages),
         "Gradients": problem(training=True),
@@ -55,14 +45,18 @@ def features():
         "Gradients through pages": problem(training=True, **pages),
         "Gradients with quantised storage": problem("int8", training=True),
     }
+    backends = BACKENDS.values()
+    options = [name for name in COMPUTED_WITH if name not in (*packed, "block_table")]
+    return {
+        **{name: [not each.lacks(it) for each in backends] for name, it in problems.items()},
+        **{f"`{name}`": [name in each.options for each in backends] for name in options},
+    }
 
 
 def current_page():
     rows = [["Feature", *(f"`{name}`" for name in BACKENDS)], ["---"] * (len(BACKENDS) + 1)]
-    for name, it in features().items():
-        rows.append(
-            [name, *("no" if backend.lacks(it) else "yes" for backend in BACKENDS.values())]
-        )
+    for name, answers in features().items():
+        rows.append([name, *("yes" if it else "no" for it in answers)])
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     page, tables = _TABLE.subn(table, PAGE.read_text(encoding="utf-8"))
     assert tables == 1

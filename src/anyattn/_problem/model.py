@@ -18,13 +18,13 @@ from anyattn._core.arrays import Array, Form
 from anyattn._core.checks import Window
 from anyattn._core.dtypes import DType, sum_dtype
 from anyattn._problem.options import (
+    COMPUTED_WITH,
     DEFAULTS,
     FLOAT_ARRAYS,
     INTEGER_ARRAYS,
     OPTIONS,
     Arguments,
     Kind,
-    names_of,
 )
 
 
@@ -45,8 +45,6 @@ _CUT_DOWN = tuple(
     for place, (name, option) in enumerate(OPTIONS.items())
     if option.kind in _IN_A_REQUEST and name != "scale"
 )
-# These say how to read q, k and v, which plan to take and where its result goes.
-_NOT_COMPUTED_WITH = {*names_of(Kind.TENSOR, Kind.OUT, Kind.LAYOUT, Kind.SETTING), "validate"}
 
 
 def request_of(given: Arguments) -> Arguments:
@@ -97,8 +95,7 @@ class Problem:
     @cached_property
     def uses(self) -> tuple[str, ...]:
         """The options that a back end must implement to run it."""
-        given = (name for name, it in DEFAULTS.items() if getattr(self.options, name) != it)
-        return tuple(name for name in given if name not in _NOT_COMPUTED_WITH)
+        return tuple(it for it in COMPUTED_WITH if getattr(self.options, it) != DEFAULTS[it])
 
     def used(self, *kinds: Kind) -> dict[str, Any]:
         """Those of its `options` that are given, and of these kinds."""

@@ -110,6 +110,9 @@ def names_of(*kinds: Kind) -> tuple[str, ...]:
 
 DIFFERENTIABLE = tuple(name for name, option in OPTIONS.items() if option.gradient)
 FUNCTIONS = names_of(Kind.FUNCTION)
+_SETTLED_EARLIER = {*names_of(Kind.TENSOR, Kind.OUT, Kind.LAYOUT, Kind.SETTING), "seed", "validate"}
+COMPUTED_WITH = tuple(name for name in OPTIONS if name not in _SETTLED_EARLIER)
+"""The options that a back end either implements or refuses."""
 PLACES = {name: place for place, name in enumerate(OPTIONS)}
 
 

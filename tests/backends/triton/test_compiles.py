@@ -45,7 +45,7 @@ def reports():
 @pytest.mark.parametrize("case", PREFILL + OTHERS)
 def test_kernels_use_matrix_instructions_and_fit_as_planned(reports, case):
     target = case.split("-")[0]
-    kernels = [it for it in reports[case] if not it["kernel"].startswith(("survey", "fill"))]
+    kernels = [it for it in reports[case] if not it["kernel"].startswith(("block_mask", "fill"))]
     assert kernels
     for kernel in kernels:
         assert MATRIX_INSTRUCTIONS[target] in kernel["plan"]["instructions"]

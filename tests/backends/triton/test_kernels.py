@@ -130,8 +130,9 @@ def test_a_table_index_out_of_range_raises_unless_unchecked():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"cu_seqlens_q": [0, 4]}, "cu_seqlens_q must be an array on"),
-        ({"cu_seqlens_q": np.array([0, 2, 4])}, "cu_seqlens_q must have 2 entries"),
+        # Under the interpreter, a list of integers becomes an array on q's device.
+        ({"cu_seqlens_q": [0.0, 4.0]}, "cu_seqlens_q must be an array on"),
+        ({"cu_seqlens_q": np.array([0, 2, 4])}, "cu_seqlens_k must have 3 entries"),
         ({"cu_seqlens_k": np.array([0.0, 4.0])}, "cu_seqlens_k must hold integers"),
         ({"kv_lengths": np.array([1, 2])}, "kv_lengths must broadcast"),
     ],

@@ -124,9 +124,9 @@ def _finite_sum(addends: list[NDArray[Any]]) -> Any:
     return total.astype(np.float32)
 
 
-def natural_peaks(peaks: Floats) -> NDArray[np.float64]:
+def natural_max(row_max: Floats) -> NDArray[np.float64]:
     """Undoes the kernel's base 2, and what `_finite_sum` halved."""
-    natural = peaks.astype(np.float64) * math.log(2)
+    natural = row_max.astype(np.float64) * math.log(2)
     return np.where(np.abs(natural) > KNEE, 2 * natural - np.copysign(KNEE, natural), natural)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn._backends.iree.blocks import Block, natural_peaks, padding_mask
+from anyattn._backends.iree.blocks import Block, natural_max, padding_mask
 from anyattn._backends.iree.kernel import KEY_STEP, Floats, Spec, kernel_for
 from anyattn._backends.padding import fill_padding
 from anyattn._backends.protocol import (
@@ -108,13 +108,13 @@ class IreePlan:
 
         def work(block: Block, is_stopped: Callable[[], bool]) -> None:
             with np.errstate(all="ignore"):
-                sums, peaks, totals = self._attend(kernel, block, is_stopped)
+                sums, row_max, row_sum = self._attend(kernel, block, is_stopped)
                 rows = result[block.place]
-                sums /= totals.astype(sums.dtype)[..., None]
-                sums[totals == 0] = 0
+                sums /= row_sum.astype(sums.dtype)[..., None]
+                sums[row_sum == 0] = 0
                 rows[...] = sums[..., : rows.shape[2]].reshape(rows.shape)
                 if log_sums is not None:
-                    log_sums[block.place] = (peaks + np.log(totals)).reshape(rows.shape[:2])
+                    log_sums[block.place] = (row_max + np.log(row_sum)).reshape(rows.shape[:2])
 
         _share(work, self._blocks(inputs, queries), self._threads())
 
@@ -144,8 +144,8 @@ class IreePlan:
         q = block.queries(spec.head_size, self.problem.scale / (cap or 1))
         scalars = [np.array(cap, np.float32)] if cap else []
         attend = partial(_without_hidden_keys, kernel) if spec.masked else kernel
-        peaks = block.sinks()
-        totals = (peaks != -np.inf).astype(np.float64)
+        row_max = block.sinks()
+        row_sum = (row_max != -np.inf).astype(np.float64)
         is_short = self.problem.keys <= _RUNS_IN_FLOAT32 * self.block_kv
         sums: NDArray[Any] = np.zeros((*block.shape, spec.value_size), "f4" if is_short else "f8")
         for keys in block.runs_of_keys(self.block_kv):
@@ -156,15 +156,15 @@ class IreePlan:
                 continue
             k = block.stored("k", keys, spec.head_size)
             v = block.stored("v", keys, spec.value_size)
-            part, in_base_2, total = attend(q, k, v, mask, *scalars)
-            peak = natural_peaks(in_base_2)
-            highest = np.maximum(peaks, peak)
-            old, new = np.exp(peaks - highest), np.exp(peak - highest)
-            sums *= old.astype(sums.dtype)[..., None]
-            part *= new.astype(np.float32)[..., None]
+            part, in_base_2, part_sum = attend(q, k, v, mask, *scalars)
+            part_max = natural_max(in_base_2)
+            new_max = np.maximum(row_max, part_max)
+            rescale, part_rescale = np.exp(row_max - new_max), np.exp(part_max - new_max)
+            sums *= rescale.astype(sums.dtype)[..., None]
+            part *= part_rescale.astype(np.float32)[..., None]
             sums += part
-            peaks, totals = highest, totals * old + total * new
-        return sums, peaks, totals
+            row_max, row_sum = new_max, row_sum * rescale + part_sum * part_rescale
+        return sums, row_max, row_sum
 
 
 def _without_hidden_keys(

@@ -187,7 +187,7 @@ class Function:
     ) -> list[Tensor]:
         """The op on q, k, v and perhaps a mask, in the generic form that every release reads.
 
-        Three `starts`, for the sums, peaks and totals, make it the online op. `body` turns
+        Three `starts`, for the output, row_max and row_sum, make it the online op. `body` turns
         `%score` into `%new`.
         """
         entries = [(it.name, it.type, used) for it, used in (*operands, *starts)]

@@ -1,6 +1,6 @@
 """The module behind `backend="iree"`: one block of rows against one run of keys.
 
-It holds the online form of the attention op, which also returns each row's peak and total. K is
+It holds the online form of the attention op, which also returns each row's maximum and sum. K is
 transposed, so that keys lie along the vector lanes.
 """
 
@@ -121,7 +121,7 @@ class Kernel:
         self._idle: deque[Any] = deque()
 
     def __call__(self, q: Floats, k: Floats, v: Floats, mask: Floats, *cap: Floats) -> list[Floats]:
-        """The sums, the peaks times log2(e), and the totals."""
+        """The weighted values, row_max times log2(e), and row_sum."""
         arrays = (_in_groups(q), _transposed(k), v, _in_groups(mask) if mask.ndim > 1 else mask)
         try:
             function = self._idle.pop()

@@ -12,7 +12,7 @@ import triton
 from anyattn._backends.protocol import Explanation, Gradients, Results, Tiles
 from anyattn._backends.triton import planner
 from anyattn._backends.triton.devices import INTERPRETER, Gpu
-from anyattn._backends.triton.kernels import backward, forward, padding, survey
+from anyattn._backends.triton.kernels import backward, block_mask, forward, padding
 from anyattn._backends.triton.launch import Launch, start
 from anyattn._backends.triton.records import STRETCHES, Arrays, Flow, View
 from anyattn._backends.triton.staging import Stage, descriptor
@@ -53,7 +53,7 @@ class TritonPlan:
     def launches(
         self, stage: Stage, inputs: Arguments, results: tuple[View | None, ...]
     ) -> Iterator[Launch]:
-        """`results` are the output, the log-sum-exp, and each row's peak and total."""
+        """`results` are the output, the log-sum-exp, and each row's maximum and sum."""
         problem, (shape, spec, grid) = self.problem, self.choice
         tiles: tuple[Any, Any] = (None, None)
         if shape.descriptors:
@@ -61,7 +61,7 @@ class TritonPlan:
                 descriptor(inputs.k, problem.k, spec.block_kv, spec.head_block),
                 descriptor(inputs.v, problem.v, spec.block_kv, spec.value_block),
             )
-        arrays = yield from self._survey(stage, self.choice, by_keys=False)
+        arrays = yield from self._with_block_mask(stage, self.choice, by_keys=False)
         targets = results
         if spec.split:
             entries, *rows, size = problem.out.shape
@@ -76,7 +76,7 @@ class TritonPlan:
             (arrays, *targets, *tiles, self._sizes, grid, stage.with_expressions(spec)),
             shape.warps,
             shape.stages,
-            # Fused into the subtraction of the peak, a scale would leave its rounding error there.
+            # Fused into the subtraction of row_max, a scale would leave its rounding error there.
             fuses=spec.raw_scores,
         )
         if spec.split:
@@ -114,18 +114,20 @@ class TritonPlan:
                 descriptor(*second, rows, spec.value_block) if shape.descriptors else None,
             )
             if programs := grid.lanes * grid.blocks:
-                arrays = yield from self._survey(stage, choice, kernel is backward.key_gradients)
+                arrays = yield from self._with_block_mask(
+                    stage, choice, kernel is backward.key_gradients
+                )
                 arguments = (arrays, flow, *tiles, self._sizes, grid, stage.with_expressions(spec))
                 yield Launch(
                     kernel, (programs, 1, 1), arguments, shape.warps, shape.stages, spec.raw_scores
                 )
 
-    def _survey(
+    def _with_block_mask(
         self, stage: Stage, choice: planner.Choice, by_keys: bool
     ) -> Generator[Launch, None, Arrays]:
         """Returns the arrays for the chosen kernel, with what the masks hide from its blocks."""
         problem, (_, spec, grid) = self.problem, choice
-        if not planner.surveys(problem):
+        if not planner.has_block_mask(problem):
             return stage.arrays
         entries = (problem.k if by_keys else problem.q).shape[0]
         heads = problem.heads // spec.fold if planner.masks_differ_by_head(problem) else 1
@@ -133,14 +135,14 @@ class TritonPlan:
         # An axis of one entry serves every index: all heads, or all packed sequences.
         shared = [step * (n > 1) for n, step in zip(form.shape[:2], form.strides, strict=False)]
         kinds = stage.scratch(form._replace(strides=(*shared, *form.strides[2:])))
-        arrays = stage.arrays._replace(kinds=kinds)
-        surveyed = arrays if planner.surveys_bias(problem) else arrays._replace(bias=None)
+        arrays = stage.arrays._replace(block_mask=kinds)
+        scanned = arrays if planner.block_mask_reads_bias(problem) else arrays._replace(bias=None)
         across = (problem.queries, spec.block_q) if by_keys else (problem.keys, spec.block_kv)
         grid = grid._replace(lanes=entries * heads, bundle=1)
         yield Launch(
-            survey.survey_for_keys if by_keys else survey.survey_for_rows,
+            block_mask.block_mask_for_keys if by_keys else block_mask.block_mask_for_rows,
             (grid.lanes * grid.blocks, min(planner.ceil_div(*across), STRETCHES), 1),
-            (surveyed, self._sizes, grid, stage.with_expressions(spec)),
+            (scanned, self._sizes, grid, stage.with_expressions(spec)),
             warps=choice.shape.warps,
             stages=1,
         )
@@ -179,7 +181,7 @@ class TritonPlan:
                 "products": f"q k in {spec.score_operands}, weights v in {spec.value_operands}",
                 "loads": "tensor descriptors" if shape.descriptors else "pointers",
                 "skips by": "position, and by mask (not counted below)"
-                if planner.surveys(problem)
+                if planner.has_block_mask(problem)
                 else "position",
             },
         )

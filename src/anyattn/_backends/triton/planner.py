@@ -19,7 +19,7 @@ _MOST_DECODE_ROWS = 64
 _DECODE_PROGRAMS = 2
 """For each multiprocessor."""
 _FEWEST_KEYS_IN_A_SPLIT = 256
-_FEWEST_KEYS_SURVEYED = 512
+_FEWEST_KEYS_FOR_A_BLOCK_MASK = 512
 _CACHE_BYTES = 16 << 20
 
 
@@ -89,23 +89,23 @@ def grid_of(problem: Problem, heads: int, rows: int, block: int, packed: bool) -
     return Grid(lanes, blocks, max(bundle, 1), 1)
 
 
-def surveys(problem: Problem) -> bool:
+def has_block_mask(problem: Problem) -> bool:
     """Whether to look for the blocks that masks hide, which takes a kernel of its own."""
     return (
         bool(problem.options.mask or problem.options.mask_mod)
-        and problem.keys >= _FEWEST_KEYS_SURVEYED
+        and problem.keys >= _FEWEST_KEYS_FOR_A_BLOCK_MASK
     )
 
 
-def surveys_bias(problem: Problem) -> bool:
+def block_mask_reads_bias(problem: Problem) -> bool:
     """Only because a table's index out of range is no fault where the bias hides the key."""
     return bool(problem.options.mask_mod and problem.options.mask_mod.tables)
 
 
 def masks_differ_by_head(problem: Problem) -> bool:
-    """If they do not, one survey serves all heads."""
+    """If they do not, one block mask serves all heads."""
     function, bias = problem.options.mask_mod, problem.options.bias
-    forms = (problem.options.mask, bias if surveys_bias(problem) else None)
+    forms = (problem.options.mask, bias if block_mask_reads_bias(problem) else None)
     if function and any(
         function.nodes[argument].op == "h" for node in function.nodes for argument in node.arguments
     ):
@@ -146,7 +146,9 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
         page_size=problem.k.shape[2] if problem.is_paged else 0,
         bounds_left=left < UNBOUNDED,
         bounds_right=right < UNBOUNDED,
-        has_holes=bool(options.bias or options.score_mod or (is_masked and not surveys(problem))),
+        has_holes=bool(
+            options.bias or options.score_mod or (is_masked and not has_block_mask(problem))
+        ),
         empties_rows=problem.training and bool(is_masked or problem.queries > problem.keys),
         raw_scores=not changes_scores and 1e-30 <= problem.scale <= 1e30,
         v_scale_by_key=bool(

@@ -10,7 +10,7 @@ STORED = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
 STRETCHES = 256
-"""The most parts that a survey of the masks tells apart, across from one block."""
+"""The most parts that a block mask tells apart, across from one block."""
 
 
 class View(NamedTuple):
@@ -55,8 +55,8 @@ class Arrays(NamedTuple):
     score_mod: tuple[Any, ...] | None = None
     mask_mod: tuple[Any, ...] | None = None
     dropout: Dropping | None = None
-    kinds: View | None = None
-    """`(B, H, blocks, STRETCHES)`: what a survey of the masks found."""
+    block_mask: View | None = None
+    """`(B, H, blocks, STRETCHES)`: whether the masks hide a stretch, leave it whole, or neither."""
     end: None = None
     """Triton 3.6 needs a constant after a record's last array; see `launch.build`."""
 

@@ -8,6 +8,14 @@ which works on transposed tiles and sums `dS^T Q` and `P^T dO` over a group of h
 import triton
 import triton.language as tl
 
+from anyattn._backends.triton.kernels.block_mask import (
+    FULL,
+    PARTIAL,
+    blocks_of_run,
+    find_runs,
+    record_of_keys,
+    record_of_rows,
+)
 from anyattn._backends.triton.kernels.derivatives import Terms, differentiate
 from anyattn._backends.triton.kernels.elements import (
     INFINITY,
@@ -34,14 +42,6 @@ from anyattn._backends.triton.kernels.scores import (
     load_keys,
     row_scales,
     sink_of,
-)
-from anyattn._backends.triton.kernels.survey import (
-    FULL,
-    PARTIAL,
-    blocks_of_run,
-    find_runs,
-    record_of_keys,
-    record_of_rows,
 )
 
 
@@ -103,30 +103,32 @@ def query_gradients(arrays, flow, k_tiles, v_tiles, sizes, grid, spec):
     if flow.grad_lse is not None:
         delta -= load_float32(row_at(flow.grad_lse, entry, h, token), always)
     stats = row_at(flow.stats, entry, h, token)
-    peak, total = tl.load(stats), tl.load(stats + flow.stats.strides[3])
+    row_max, row_sum = tl.load(stats), tl.load(stats + flow.stats.strides[3])
     terms = Terms(
-        peak, tl.where(total == 0, INFINITY, tl.log2(total)), tl.where(total == 0, 0.0, delta)
+        row_max,
+        tl.where(row_sum == 0, INFINITY, tl.log2(row_sum)),
+        tl.where(row_sum == 0, 0.0, delta),
     )
     for field in tl.static_range(3):
         tl.store(row_at(flow.terms, entry, h, field) + token, terms[field], live)
     if flow.grad_sinks is not None:
-        weight = tl.exp2((sink_of(arrays.sinks, b, h, i) - peak) * LOG2_E - terms.log2_total)
+        weight = tl.exp2((sink_of(arrays.sinks, b, h, i) - row_max) * LOG2_E - terms.log2_row_sum)
         tl.store(row_at(flow.grad_sinks, entry, h, token), -weight * terms.delta, live)
 
     q, upstream = operand(q, spec.score_operands), operand(upstream, spec.value_operands)
     sums = tl.zeros((spec.block_q, spec.head_block), tl.float32)
     record = record_of_rows(arrays, spec, sequence, block)
     for kind in tl.static_range(FULL, PARTIAL + 1):
-        runs = find_runs(arrays.kinds, record, h, blocks, kind)
-        for run in range(runs.total):
-            own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+        runs = find_runs(arrays.block_mask, record, h, blocks, kind)
+        for run in range(runs.length):
+            own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
             for step in range(block_count(own, kind == FULL)):
                 first = block_at(own, step, kind == FULL) * spec.block_kv
                 sums = add_key_tile(
                     sums, q, upstream, terms, h, i, live, first,
                     arrays, flow, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
                 )  # fmt: skip
-    sums = tl.where(total == 0, 0.0, sums * row_scales(arrays, sizes, sequence, h, i, always))
+    sums = tl.where(row_sum == 0, 0.0, sums * row_scales(arrays, sizes, sequence, h, i, always))
     store_rows(flow.grad_q, row_at(flow.grad_q, entry, h, token), live, sums, spec.head_size)
 
 
@@ -178,7 +180,7 @@ def add_query_tile(
     )
     if spec.has_holes or (not full and (is_placed or spec.empties_rows)):
         # A row that sees no key passes nothing on, even if it holds NaN.
-        is_empty = tl.trans(terms.log2_total) == INFINITY
+        is_empty = tl.trans(terms.log2_row_sum) == INFINITY
         q = tl.where(is_empty, tl.zeros_like(q), q)
         upstream = tl.where(is_empty, tl.zeros_like(upstream), upstream)
     # In a full tile, keys past the end spoil only their own sums, which are not stored.
@@ -191,7 +193,7 @@ def add_query_tile(
     v_sums = sum_product(v_sums, operand(weights, spec.value_operands), upstream)
     if arrays.q_scale is not None:
         rows = row_at(arrays.q_scale, sequence.q_entry, h, sequence.q_start + i)
-        scales = load_float32(rows, has_row & (terms.log2_total != INFINITY))
+        scales = load_float32(rows, has_row & (terms.log2_row_sum != INFINITY))
         k_sums += scaled_product(of_scaled, scales, q, spec.score_operands)
     else:
         k_sums = sum_product(k_sums, operand(of_scaled, spec.score_operands), q)
@@ -224,9 +226,9 @@ def key_gradients(arrays, flow, q_tiles, upstream_tiles, sizes, grid, spec):
     for kind in tl.static_range(FULL, PARTIAL + 1):
         for member in range(sizes.group):
             h = kv_head * sizes.group + member
-            runs = find_runs(arrays.kinds, record, h, blocks, kind)
-            for run in range(runs.total):
-                own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+            runs = find_runs(arrays.block_mask, record, h, blocks, kind)
+            for run in range(runs.length):
+                own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
                 for step in range(block_count(own, kind == FULL)):
                     row = block_at(own, step, kind == FULL) * spec.block_q
                     k_sums, v_sums = add_query_tile(

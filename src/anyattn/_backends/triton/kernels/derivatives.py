@@ -20,8 +20,8 @@ from anyattn._backends.triton.kernels.scores import (
 class Terms(NamedTuple):
     """What the forward pass and the result say about a row."""
 
-    peak: Any
-    log2_total: Any
+    row_max: Any
+    log2_row_sum: Any
     delta: Any
 
 
@@ -44,8 +44,8 @@ def differentiate(
     scores, unmodified = final_scores(
         scaled, visible, present, arrays, spec, sequence, h, i, j, full
     )
-    weights = tl.exp2((scores - terms.peak) * to_base_2 - terms.log2_total)
-    # Multiplied only now, when the peaks and totals no longer take up registers.
+    weights = tl.exp2((scores - terms.row_max) * to_base_2 - terms.log2_row_sum)
+    # Multiplied only now, when the row maxima and sums no longer take up registers.
     of_weights = tl.dot(left, tl.trans(right), input_precision="ieee")
     if arrays.v_scale is not None:
         of_weights *= key_scales(arrays.v_scale, arrays, sizes, spec, sequence, kv_head, j)

@@ -1,8 +1,8 @@
 """The forward pass: one program attends a block of query rows to its share of the keys.
 
-A row keeps a peak, its largest score so far, a total of `exp(score - peak)`, and the sums of those
-weights times the values. Decoding folds a group's heads into the rows and splits the keys among
-programs, whose results `join_splits` merges.
+A row keeps `row_max`, its largest score so far, `row_sum`, the sum of `exp(score - row_max)`, and
+the sums of those weights times the values. Decoding folds a group's heads into the rows and splits
+the keys among programs (split-KV), whose results `join_splits` merges.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from anyattn._backends.triton.kernels.block_mask import (
+    FULL,
+    PARTIAL,
+    blocks_of_run,
+    find_runs,
+    record_of_rows,
+)
 from anyattn._backends.triton.kernels.dropout import is_kept
 from anyattn._backends.triton.kernels.elements import (
     LARGEST,
@@ -38,13 +45,6 @@ from anyattn._backends.triton.kernels.scores import (
     row_scales,
     sink_of,
 )
-from anyattn._backends.triton.kernels.survey import (
-    FULL,
-    PARTIAL,
-    blocks_of_run,
-    find_runs,
-    record_of_rows,
-)
 
 
 class Rows(NamedTuple):
@@ -57,7 +57,7 @@ class Rows(NamedTuple):
 
 @triton.jit
 def attend_tile(
-    peak, total, sums, rows, first, arrays, k_tiles, v_tiles, sizes, spec, sequence,
+    row_max, row_sum, sums, rows, first, arrays, k_tiles, v_tiles, sizes, spec, sequence,
     full: tl.constexpr,
 ):  # fmt: skip
     j = first + tl.arange(0, spec.block_kv)[None, :]
@@ -83,11 +83,11 @@ def attend_tile(
         scores, visible, present, arrays, spec, sequence, rows.h, rows.i, j, full
     )
 
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
     # Subtracting first is exact for the largest score, however large; a fused form is not.
-    weights = tl.exp2((scores - new_peak[:, None]) * to_base_2)
-    kept = tl.exp2((peak - new_peak) * to_base_2)
-    total = total * kept + tl.sum(weights, 1)
+    weights = tl.exp2((scores - new_max[:, None]) * to_base_2)
+    rescale = tl.exp2((row_max - new_max) * to_base_2)
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
     if arrays.dropout is not None:
         weights = tl.where(is_kept(arrays.dropout, sequence.b, rows.h, rows.i, j), weights, 0.0)
 
@@ -97,19 +97,19 @@ def attend_tile(
     )  # fmt: skip
     if spec.v_scale_by_key:
         scales = key_scales(arrays.v_scale, arrays, sizes, spec, sequence, rows.kv_head, j)
-        sums = sums * kept[:, None] + scaled_product(weights, scales, v, spec.value_operands)
+        sums = sums * rescale[:, None] + scaled_product(weights, scales, v, spec.value_operands)
     else:
-        sums = add_product(sums, kept[:, None], operand(weights, spec.value_operands), v)
-    return new_peak, total, sums
+        sums = add_product(sums, rescale[:, None], operand(weights, spec.value_operands), v)
+    return new_max, row_sum, sums
 
 
 @triton.jit
-def finish(peak, total, sums, out, lse, entry, h, token, live, size: tl.constexpr):
-    """Stores rows whose peaks and totals are columns."""
-    values = tl.where(total == 0, 0.0, sums * (1 / total))
+def finish(row_max, row_sum, sums, out, lse, entry, h, token, live, size: tl.constexpr):
+    """Stores rows whose maxima and sums are columns."""
+    values = tl.where(row_sum == 0, 0.0, sums * (1 / row_sum))
     store_rows(out, row_at(out, entry, h, token), live, values, size)
     if lse is not None:
-        tl.store(row_at(lse, entry, h, token), peak + tl.log(total), live)
+        tl.store(row_at(lse, entry, h, token), row_max + tl.log(row_sum), live)
 
 
 @triton.jit
@@ -133,42 +133,42 @@ def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
     part = tl.program_id(1)
     if spec.split:
         blocks = share_of(blocks, part, grid.splits)
-    # Finite, so that a hidden score minus the peak is -inf and never NaN.
-    peak = tl.full((spec.block_q,), -LARGEST, tl.float32)
-    total = tl.zeros((spec.block_q,), tl.float32)
+    # Finite, so that a hidden score minus the maximum is -inf and never NaN.
+    row_max = tl.full((spec.block_q,), -LARGEST, tl.float32)
+    row_sum = tl.zeros((spec.block_q,), tl.float32)
     sums = tl.zeros((spec.block_q, spec.value_block), tl.float32)
     record = record_of_rows(arrays, spec, sequence, block)
     for kind in tl.static_range(FULL, PARTIAL + 1):
-        runs = find_runs(arrays.kinds, record, head, blocks, kind)
-        for run in range(runs.total):
-            own = blocks_of_run(arrays.kinds, record, runs, run, blocks, kind)
+        runs = find_runs(arrays.block_mask, record, head, blocks, kind)
+        for run in range(runs.length):
+            own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
             for step in range(block_count(own, kind == FULL)):
-                peak, total, sums = attend_tile(
-                    peak, total, sums, rows, block_at(own, step, kind == FULL) * spec.block_kv,
+                row_max, row_sum, sums = attend_tile(
+                    row_max, row_sum, sums, rows, block_at(own, step, kind == FULL) * spec.block_kv,
                     arrays, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
                 )  # fmt: skip
 
-    peak, total = peak[:, None], total[:, None]
+    row_max, row_sum = row_max[:, None], row_sum[:, None]
     if arrays.dropout is not None:
         sums *= arrays.dropout.gain
-    raw_peak = peak
+    raw_max = row_max
     if spec.raw_scores:
-        peak = tl.where(total == 0, -LARGEST, peak * sizes.scale)
+        row_max = tl.where(row_sum == 0, -LARGEST, row_max * sizes.scale)
     if arrays.v_scale is not None and not spec.v_scale_by_key:
         sums *= load_float32(row_at(arrays.v_scale, sequence.k_entry, kv_head, i * 0), always)
     if arrays.sinks is not None:
         sink = tl.where(part == 0, sink_of(arrays.sinks, b, h, i), float("-inf"))
-        highest = tl.maximum(peak, sink)
-        kept = tl.exp2((peak - highest) * LOG2_E)
-        sums = tl.where(total == 0, 0.0, sums * kept)
-        peak, total = highest, total * kept + tl.exp2((sink - highest) * LOG2_E)
+        new_max = tl.maximum(row_max, sink)
+        rescale = tl.exp2((row_max - new_max) * LOG2_E)
+        sums = tl.where(row_sum == 0, 0.0, sums * rescale)
+        row_max, row_sum = new_max, row_sum * rescale + tl.exp2((sink - new_max) * LOG2_E)
     entry = part * sizes.q_entries + sequence.q_entry
-    finish(peak, total, sums, out, lse, entry, h, token, live, spec.value_size)
+    finish(row_max, row_sum, sums, out, lse, entry, h, token, live, spec.value_size)
     if stats is not None:
         addresses = row_at(stats, entry, h, token)
-        # The backward pass subtracts the peak in the units in which it was found.
-        tl.store(addresses, raw_peak if spec.raw_scores and not spec.split else peak, live)
-        tl.store(addresses + stats.strides[3], total, live)
+        # The backward pass subtracts the maximum in the units in which it was found.
+        tl.store(addresses, raw_max if spec.raw_scores and not spec.split else row_max, live)
+        tl.store(addresses + stats.strides[3], row_sum, live)
 
 
 @triton.jit
@@ -180,12 +180,12 @@ def join_splits(parts, part_stats, out, lse, sizes, grid, spec):
     part = tl.arange(0, spec.block_kv)[:, None]
     present, source = part < grid.splits, part * sizes.q_entries + entry
     addresses = row_at(part_stats, source, h, token)
-    peaks = tl.load(addresses, present, -LARGEST)
-    totals = tl.load(addresses + part_stats.strides[3], present, 0.0)
+    part_max = tl.load(addresses, present, -LARGEST)
+    part_sum = tl.load(addresses + part_stats.strides[3], present, 0.0)
     values = load_rows(
         parts, row_at(parts, source, h, token), present, spec.value_size, spec.value_block
     )
-    peak = tl.max(peaks, 0)[:, None]
-    shares = totals * tl.exp2((peaks - peak) * LOG2_E)
-    total, sums = tl.sum(shares, 0)[:, None], tl.sum(shares * values, 0)[None, :]
-    finish(peak, total, sums, out, lse, entry, h, token, row >= 0, spec.value_size)
+    row_max = tl.max(part_max, 0)[:, None]
+    shares = part_sum * tl.exp2((part_max - row_max) * LOG2_E)
+    row_sum, sums = tl.sum(shares, 0)[:, None], tl.sum(shares * values, 0)[None, :]
+    finish(row_max, row_sum, sums, out, lse, entry, h, token, row >= 0, spec.value_size)

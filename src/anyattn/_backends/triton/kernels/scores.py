@@ -66,7 +66,7 @@ def apply_mask(view, scores, visible, b, h, i, j, present):
 def final_scores(scores, visible, present, arrays, spec, sequence, h, i, j, full: tl.constexpr):
     """The scores, -inf where hidden, and those before `score_mod`. Masks are read if `present`."""
     b, offset = sequence.b, sequence.offset
-    masks_act: tl.constexpr = not full or arrays.kinds is None
+    masks_act: tl.constexpr = not full or arrays.block_mask is None
     if spec.adjustment is not None:
         scores = spec.adjustment(arrays.adjustment, visible, scores, b, h, i, j, offset)
     if arrays.mask is not None and masks_act:

@@ -26,18 +26,18 @@ fn row_at(r: i32) -> Row {
     return Row(first_head + n % args.fold, n / args.fold);
 }
 
-// A row's part is its weighted sum of values, then one quad that holds its peak and its total.
+// A row's part is its weighted sum of values, then one quad that holds its row_max and row_sum.
 fn part_at(split: i32, r: i32) -> i32 {
     return ((block_number * args.splits + split) * args.block_q + r) * (VALUE_QUADS + 1);
 }
 
 // WGSL leaves exp open far below its range, which is where a hidden score's -inf lies.
-fn weights_of(scores: vec4f, peak: vec4f) -> vec4f {
-    let below = scores - peak;
+fn weights_of(scores: vec4f, row_max: vec4f) -> vec4f {
+    let below = scores - row_max;
     return select(exp(below), vec4f(), below < vec4f(-104));
 }
 
-// What sums taken against an old peak are multiplied by. Were exp(0) not exactly 1, they would drift.
-fn rescaling(old_peak: vec4f, peak: vec4f) -> vec4f {
-    return select(weights_of(old_peak, peak), vec4f(1), old_peak == peak);
+// What sums taken against an old maximum are multiplied by. They drift unless exp(0) is exactly 1.
+fn rescaling(old_max: vec4f, row_max: vec4f) -> vec4f {
+    return select(weights_of(old_max, row_max), vec4f(1), old_max == row_max);
 }

@@ -43,8 +43,8 @@ fn main(place: Place) {
     let lane = thread % LANES;
     let part = part_at(i32(place.workgroup.z), 0);
     var rows: array<Row, BLOCK_Q>;
-    var peak = vec4f(LOWEST);
-    var total = vec4f();
+    var row_max = vec4f(LOWEST);
+    var row_sum = vec4f();
     var sums: array<array<vec4f, OWN_PIECES * V_QUADS>, BLOCK_Q>;
 #unroll r BLOCK_Q
     rows[r] = row_at(r);
@@ -66,17 +66,17 @@ fn main(place: Place) {
         products[r] = across_lanes(products[r], true, shuffles);
 #end
         if sees_any {
-            var highest = peak;
+            var new_max = row_max;
 #unroll r BLOCK_Q
             scores[r] = final_scores(rows[r], j, products[r], scores[r]);
-            highest[r] = max(highest[r], largest(scores[r]));
+            new_max[r] = max(new_max[r], largest(scores[r]));
 #end
-            let correction = rescaling(peak, highest);
-            peak = highest;
+            let rescale = rescaling(row_max, new_max);
+            row_max = new_max;
             var weights: mat4x4f;
 #unroll r BLOCK_Q
-            weights[r] = weights_of(scores[r], vec4f(peak[r]));
-            total[r] = total[r] * correction[r] + sum_of(weights[r]);
+            weights[r] = weights_of(scores[r], vec4f(row_max[r]));
+            row_sum[r] = row_sum[r] * rescale[r] + sum_of(weights[r]);
             weights[r] *= value_gains(r, j);
 #end
             var at: vec4i;
@@ -91,17 +91,17 @@ fn main(place: Place) {
 #unroll c V_QUADS
             let values = mat4x4f(pieces[0][c], pieces[1][c], pieces[2][c], pieces[3][c]);
 #unroll r BLOCK_Q
-            sums[r][n * V_QUADS + c] = sums[r][n * V_QUADS + c] * correction[r] + values * weights[r];
+            sums[r][n * V_QUADS + c] = sums[r][n * V_QUADS + c] * rescale[r] + values * weights[r];
 #end
 #end
 #end
         }
     }
 
-    var earlier_peak = vec4f(LOWEST);
+    var earlier_max = vec4f(LOWEST);
     if args.resumes != 0 {
 #unroll r BLOCK_Q
-        earlier_peak[r] = parts[part + r * PART_QUADS + VALUE_QUADS].x;
+        earlier_max[r] = parts[part + r * PART_QUADS + VALUE_QUADS].x;
 #end
     }
     // wgpu does not zero workgroup memory.
@@ -109,23 +109,23 @@ fn main(place: Place) {
         merged[n] = vec4f();
     }
     workgroupBarrier();
-    exchange[thread] = peak;
+    exchange[thread] = row_max;
     workgroupBarrier();
-    var highest = earlier_peak;
+    var new_max = earlier_max;
     for (var other = 0; other < TEAMS; other++) {
-        highest = max(highest, exchange[other * LANES]);
+        new_max = max(new_max, exchange[other * LANES]);
     }
-    let correction = rescaling(peak, highest);
+    let rescale = rescaling(row_max, new_max);
     for (var turn = 0; turn < TEAMS; turn++) {
         if turn == team {
 #unroll r BLOCK_Q
             if lane == 0 {
-                merged[r * PART_QUADS + VALUE_QUADS].y += total[r] * correction[r];
+                merged[r * PART_QUADS + VALUE_QUADS].y += row_sum[r] * rescale[r];
             }
 #unroll n OWN_PIECES
             if own_quad(n, lane) < VALUE_QUADS {
 #unroll c V_QUADS
-                merged[r * PART_QUADS + own_quad(n, lane) + c] += sums[r][n * V_QUADS + c] * correction[r];
+                merged[r * PART_QUADS + own_quad(n, lane) + c] += sums[r][n * V_QUADS + c] * rescale[r];
 #end
             }
 #end
@@ -134,14 +134,14 @@ fn main(place: Place) {
         workgroupBarrier();
     }
     storageBarrier();
-    let earlier_correction = rescaling(earlier_peak, highest);
+    let earlier_rescale = rescaling(earlier_max, new_max);
     for (var n = thread; n < BLOCK_Q * PART_QUADS; n += THREADS) {
         var quad = merged[n];
         if args.resumes != 0 {
-            quad += parts[part + n] * earlier_correction[n / PART_QUADS];
+            quad += parts[part + n] * earlier_rescale[n / PART_QUADS];
         }
         if n % PART_QUADS == VALUE_QUADS {
-            quad.x = highest[n / PART_QUADS];
+            quad.x = new_max[n / PART_QUADS];
         }
         parts[part + n] = quad;
     }

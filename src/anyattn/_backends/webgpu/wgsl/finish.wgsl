@@ -20,33 +20,33 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         sink = sinks_gather(vec4i(sinks_row(block.b, row.h, 0))).x;
     }
 #end
-    var peak = max(sink, LOWEST);
+    var row_max = max(sink, LOWEST);
     for (var split = 0; split < args.splits; split++) {
-        peak = max(peak, parts[part_at(split, r) + VALUE_QUADS].x);
+        row_max = max(row_max, parts[part_at(split, r) + VALUE_QUADS].x);
     }
-    var total = rescaling(vec4f(sink), vec4f(peak)).x;
+    var row_sum = rescaling(vec4f(sink), vec4f(row_max)).x;
     var sums: array<vec4f, OUT_QUADS>;
     for (var split = 0; split < args.splits; split++) {
         let part = part_at(split, r);
         let stats = parts[part + VALUE_QUADS];
         // A split in which the row saw nothing may hold NaN times zero.
         if !is_zero(stats.y) {
-            let correction = rescaling(stats.xxxx, vec4f(peak)).x;
-            total += stats.y * correction;
+            let rescale = rescaling(stats.xxxx, vec4f(row_max)).x;
+            row_sum += stats.y * rescale;
 #unroll c OUT_QUADS
-            sums[c] += parts[part + quad + c] * correction;
+            sums[c] += parts[part + quad + c] * rescale;
 #end
         }
     }
 #unroll c OUT_QUADS
-    sums[c] /= select(total, 1.0, is_zero(total));
+    sums[c] /= select(row_sum, 1.0, is_zero(row_sum));
 #end
     out_write(out_row(block.q_entry, row.h, block.q_start + row.i), 4 * quad, sums);
 #if HAS_LSE
     if quad == 0 {
-        let value = select(peak + log(total), minus_infinity(), is_zero(total));
+        let value = select(row_max + log(row_sum), minus_infinity(), is_zero(row_sum));
         let at = lse_row(block.q_entry, row.h, block.q_start + row.i);
-        lse_write(at, 0, array(nan_where(vec4f(value), is_nan(vec4f(total)))));
+        lse_write(at, 0, array(nan_where(vec4f(value), is_nan(vec4f(row_sum)))));
     }
 #end
 }

@@ -89,15 +89,15 @@ fn main(place: Place) {
     let team = thread / LANES;
     let lane = thread % LANES;
     var rows: array<Row, 4>;
-    var peak = vec4f(LOWEST);
-    var total = vec4f();
+    var row_max = vec4f(LOWEST);
+    var row_sum = vec4f();
     var sums: array<mat4x4f, OWN_QUADS>;
 #unroll r 4
     rows[r] = row_at(r * TEAMS + team);
     if args.resumes != 0 {
         let part = part_at(i32(place.workgroup.z), r * TEAMS + team);
-        peak[r] = parts[part + VALUE_QUADS].x;
-        total[r] = select(0.0, parts[part + VALUE_QUADS].y, lane == 0);
+        row_max[r] = parts[part + VALUE_QUADS].x;
+        row_sum[r] = select(0.0, parts[part + VALUE_QUADS].y, lane == 0);
 #unroll n OWN_QUADS
         sums[n][r] = parts[part + min(n * LANES + lane, VALUE_QUADS - 1)];
 #end
@@ -118,33 +118,33 @@ fn main(place: Place) {
         }
 #end
         let products = products_with_keys(tile, team, lane);
-        var highest = peak;
+        var new_max = row_max;
 #unroll r 4
         scores[r] = final_scores(rows[r], j, products[r], scores[r]);
-        highest[r] = max(highest[r], largest(scores[r]));
+        new_max[r] = max(new_max[r], largest(scores[r]));
 #end
-        highest = across_lanes(highest, false, shuffles);
-        let correction = rescaling(peak, highest);
-        peak = highest;
+        new_max = across_lanes(new_max, false, shuffles);
+        let rescale = rescaling(row_max, new_max);
+        row_max = new_max;
 #unroll r 4
-        let weights = weights_of(scores[r], vec4f(peak[r]));
-        total[r] = total[r] * correction[r] + sum_of(weights);
+        let weights = weights_of(scores[r], vec4f(row_max[r]));
+        row_sum[r] = row_sum[r] * rescale[r] + sum_of(weights);
         weight_tile[r * THREADS + lane * TEAMS + team] = weights * value_gains(r * TEAMS + team, j);
 #end
         let added = products_with_values(tile, team, lane);
 #unroll n OWN_QUADS
 #unroll r 4
-        sums[n][r] = sums[n][r] * correction[r] + added[n][r];
+        sums[n][r] = sums[n][r] * rescale[r] + added[n][r];
 #end
 #end
     }
 
-    total = across_lanes(total, true, shuffles);
+    row_sum = across_lanes(row_sum, true, shuffles);
     storageBarrier();
 #unroll r 4
     let part = part_at(i32(place.workgroup.z), r * TEAMS + team);
     if lane == 0 {
-        parts[part + VALUE_QUADS] = vec4f(peak[r], total[r], 0, 0);
+        parts[part + VALUE_QUADS] = vec4f(row_max[r], row_sum[r], 0, 0);
     }
 #unroll n OWN_QUADS
     if n * LANES + lane < VALUE_QUADS {

@@ -160,7 +160,7 @@ fn final_scores(row: Row, j: i32, products: vec4f, addends: vec4f) -> vec4f {
     return select(addends, scores, visible);
 }
 
-// What row r's weights are multiplied by once they have joined its total.
+// What row r's weights are multiplied by once they have joined its row_sum.
 fn value_gains(r: i32, j: i32) -> vec4f {
     var gains = vec4f(1);
 #if HAS_V_SCALE

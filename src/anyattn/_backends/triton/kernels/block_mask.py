@@ -35,7 +35,7 @@ class Record(NamedTuple):
 
 
 class Runs(NamedTuple):
-    total: Any
+    length: Any
     numbers: Any
     """For each stretch, the number of its run from 1, or 0 if it is of another kind."""
 
@@ -64,7 +64,7 @@ def record_of_keys(arrays, spec, sequence, index):
 
 
 @triton.jit
-def survey(arrays, spec, sequence, record, head, blocks, h, i, j, i_step, j_step):
+def classify(arrays, spec, sequence, record, head, blocks, h, i, j, i_step, j_step):
     """Records the kind of this program's stretch. `i` and `j` are those of block 0."""
     b, stretch = sequence.b, tl.program_id(1)
     start = tl.maximum(stretch * record.span, blocks.start)
@@ -86,11 +86,11 @@ def survey(arrays, spec, sequence, record, head, blocks, h, i, j, i_step, j_step
         kinds = tl.where(visible, tl.where(added == 0, FULL, PARTIAL), HIDDEN)
         lowest, highest = tl.minimum(lowest, tl.min(kinds)), tl.maximum(highest, tl.max(kinds))
     kind = tl.where(lowest == highest, lowest, PARTIAL)
-    tl.store(row_at(arrays.kinds, b, head, record.slot) + stretch, kind.to(tl.uint8))
+    tl.store(row_at(arrays.block_mask, b, head, record.slot) + stretch, kind.to(tl.uint8))
 
 
 @triton.jit
-def survey_for_rows(arrays, sizes, grid, spec):
+def block_mask_for_rows(arrays, sizes, grid, spec):
     heads = grid.lanes // sizes.q_entries
     b, head, block = find_block(
         grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, heads, spec.fold, spec.block_q, True
@@ -100,11 +100,11 @@ def survey_for_rows(arrays, sizes, grid, spec):
         return
     h, i, _, blocks = block_of_rows(spec, sequence, head, block)
     record, j = record_of_rows(arrays, spec, sequence, block), tl.arange(0, spec.block_kv)[None, :]
-    survey(arrays, spec, sequence, record, head, blocks, h, i, j, 0, spec.block_kv)
+    classify(arrays, spec, sequence, record, head, blocks, h, i, j, 0, spec.block_kv)
 
 
 @triton.jit
-def survey_for_keys(arrays, sizes, grid, spec):
+def block_mask_for_keys(arrays, sizes, grid, spec):
     heads = grid.lanes // sizes.k_entries
     b, h, block = find_block(
         grid, sizes, arrays.cu_seqlens_k, sizes.k_tokens, heads, 1, spec.block_kv, False
@@ -116,12 +116,12 @@ def survey_for_keys(arrays, sizes, grid, spec):
     i, j = tl.arange(0, spec.block_q)[:, None], first + tl.arange(0, spec.block_kv)[None, :]
     record = record_of_keys(arrays, spec, sequence, block)
     blocks = walk_of_keys(spec, sequence, first)
-    survey(arrays, spec, sequence, record, h, blocks, h, i, j, spec.block_q, 0)
+    classify(arrays, spec, sequence, record, h, blocks, h, i, j, spec.block_q, 0)
 
 
 @triton.jit
 def find_runs(view, record, head, blocks, kind: tl.constexpr):
-    """With no survey there is one run, and positions alone say what it holds."""
+    """With no block mask there is one run, and positions alone say what it holds."""
     if view is None:
         runs = Runs(tl.full((), 1, tl.int32), tl.full((), 0, tl.int32))
     else:
