@@ -6,14 +6,14 @@ WORKERS ?= 2
 CORE := build/core-venv
 DEV := .venv
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run test lint docs bench gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
 
 # With several workers, OpenMP threads that spin would take the cores from each other. Without
 # cached bytecode, each of the many processes that tests start would compile its imports again.
-test: lint
+test: lint docs
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 		$(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile
 
@@ -22,6 +22,10 @@ lint: $(DEV)/.installed
 	$(DEV)/bin/ruff format --check
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+# A link to a missing page or heading fails the build.
+docs: $(DEV)/.installed
+	$(DEV)/bin/zensical build --clean --strict
 
 bench: $(DEV)/.installed
 	$(DEV)/bin/anyattn bench --suite models --peers

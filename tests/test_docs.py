@@ -1,53 +1,111 @@
-"""Runs each recipe after the page's first block, and with nothing from the other recipes."""
+"""Runs the Python examples of each page from top to bottom, as a reader would, and checks links."""
 
+import importlib.util
+import os
 import re
+import runpy
 from pathlib import Path
 
+import processes
 import pytest
+from optional import require
+from recording import records_file  # noqa: F401
 
-PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+ROOT = Path(__file__).parents[1]
+PAGES = sorted(
+    path.relative_to(ROOT).as_posix() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
+)
+EXAMPLE = re.compile(r"^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
+# What a page needs without importing it by name.
+EXTRAS = {"benchmark": "matplotlib", "gpu": "triton", "iree": "iree.compiler", "webgpu": "wgpu"}
 
-def blocks(page):
-    """Each block's code under its heading, padded so that a traceback gives the page's line."""
-    text = page.read_text(encoding="utf-8")
-    for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        before = text[: block.start(1)]
-        heading = ["set-up", *re.findall(r"^##+ (.*)", before, re.MULTILINE)][-1]
-        yield heading, "\n" * before.count("\n") + block[1]
-
-
-(_, SET_UP), *RECIPES = blocks(PAGE)
-
-
-@pytest.mark.parametrize("code", [pytest.param(code, id=heading) for heading, code in RECIPES])
-def test_recipe(code):
-    assert re.search(r"^\s*assert ", code, re.MULTILINE), "a recipe must check its result"
-    names = {}
-    for source in (SET_UP, code):
-        exec(compile(source, str(PAGE), "exec"), names)
+# What torchrun gives a single rank. Port 0 is any free one.
+ONE_RANK = {
+    "RANK": "0",
+    "WORLD_SIZE": "1",
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
-def test_the_readme_example(capsys):
-    readme = PAGE.parents[1] / "README.md"
-    ((_, code),) = blocks(readme)
-    exec(compile(code, str(readme), "exec"), {})
-    assert "prefill" in capsys.readouterr().out
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+def script_of(page):
+    """The examples, each on the lines that it has in the page, so that a traceback finds it."""
+    text, script = read(page), ""
+    for example in EXAMPLE.finditer(text):
+        script += "\n" * (text.count("\n", 0, example.start(1)) - script.count("\n")) + example[1]
+    return script
+
+
+def run_examples():
+    runpy.run_path("examples.py", run_name="__main__")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(read(page))])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    script = script_of(page)
+    assert re.search(r"^\s*assert ", script, re.MULTILINE), "the examples must check a result"
+    imported = set(re.findall(r"^(?:import|from) (\w+)", script, re.MULTILINE))
+    for module in imported - {"max"}:
+        require(module)
+    if extra := EXTRAS.get(Path(page).stem):
+        require(extra)
+    if 'device="cuda"' in script and not require("torch").cuda.is_available():
+        compile(script, page, "exec")
+        pytest.skip("needs a GPU")
+
+    (tmp_path / "examples.py").write_text(script, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    for name, value in ONE_RANK.items():
+        monkeypatch.setenv(name, value)
+    if "max" not in imported:
+        run_examples()
+    elif os.environ.get("CI") or importlib.util.find_spec("max"):
+        # MAX reads its settings as it is imported, and keeps threads of its own.
+        processes.run_isolated(
+            run_examples,
+            MODULAR_TELEMETRY_ENABLED="false",
+            MODULAR_CRASH_REPORTING_ENABLED="false",
+            MODULAR_CACHE_DIR=tmp_path,
+            TMPDIR=tmp_path,
+        )
+    else:
+        pytest.skip("MAX is not installed")
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_every_link_leads_somewhere():
+@pytest.mark.parametrize("page", [page for page in PAGES if "/" not in page])
+def test_every_link_leads_somewhere(page):
+    """The site's strict build checks the pages under docs/."""
     broken = []
-    for page in (PAGE.parents[1] / "README.md", *PAGE.parent.rglob("*.md")):
-        prose = re.sub(
-            r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL
-        )
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
+        target = ROOT / (path or page)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
     assert broken == []
+
+
+def test_every_file_that_a_page_names_exists():
+    """A name may leave out the first folders of its path."""
+    files = [
+        path.as_posix()
+        for top in ("src", "tests", "examples")
+        for path in (ROOT / top).rglob("*.py")
+    ]
+    names = {name for page in PAGES for name in re.findall(r"[` ]([\w/]+\.py)\b", read(page))}
+    missing = {name for name in names if not any(file.endswith(f"/{name}") for file in files)}
+    assert missing == {"script.py"}  # The reader's own.
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r"[\w/-]+\.md$", read("mkdocs.yml"), re.MULTILINE)
+    assert sorted(f"docs/{page}" for page in listed) == [page for page in PAGES if "/" in page]

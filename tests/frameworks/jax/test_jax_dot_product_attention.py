@@ -1,8 +1,6 @@
 """Ours beside `jax.nn.dot_product_attention`."""
 
 import inspect
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,13 +77,6 @@ def test_outside_jit_in_bfloat16_with_an_integer_bias():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         ours(**dict(zip(("query", "key", "value"), QKV, strict=True)) | options)
-
-
-def test_the_manual():
-    page = Path(__file__).parents[3] / "docs" / "switching" / "jax.md"
-    code = "".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-    assert "assert " in code
-    exec(code, {})
 
 
 @pytest.mark.parametrize("how", ["eager", "grad of jit", "jit of grad", "vmap"])

@@ -1,0 +1,50 @@
+# `make docs` builds the site with Zensical, which reads MkDocs' settings.
+site_name: anyattn
+site_description: Exact, fused attention for Python
+site_dir: build/site
+use_directory_urls: false # So that the built pages also open as plain files.
+
+theme:
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - toc:
+      permalink: true
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+
+nav:
+  - Guides:
+      - index.md
+      - masks.md
+      - kv-cache.md
+      - training.md
+      - distributed.md
+      - gpu.md
+      - webgpu.md
+  - Switching:
+      - PyTorch: switching/pytorch.md
+      - transformers: switching/transformers.md
+      - flash-attn: switching/flash-attn.md
+      - JAX: switching/jax.md
+      - ONNX: switching/onnx.md
+  - Tools:
+      - cli.md
+      - benchmark.md
+      - tuning.md
+      - inspect.md
+      - c.md
+      - iree.md
+      - max.md
+  - Reference:
+      - api.md
+      - functions.md
+      - support.md
+      - benchmark-reference.md
+      - speed.md
+      - architecture.md
