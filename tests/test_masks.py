@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from optional import require
@@ -145,6 +147,52 @@ def test_arrays_are_read_at_each_call(kind):
     ids[2] = 0
     offset += 3
     assert anyattn.attention(q, k, v, mask_mod=mask).tolist() == [[0, 0, 0, 1]]
+
+
+def seen(mask, keys=4):
+    q, k = np.zeros((1, 4)), np.zeros((keys, 4))
+    out = anyattn.attention(q, k, np.eye(keys), mask_mod=mask)
+    return "".join(np.where(out[0] > 0, "x", "."))
+
+
+def test_a_tensor_is_followed_when_it_moves_or_changes_its_form():
+    torch = require("torch")
+    ids, length = torch.tensor([0, 1, 0, 1]), torch.tensor([1])
+    mask = copy.deepcopy(masks.documents(ids) | masks.prefix_lm(length, q_offset=0))
+    assert seen(mask) == "xx.x"
+    ids.data = torch.tensor([0, 0, 1, 1])
+    assert seen(mask) == "x.xx"
+    ids.resize_(5000).copy_(torch.arange(5000))
+    assert seen(mask, 6) == "x....x"
+    length += 2
+    assert seen(mask, 6) == "xxx..x"
+    ids.data = torch.tensor([[0, 0, 0, 1, 2, 1]], dtype=torch.int8)
+    assert seen(mask, 6) == "xxxx.x"
+    ids.data = torch.zeros(6)
+    with pytest.raises(InputError, match="ids must hold integers"):
+        seen(mask, 6)
+
+
+def test_a_users_part_of_a_mask_runs_at_each_call():
+    class Limited(masks.Mask):
+        def __call__(self, b, h, q_idx, kv_idx, q_pos=None):
+            return kv_idx < limit
+
+    def own(b, h, q_idx, kv_idx):
+        return kv_idx < limit
+
+    causal = masks.causal()
+    cases = [masks.Mask(own), causal & own, ~~(own & causal), Limited(causal) & causal]
+    for limit in (1, 3):
+        assert {seen(mask) for mask in cases} == {"x" * limit + "." * (4 - limit)}
+
+
+def test_a_mask_of_plain_numbers_is_made_once_and_still_checked():
+    assert masks.chunked(1) & masks.causal() is masks.chunked(1) & masks.causal()
+    masks.neighbourhood((1, 1), 1)
+    for make in (lambda: masks.chunked(True), lambda: masks.neighbourhood((True, 1), 1)):
+        with pytest.raises(InputError, match="whole number"):
+            make()
 
 
 def test_too_few_ids_are_refused():

@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from anyattn._call import host_arrays
 from anyattn._core import checks
 from anyattn._core.errors import InputError
+from anyattn._expr.kept import KeptTrace
 from anyattn._expr.tables import table
-from anyattn._expr.trace import query_offset, takes_position
+from anyattn._expr.trace import MaskBase, query_offset, takes_position
 
 __all__ = [
     "Mask",
@@ -30,16 +32,20 @@ __all__ = [
 ]
 
 _MaskMod = Callable[..., Any]
+_Parameters = ParamSpec("_Parameters")
 
 _LONGEST = 1 << 30
+_PLAIN = (int, bool, type(None))
 
 
-class Mask:
+class Mask(MaskBase):
     """A function `(b, h, q_idx, kv_idx)`, perhaps with `*, q_pos`, true for the keys to keep.
 
     The other side of `&` or `|` may be a plain function. Wrap one, or use this class as its
     decorator, to combine it with another plain function or to invert it.
     """
+
+    _is_shared = False
 
     def __init__(self, function: _MaskMod) -> None:
         if not callable(function):
@@ -47,6 +53,8 @@ class Mask:
                 f"a mask must be a function of (b, h, q_idx, kv_idx), got {checks.shown(function)}"
             )
         self._function, self._takes_position = function, takes_position(function)
+        if type(self) is type(function) is Mask:
+            self._kept = function._kept
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any, q_pos: Any = None) -> Any:
         """Without `q_pos`, the position is the call's, or the row outside any call."""
@@ -58,10 +66,10 @@ class Mask:
         return self._function(b, h, q_idx, kv_idx, q_pos=position)
 
     def __and__(self, other: _MaskMod) -> Mask:
-        return Mask(_Joined(operator.and_, self, Mask(other)))
+        return _join(operator.and_, self, other)
 
     def __or__(self, other: _MaskMod) -> Mask:
-        return Mask(_Joined(operator.or_, self, Mask(other)))
+        return _join(operator.or_, self, other)
 
     __rand__ = __and__
     __ror__ = __or__
@@ -71,13 +79,13 @@ class Mask:
 
     def __invert__(self) -> Mask:
         # `~` would turn a plain True into -2.
-        return Mask(_Joined(np.logical_not, self))
+        return _join(np.logical_not, self)
 
     def __bool__(self) -> bool:
         raise InputError("masks combine with &, | and ~; `and`, `or` and `not` would drop one")
 
 
-class _Joined:
+class _Joined(MaskBase):
     """Asks for no position itself, so that a mask uses one only if a part of it does."""
 
     def __init__(self, join: Callable[..., Any], *parts: Mask) -> None:
@@ -87,6 +95,50 @@ class _Joined:
         return self._join(*(part(*indices) for part in self._parts))
 
 
+def _ready_made(function: _MaskMod, *values: Any) -> Mask:
+    """For a function that reads nothing which can change, but for the arrays among `values`."""
+    mask = Mask(function)
+    mask._kept = KeptTrace(tuple(filter(host_arrays.is_array, values)))
+    return mask
+
+
+def _join(join: Callable[..., Any], *operands: _MaskMod) -> Mask:
+    parts = [part if type(part) is Mask else Mask(part) for part in operands]
+    if parts[0]._is_shared and parts[-1]._is_shared:
+        return _shared_mask(_join_ready_made, join, *parts)
+    if parts[0]._kept and parts[-1]._kept:
+        return _join_ready_made(join, *parts)
+    return Mask(_Joined(join, *parts))
+
+
+def _join_ready_made(join: Callable[..., Any], *parts: Mask) -> Mask:
+    arrays = [array for part in parts for array in part._kept.arrays]
+    return _ready_made(_Joined(join, *parts), *arrays)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _shared_mask(make: Callable[..., Mask], /, *arguments: Any, **keywords: Any) -> Mask:
+    mask = make(*arguments, **keywords)
+    mask._is_shared = True
+    return mask
+
+
+def _shared(make: Callable[_Parameters, Mask]) -> Callable[_Parameters, Mask]:
+    """Equal plain numbers give the same mask, so one that is made for each call keeps its trace."""
+
+    @wraps(make)
+    def share(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Mask:
+        for value in (*arguments, *keywords.values()):
+            if type(value) not in _PLAIN and (
+                type(value) is not tuple or {*map(type, value)} != {int}
+            ):
+                return make(*arguments, **keywords)
+        return _shared_mask(make, *arguments, **keywords)
+
+    return share
+
+
+@_shared
 def causal(*, q_offset: Any = None) -> Mask:
     """Keeps the keys up to a query's position. For use under `|` and `~`; else `causal=True`."""
     return _on_positions(lambda b, p, j: j <= p, q_offset, -_LONGEST)
@@ -106,25 +158,28 @@ def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = None) -> Mask:
         return key_id(b, p - (p < 0) * _LONGEST) == key_id(b, j)
 
     if q_ids is None:
-        return _on_positions(keeps, q_offset, 0)
+        return _on_positions(keeps, q_offset, 0, ids)
     if q_offset is not None and host_arrays.integers("q_offset", q_offset).any():
         raise InputError("q_ids has an id for each query row, so q_offset must be left out")
     query_id = _per_token("q_ids", q_ids)
-    return Mask(lambda b, h, q_idx, kv_idx: query_id(b, q_idx) == key_id(b, kv_idx))
+    return _ready_made(lambda b, h, i, j: query_id(b, i) == key_id(b, j), ids, q_ids)
 
 
+@_shared
 def prefix_lm(length: Any, *, q_offset: Any = None) -> Mask:
     """Causal, but every query sees the first `length` keys: an int, or one for each batch entry."""
     prefix = _per_batch("length", length, 0)
-    return causal(q_offset=q_offset) | (lambda b, h, q_idx, kv_idx: kv_idx < prefix(b))
+    return _on_positions(lambda b, p, j: (j <= p) | (j < prefix(b)), q_offset, -_LONGEST, length)
 
 
+@_shared
 def chunked(size: int, *, q_offset: Any = None) -> Mask:
     """Cuts the positions into runs of `size`, and keeps a query's own run, later keys included."""
     size = checks.whole_number("size", size, 1, _LONGEST)
     return _on_positions(lambda b, p, j: p // size == j // size, q_offset, -_LONGEST)
 
 
+@_shared
 def sliding_window(
     left: int, right: int = 0, *, sink_tokens: int = 0, q_offset: Any = None
 ) -> Mask:
@@ -139,6 +194,7 @@ def sliding_window(
     return _on_positions(keeps, q_offset, -_LONGEST)
 
 
+@_shared
 def neighbourhood(
     grid: tuple[int, int],
     size: int | tuple[int, int],
@@ -173,37 +229,57 @@ def neighbourhood(
     return _on_positions(keeps, q_offset, 0)
 
 
-def _on_positions(keeps: Callable[[Any, Any, Any], Any], q_offset: Any, lowest: int) -> Mask:
+def _on_positions(keeps: _MaskMod, q_offset: Any, lowest: int, *arrays: Any) -> Mask:
     """`keeps` is a function of the batch entry, the query's position and the key."""
     if q_offset is None:
-        return Mask(lambda b, h, q_idx, kv_idx, *, q_pos: keeps(b, q_pos, kv_idx))
+        return _ready_made(lambda b, h, i, j, *, q_pos: keeps(b, q_pos, j), *arrays)
     offset = _per_batch("q_offset", q_offset, lowest)
-    return Mask(lambda b, h, q_idx, kv_idx: keeps(b, q_idx + offset(b), kv_idx))
+    return _ready_made(lambda b, h, i, j: keeps(b, i + offset(b), j), q_offset, *arrays)
 
 
 def _per_batch(name: str, value: Any, lowest: int) -> Callable[[Any], Any]:
     """The value for a batch entry."""
-    values = host_arrays.integers(name, value)
-    if values.ndim > 1:
-        raise InputError(
-            f"{name} must be one integer or one for each batch entry, got shape {values.shape}"
-        )
+    if type(value) is int:
+        checks.whole_number(name, value, lowest, _LONGEST)
+        return lambda b: value
+    now = _reader(name, value, (0, 1), "be one integer or one for each batch entry, got shape")
+    values = now()
     for extreme in (values.min(), values.max()) if values.size else ():
         checks.whole_number(name, int(extreme), lowest, _LONGEST)
-    if values.size == 1:
-        return lambda b: values.item()
-    return lambda b: table(values)[b]
+
+    def at(b: Any) -> Any:
+        values = now()
+        return values.item() if values.size == 1 else table(values)[b]
+
+    return at
 
 
 def _per_token(name: str, value: Any) -> Callable[[Any, Any], Any]:
     """The value for a batch entry and a token."""
-    values = host_arrays.integers(name, value)
-    if values.ndim not in (1, 2):
-        raise InputError(f"{name} must have shape (S,) or (B, S), got {values.shape}")
-    if values.ndim == 2 and len(values) != 1:
-        return lambda b, index: table(values)[b, index]
-    shared = values if values.ndim == 1 else values[0]
-    return lambda b, index: table(shared)[index]
+    now = _reader(name, value, (1, 2), "have shape (S,) or (B, S), got")
+    now()
+
+    def at(b: Any, index: Any) -> Any:
+        values = now()
+        if values.ndim == 2 and len(values) != 1:
+            return table(values)[b, index]
+        return table(values if values.ndim == 1 else values[0])[index]
+
+    return at
+
+
+def _reader(name: str, value: Any, ranks: tuple[int, int], rule: str) -> Callable[[], Any]:
+    """Views an array anew each time, since a tensor's memory moves when it is resized."""
+    source = value if host_arrays.is_array(value) else host_arrays.integers(name, value)
+    is_own_view = type(source) is np.ndarray and source.dtype in (np.int64, np.int32)
+
+    def now() -> Any:
+        values = source if is_own_view else host_arrays.integers(name, source)
+        if values.ndim not in ranks:
+            raise InputError(f"{name} must {rule} {values.shape}")
+        return values
+
+    return now
 
 
 def _sides(name: str, value: Any, longest: tuple[int, int]) -> tuple[int, int]:

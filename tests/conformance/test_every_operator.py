@@ -222,9 +222,9 @@ def steps(function, *operand_types):
 
     def run(index):
         operands = [index.astype(dtype) for dtype in operand_types]
-        nodes = index._recorder.nodes
-        first = len(nodes)
+        first = len(index._recorder.nodes)
         last = function(*operands)._position
+        nodes = index._recorder.nodes
         for it in nodes[first : last + 1]:
             narrowed = NARROW[it.slot].name if it.op in ("wrap", "narrow") else ""
             if it.arguments:

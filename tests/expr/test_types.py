@@ -9,7 +9,7 @@ from support import assert_accurate, exact_attention, normal, random_qkv
 
 import anyattn
 from anyattn import table
-from anyattn._call.preparing import traced
+from anyattn._call.parsing import traced
 from anyattn._expr.bounds import _Exact
 from anyattn._expr.intervals import Interval, intervals
 

@@ -21,7 +21,7 @@ from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._expr.nodes import Function
 from anyattn._expr.promotion import rules_of
 from anyattn._expr.recorder import Borrow
-from anyattn._expr.trace import MASK_LEAVES, SCORE_LEAVES, trace
+from anyattn._expr.trace import MASK_LEAVES, SCORE_LEAVES, MaskBase, trace
 from anyattn._problem.options import (
     DEFAULTS,
     DIFFERENTIABLE,
@@ -119,18 +119,24 @@ def floats(name: str, value: Any) -> Array:
     return borrow(name, values.astype(np.float64))
 
 
-def traced(name: str, function: Any, q: Any, borrow: Borrow = borrow) -> Function | None:
-    """`score_mod` or `mask_mod` as an expression, unless it is one already."""
+def traced(name: str, function: Any, q: Any, describe: Borrow | None = None) -> Function | None:
+    """`score_mod` or `mask_mod` as an expression, unless it is one already.
+
+    `describe` takes the place of `borrow`, for tables that may have no memory yet.
+    """
     if function is None or isinstance(function, Function):
         return function
-
-    def dtype_of(dtype: DType) -> Any:
-        return framework_of("q", q).own_dtype(dtype)
-
-    scores = FLOAT64 if getattr(getattr(q, "dtype", None), "itemsize", 0) == 8 else FLOAT32
+    if isinstance(function, MaskBase) and function._kept and name == "mask_mod" and not describe:
+        kept: Function = function._kept.of(function, borrow)
+        return kept
+    framework = framework_of("q", q)
+    # Borrowing is slower, and fails for a q that is itself being traced.
+    size = getattr(getattr(q, "dtype", None), "itemsize", None)
+    scores = FLOAT64 if (size or framework.borrow("q", q).form.dtype.size) == 8 else FLOAT32
+    context = describe or borrow, scores, rules_of(q), framework.own_dtype
     if name == "score_mod":
-        return trace(name, function, SCORE_LEAVES, "float", borrow, scores, rules_of(q), dtype_of)
-    return trace(name, function, MASK_LEAVES, "bool", borrow, scores, rules_of(q), dtype_of)
+        return trace(name, function, SCORE_LEAVES, "float", *context)
+    return trace(name, function, MASK_LEAVES, "bool", *context)
 
 
 def _array(name: str, value: Any, q: Any) -> Array:

@@ -23,10 +23,13 @@ from anyattn._expr.symbols import (
     common_type,
     first_symbol,
     fitted,
+    is_python,
     plain,
     promoted,
+    read,
     record,
     retyped,
+    sign_of,
     value_type,
     widened,
 )
@@ -95,14 +98,14 @@ def _scaling(op: str, least: Least) -> Callable[[Any, Any], Any]:
 
 def reflected_divide(divisor: Any, value: Any) -> Any:
     """`number / divisor`, which PyTorch computes from the reciprocal."""
-    if divisor._type.rules.framework == "torch" and type(value) in (int, float):
+    if divisor._type.rules.framework == "torch" and is_python(value, int, float):
         return _true_divide(1, divisor) * value
     return _true_divide(value, divisor)
 
 
 def _is_zero(operand: Any, like: Symbol) -> bool:
     value = plain(operand, like)
-    return not isinstance(value, Symbol) and value == 0
+    return not isinstance(value, Symbol) and sign_of(value) == 0
 
 
 def cast(value: Any, dtype: DType) -> Any:
@@ -147,7 +150,7 @@ def _power(base: Any, exponent: Any) -> Any:
 def _stays_whole(type: Type, exponent: Any) -> bool:
     """As in Python, a negative exponent gives a float, so that 2 ** -h is a slope."""
     if not isinstance(exponent, Symbol):
-        return bool(exponent >= 0)
+        return sign_of(exponent) >= 0
     if type.loose:
         return _has_no_sign(exponent)
     return type.rules.framework != "numpy" or _op_of(exponent) != "neg"
@@ -292,7 +295,7 @@ def _compare_with_unsigned(op: str, values: Any, side: int, like: Any) -> Any:
     """NumPy compares uint64 with other integers exactly, though it adds them as floats."""
     unsigned = value_type(values[side])
     outcome = _compare(op, *(as_type(value, unsigned, like) for value in values))
-    is_negative = values[1 - side] < 0
+    is_negative = read(values[1 - side]) < 0
     return _where(is_negative, op != "equal" and side == 1, outcome)
 
 
@@ -322,9 +325,9 @@ def _ordering(op: str, *roundings: Callable[[float], int]) -> Callable[[Any, Any
         like = first_symbol((left, right))
         values = [plain(left, like), plain(right, like)]
         side = values[0] is like
-        number = values[side]
-        if isinstance(number, float) and like._type.kind == "int" and like._type.dtype != UINT64:
-            type = common_type(values, "int", like)
+        is_float = not isinstance(values[side], Symbol) and category_of(values[side]) == "float"
+        if is_float and like._type.kind == "int" and like._type.dtype != UINT64:
+            number, type = read(values[side]), common_type(values, "int", like)
             # Beyond these, the integer is rounded before it is compared.
             exact_below = {FLOAT32: 2**24, FLOAT64: 2**53}.get(type.dtype, 0)
             if exact_below and (like._type.loose or not exact_below <= abs(number) < math.inf):

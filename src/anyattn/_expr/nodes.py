@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import BFLOAT16, FLOAT16, INT8, INT16, INT32, UNSIGNED, DType
@@ -59,10 +61,26 @@ class TableType(NamedTuple):
     rank: int
 
 
-class Expression(NamedTuple):
+@dataclass(frozen=True, eq=False, init=False)
+class Expression:
+    """Equal expressions are one object, so hashing and comparing take constant time."""
+
     nodes: tuple[Node, ...]
     result: int
     tables: tuple[TableType, ...]
+
+    def __new__(
+        cls, nodes: tuple[Node, ...], result: int, tables: tuple[TableType, ...]
+    ) -> Expression:
+        new = super().__new__(cls)
+        vars(new).update(nodes=nodes, result=result, tables=tables)
+        return _EXPRESSIONS.setdefault((nodes, result, tables), new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expression, (self.nodes, self.result, self.tables)
+
+
+_EXPRESSIONS: WeakValueDictionary[tuple[Any, ...], Expression] = WeakValueDictionary()
 
 
 class Function(NamedTuple):
@@ -72,3 +90,4 @@ class Function(NamedTuple):
     expression: Expression
     numbers: tuple[int | float, ...]
     tables: tuple[Array, ...]
+    """Their contents may change between two calls that get the same `Function`."""

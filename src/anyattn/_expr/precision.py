@@ -7,8 +7,6 @@ of a position would cost time for nothing.
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 from anyattn._expr.nodes import FLOATS, SMOOTH, Kind, Node, Precision
 
 _ROUGH, _TYPED, _EXACT = range(3)
@@ -18,7 +16,6 @@ _CONVERSIONS = ("cast", "narrow")
 _KEEP_RELATIVE_ERROR = ("number", "lookup", "cast", "neg", "abs", "where", "minimum", "maximum")
 
 
-@lru_cache(maxsize=256)
 def settle(nodes: tuple[Node, ...], result: int, scores: Kind) -> tuple[tuple[Node, ...], int]:
     """The nodes with their final kinds and precisions, and the result's new position."""
     varies: list[bool] = []

@@ -41,26 +41,50 @@ class Symbol:
         self._type = type
 
 
-class _TypedInt(int):
-    """A captured number that came with a dtype."""
+class Lesson:
+    """What an operation did with its numbers, which says when its outcome holds again."""
 
-    _type: Type
+    def __init__(self) -> None:
+        self.read_a_value = False
+        self.numbers: list[tuple[int | None, Any]] = []
 
 
-class _TypedFloat(float):
-    _type: Type
+class Number:
+    """A captured number with its type. Its sign is free to ask for, and `read` gives its value."""
+
+    __slots__ = ("_lesson", "_operand", "_type", "_value")
+
+    def __init__(
+        self, value: Any, type: Type, lesson: Lesson | None = None, operand: int | None = None
+    ) -> None:
+        self._value, self._type, self._lesson, self._operand = value, type, lesson, operand
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+
+def read(number: Any) -> Any:
+    """The value of a `Number`, on which the operation may now depend. Anything else as it is."""
+    if not isinstance(number, Number):
+        return number
+    if number._lesson:
+        number._lesson.read_a_value = True
+    return number._value
+
+
+def sign_of(number: Any) -> int:
+    value = number._value if isinstance(number, Number) else number
+    return int(value > 0) - int(value < 0)
 
 
 def record(op: str, type: Type, *operands: Any, slot: int = 0) -> Any:
     """A new step over symbols of one trace. Its value must be one that `type` has."""
-    first = operands[0]
-    arguments = tuple([operand._position for operand in operands])
-    return _new(first, type, (op, type.kind, arguments, slot, "loose" if type.loose else "typed"))
+    return _new(operands[0], op, type, tuple(operand._position for operand in operands), slot)
 
 
-def _new(like: Any, type: Type, fields: tuple[Any, ...]) -> Any:
-    recorder = like._recorder
-    return like.__class__(recorder, recorder.add(tuple.__new__(Node, fields)), type)
+def _new(like: Any, op: str, type: Type, arguments: tuple[int, ...], slot: int) -> Any:
+    node = Node(op, type.kind, arguments, slot, "loose" if type.loose else "typed")
+    return like.__class__(like._recorder, like._recorder.add(node), type)
 
 
 def retyped(value: Any, type: Type) -> Any:
@@ -114,7 +138,7 @@ def plain(value: Any, like: Symbol) -> Any:
         if value._recorder is not recorder:
             raise stale_value(recorder.name)
         return value
-    if type(value) in PYTHON_TYPES or isinstance(value, (_TypedInt, _TypedFloat)):
+    if type(value) in PYTHON_TYPES or isinstance(value, Number):
         return value
     if isinstance(value, np.generic):
         value = np.asarray(value)
@@ -145,13 +169,11 @@ def _only_element(array: Array, type: Type, like: Symbol) -> Any:
     if not array.address:  # Its value is known only when the call runs.
         slot = recorder.capture_table(recorder.borrow(array.owner.reshape(1)))
         return record("lookup", type, as_index(0, like), slot=slot)
-    values = array.to_numpy() if array.form.device == "cpu" else array.owner
-    found = values.reshape(()).item()
+    is_foreign = array.form.device == "cpu" and not isinstance(array.owner, np.ndarray)
+    found = (array.to_numpy() if is_foreign else array.owner).item()
     if type.category == "bool":
         return bool(found)
-    number = (_TypedInt if type.category == "int" else _TypedFloat)(found)
-    number._type = type
-    return number
+    return Number(int(found) if type.category == "int" else float(found), type)
 
 
 def as_index(value: Any, like: Symbol) -> Any:
@@ -204,23 +226,42 @@ def _unsigned_to_float(value: Any, type: Type) -> Any:
     return record("where", type, bits < 0, doubled, record("cast", type, bits))
 
 
-def _number(value: Any, type: Type, like: Symbol) -> Any:
+def _number(number: Any, type: Type, like: Symbol) -> Any:
     recorder = like._recorder
+    operand = number._operand if isinstance(number, Number) else None
+    # Such a conversion is right for every number of this one's type and sign.
+    convert = float if type.category == "float" else int
+    is_general = not type.is_narrow and type.category in ("float", category_of(number))
+    if operand is not None and is_general and -(2**63) <= number._value < 2**63:
+        value = convert(number._value)
+    else:
+        operand, value = None, _converted(read(number), type, recorder.name)
+    if recorder.lesson:
+        recorder.lesson.numbers.append((None, value) if operand is None else (operand, convert))
+    recorder.numbers.append(value)
+    return _new(like, "number", type, (), len(recorder.numbers) - 1)
+
+
+def _converted(value: Any, type: Type, name: str) -> int | float:
     limit = _FLOAT_LIMIT if type.category == "float" else 2**64 if type.dtype == UINT64 else 2**63
     if isinstance(value, int) and not -limit <= value < limit:
-        raise InputError(f"{recorder.name} uses an integer that does not fit in 64 bits")
+        raise InputError(f"{name} uses an integer that does not fit in 64 bits")
     if type.category == "int":
         low, high = limits(type.dtype if type.is_narrow else INT64)
-        value = (int(value) - low) % (high - low + 1) + low
-    elif type.is_narrow:
-        with np.errstate(over="ignore"):
-            once = type.dtype == FLOAT16 and type.rules.framework != "torch"
-            near = np.array(float(value), float if once else FLOAT32.numpy)
-            value = float(near.astype(type.dtype.numpy))
-    else:
-        value = float(value) if type.category == "float" else bool(value)
-    slot = recorder.capture_number(value)
-    return _new(like, type, ("number", type.kind, (), slot, "loose" if type.loose else "typed"))
+        return (int(value) - low) % (high - low + 1) + low
+    if not type.is_narrow:
+        return float(value) if type.category == "float" else bool(value)
+    with np.errstate(over="ignore"):
+        once = type.dtype == FLOAT16 and type.rules.framework != "torch"
+        near = np.array(float(value), float if once else FLOAT32.numpy)
+        return float(near.astype(type.dtype.numpy))
+
+
+def is_python(value: Any, *kinds: Any) -> bool:
+    """Whether this is a number that was given as one of these Python types."""
+    return not isinstance(value, Symbol) and any(
+        getattr(value, "_type", None) is PYTHON_TYPES[kind] or type(value) is kind for kind in kinds
+    )
 
 
 def promoted(operands: Any, least: Least, like: Any = None) -> tuple[Type, list[Any]]:
@@ -239,6 +280,6 @@ def common_type(values: Any, least: Least, like: Symbol, *, wraps: bool = False)
     if type.is_narrow and type.category == "int" and type.rules.framework != "torch" and not wraps:
         low, high = limits(type.dtype)
         # NumPy compares such a number as it is. Its arithmetic, and JAX's, has no answer.
-        if any(value.__class__ is int and not low <= value <= high for value in values):
+        if any(is_python(value, int) and not low <= read(value) <= high for value in values):
             return working_type(type)
     return type

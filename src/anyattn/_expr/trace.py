@@ -5,12 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 from anyattn._core.dtypes import BOOL, DType
 from anyattn._core.errors import InputError
+from anyattn._expr.memo import apply
 from anyattn._expr.nodes import Function, Kind, Node
-from anyattn._expr.promotion import NUMPY, STRONG, Rules, type_of
+from anyattn._expr.promotion import NUMPY, STRONG, Rules, Type, type_of
 from anyattn._expr.recorder import Borrow, Recorder
 from anyattn._expr.symbols import as_type, category_of, plain
 from anyattn._expr.traced import Traced
@@ -22,12 +24,26 @@ SCORE_LEAVES = ("score", *MASK_LEAVES)
 _OFFSET: ContextVar[Callable[[], Any]] = ContextVar("offset", default=lambda: 0)
 
 
+class MaskBase:
+    """What tracing knows of `masks.Mask`, which finds the position itself."""
+
+    _kept: Any = None
+    """The `KeptTrace` of a ready-made mask."""
+
+
 def query_offset() -> Any:
     """The position of row 0 in the call that is being traced, and 0 outside any."""
     return _OFFSET.get()()
 
 
 def takes_position(function: Any) -> bool:
+    # A decorator's `__wrapped__` or `__signature__` would be in the function's `__dict__`.
+    if type(function) is FunctionType and not function.__dict__:
+        code = function.__code__
+        first, count = code.co_argcount, code.co_kwonlyargcount
+        return count > 0 and "q_pos" in code.co_varnames[first : first + count]
+    if type(function).__base__ is MaskBase:
+        return False
     try:
         parameter = inspect.signature(function).parameters.get("q_pos")
     except (TypeError, ValueError):  # Built-in functions may have no signature.
@@ -49,43 +65,62 @@ def call_at_offset(function: Any, arguments: Sequence[Any], offset: Callable[[],
 def trace(
     name: str,
     function: Any,
-    leaves: Sequence[str],
+    leaves: tuple[str, ...],
     result: Kind,
     borrow: Borrow,
     scores: DType,
     rules: Rules = NUMPY,
     dtype_of: Callable[[DType], Any] = str,
 ) -> Function:
-    """Every call traces again, so that nothing which the function captured can be stale."""
+    """The function runs on every call, so that nothing which it captured can be stale."""
     recorder = Recorder(name, borrow, dtype_of)
-    score = type_of(scores, rules, 1, STRONG, False)
-    index = type_of(rules.integer, rules, 1, STRONG, True)
-
-    def value_of(leaf: str) -> Traced:
-        if leaf == "score":
-            return Traced(recorder, recorder.add(Node(leaf, score.kind, (), 0, "typed")), score)
-        return Traced(recorder, recorder.add(Node(leaf, "int")), index)
-
-    arguments = [value_of(leaf) for leaf in leaves]
+    root, key = recorder.state, (leaves, scores, rules)
+    start = root.known.get(key) or root.remember(key, _start(recorder, *key))
+    recorder.state, types, index, score = start
+    arguments = [Traced(recorder, *leaf) for leaf in types]
     try:
-        returned = call_at_offset(function, arguments, lambda: value_of("offset"))
+        returned = call_at_offset(
+            function, arguments, lambda: apply(_offset, arguments[-1], arguments[-1])
+        )
     except (TypeError, IndexError, RuntimeError) as error:
         if isinstance(error, NotImplementedError):
             raise
         raise InputError(_why_not_traced(name, function, leaves, error)) from error
+    is_own = type(returned) is Traced and returned._recorder is recorder
+    if not is_own or returned._type.category != result:
+        type_ = index.but(BOOL if result == "bool" else scores, loose=True)
+        returned = _as_result(returned, type_, arguments[0])
+    return recorder.finish(returned._position, score)
+
+
+def _start(recorder: Recorder, leaves: Sequence[str], scores: DType, rules: Rules) -> Any:
+    score = type_of(scores, rules, 1, STRONG, False)
+    index = type_of(rules.integer, rules, 1, STRONG, True)
+    for leaf in leaves:
+        recorder.add(
+            Node(leaf, score.kind, (), 0, "typed") if leaf == "score" else Node(leaf, "int")
+        )
+    types = [(at, score if leaf == "score" else index) for at, leaf in enumerate(leaves)]
+    return recorder.state, types, index, score.kind
+
+
+def _offset(index: Traced) -> Traced:
+    return Traced(index._recorder, index._recorder.add(Node("offset", "int")), index._type)
+
+
+def _as_result(returned: Any, type: Type, like: Traced) -> Any:
+    name = like._recorder.name
     if returned is None:
         raise InputError(f"{name} must return a value, got None")
-    value = plain(returned, arguments[0])
-    if result == "bool" and category_of(value) != "bool":
+    value = plain(returned, like)
+    if type.category == "bool" and category_of(value) != "bool":
         raise InputError(
             f"{name} must return a boolean, such as a comparison, got {category_of(value)}; "
             "True keeps a key"
         )
-    if not isinstance(value, Traced) or (result != "bool" and category_of(value) != "float"):
-        value = as_type(
-            value, index.but(BOOL if result == "bool" else scores, loose=True), arguments[0]
-        )
-    return recorder.finish(value._position, score.kind)
+    if isinstance(value, Traced) and category_of(value) == type.category:
+        return value
+    return apply(as_type, like, value, type, like)
 
 
 def _why_not_traced(name: str, function: Any, leaves: Sequence[str], error: Exception) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, partialmethod
+from functools import lru_cache, partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from anyattn._core import dtypes
 from anyattn._core.errors import InputError
 from anyattn._expr.functions import FUNCTIONS, cast, reflected_divide
+from anyattn._expr.memo import apply, operator
+from anyattn._expr.promotion import Type
 from anyattn._expr.symbols import (
     Symbol,
     as_index,
@@ -25,7 +27,8 @@ from anyattn._expr.symbols import (
 _BINARY = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 )  # fmt: skip
-_ONE_SIDED = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_UNARY = ("neg", "pos", "abs", "invert", "floor", "ceil", "trunc", "round")
 _CASTS = {
     "double": dtypes.FLOAT64, "float": dtypes.FLOAT32, "half": dtypes.FLOAT16,
     "bfloat16": dtypes.BFLOAT16, "long": dtypes.INT64, "int": dtypes.INT32, "short": dtypes.INT16,
@@ -99,7 +102,7 @@ class Traced(Symbol):
         if name.startswith("_"):
             raise AttributeError(name)
         if name in _CASTS:
-            return partial(cast, self, _CASTS[name])
+            return partial(self._cast, _CASTS[name])
         if name not in FUNCTIONS:
             raise _UnknownAttributeError(self._unknown(name))
         return partial(self._call, name, self)
@@ -115,7 +118,10 @@ class Traced(Symbol):
             raise InputError(
                 f"{self._recorder.name} converts to {found}; use a bool, int or float type"
             )
-        return cast(self, found)
+        return self._cast(found)
+
+    def _cast(self, dtype: dtypes.DType) -> Any:
+        return apply(_cast_by_name, self, self, dtype.name)
 
     type = type_as = astype
 
@@ -138,13 +144,16 @@ class Traced(Symbol):
     def _call(self, name: str, /, *operands: Any, **keywords: Any) -> Any:
         if name not in FUNCTIONS:
             raise InputError(self._unknown(name))
-        keywords = {
-            _KEYWORD_SPELLINGS.get(keyword, keyword): value
-            for keyword, value in keywords.items()
-            if _HARMLESS_KEYWORDS.get(keyword, ...) is not value
-        }
+        function = FUNCTIONS[name]
+        if keywords:
+            keywords = {
+                _KEYWORD_SPELLINGS.get(keyword, keyword): value
+                for keyword, value in keywords.items()
+                if _HARMLESS_KEYWORDS.get(keyword, ...) is not value
+            }
+            function = _by_position(name, len(operands), tuple(keywords))
         try:
-            return FUNCTIONS[name](*operands, **keywords)
+            return apply(function, self, *operands, *keywords.values())
         except TypeError as error:
             raise InputError(
                 f"{self._recorder.name} calls {name} with arguments that cannot be traced; "
@@ -162,6 +171,18 @@ class Traced(Symbol):
             "where, minimum, maximum, clip, abs, exp, log, tanh, sigmoid, sqrt, sin, cos, floor "
             "and the like, or compute it beforehand and look it up through anyattn.table"
         )
+
+
+def _cast_by_name(value: Any, name: str) -> Any:
+    return cast(value, dtypes.by_name(name))
+
+
+@lru_cache(maxsize=256)
+def _by_position(name: str, count: int, keywords: tuple[str, ...]) -> Callable[..., Any]:
+    """The function, with the values of these keywords after its first `count` operands."""
+    return lambda *all_: FUNCTIONS[name](
+        *all_[:count], **dict(zip(keywords, all_[count:], strict=True))
+    )
 
 
 def _dtype_meant(dtype: Any) -> dtypes.DType:
@@ -185,11 +206,17 @@ def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda value, other: function(other, value)
 
 
+def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda value, *more: apply(function, value, value, *more)
+
+
 for _name in _BINARY:
-    setattr(Traced, f"__r{_name}__", _reflected(FUNCTIONS[_name]))
-Traced.__rtruediv__ = reflected_divide  # type: ignore[attr-defined]
-for _name in (*_BINARY, *_ONE_SIDED, "floor", "ceil", "trunc", "round"):
-    setattr(Traced, f"__{_name}__", FUNCTIONS[_name])
+    _function = reflected_divide if _name == "truediv" else _reflected(FUNCTIONS[_name])
+    setattr(Traced, f"__r{_name}__", operator(_function))
+for _name in (*_BINARY, *_COMPARISONS):
+    setattr(Traced, f"__{_name}__", operator(FUNCTIONS[_name]))
+for _name in _UNARY:
+    setattr(Traced, f"__{_name}__", _unary(FUNCTIONS[_name]))
 
 
 def _find_traced(operands: Any) -> Any:
@@ -197,6 +224,29 @@ def _find_traced(operands: Any) -> Any:
         item for operand in operands if isinstance(operand, (list, tuple)) for item in operand
     )
     return first_symbol((*operands, *nested))
+
+
+def _is_traced_integer(index: Any) -> bool:
+    return isinstance(index, Symbol) and index._type.category == "int"
+
+
+def _checked(indices: tuple[Any, ...], shape: tuple[int, ...], like: Symbol) -> tuple[Any, ...]:
+    is_slicing = any(item is None or item is ... or isinstance(item, slice) for item in indices)
+    if not is_slicing:
+        indices = tuple(plain(item, like) for item in indices)
+    if is_slicing or len(indices) > len(shape) or any(category_of(i) != "int" for i in indices):
+        raise InputError(
+            f"{like._recorder.name} must index a table of shape {shape} with one integer for each "
+            f"axis, got {indices}; .long() converts a traced value"
+        )
+    return indices
+
+
+def _look_up(type: Type, *indices: Any) -> Any:
+    """In the table that was captured last."""
+    like = first_symbol(indices)
+    symbols = [as_index(plain(index, like), like) for index in indices]
+    return record("lookup", type, *symbols, slot=len(like._recorder.tables) - 1)
 
 
 class Table:
@@ -222,25 +272,19 @@ class Table:
 
     def __getitem__(self, index: Any) -> Any:
         indices = (*self._indices, *(index if isinstance(index, tuple) else (index,)))
-        if not any(isinstance(item, Symbol) for item in indices):
+        for like in indices:
+            if isinstance(like, Symbol):
+                break
+        else:
             return self._index_eagerly(indices)
-        like = first_symbol(indices)
-        recorder = like._recorder
-        array = recorder.borrow(self._whole_array)
+        array = like._recorder.borrow(self._whole_array)
         shape = array.form.shape
-        is_slicing = any(item is None or item is ... or isinstance(item, slice) for item in indices)
-        if not is_slicing:
-            indices = tuple(plain(item, like) for item in indices)
-        if is_slicing or len(indices) > len(shape) or any(category_of(i) != "int" for i in indices):
-            raise InputError(
-                f"{recorder.name} must index a table of shape {shape} with one integer for each "
-                f"axis, got {indices}; .long() converts a traced value"
-            )
-        if len(indices) < len(shape):
-            return Table(self._whole_array, indices)
-        symbols = [as_index(item, like) for item in indices]
-        type = element_type(self._whole_array, array.form.dtype)
-        return record("lookup", type, *symbols, slot=recorder.capture_table(array))
+        if len(indices) != len(shape) or not all(map(_is_traced_integer, indices)):
+            indices = _checked(indices, shape, like)
+            if len(indices) < len(shape):
+                return Table(self._whole_array, indices)
+        like._recorder.capture_table(array)
+        return apply(_look_up, like, element_type(self._whole_array, array.form.dtype), *indices)
 
     def _index_eagerly(self, indices: tuple[Any, ...]) -> Any:
         """Plain numbers and arrays as indices, so that a function also runs without tracing."""

@@ -9,7 +9,7 @@ import numpy as np
 from anyattn._call.parsing import borrow
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.dtypes import FLOAT64
-from anyattn._expr.nodes import Function, TableType
+from anyattn._expr.nodes import Expression, Function, TableType
 from anyattn._problem.options import FUNCTIONS, OPTIONS, Arguments, Kind, names_of
 
 Operands = dict[str, Any]
@@ -75,4 +75,5 @@ def _with_tables(function: Function, arrays: Operands) -> Function:
         for name, type in zip(names, function.expression.tables, strict=True)
     )
     types = tuple(TableType(table.form.dtype, len(table.form.shape)) for table in tables)
-    return function._replace(expression=function.expression._replace(tables=types), tables=tables)
+    expression = Expression(function.expression.nodes, function.expression.result, types)
+    return function._replace(expression=expression, tables=tables)

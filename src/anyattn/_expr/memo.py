@@ -1,0 +1,132 @@
+"""Remembers what each operation recorded, so that tracing it again is one dictionary look-up.
+
+The key is the operation, the position and type of each symbol, and the type and sign of each
+number. A number is handed to the operation as a `Number`, which tells when its value is read. If it
+was, the outcome is remembered for those values alone. So no rule of promotion is repeated here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyattn._expr.promotion import PYTHON_TYPES, Type
+from anyattn._expr.recorder import State
+from anyattn._expr.symbols import Lesson, Number, Symbol, plain
+
+_INT, _FLOAT = PYTHON_TYPES[int], PYTHON_TYPES[float]
+_LIMIT = 2**63
+_NO_ARRAYS = {int, float, Type, Number}
+_BY_VALUE = ()
+"""Stands for an outcome that is filed under the key and the numbers' values."""
+
+
+class _Outcome(NamedTuple):
+    state: State
+    position: int
+    type: Type
+    numbers: tuple[tuple[int | None, Any], ...]
+    """Each is an operand's index and its conversion, or None and a constant."""
+
+
+def apply(function: Callable[..., Any], like: Symbol, *operands: Any) -> Any:
+    """`function(*operands)`, where `like` is one of the operands."""
+    recorder = like._recorder
+    if recorder.lesson:
+        return function(*operands)
+    parts: list[Any] = [function]
+    values: list[Any] = []
+    for operand in operands:
+        kind = type(operand)
+        if kind is not type(like) and kind not in _NO_ARRAYS and _is_array(operand):
+            operand = plain(operand, like)
+            kind = type(operand)
+        if kind is type(like) and operand._recorder is recorder:
+            parts += operand._type, operand._position
+        elif kind is int or kind is float:
+            parts += PYTHON_TYPES[kind], _sign(operand)
+        elif kind is Number:
+            parts += operand._type, _sign(operand._value)
+        elif operand is None or kind in (bool, str, Type):
+            parts += kind, operand
+        else:
+            return function(*values, *operands[len(values) :])
+        values.append(operand)
+    key, state = tuple(parts), recorder.state
+    outcome = state.known.get(key)
+    if outcome is _BY_VALUE:
+        outcome = state.known.get(_with_values(key, values))
+    if outcome is None:
+        return _learn(function, like, key, values)
+    recorder.state, position, result_type, numbers = outcome
+    for index, held in numbers:
+        recorder.numbers.append(held if index is None else held(_value_of(values[index])))
+    return like.__class__(recorder, position, result_type)
+
+
+def operator(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """`apply` as a method of two operands, with its commonest cases written out for speed."""
+
+    def method(self: Symbol, other: Any) -> Any:
+        recorder, kind = self._recorder, type(other)
+        key: Any = None
+        if kind is type(self) and other._recorder is recorder:
+            key = function, self._type, self._position, other._type, other._position
+        elif kind is int or kind is float:
+            sign = "+" if 0 < other < _LIMIT else _sign(other)
+            key = function, self._type, self._position, _INT if kind is int else _FLOAT, sign
+        outcome = recorder.state.known.get(key)
+        if not outcome or recorder.lesson:
+            return apply(function, self, self, other)
+        recorder.state, position, result_type, numbers = outcome
+        for index, held in numbers:
+            recorder.numbers.append(held if index is None else held(other))
+        return type(self)(recorder, position, result_type)
+
+    return method
+
+
+def _learn(function: Callable[..., Any], like: Symbol, key: Any, values: list[Any]) -> Any:
+    recorder, lesson = like._recorder, Lesson()
+    state, operands = recorder.state, list(values)
+    for index, value in enumerate(values):
+        if type(value) in (int, float, Number):
+            number_type = PYTHON_TYPES.get(type(value)) or value._type
+            operands[index] = Number(_value_of(value), number_type, lesson, index)
+    recorder.lesson = lesson
+    try:
+        result = function(*operands)
+    finally:
+        recorder.lesson = None
+    if isinstance(result, Symbol):
+        if lesson.read_a_value:
+            state.remember(key, _BY_VALUE)
+            key = _with_values(key, values)
+        outcome = _Outcome(recorder.state, result._position, result._type, tuple(lesson.numbers))
+        state.remember(key, outcome)
+    return result
+
+
+def _is_array(value: Any) -> bool:
+    is_table = hasattr(value, "_whole_array")
+    return is_table or isinstance(value, np.generic) or hasattr(type(value), "__dlpack__")
+
+
+def _value_of(number: Any) -> Any:
+    return number._value if type(number) is Number else number
+
+
+def _sign(value: int | float) -> str:
+    """Zeros, NaN and numbers beyond int64 are told apart by their values."""
+    return "+" if 0 < value < _LIMIT else "-" if -_LIMIT <= value < 0 else _spelled(value)
+
+
+def _spelled(value: int | float) -> str:
+    """Unlike the numbers, this keeps 0.0 from -0.0, and equals itself for NaN."""
+    return value.hex() if isinstance(value, float) else hex(value)
+
+
+def _with_values(key: Any, values: list[Any]) -> Any:
+    return key, *[_spelled(_value_of(it)) for it in values if type(it) in (int, float, Number)]
