@@ -19,7 +19,7 @@ import numpy as np
 from iree import runtime
 
 import anyattn
-from anyattn.workbench._export.mlir import TuningSpec, export_mlir
+from anyattn.workbench import TuningSpec, export_mlir
 
 
 def exported(problem: str, tuning: TuningSpec | None) -> Callable[..., Any]:

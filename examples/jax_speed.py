@@ -1,4 +1,4 @@
-"""Times `dot_product_attention` beside JAX's own, both jitted, on the causal prefill cases.
+"""Times `dot_product_attention` beside JAX's own, both jitted, on causal prefill.
 
 python examples/jax_speed.py [--rounds N] [--gradients]
 """
@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
+import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,19 +18,18 @@ import jax
 import numpy as np
 
 import anyattn
-from anyattn._problem.cases import Case
 from anyattn.integrations.jax import dot_product_attention
-from anyattn.workbench._bench.suites import SUITES
-from anyattn.workbench._bench.timing import Timing, format_seconds, time_turn
 
 CONTENDERS = {"JAX": jax.nn.dot_product_attention, "anyattn": dot_product_attention}
 TOLERANCE = 1e-5
+TOKENS = 1024
+# Query heads, key/value heads and head size.
+CASES = {"smollm-prefill": (9, 3, 64), "llama-prefill": (32, 8, 128)}
 
 
-def inputs(case: Case) -> list[Any]:
+def inputs(heads: int, kv_heads: int, head_size: int) -> list[Any]:
     generator = np.random.default_rng(0)
-    queries, keys = (case.queries, case.heads), (case.keys, case.kv_heads)
-    shapes = [(case.batch, *sizes, case.head_size) for sizes in (queries, keys, keys)]
+    shapes = [(1, TOKENS, count, head_size) for count in (heads, kv_heads, kv_heads)]
     return [jax.device_put(generator.standard_normal(shape, np.float32)) for shape in shapes]
 
 
@@ -53,18 +54,26 @@ def check(what: str, actual: Any, expected: Any) -> None:
         sys.exit(f"{what} is wrong: its relative error is {error:.2g}")
 
 
-def race(case: Case, rounds: int, gradients: bool) -> dict[str, Timing]:
-    arrays = inputs(case)
+def turn(call: Callable[[], object]) -> float:
+    """The seconds of one call, after the other library's threads have gone to sleep."""
+    time.sleep(0.1)
+    call()
+    calls, seconds = timeit.Timer(call).autorange()
+    return seconds / calls
+
+
+def race(case: str, rounds: int, gradients: bool) -> dict[str, list[float]]:
+    arrays = inputs(*CASES[case])
     calls = {name: partial(compiled(each, gradients), *arrays) for name, each in CONTENDERS.items()}
     wide = [np.asarray(array, np.float64) for array in arrays]
     exact = anyattn.attention(*wide, causal=True, q_offset=0, layout="bshd", backend="reference")
     results = {name: call() for name, call in calls.items()}
     for name, (out, *computed) in results.items():
-        check(f"{name}'s result for {case.name}", out, exact)
+        check(f"{name}'s result for {case}", out, exact)
         for gradient, jaxs in zip(computed, results["JAX"][1:], strict=True):
-            check(f"a gradient from {name} for {case.name}", gradient, jaxs)
-    turns = [{name: time_turn(call) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: Timing.of([turn[name] for turn in turns]) for name in calls}
+            check(f"a gradient from {name} for {case}", gradient, jaxs)
+    turns = [{name: turn(call) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: [each[name] for each in turns] for name in calls}
 
 
 def main() -> None:
@@ -77,15 +86,11 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     print(f"JAX {jax.__version__}, float32, {anyattn.get_num_threads()} threads")
     ratios = []
-    for case in SUITES["models"].cases:
-        if case.group == "prefill" and case.causal:
-            timings = race(case, arguments.rounds, arguments.gradients)
-            ratios.append(timings["JAX"].seconds / timings["anyattn"].seconds)
-            columns = (
-                f"{name} {format_seconds(timing.seconds):>8} +-{timing.spread:<4.0%}"
-                for name, timing in timings.items()
-            )
-            print(f"{case.name:<16}{'  '.join(columns)}  {ratios[-1]:.2f}x")
+    for case in CASES:
+        times = race(case, arguments.rounds, arguments.gradients)
+        ratios.append(statistics.median(np.divide(times["JAX"], times["anyattn"])))
+        columns = (f"{name} {1e3 * statistics.median(it):8.2f} ms" for name, it in times.items())
+        print(f"{case:<16}{'  '.join(columns)}  {ratios[-1]:.2f}x")
     print(f"geometric mean  {statistics.geometric_mean(ratios):.2f}x")
 
 

@@ -9,6 +9,9 @@ os.environ.setdefault("MODULAR_TELEMETRY_ENABLED", "false")
 os.environ.setdefault("MODULAR_CRASH_REPORTING_ENABLED", "false")
 
 import argparse
+import time
+import timeit
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,7 +21,6 @@ from max.engine import InferenceSession
 from max.graph import DeviceRef, Graph, TensorType, TensorValue, ops
 
 from anyattn.integrations.max import fused_attention
-from anyattn.workbench._bench.timing import Timing, format_seconds, time_turn
 
 ROUNDS = 7
 
@@ -26,6 +28,14 @@ ROUNDS = 7
 def unfused_attention(q: TensorValue, k: TensorValue, v: TensorValue) -> TensorValue:
     scores = (q * int(q.shape[-1]) ** -0.5) @ k.transpose(-1, -2)
     return ops.softmax(scores) @ v
+
+
+def turn(call: Callable[[], object]) -> float:
+    """The seconds of one call, after the other library's threads have gone to sleep."""
+    time.sleep(0.1)
+    call()
+    calls, seconds = timeit.Timer(call).autorange()
+    return seconds / calls
 
 
 def main() -> None:
@@ -47,12 +57,11 @@ def main() -> None:
     ours, theirs = (call()[0].to_numpy() for call in calls)
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
-    rounds = [[time_turn(call) for call in calls] for _ in range(ROUNDS)]
-    fused, unfused = (Timing.of(times) for times in zip(*rounds, strict=True))
+    fused, unfused = np.transpose([[turn(call) for call in calls] for _ in range(ROUNDS)])
     print(" x ".join(map(str, shape)), "float32")
-    for name, timing in (("anyattn", fused), ("matmul and softmax", unfused)):
-        print(f"{name:<20}{format_seconds(timing.seconds)} +- {timing.spread:.0%}")
-    print(f"{'ratio':<20}{unfused.seconds / fused.seconds:.2f}x")
+    for name, times in (("anyattn", fused), ("matmul and softmax", unfused)):
+        print(f"{name:<20}{1e3 * np.median(times):.3f} ms")
+    print(f"{'ratio':<20}{np.median(unfused / fused):.2f}x")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 
 import anyattn
 from anyattn._problem.cases import PLAIN, Case
-from anyattn.workbench._bench import limits, race, startup
+from anyattn.workbench._bench import limits, processes, race
 from anyattn.workbench._bench.suites import SUITES, Suite
 
 
@@ -35,7 +35,7 @@ def test_our_own_wrong_result_has_no_time_and_exits_1(command, monkeypatch):
 
 
 def test_startup_group(command, monkeypatch):
-    monkeypatch.setattr(startup, "LONG_TOKENS", 2048)
+    monkeypatch.setattr(processes, "LONG_TOKENS", 2048)
     finished = command("bench", "--group", "startup", "--rounds", "1")
     assert finished.status == 0
     assert re.search(r"compiling +[\d.]+ m?s\n.*cached +[\d.]+ [mu]?s\n", finished.out)

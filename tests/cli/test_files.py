@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
 
 from anyattn import InputError, attention
-from anyattn._cli.files import open_arrays
+from anyattn._cli.array_files import open_arrays
 
 
 def read_all(path):

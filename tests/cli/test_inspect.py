@@ -83,10 +83,11 @@ def test_the_workbench_is_lazy_and_nothing_heavy_is_imported():
     script = """
 import sys, anyattn
 assert not {"anyattn.workbench", "anyattn.webgpu", "anyattn.workbench._bench"} & set(sys.modules)
+assert not {"tabulate", "tqdm", "bs4"} & set(sys.modules)
 assert anyattn.workbench.tune and anyattn.webgpu.to_device
 from anyattn._cli import main
 main(["info"])
-heavy = "torch triton wgpu iree.compiler iree.runtime jax matplotlib filelock".split()
+heavy = "torch triton wgpu iree.compiler iree.runtime jax matplotlib filelock bs4".split()
 print("imported:", *(name for name in heavy if name in sys.modules))
 """
     assert run_script(script).endswith("imported:")

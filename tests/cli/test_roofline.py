@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 import pytest
 from optional import require
 
+from anyattn.workbench import _plots
 from anyattn.workbench._bench import limits
 from anyattn.workbench._bench.files.results import read_results, write_results
-from anyattn.workbench._plots import canvas
 
 OURS = str(Path(__file__).parents[1] / "workbench" / "bench" / "results-v1.csv")
 THEIRS = "_$mi300$.csv"
@@ -47,6 +47,14 @@ def test_a_ceiling_that_is_not_given_is_measured(command, monkeypatch):
     assert Path("plot.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_file_of_the_gpu_benchmark_is_drawn_under_its_own_bandwidth(command):
+    path = OURS.replace("results-v1", "gpu-v1")
+    out = command("roofline", path, "-o", "plot.svg", "--peak-tflops", "989").out
+    assert "989 TFLOP/s, 3000 GB/s (peak as given; Example GPU)" in out and "points: 4;" in out
+    assert command("roofline", path, "--peers", "-o", "peers.svg").out.endswith("cases: 4\n")
+    assert {"cuDNN", "FlashAttention-2", "FlexAttention"} <= texts("peers.svg")
+
+
 def test_the_peers_get_bars_or_past_forty_cases_points(command):
     rows = read_results(OURS)
     assert command("roofline", OURS, "--peers", "-o", "few.svg").out.endswith("cases: 3\n")
@@ -74,5 +82,5 @@ def test_bad_requests(refusal, flags, cause):
 
 
 def test_without_matplotlib_it_says_what_to_install(refusal, monkeypatch):
-    monkeypatch.setattr(canvas, "find_spec", lambda name: None)
+    monkeypatch.setattr(_plots, "find_spec", lambda name: None)
     assert "anyattn[plot]" in refusal("roofline", OURS, "-o", "plot.png")

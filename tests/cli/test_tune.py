@@ -5,7 +5,7 @@ from support import random_qkv
 
 from anyattn import Tiles, workbench
 from anyattn.workbench._bench.budget import Budget
-from anyattn.workbench._tune import candidates
+from anyattn.workbench._tune import search
 
 NAME = "attention_4x50x16x16x300xf32"
 
@@ -14,8 +14,8 @@ NAME = "attention_4x50x16x16x300xf32"
 def test_a_search_on_the_real_clock(command, monkeypatch, flags):
     if flags:
         require("torch")
-    monkeypatch.setattr(candidates, "_SIZES", [48])
-    monkeypatch.setattr(candidates, "_FURTHEST", 1000)
+    monkeypatch.setattr(search, "_SIZES", [48])
+    monkeypatch.setattr(search, "_FURTHEST", 1000)
     monkeypatch.setattr(Budget, "_flops_per_second", 1e10)
     status, out, err = command("tune", NAME, "--kv-heads", "2", "--max-seconds", "600", *flags)
     kept = workbench.tuning_records()
@@ -45,7 +45,7 @@ def test_listing_and_removing(command):
         ("", "give a PROBLEM"),
         ("--remove", "give a PROBLEM"),
         ("4x50", "not a problem name"),
-        ("--suite gpu", "suite must be"),
+        ("--suite huge", "suite must be"),
         ("--suite models --group startup", "no problem to tune"),
         (f"{NAME} --backend reference", "no kernel"),
         (f"{NAME} --backend tpu", "backend must be"),

@@ -3,7 +3,8 @@ import pytest
 
 from anyattn import InputError
 from anyattn._problem.cases import Case, parse_problem
-from anyattn.workbench._bench.suites import SUITES, select
+from anyattn.workbench._bench.choosing import select
+from anyattn.workbench._bench.suites import SUITES
 from anyattn.workbench._bench.workload import make_workload
 
 
@@ -49,7 +50,7 @@ def test_a_padded_batch_has_a_dense_mask_of_varied_lengths():
 
 @pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
 def test_cases_have_their_own_names_and_whole_groups(suite):
-    assert len({case.name for case in suite.cases}) == len(suite.cases)
+    assert len({(case.group, case.name) for case in suite.cases}) == len(suite.cases)
     assert all(case.heads % case.kv_heads == 0 for case in suite.cases)
 
 

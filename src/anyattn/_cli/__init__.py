@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import anyattn
 from anyattn._cli import bench, export, info, inspect, roofline, run, tune
-from anyattn._cli.arguments import Parser
+from anyattn._cli.common import Parser
 from anyattn._core.errors import InputError, UnsupportedError
 
 _COMMANDS = {

@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 
-from anyattn._backends.dispatch import BACKENDS
 from anyattn._backends.protocol import KernelReport, Tiles
-from anyattn._cli.arguments import PROBLEM_HELP, add_problem_options, count
+from anyattn._cli.common import add_backend, add_problem, add_tiles
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
-from anyattn.workbench._inspect import inspect
+from anyattn.workbench import inspect
 
 HELP = "show a kernel's plan, code and resources"
 
@@ -19,15 +18,13 @@ JSON_VERSION = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("problem", metavar="PROBLEM", help=PROBLEM_HELP)
-    add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: cpu)")
+    add_problem(parser)
+    add_backend(parser)
     add("--target", metavar="T", help="such as avx512, aarch64, sm_90, gfx942 or baseline")
     add("--backward", action="store_true", help="the kernel of the gradients")
-    add("--block-q", type=count, metavar="N", help="query rows in a block (default: the plan's)")
-    add("--block-kv", type=count, metavar="N", help="keys in a block (default: the plan's)")
+    add_tiles(parser)
     add("--json", action="store_true", help="print the report and its listings as JSON")
     add("--listing", metavar="NAME", help="print only this listing, such as assembly or wgsl")
-    add_problem_options(parser)
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 
 from anyattn._core.errors import InputError
-from anyattn.workbench._plots.comparison import peer_chart
-from anyattn.workbench._plots.roofline import roofline
+from anyattn.workbench import peer_chart, roofline
 
 HELP = "plot benchmark results against the machine's ceilings, or beside the peers"
 

@@ -10,12 +10,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 import anyattn
-from anyattn._backends.dispatch import BACKENDS, backend_name
-from anyattn._cli.arguments import add_threads
-from anyattn._cli.files import naming
-from anyattn._cli.files.output import write_npy
+from anyattn._backends.dispatch import backend_name
+from anyattn._cli.array_files import naming, write_npy
+from anyattn._cli.common import add_backend, add_threads, print_rows
 from anyattn._cli.saved_call import SavedCall, described, read_call
-from anyattn._cli.text import print_rows
 from anyattn._core.checks import shown, whole_number
 from anyattn._core.errors import InputError
 from anyattn._core.whole_files import check_writable
@@ -64,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--scale", type=_scale, help="multiplies the scores (default: 1 / sqrt(head size))")
     add("--layout", choices=("bhsd", "bshd"), help="the axes (default: bhsd)")
-    add("--backend", metavar="B", help=f"{' or '.join(BACKENDS)} (default: {backend_name(None)})")
+    add_backend(parser)
     add_threads(parser)
 
 

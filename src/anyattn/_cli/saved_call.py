@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn._cli.files import open_arrays
-from anyattn._cli.files.stored import StoredArray
+from anyattn._cli.array_files import StoredArray, open_arrays
 from anyattn._cli.masks import check_unnamed_mask, usable_bias, usable_mask
 from anyattn._cli.names import assign_roles, is_positional, listed, role_of, words
 from anyattn._core.checks import shown

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from anyattn._core import dtypes
 from anyattn._core.arrays import Form
-from anyattn._core.checks import Window, shown
+from anyattn._core.checks import Window, flag, shown, whole_number
 from anyattn._core.dtypes import DType
 from anyattn._core.errors import InputError
+from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
+from anyattn._problem.validate import validate
 
 DTYPES = {
     "f64": dtypes.FLOAT64,
@@ -50,7 +52,7 @@ _AMBIGUOUS = {
 _PROBLEM_NAME = re.compile(r"(?:attention_)?" + r"([0-9]{1,9})x" * 5 + r"([a-z]\w{0,30})")
 
 PYTORCH, ONNX_RUNTIME, OPENVINO = "PyTorch", "ONNX Runtime", "OpenVINO"
-FLEX_ATTENTION = "FlexAttention"
+FLEX_ATTENTION, FLASH_ATTENTION, CUDNN = "FlexAttention", "FlashAttention-2", "cuDNN"
 PLAIN = "anyattn, plain"
 """anyattn itself, computing the same result without the feature that is measured."""
 ONE_THREAD = "one thread"
@@ -123,6 +125,14 @@ class Case:
             window=self.window,
         )
 
+    def problem(self, device: str = "cpu") -> Problem:
+        """With a cache in its own dtype, but without the case's other options."""
+        request = self.request(device)
+        if self.variant == "int8":
+            k, v = (Form.contiguous(dtypes.INT8, it.shape, device) for it in (request.k, request.v))
+            request = request._replace(k=k, v=v)
+        return validate(request, self.training)
+
 
 def dtype_name(dtype: DType) -> str:
     return next(name for name, it in DTYPES.items() if it == dtype)
@@ -147,6 +157,8 @@ def parse_problem(
     name: str, *, heads: int | None = None, kv_heads: int | None = None, causal: bool = False
 ) -> Case:
     """The case that a name such as `attention_20x4096x64x64x4096xf16` stands for."""
+    if not isinstance(name, str):
+        raise InputError(f"the problem must be a name, got {shown(name)}")
     name = name.strip()
     match = _PROBLEM_NAME.fullmatch(name.lower())
     if not match:
@@ -158,13 +170,13 @@ def parse_problem(
     all_heads, queries, value_size, head_size, keys = map(int, sizes)
     if 0 in (all_heads, queries, value_size, head_size, keys):
         raise InputError(f"every size in {name} must be at least 1")
-    heads = heads or all_heads
-    kv_heads = kv_heads or heads
+    heads = all_heads if heads is None else whole_number("heads", heads, 1, LARGEST_SIZE)
+    kv_heads = heads if kv_heads is None else whole_number("kv_heads", kv_heads, 1, LARGEST_SIZE)
     if all_heads % heads:
         raise InputError(f"--heads {heads} must divide {all_heads}, the first size in {name}")
     if heads % kv_heads:
         raise InputError(f"--kv-heads {kv_heads} must divide the {heads} heads of {name}")
     return Case(
         "problems", name, all_heads // heads, heads, kv_heads, queries, keys, head_size,
-        value_size, dtype_named(dtype), causal,
+        value_size, dtype_named(dtype), flag("causal", causal),
     )  # fmt: skip

@@ -1,17 +1,16 @@
 """The commands of the kernel workbench as Python functions, with the types of their results."""
 
+from anyattn._backends.iree.tuning import TuningSpec
 from anyattn._backends.protocol import KernelReport
 from anyattn._backends.records.model import Likeness, TuningRecord
 from anyattn.workbench._bench.files.results import Result, read_results
 from anyattn.workbench._bench.running import Benchmark, bench
 from anyattn.workbench._export.c import CFiles, export_c
-from anyattn.workbench._export.mlir import MlirExport, TuningSpec, export_mlir
+from anyattn.workbench._export.mlir import MlirExport, export_mlir
 from anyattn.workbench._inspect import inspect
-from anyattn.workbench._plots.comparison import peer_chart
-from anyattn.workbench._plots.roofline import Ceiling, Roofline, roofline
+from anyattn.workbench._plots import Ceiling, Roofline, peer_chart, roofline
 from anyattn.workbench._tune.managing import remove_tuning_records, tuning_records
-from anyattn.workbench._tune.running import Tuning, tune
-from anyattn.workbench._tune.session import TuningResult
+from anyattn.workbench._tune.running import Tuning, TuningResult, tune
 
 __all__ = [
     "Benchmark",

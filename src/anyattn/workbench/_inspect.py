@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from anyattn._backends.dispatch import BACKENDS, backend_name, unsupported
+from anyattn._backends.dispatch import backend_for, unsupported
 from anyattn._backends.protocol import KernelReport, Tiles
-from anyattn._core.checks import flag, shown, whole_number
+from anyattn._core.checks import flag, shown
 from anyattn._core.errors import InputError
-from anyattn._problem.cases import LARGEST_SIZE, parse_problem
+from anyattn._problem.cases import parse_problem
 from anyattn._problem.validate import validate
 
 
@@ -29,19 +29,13 @@ def inspect(
         backward: Gives the kernel of the gradients.
         tiles: Overrides the planner's block sizes. Tuning records play no part.
     """
-    if not isinstance(problem, str):
-        raise InputError(f"the problem must be a name, got {shown(problem)}")
     if not isinstance(target, str | None):
         raise InputError(f"the target must be a name, got {shown(target)}")
     if not isinstance(tiles, Tiles | None):
         raise InputError(f"tiles must be an anyattn.Tiles, got {shown(tiles)}")
-    heads, kv_heads = (
-        None if value is None else whole_number(name, value, 1, LARGEST_SIZE)
-        for name, value in (("heads", heads), ("kv_heads", kv_heads))
-    )
-    case = parse_problem(problem, heads=heads, kv_heads=kv_heads, causal=flag("causal", causal))
+    case = parse_problem(problem, heads=heads, kv_heads=kv_heads, causal=causal)
     meaning = validate(case.request(), flag("backward", backward))
-    name = backend_name(backend)
-    if missing := BACKENDS[name].lacks(meaning):
-        raise unsupported(name, missing, lambda other: other.lacks(meaning))
-    return BACKENDS[name].inspect(meaning, tiles or Tiles(), target)
+    chosen = backend_for(backend)
+    if missing := chosen.lacks(meaning):
+        raise unsupported(chosen.name, missing, lambda other: other.lacks(meaning))
+    return chosen.inspect(meaning, tiles or Tiles(), target)

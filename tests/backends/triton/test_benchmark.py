@@ -1,29 +1,46 @@
-"""The parts of `anyattn bench --suite gpu` that need no GPU."""
+"""`anyattn bench --suite gpu` at small sizes: on the GPU, or else in Triton's interpreter."""
 
-import csv
+from dataclasses import replace
 
+from backend_rules.triton import DEVICE, speed_up_interpreter
+from optional import require
 from support import visible_keys
 
-from anyattn.workbench._bench.gpu.cases import GpuCase
-from anyattn.workbench._bench.gpu.figures import Machine, Outcome, write_csv
+from anyattn import workbench
+from anyattn._problem.cases import FLASH_ATTENTION
+from anyattn.workbench._bench import race, timing
+from anyattn.workbench._bench.suites import SUITES, Suite
+from anyattn.workbench._bench.workload import make_workload
+
+ONE_OF_EACH = {(it.group, it.variant, it.window): it for it in SUITES["gpu"].cases}.values()
+
+
+def small(case, **changes):
+    sizes = {"batch": 1, "heads": 2, "kv_heads": 2, "keys": 40, "head_size": 16, "value_size": 16}
+    return replace(case, **sizes, queries=min(case.queries, 40), **changes)
 
 
 def test_flops_count_only_visible_scores():
-    case = GpuCase("variants", 2, 4, 1, 60, 60, 8, causal=True, window=9, documents=3)
+    (case,) = (it for it in ONE_OF_EACH if it.variant == "documents")
+    workload = make_workload(small(case, window=(3, 0)))
+    ids = workload.document_ids
     visible = visible_keys(
-        (2, 4, 60, 60), causal=True, window=(9, 0), mask_mod=lambda b, h, i, j: i // 20 == j // 20
+        (1, 2, 40, 40), causal=True, window=(3, 0), mask_mod=lambda b, h, i, j: ids[i] == ids[j]
     )
-    assert case.flops == 4 * 8 * visible.sum()
+    assert workload.flops_and_bytes()[0] == 4 * 16 * visible.sum()
 
 
-def test_the_csv_has_a_row_for_each_contender(tmp_path):
-    case = GpuCase("decode", 1, 8, 2, 1, 1000, 125)
-    outcome = Outcome(case, {"anyattn": 0.001}, {"cudnn": "=no, thanks"})
-    write_csv(str(tmp_path / "gpu.csv"), Machine("H100", "2.11", "3.6", 3000.4), [outcome])
-    ours, theirs = csv.DictReader((tmp_path / "gpu.csv").read_text().splitlines())
-    assert ours == {
-        "format": "1", "group": "decode", "case": "1x8x2x1x1000x125-float16",
-        "contender": "anyattn", "ms": "0.0010", "rate": "1000", "unit": "GB/s", "fault": "",
-        "gpu": "H100", "pytorch": "2.11", "triton": "3.6", "read_gb_s": "3000",
-    }  # fmt: skip
-    assert (theirs["ms"], theirs["fault"]) == ("", "failed: =no, thanks")
+def test_each_kind_of_case_is_checked_timed_and_written(monkeypatch, tmp_path):
+    require("torch")
+    require("triton")
+    speed_up_interpreter(monkeypatch)
+    cases = tuple(
+        small(it, device=DEVICE, rivals=tuple({FLASH_ATTENTION} & set(it.rivals)))
+        for it in ONE_OF_EACH
+    )
+    monkeypatch.setitem(SUITES, "gpu", Suite(cases, with_peers=True, device=DEVICE))
+    monkeypatch.setattr(race, "time_turn", lambda call, share: timing.time_once(call))
+    workbench.bench(suite="gpu", backend="triton", rounds=1, csv=tmp_path / "gpu.csv")
+    rows = workbench.read_results(tmp_path / "gpu.csv")
+    assert [(it.name, it.ok, it.note) for it in rows] == [(it.name, True, "") for it in cases]
+    assert [tuple(it.peer_microseconds) for it in rows] == [it.rivals for it in cases]

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from anyattn import InputError
 from anyattn._problem.cases import DTYPES, LARGEST_SIZE, dtype_name, parse_problem, problem_name
 from anyattn.workbench._bench.files import sheets
-from anyattn.workbench._bench.files.cells import as_given, as_text
 from anyattn.workbench._bench.files.problems import read_problems
 from anyattn.workbench._bench.files.results import Result, read_results, write_results
+from anyattn.workbench._bench.files.sheets import as_given, as_text
 
 VERSION_1 = Path(__file__).with_name("results-v1.csv")
+GPU_VERSION_1 = Path(__file__).with_name("gpu-v1.csv")
 NAME = "attention_12x4096x32x64x1024xf16"
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -48,6 +49,15 @@ def saved(tmp_path_factory):
 )
 def test_one_problem_as_people_save_it(saved, content):
     assert read_problems(saved(content)) == ([parse_problem(NAME)], [])
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "name", ["caf\xe9", "Gr\xf6\xdfe", "\xb5s", "\u2013", "\u20ac5 \u2018a\u2019"]
+)
+def test_a_short_file_keeps_its_letters_in_each_encoding(saved, name, encoding):
+    (case,), _ = read_problems(saved(f"name,S,D\r\n{name},8,8\r\n".encode(encoding)))
+    assert case.name == name
 
 
 def test_options_come_from_columns_or_flags(saved):
@@ -104,6 +114,45 @@ def test_version_1_is_read_and_written_as_it_was(tmp_path):
     assert first.tflops == pytest.approx(first.flops / first.mean_microseconds / 1e6, rel=1e-4)
     write_results(str(tmp_path / "again.csv"), rows)
     assert (tmp_path / "again.csv").read_text() == VERSION_1.read_text()
+
+
+def test_a_file_of_the_gpu_benchmark_opens_whole(tmp_path):
+    prefill, train, decode, window, wrong = rows = read_results(GPU_VERSION_1)
+    assert (prefill.tag, prefill.B, prefill.M, prefill.K1) == ("prefill", 64, 4096, 128)
+    assert (prefill.mean_microseconds, prefill.tflops, prefill.ratio) == (1250, 440, 0.8)
+    assert prefill.peer_microseconds == {"cuDNN": 1000, "FlashAttention-2": 1500}
+    assert prefill.arithmetic_intensity == pytest.approx(2048, rel=1e-3)
+    assert (train.dtype, train.kv_heads, train.causal, train.ok) == ("bf16", 8, True, True)
+    assert train.note == "cuDNN: failed: No available kernel. Aborting, now"
+    assert decode.flops == 4 * 32 * 65536 * 128
+    assert decode.bytes / decode.mean_microseconds / 1e3 == pytest.approx(2684, rel=1e-3)
+    assert (window.fastest_peer, window.ratio) == ("FlexAttention", 1.5)
+    assert "window" in window.options and "training" in train.options
+    assert (wrong.ok, wrong.status, wrong.peer_microseconds) == (
+        False,
+        "wrong",
+        {"FlexAttention": 800},
+    )
+    assert {(it.machine, it.libraries, it.memory_gbs) for it in rows} == {
+        ("Example GPU", "PyTorch 2.11.0+cu128, Triton 3.6.0", 3000)
+    }
+    write_results(tmp_path / "again.csv", rows)
+    again = read_results(tmp_path / "again.csv")
+    assert [it.peer_microseconds for it in again] == [it.peer_microseconds for it in rows]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\n1,decode", "\n2,decode", "row 8, column 1 .*reads version 1, not 2"),
+        ("cudnn", "flash", "row 4, column 4 .*earlier row"),
+        ("flex", "mine", "must be anyattn, flash"),
+        ("4x16x", "0x16x", "row 2, column 3 .*not a name"),
+    ],
+)
+def test_a_bad_file_of_the_gpu_benchmark(saved, old, new, message):
+    with pytest.raises(InputError, match=message):
+        read_results(saved(GPU_VERSION_1.read_text().replace(old, new)))
 
 
 def test_results_survive_a_spreadsheet_with_decimal_commas(saved):

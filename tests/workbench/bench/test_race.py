@@ -42,7 +42,7 @@ def test_wrong_and_failing_forms_have_no_time(single_call_turns):
         "raises_later": "failed",
         "set-up": "failed",
     }
-    assert [it.form for it in outcomes if it.timing] == ["right"]
+    assert [it.form for it in outcomes if it.times] == ["right"]
 
 
 def test_turns_alternate_and_only_a_librarys_own_slow_forms_drop_out(monkeypatch):
@@ -59,7 +59,16 @@ def test_turns_alternate_and_only_a_librarys_own_slow_forms_drop_out(monkeypatch
     libraries = [library("one", a=calls["a"], b=calls["b"]), library("two", c=calls["c"])]
     outcomes = race.race(WORKLOAD, libraries, threads=1, rounds=3)
     assert "".join(turns) == "abcabcac"
-    assert [it.timing for it in outcomes] == [(2, 0.75), (9, 0), (50, 0)]
+    assert [(it.seconds, timing.spread(it.times)) for it in outcomes] == [
+        (2, 0.75),
+        (9, 0),
+        (50, 0),
+    ]
+
+
+def test_a_ratio_is_the_median_of_the_rounds_ratios():
+    outcomes = [race.Outcome("anyattn", "", [1, 2, 10]), race.Outcome("peer", "", [3, 1, 30])]
+    assert race.Measurement(None, outcomes).ratio == 3
 
 
 def test_a_turn_waits_for_busy_workers_and_ignores_its_cold_call(monkeypatch):

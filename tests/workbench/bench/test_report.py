@@ -1,17 +1,15 @@
 from anyattn._problem.cases import Case
-from anyattn.workbench._bench.race import Outcome
-from anyattn.workbench._bench.report import Table, distribution_text, startup_text, summary_text
-from anyattn.workbench._bench.results import CaseResult, summarise
-from anyattn.workbench._bench.startup import Startup
-from anyattn.workbench._bench.timing import Timing
+from anyattn.workbench._bench.race import Measurement, Outcome
+from anyattn.workbench._bench.report import distribution_text, group_tables, summary_text
 
 
 def result(name, *outcomes, group="prefill"):
-    return CaseResult(Case(group, name, 1, 2, 2, 3, 4, 5, 5), 10**9, 10**8, 2e11, 4e10, outcomes)
+    case = Case(group, name, 1, 2, 2, 3, 4, 5, 5, rivals=tuple("ABCD"))
+    return Measurement(case, outcomes, 10**9, 10**8, 2e11, 4e10)
 
 
 def timed(library, seconds, form="plain"):
-    return Outcome(library, form, Timing(seconds, 0.05), None)
+    return Outcome(library, form, [0.95 * seconds, seconds, 1.05 * seconds])
 
 
 def test_a_row_shows_each_librarys_best_form_and_every_fault():
@@ -21,17 +19,18 @@ def test_a_row_shows_each_librarys_best_form_and_every_fault():
         timed("A", 0.09),
         timed("A", 0.02, "folded"),
         timed("B", 0.03),
-        Outcome("C", "plain", None, "wrong: error 1"),
+        Outcome("C", "plain", [], "wrong: error 1"),
     )
-    row, fault = Table([case.case], ["A", "B", "C", "D"]).rows(case).splitlines()
+    (table,) = group_tables([case], "ABCD", rounds=3)
+    _, row, fault = table.splitlines()
     assert " ".join(row.split()) == (
         "bert 1,2,2,3,4,5 10.0 ms ~5% 100.0 50% 25% 20.0 ms ~5% 30.0 ms ~5% wrong - 2.00x A folded"
     )
-    assert fault == "  ! C plain: wrong: error 1"
+    assert fault == "  ! bert: C plain: wrong: error 1"
 
 
 def test_a_group_gives_its_geometric_mean_and_worst_case_and_admits_gaps():
-    groups = summarise(
+    text = summary_text(
         [
             result("fast", timed("anyattn", 1), timed("A", 8)),
             result("slow", timed("anyattn", 2), timed("A", 1)),
@@ -39,7 +38,7 @@ def test_a_group_gives_its_geometric_mean_and_worst_case_and_admits_gaps():
             result("other", timed("anyattn", 1), group="decode"),
         ]
     )
-    _, line = summary_text(groups).splitlines()
+    _, line = text.splitlines()
     assert " ".join(line.split()) == "prefill 2.00x 0.50x slow (only 2 of 3 cases)"
 
 
@@ -55,8 +54,3 @@ def test_the_distribution_counts_every_ratio_and_names_only_losses_above_100_us(
         "0.90x slow (1,2,2,3,4,5): 1.00 ms, against A plain",
     ]
     assert distribution_text(wins) == ""
-
-
-def test_memory_is_skipped_with_a_word_where_it_cannot_be_measured():
-    assert "12.5 MB" in startup_text(Startup(0.5, 0.01, 40_960, 12_500_000))
-    assert "skipped" in startup_text(Startup(0.5, 0.01, 40_960, None))

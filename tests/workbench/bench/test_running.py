@@ -9,11 +9,12 @@ import anyattn
 from anyattn import InputError, UnsupportedError
 from anyattn._backends import dispatch
 from anyattn._problem.cases import ONE_THREAD, ONNX_RUNTIME, Case, parse_problem
-from anyattn.workbench._bench import budget, race, results, session
+from anyattn.workbench._bench import budget, limits, race, running
 from anyattn.workbench._bench.files.problems import read_problems
 from anyattn.workbench._bench.files.results import read_results
 from anyattn.workbench._bench.running import bench
 from anyattn.workbench._bench.suites import SUITES, Suite
+from anyattn.workbench._bench.workload import make_workload
 
 pytestmark = pytest.mark.usefixtures("single_call_turns", "known_limits")
 
@@ -65,13 +66,13 @@ def test_finished_rows_are_on_disk_while_the_next_is_measured(tmp_path, monkeypa
     path, seen = tmp_path / "out.csv", []
     path.write_text("older results")
 
-    def measure(case, *arguments):
+    def interrupting(case):
         seen.append(path.read_text())
         if len(seen) == 2:
             raise KeyboardInterrupt
-        return results.measure(case, *arguments)
+        return make_workload(case)
 
-    monkeypatch.setattr(session, "measure", measure)
+    monkeypatch.setattr(running, "make_workload", interrupting)
     with pytest.raises(KeyboardInterrupt):
         bench([TINY, TINY], csv=path, rounds=1)
     assert seen == ["older results", path.read_text()]
@@ -80,20 +81,18 @@ def test_finished_rows_are_on_disk_while_the_next_is_measured(tmp_path, monkeypa
 
 
 def test_bfloat16_in_pairs_has_a_peak_of_its_own(monkeypatch):
-    monkeypatch.setattr(results.limits, "multiplies_pairs", lambda target: True)
+    monkeypatch.setattr(limits, "multiplies_pairs", lambda target: True)
     run = bench("2x3x5x7x11xf32", dtypes=["bf16", "f32"], rounds=1)
     assert [row.peak_tflops for row in run.results] == [0.4, 0.2]
 
 
 def test_a_failure_does_not_end_the_suite(monkeypatch):
-    make_workload = results.make_workload
-
     def short_of_memory(case):
         if case.heads == 2:
             raise MemoryError
         return make_workload(case)
 
-    monkeypatch.setattr(results, "make_workload", short_of_memory)
+    monkeypatch.setattr(running, "make_workload", short_of_memory)
     run = bench(["2x8x8x8x8xf32", TINY], rounds=1)
     assert [(row.ok, row.note) for row in run.results] == [
         (False, "failed: MemoryError"),
@@ -111,7 +110,7 @@ def test_a_failure_does_not_end_the_suite(monkeypatch):
     ],
 )
 def test_a_problem_past_a_budget_is_skipped_before_it_allocates(name, limit, cause, monkeypatch):
-    monkeypatch.setattr(results, "make_workload", lambda case: pytest.fail("it allocated"))
+    monkeypatch.setattr(running, "make_workload", lambda case: pytest.fail("it allocated"))
     monkeypatch.setattr(budget, "time_once", lambda call: 0.02)
     run = bench(name, **limit)
     (row,) = run.results
@@ -120,9 +119,8 @@ def test_a_problem_past_a_budget_is_skipped_before_it_allocates(name, limit, cau
 
 
 def test_a_peer_that_would_hold_every_score_is_left_out_alone():
-    limits, case = budget.Budget(30, 1, None, 1), parse_problem("8x8192x64x64x8192xf32")
-    peers = [session.Library(name, "", None) for name in case.rivals]
-    assert list(limits.peers_left_out(case, peers)) == [ONNX_RUNTIME]
+    case = parse_problem("8x8192x64x64x8192xf32")
+    assert list(budget.Budget(30, 1, None, 1).peers_left_out(case, case.rivals)) == [ONNX_RUNTIME]
 
 
 def test_rounds_stop_at_the_time_budget(monkeypatch):
@@ -201,7 +199,7 @@ def test_dtypes_replace_a_suites_own():
         ({"csv": "no/such/folder.csv"}, "folder does not exist"),
         ({"suite": "huge"}, "neighbours"),
         ({"suite": "llm", "cases": "attention_1x1024x64x64x1024"}, "1024xf16, .* and others"),
-        ({"suite": "gpu", "threads": 2}, "takes only"),
+        ({"suite": "gpu", "backend": "cpu"}, "needs a GPU"),
         ({"groups": "train", "dtypes": "f16"}, "nothing is left"),
         ({"backend": "tpu"}, "backend must be"),
     ],

@@ -9,7 +9,7 @@ from support import assert_accurate, exact_attention, random_mask, random_qkv, r
 
 from anyattn import InputError, UnsupportedError
 from anyattn._backends.iree.kernel import load
-from anyattn.workbench._export.mlir import TuningSpec, export_mlir
+from anyattn.workbench import TuningSpec, export_mlir
 
 SDXL = "attention_20x4096x64x64x4096xf16"
 

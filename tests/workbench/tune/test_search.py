@@ -17,7 +17,7 @@ from anyattn._backends.dispatch import BACKENDS
 from anyattn._backends.records import model
 from anyattn._problem.cases import parse_problem
 from anyattn.workbench._bench.workload import make_workload
-from anyattn.workbench._tune import candidates, search, session, trials
+from anyattn.workbench._tune import running, search
 
 NAME = "4x50x16x16x300xf32"
 QKV = random_qkv(50, 300, heads=4, kv_heads=2, head_size=16, value_size=16)
@@ -27,25 +27,25 @@ BEST = Tiles(24, 48)
 @pytest.fixture
 def tune(monkeypatch):
     """`seconds(tiles, keys)` stands for each turn's time, and a trial takes a second."""
-    monkeypatch.setattr(candidates, "_SIZES", [24, 48])
-    monkeypatch.setattr(candidates, "_FURTHEST", 1000)
-    monkeypatch.setattr(session.Budget, "_flops_per_second", 1e10)
+    monkeypatch.setattr(search, "_SIZES", [24, 48])
+    monkeypatch.setattr(search, "_FURTHEST", 1000)
+    monkeypatch.setattr(running.Budget, "_flops_per_second", 1e10)
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(search, "time", clock)
-    monkeypatch.setattr(session, "time", clock)
-    checked_calls = trials.Trials.checked_calls
+    monkeypatch.setattr(running, "time", clock)
+    checked_calls = search.Trials.checked_calls
 
     def take_a_second(self, tiles):
         clock.now += 1
         return checked_calls(self, tiles)
 
-    monkeypatch.setattr(trials.Trials, "checked_calls", take_a_second)
+    monkeypatch.setattr(search.Trials, "checked_calls", take_a_second)
 
     def run(seconds, problems=NAME, **options):
         def time_turn(call, share):
             return seconds(call.keywords["tiles"], call.args[1].shape[2])
 
-        monkeypatch.setattr(trials, "time_turn", time_turn)
+        monkeypatch.setattr(search, "time_turn", time_turn)
         (result,) = workbench.tune(problems, kv_heads=2, **options).results
         return result
 
@@ -143,7 +143,9 @@ def test_a_suites_case_is_filed_under_the_call_that_it_makes(variant):
     workload = make_workload(case)
     workload = workload.plain if variant == "paged" else workload
     problem = prepare(workload.q, workload.k, workload.v, **workload.options).problem
-    assert session.likeness_of_case(case, "cpu") == model.likeness_of(BACKENDS["cpu"], problem, 1)
+    assert running.likeness_of_case(case, BACKENDS["cpu"]) == model.likeness_of(
+        BACKENDS["cpu"], problem, 1
+    )
 
 
 @pytest.mark.parametrize("queries", [1, 500])
@@ -152,11 +154,11 @@ def test_each_back_end_has_candidates_and_follows_their_records(backend, queries
     require({"cpu": "numpy", "triton": "triton", "webgpu": "wgpu", "iree": "iree.runtime"}[backend])
     if backend == "webgpu":
         require_adapter()
-    problem = session.problem_of(parse_problem(f"2x{queries}x16x16x900xf32"), backend)
-    walk = candidates.Candidates(BACKENDS[backend], [problem])
+    problem = parse_problem(f"2x{queries}x16x16x900xf32").problem(BACKENDS[backend].array_device())
+    walk = search.Candidates(BACKENDS[backend], [problem])
     found = list(iter(lambda: walk.next_to(Tiles()), None))
     assert 2 <= len(found) == len(set(found)) <= 18
-    if problem.q.device == "cpu":
+    if not problem.q.device.startswith("cuda"):
         arrays = random_qkv(queries, 900, heads=2, kv_heads=2, head_size=16, value_size=16)
         default = anyattn.explain(*arrays, backend=backend)
         record(arrays, found[0], backend=backend)

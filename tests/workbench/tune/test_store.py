@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import category
 
 import pytest
 from drawing import seeded
@@ -19,8 +21,8 @@ from support import random_qkv
 
 import anyattn
 from anyattn import Tiles, workbench
-from anyattn._backends import dispatch
-from anyattn._backends.records import model, store
+from anyattn._backends import dispatch, protocol
+from anyattn._backends.records import store
 from anyattn._backends.records.store import path as real_path
 from anyattn._backends.records.text import MAX_BYTES, decode, encode
 from anyattn._jit import cache
@@ -34,7 +36,7 @@ QKV = random_qkv(40, 9, heads=4, kv_heads=2, head_size=16, value_size=16)
 
 @pytest.fixture
 def put(records_file, monkeypatch):
-    monkeypatch.setattr(model, "host_target", lambda: "avx2 (znver3)")
+    monkeypatch.setattr(protocol, "host_target", lambda: "avx2 (znver3)")
     records_file.parent.mkdir()
     return records_file.write_bytes
 
@@ -72,6 +74,21 @@ def test_whole_records_outlive_a_damaged_one(put, records_file):
     with pytest.warns(RuntimeWarning, match="record 2: tiles.block_q"):
         assert record_in_use()
     assert records_file.read_bytes() == encode([STORED])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda it: it.pop("date"), "record 1: .*missing.*date"),
+        (lambda it: it["calls"].update(group=True), r"record 1: .*int.*calls\.group"),
+        (lambda it: it.update(speedup=-1), "record 1: .*speedup"),
+        (lambda it: it.update(problems=["\x1b[2J"]), "record 1: .*problems"),
+    ],
+)
+def test_damage_is_named_by_its_record_and_field(change, cause):
+    document = json.loads(VERSION_1)
+    change(document["records"][0])
+    assert re.match(cause, decode(json.dumps(document).encode()).damage)
 
 
 def test_a_file_past_the_limit_is_damaged():
@@ -172,7 +189,7 @@ def assert_usable_or_refused(data):
     assert records or damage or is_newer or json.loads(data)["records"] == []
     assert decode(encode(records)) == (records, None, False)
     for it in records:
-        assert {it.calls: it} and f"{it.calls} {it}".isprintable()
+        assert {it.calls: it} and not {"Cc", "Cs"} & set(map(category, f"{it.calls} {it}"))
 
 
 @seeded(100)

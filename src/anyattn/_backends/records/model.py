@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
 
 from anyattn._backends.protocol import MOST_EXACT_QUERIES, Backend, Tiles, query_class
 from anyattn._problem.model import Problem
+
+# What a stored record must hold. Text is printed, so it may have no control characters.
+_Text = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]
+_Count = Annotated[int, Meta(gt=0, lt=2**62)]
+_Figure = Annotated[float, Meta(ge=0, lt=1e9)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,15 +23,15 @@ class Likeness:
     Tiles change a row's bits. So the batch, the number of keys and the masks have no part in this.
     """
 
-    backend: str
-    device: str
-    dtypes: tuple[str, ...]
+    backend: _Text
+    device: _Text
+    dtypes: tuple[_Text, ...]
     """Of q, k and v."""
-    head_size: int
-    value_size: int
-    group: int
+    head_size: _Count
+    value_size: _Count
+    group: _Count
     """Query heads for each key/value head."""
-    most_queries: int
+    most_queries: _Count
     """Of one sequence: exactly so many up to 16, and then more than half as many."""
     causal: bool
     training: bool
@@ -48,16 +56,16 @@ class TuningRecord:
 
     calls: Likeness
     tiles: Tiles
-    problems: tuple[str, ...]
-    fewest_heads: int
+    problems: tuple[_Text, ...]
+    fewest_heads: _Count
     """The least batch times heads among those problems."""
-    speedup: float
+    speedup: _Figure
     """The default's time over that with these tiles."""
-    noise: float
+    noise: _Figure
     """Of that measurement, as a share of the time."""
-    threads: int
-    date: str
-    release: str
+    threads: _Count
+    date: _Text
+    release: _Text
 
     def __str__(self) -> str:
         return (

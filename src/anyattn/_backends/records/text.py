@@ -3,31 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import NamedTuple
 
-from anyattn._backends.protocol import Tiles
-from anyattn._backends.records.model import Likeness, TuningRecord
+import msgspec
+
+from anyattn._backends.records.model import TuningRecord
 
 VERSION = 1
 MAX_BYTES = 16 << 20
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and value.isprintable()
-
-
-# By the annotations of the records' fields.
-_IS_VALID: dict[str, Callable[[Any], bool]] = {
-    "str": _is_text,
-    "bool": lambda it: type(it) is bool,
-    "int": lambda it: type(it) is int and 0 < it < 2**63,
-    "int | None": lambda it: it is None or type(it) is int,
-    "float": lambda it: type(it) in (int, float) and 0 <= it < 1e9,
-    "tuple[str, ...]": lambda it: type(it) is list and all(map(_is_text, it)),
-}
-_PARTS = {"Likeness": Likeness, "Tiles": Tiles}
 
 
 class Contents(NamedTuple):
@@ -60,21 +45,7 @@ def decode(data: bytes) -> Contents:
     records, damage = [], None
     for number, entry in enumerate(document["records"], 1):
         try:
-            records.append(_build(TuningRecord, entry))
-        except ValueError as error:
+            records.append(msgspec.convert(entry, TuningRecord))
+        except (msgspec.ValidationError, UnicodeError) as error:
             damage = damage or f"record {number}: {error}"
     return Contents(records, damage)
-
-
-def _build(kind: Any, entry: object) -> Any:
-    values = {}
-    for field in fields(kind):
-        if not isinstance(entry, dict) or field.name not in entry:
-            raise ValueError(f"{field.name} is missing")
-        value, annotation = entry[field.name], str(field.type)
-        if annotation in _PARTS:
-            value = _build(_PARTS[annotation], value)
-        elif not _IS_VALID[annotation](value):
-            raise ValueError(f"{field.name} is not valid")
-        values[field.name] = tuple(value) if isinstance(value, list) else value
-    return kind(**values)

@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from anyattn._backends.protocol import Backend
 from anyattn._core.dtypes import FLOATING
 from anyattn._problem.cases import ONNX_RUNTIME, Case
-from anyattn.workbench._bench.contenders import OWN_NAMES, Library
+from anyattn.workbench._bench.contenders import OWN_NAMES, set_up
 from anyattn.workbench._bench.limits import LARGEST_READ
 from anyattn.workbench._bench.timing import format_seconds, time_once
 from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._checks import positive
 
-PILOT = Case("pilot", "pilot", 1, 4, 4, 64, 64, 64, 64)
+DEFAULT_SECONDS = 30.0
 
+_PILOT = Case("pilot", "pilot", 1, 4, 4, 64, 64, 64, 64)
 _PILOT_SECONDS = 0.01
 _LONGEST_PILOT = 8192
 _SLOWEST_FLOPS = 1e6
@@ -35,14 +38,23 @@ _ASSUMED_MEMORY = 8e9
 class Budget:
     seconds: float
     gigabytes: float
-    ours: Library
+    backend: Backend
     threads: int
 
-    def why_skipped(self, case: Case, rivals: Sequence[Library]) -> str | None:
-        if reason := self._too_large(_own_bytes(case)):
+    @classmethod
+    def checked(cls, seconds: object, gigabytes: object, backend: Backend, threads: int) -> Budget:
+        seconds = positive("max_seconds", seconds) or DEFAULT_SECONDS
+        return cls(
+            seconds, positive("max_gigabytes", gigabytes) or _half_of_memory(), backend, threads
+        )
+
+    def why_skipped(self, case: Case, rivals: int) -> str | None:
+        if reason := self.why_too_large(case):
             return reason
+        if missing := self.backend.why_unsupported(case.problem(self.backend.array_device())):
+            return f'the "{self.backend.name}" back end does not support {missing}'
         flops = case.rough_flops * (_TRAINING_COST if case.training else 1)
-        flops *= _CALLS * (1 + _FORMS_OF_A_PEER * len(rivals))
+        flops *= _CALLS * (1 + _FORMS_OF_A_PEER * rivals)
         seconds = _own_bytes(case) / _FILLING_BYTES_PER_SECOND
         if seconds + flops / _SLOWEST_FLOPS > self.seconds:
             seconds += flops / self._flops_per_second
@@ -51,15 +63,18 @@ class Budget:
             return f"it would take about {needed}, past --max-seconds {self.seconds:g}"
         return None
 
-    def peers_left_out(self, case: Case, rivals: Sequence[Library]) -> dict[str, str]:
+    def peers_left_out(self, case: Case, rivals: Sequence[str]) -> dict[str, str]:
         """Those that do not fit in memory beside us and the others, with the reasons."""
         used, left_out = _own_bytes(case), {}
-        for name in (it.name for it in rivals if it.name not in OWN_NAMES):
+        for name in (it for it in rivals if it not in OWN_NAMES):
             if reason := self._too_large(used + _peer_bytes(case, name)):
                 left_out[name] = reason
             else:
                 used += _peer_bytes(case, name)
         return left_out
+
+    def why_too_large(self, case: Case) -> str | None:
+        return self._too_large(_own_bytes(case))
 
     def _too_large(self, size: int) -> str | None:
         if size <= self.gigabytes * 1e9:
@@ -69,12 +84,11 @@ class Budget:
     @cached_property
     def _flops_per_second(self) -> float:
         """The back end's rate on a problem that is long enough to hide its overhead."""
-        case = PILOT
+        case = _PILOT
         while True:
-            (contender,) = self.ours.contenders(make_workload(case), self.threads)
-            runnable = contender.set_up()
+            runnable = set_up(make_workload(case), self.backend, self.threads)
             runnable.before_turn()
-            seconds = min(time_once(runnable.call) for _ in range(3))
+            seconds = min(time_once(runnable.call) for _ in range(3)) / runnable.repeats
             if seconds > _PILOT_SECONDS or case.keys >= _LONGEST_PILOT:
                 return case.rough_flops / seconds
             case = replace(case, queries=2 * case.queries, keys=2 * case.keys)
@@ -100,8 +114,8 @@ def _peer_bytes(case: Case, name: str) -> int:
     return _FORMS_OF_A_PEER * 4 * (case.elements + squares * scores)
 
 
-def default_gigabytes() -> float:
-    """Half of the machine's memory, or of its container's."""
+def _half_of_memory() -> float:
+    """Gigabytes, of the machine or of its container."""
     sizes = []
     with suppress(AttributeError, ValueError, OSError):
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

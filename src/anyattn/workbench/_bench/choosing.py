@@ -1,95 +1,128 @@
-"""Gathers a run's cases from names, a file and a suite."""
+"""Gathers a run's cases from names, a file and a suite, and picks its back end."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from anyattn._backends import dispatch
+from anyattn._backends.protocol import Backend
 from anyattn._core.checks import flag, shown
 from anyattn._core.dtypes import DType
-from anyattn._core.errors import InputError
+from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._problem.cases import Case, dtype_name, dtype_named, parse_problem, problem_name
 from anyattn.workbench._bench.files.problems import read_problems
-from anyattn.workbench._bench.files.sheets import path_text
-from anyattn.workbench._bench.suites import SUITES, Suite, select, without_pytorch
-from anyattn.workbench._bench.values import count, texts
+from anyattn.workbench._bench.suites import RING, SUITES, Suite
+from anyattn.workbench._checks import Path, count, texts
+
+_MOST_CHOICES_SHOWN = 24
 
 
 class Choice(NamedTuple):
-    problems: Sequence[str]
-    problems_file: str | None
+    """The arguments that `bench` and `tune` share, not yet checked."""
+
+    problems: str | Iterable[str]
+    problems_file: Path | None
     causal: bool
     heads: int | None
     kv_heads: int | None
-    dtypes: Sequence[str]
+    dtypes: str | Iterable[str]
     suite: str | None
-    groups: Sequence[str]
-    cases: Sequence[str]
-
-    @classmethod
-    def checked(cls, **given: object) -> Choice:
-        """From a caller's arguments, which have the fields' names."""
-        file, suite = given["problems_file"], given["suite"]
-        return cls(
-            problems=texts("problems", given["problems"]),
-            problems_file=None if file is None else path_text("problems_file", file),
-            causal=flag("causal", given["causal"]),
-            heads=count("heads", given["heads"]),
-            kv_heads=count("kv_heads", given["kv_heads"]),
-            dtypes=texts("dtypes", given["dtypes"]),
-            suite=None if suite is None else str(suite),
-            groups=texts("groups", given["groups"]),
-            cases=texts("cases", given["cases"]),
-        )
+    groups: str | Iterable[str]
+    cases: str | Iterable[str]
+    backend: str | None
 
 
-def choose(choice: Choice, backend: str) -> tuple[Suite, list[str]]:
-    """The suite to run, and a note on each thing that was left out or not used."""
+def choose(choice: Choice) -> tuple[Suite, Backend, list[str]]:
+    """The suite, a back end that runs here, and a note on each thing left out or not used."""
     own, notes = _own_cases(choice)
+    groups, names = texts("groups", choice.groups), texts("cases", choice.cases)
     if own and not choice.suite:
-        if choice.groups or choice.cases:
+        if groups or names:
             raise InputError("--group and --case choose from a suite; add --suite")
         suite = Suite(own)
-    elif (name := choice.suite or "models") in SUITES:
-        suite = select(SUITES[name], choice.groups, choice.cases)
+    elif (name := str(choice.suite or "models")) in SUITES:
+        suite = select(SUITES[name], groups, names)
         suite = suite._replace(cases=own + suite.cases)
     else:
-        raise InputError(f"the suite must be one of {', '.join(SUITES)}, gpu; got {shown(name)}")
-    lacks_pytorch = suite != without_pytorch(suite) and not find_spec("torch")
-    if lacks_pytorch:
-        groups = [case.group for case in suite.cases if case.training or case.device]
-        groups = list(dict.fromkeys(groups)) + [it for it in suite.fresh_groups if it == "ring"]
-        notes.append(
-            f"Left out, without torch (pip install 'anyattn[torch]'): {', '.join(groups)}"
+        raise InputError(f"the suite must be one of {', '.join(SUITES)}; got {shown(name)}")
+    backend = _backend(choice, suite)
+
+    def leave_out(why: str, cases: Sequence[Case], fresh_groups: Sequence[str]) -> Suite:
+        if left := [*(it.name for it in cases), *fresh_groups]:
+            notes.append(f"Left out, as {why}: {', '.join(left)}")
+        return suite._replace(
+            cases=tuple(it for it in suite.cases if it not in cases),
+            fresh_groups=tuple(it for it in suite.fresh_groups if it not in fresh_groups),
         )
-        suite = without_pytorch(suite)
-    dtypes = [dtype_named(name) for name in choice.dtypes]
-    if suite.fresh_groups and (dtypes or backend != "cpu"):
-        groups = ", ".join(suite.fresh_groups)
-        notes.append(f"Left out, as they run only in float32 on the cpu back end: {groups}")
-        suite = suite._replace(fresh_groups=())
+
+    dtypes = [dtype_named(name) for name in texts("dtypes", choice.dtypes)]
+    if dtypes or backend is not dispatch.backend_for(None):
+        suite = leave_out(
+            "they run only in float32 on the default back end", (), suite.fresh_groups
+        )
     if dtypes:
-        if fixed := [case.name for case in suite.cases if case.variant or case.training]:
-            notes.append(f"Left out, as they run only in their own dtype: {', '.join(fixed)}")
-        free = (case for case in suite.cases if not (case.variant or case.training))
-        retyped = (_in_dtype(case, dtype) for case in free for dtype in dtypes)
+        fixed = [it for it in suite.cases if it.variant or it.training]
+        suite = leave_out("they run only in their own dtype", fixed, ())
+        retyped = (_in_dtype(case, dtype) for case in suite.cases for dtype in dtypes)
         suite = suite._replace(cases=tuple(dict.fromkeys(retyped)))
-    # The flags are not at fault where a missing extra leaves nothing.
-    if not (suite.cases or suite.fresh_groups or lacks_pytorch):
+    if not (suite.cases or suite.fresh_groups):
         raise InputError(f"nothing is left to measure. {'. '.join(notes)}")
-    return suite, notes
+    # The flags are not at fault where a missing extra leaves nothing.
+    if not find_spec("torch"):
+        suite = leave_out(
+            "torch is not installed (pip install 'anyattn[torch]')",
+            [it for it in suite.cases if it.training or it.device],
+            [it for it in suite.fresh_groups if it == RING],
+        )
+    return suite, backend, notes
+
+
+def _backend(choice: Choice, suite: Suite) -> Backend:
+    backend = dispatch.backend_for(choice.backend, suite.device)
+    device = backend.array_device()
+    if suite.device != "cpu" and not device.startswith(suite.device):
+        raise InputError(
+            f"the {choice.suite} suite needs a GPU that PyTorch can use, and the "
+            f'"{backend.name}" back end has none here'
+        )
+    if missing := backend.why_not_here(device):
+        raise UnsupportedError(f'the "{backend.name}" back end does not support {missing}')
+    return backend
+
+
+def select(suite: Suite, groups: Sequence[str], names: Sequence[str]) -> Suite:
+    """The cases in any of `groups` or with any of `names`; with neither, the whole suite."""
+    if not groups and not names:
+        return suite
+    known_groups = [*(case.group for case in suite.cases), *suite.fresh_groups]
+    _check_known("group", groups, known_groups)
+    _check_known("case", names, [case.name for case in suite.cases])
+    cases = tuple(case for case in suite.cases if case.group in groups or case.name in names)
+    fresh_groups = tuple(group for group in suite.fresh_groups if group in groups)
+    return suite._replace(cases=cases, fresh_groups=fresh_groups)
+
+
+def _check_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            names = list(dict.fromkeys(known))
+            if len(names) > _MOST_CHOICES_SHOWN:
+                names = [*difflib.get_close_matches(name[:99], names, 5, 0), "and others like them"]
+            choices = ", ".join(names)
+            raise InputError(f"this suite has no {kind} {shown(name)}; choose from {choices}")
 
 
 def _own_cases(choice: Choice) -> tuple[tuple[Case, ...], list[str]]:
-    heads, kv_heads, causal = choice.heads, choice.kv_heads, choice.causal
-    for name in choice.problems:
+    heads, kv_heads = count("heads", choice.heads), count("kv_heads", choice.kv_heads)
+    names, causal = texts("problems", choice.problems), flag("causal", choice.causal)
+    for name in names:
         if name.lower().endswith((".csv", ".tsv")):
             raise InputError(f"{shown(name)} is not a problem name; a file goes after --problems")
-    cases = [
-        parse_problem(it, heads=heads, kv_heads=kv_heads, causal=causal) for it in choice.problems
-    ]
+    cases = [parse_problem(it, heads=heads, kv_heads=kv_heads, causal=causal) for it in names]
     unused: list[str] = []
     if choice.problems_file is not None:
         listed, unused = read_problems(choice.problems_file, heads, kv_heads, causal)

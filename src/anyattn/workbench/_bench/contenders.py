@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import anyattn
+from anyattn._backends.dispatch import backend_for
+from anyattn._backends.protocol import Backend
+from anyattn._jit.runtime.threads import MAX_THREADS
 from anyattn._problem.cases import ONE_THREAD, PLAIN
 from anyattn.workbench._bench.workload import Runnable, Workload
+from anyattn.workbench._checks import count
 
 OURS = "anyattn"
 OWN_NAMES = (OURS, PLAIN, ONE_THREAD)
@@ -33,7 +37,7 @@ class Library(NamedTuple):
     """The forms worth trying for a workload and a number of threads."""
 
 
-def own_libraries(backend: str) -> tuple[Library, Library, Library]:
+def own_libraries(backend: Backend) -> tuple[Library, Library, Library]:
     """anyattn on a back end: as it is, without a case's feature, and on one thread."""
 
     def ours(workload: Workload, threads: int) -> list[Contender]:
@@ -54,29 +58,18 @@ def own_libraries(backend: str) -> tuple[Library, Library, Library]:
     )
 
 
-def device_for(backend: str) -> str:
-    """Where the arrays must be for that back end."""
-    if backend != "triton" or os.environ.get("TRITON_INTERPRET") == "1" or not find_spec("torch"):
-        return "cpu"
-    import torch
-
-    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
-
-
-def set_up(workload: Workload, backend: str, threads: int) -> Runnable:
+def set_up(workload: Workload, backend: Backend, threads: int) -> Runnable:
     """anyattn's public call, on arrays that are where the back end reads them."""
-    device, is_plain = device_for(backend), not (workload.plain or workload.device)
-    if backend != "cpu":
-        workload = workload.with_options(backend=backend)
+    device = backend.array_device()
+    if backend is not backend_for(None):
+        workload = workload.with_options(backend=backend.name)
     if device.startswith("cuda"):
         workload = replace(workload, device=device)
     if workload.device:
         from anyattn.workbench._bench import tensors
 
         runnable = tensors.ours(workload)
-    elif (
-        backend == "webgpu" and is_plain and workload.q.ndim == 4 and workload.q.flags.c_contiguous
-    ):
+    elif device != "cpu" and _is_dense(workload):
         runnable = _on_webgpu(workload)
     else:
         runnable = Runnable(workload.call())
@@ -86,6 +79,28 @@ def set_up(workload: Workload, backend: str, threads: int) -> Runnable:
         runnable.before_turn()
 
     return runnable._replace(before_turn=before_turn)
+
+
+@contextmanager
+def kept_threads(wanted: object) -> Iterator[int]:
+    """Gives a run's number of threads, and afterwards restores ours and PyTorch's."""
+    torch = sys.modules.get("torch")
+    # Settled first, since loading PyTorch could lower it.
+    ours, theirs = anyattn.get_num_threads(), torch and torch.get_num_threads()
+    try:
+        yield count("threads", wanted, MAX_THREADS) or ours
+    finally:
+        if torch:
+            torch.set_num_threads(theirs)
+        anyattn.set_num_threads(None)
+        if anyattn.get_num_threads() != ours:
+            anyattn.set_num_threads(ours)
+
+
+def _is_dense(workload: Workload) -> bool:
+    """Moving other workloads to a device would lose what sets them apart."""
+    is_plain = workload.function is anyattn.attention and "mask_mod" not in workload.options
+    return is_plain and workload.q.flags.c_contiguous
 
 
 def _on_webgpu(workload: Workload) -> Runnable:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -85,9 +84,7 @@ def _best_time(run: Callable[[], None], share: float) -> float:
     run()
     times: list[float] = []
     while len(times) < 3 or sum(times) < timing.TURN_SECONDS * share:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        times.append(timing.time_once(run))
     return min(times)
 
 

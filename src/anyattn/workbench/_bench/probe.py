@@ -1,12 +1,12 @@
-"""Runs in a fresh process for `startup`, and prints one measurement as JSON."""
+"""Runs in a fresh process, and leaves one measurement in `result.json`."""
 
 from __future__ import annotations
 
 import json
 import re
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 import anyattn
 from anyattn import masks
-from anyattn.workbench._bench.oracle import error_bound, relative_error
+from anyattn.workbench._bench.oracle import Check
+from anyattn.workbench._bench.timing import time_once
+from anyattn.workbench._bench.workload import Runnable, Workload
 
 _HEAD_SIZE = 64
 _SHORT_TOKENS = 256
@@ -23,10 +25,7 @@ _SHORT_TOKENS = 256
 
 def first_call_seconds() -> float:
     """The whole of a small first call, whose arithmetic takes well under a millisecond."""
-    q, k, v = _inputs(_SHORT_TOKENS)
-    start = time.perf_counter()
-    anyattn.attention(q, k, v, causal=True)
-    return time.perf_counter() - start
+    return time_once(partial(anyattn.attention, *_inputs(_SHORT_TOKENS), causal=True))
 
 
 def new_variant_seconds() -> list[float]:
@@ -45,13 +44,9 @@ def new_variant_seconds() -> list[float]:
 
 def _checked_seconds(**options: Any) -> float:
     q, k, v = _inputs(_SHORT_TOKENS)
-    start = time.perf_counter()
-    out = anyattn.attention(q, k, v, **options)
-    seconds = time.perf_counter() - start
-    exact = anyattn.attention(q, k, v, **options, backend="reference", out_dtype="float64")
-    error = relative_error(out, exact)
-    if error > error_bound(out.dtype, exact):
-        raise SystemExit(f"wrong: error {error:.1e} against float64")
+    workload = Workload(q, k, v, options)
+    seconds = time_once(workload.call())
+    Check(workload).passed(Runnable(workload.call()))
     return seconds
 
 
@@ -96,4 +91,4 @@ _PROBES: dict[str, Callable[..., object]] = {
 }
 
 if __name__ == "__main__":
-    print(json.dumps(_PROBES[sys.argv[1]](*map(int, sys.argv[2:]))))
+    Path("result.json").write_text(json.dumps(_PROBES[sys.argv[1]](*map(int, sys.argv[2:]))))

@@ -1,18 +1,20 @@
-"""Checks the contenders for a workload, then times them in turns."""
+"""Checks the contenders for a case, times them in turns, and gives the figures that follow."""
 
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
 
+from anyattn._core.dtypes import FLOAT32, sum_dtype
 from anyattn._core.errors import UnsupportedError
-from anyattn.workbench._bench.contenders import OWN_NAMES, Contender, Library
+from anyattn._problem.cases import Case
+from anyattn.workbench._bench.contenders import OURS, OWN_NAMES, Library
 from anyattn.workbench._bench.oracle import Check, WrongOutput
-from anyattn.workbench._bench.timing import Timing, time_turn
+from anyattn.workbench._bench.timing import time_turn
 from anyattn.workbench._bench.workload import Runnable, Workload
 
 # Peers never made our promise: their check only has to catch a different computation.
@@ -22,49 +24,71 @@ _HOPELESS = 2.0
 _ROUNDS_BEFORE_DROPPING = 2
 
 
-class Outcome(NamedTuple):
-    """How one form fared. It has a timing or a fault, never both."""
+@dataclass(eq=False)
+class Outcome:
+    """How one form fared. It has times or a fault, never both."""
 
     library: str
     form: str
-    timing: Timing | None
-    fault: str | None
+    times: list[float] = field(default_factory=list)
+    """The seconds of one call, in each round."""
+    fault: str | None = None
     error: float | None = None
     sampled: bool = False
-    rounds: int = 0
-    times: Sequence[float] = ()
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)
 
     @property
     def status(self) -> str:
         """One of "ok", "wrong", "failed" and "skipped"."""
         return self.fault.partition(":")[0] if self.fault else "ok"
 
+    def __str__(self) -> str:
+        return f"{self.library} {self.form}"
+
 
 @dataclass
-class _Entrant:
-    library: str
-    form: str
-    runnable: Runnable | None = None
-    """None once it is out of the race."""
-    fault: str | None = None
-    error: float | None = None
-    rounds: list[float] = field(default_factory=list)
+class Measurement:
+    case: Case
+    outcomes: list[Outcome]
+    """Ours comes first."""
+    flops: int = 0
+    bytes_moved: int = 0
+    loop_peak: float = 0.0
+    bandwidth: float = 0.0
+    """Per second. Each limit is 0 where it was not measured."""
 
-    def fail(self, fault: str) -> None:
-        self.runnable, self.fault, self.rounds = None, fault, []
+    @property
+    def ours(self) -> Outcome:
+        return self.outcomes[0]
 
-    def outcome(self, sampled: bool) -> Outcome:
-        timing = Timing.of(self.rounds) if self.rounds else None
-        return Outcome(
-            self.library,
-            self.form,
-            timing,
-            self.fault,
-            self.error,
-            sampled,
-            len(self.rounds),
-            self.rounds,
-        )
+    def best_of(self, *libraries: str) -> Outcome | None:
+        """The fastest correct form in any of these libraries."""
+        timed = (it for it in self.outcomes if it.times and it.library in libraries)
+        return min(timed, key=lambda it: it.seconds, default=None)
+
+    @property
+    def fastest_peer(self) -> Outcome | None:
+        return self.best_of(*{it.library for it in self.outcomes} - {OURS})
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours. Taken round by round, it cancels a machine's drift."""
+        if not (self.ours.times and (peer := self.fastest_peer)):
+            return None
+        return statistics.median(b / a for a, b in zip(self.ours.times, peer.times, strict=False))
+
+    @property
+    def peak_flops(self) -> float:
+        return self.loop_peak * FLOAT32.size / sum_dtype(self.case.dtype).size
+
+    @property
+    def shares(self) -> list[float]:
+        """Our rates as shares of the FMA peak and of the bandwidth; 0 where one is not known."""
+        work = ((self.flops, self.peak_flops), (self.bytes_moved, self.bandwidth))
+        return [it / self.ours.seconds / top if top and self.ours.times else 0 for it, top in work]
 
 
 def race(
@@ -78,58 +102,53 @@ def race(
     most_seconds: float = math.inf,
 ) -> list[Outcome]:
     """After the first round, none starts that would take them past `most_seconds`."""
-    check = cache(Check)
-    sampled = check(workload).is_sampled
-    entrants = []
-    for library in libraries:
-        try:
-            for contender in library.contenders(workload, threads):
-                entrants.append(_admit(library, contender, workload, check))
-        except Exception as error:
-            entrants.append(_Entrant(library.name, "set-up", fault=failure(error)))
+    outcomes, running = _admit(workload, libraries, threads)
     start = time.perf_counter()
     for finished in range(1, rounds + 1):
-        for entrant in entrants:
-            _take_turn(entrant, turn_share)
+        for outcome, runnable in list(running.items()):
+            try:
+                runnable.before_turn()
+                outcome.times.append(time_turn(runnable.call, turn_share) / runnable.repeats)
+            except Exception as error:
+                outcome.times, outcome.fault = [], failure(error)
+                del running[outcome]
         after_each_round()
-        if finished >= _ROUNDS_BEFORE_DROPPING:
-            _drop_hopeless(entrants)
+        for outcome in list(running) if finished >= _ROUNDS_BEFORE_DROPPING else ():
+            best = min(
+                each for it in outcomes if it.library == outcome.library for each in it.times
+            )
+            if min(outcome.times) > _HOPELESS * best:
+                del running[outcome]
         if (time.perf_counter() - start) * (finished + 1) / finished > most_seconds:
             break
-    return [it.outcome(sampled) for it in entrants]
+    return outcomes
 
 
 def _admit(
-    library: Library, contender: Contender, workload: Workload, check: Callable[[Workload], Check]
-) -> _Entrant:
-    entrant = _Entrant(library.name, contender.form)
-    try:
-        runnable = entrant.runnable = contender.set_up()
-        its_check = check(runnable.checked[0] if runnable.checked else workload)
+    workload: Workload, libraries: Sequence[Library], threads: int
+) -> tuple[list[Outcome], dict[Outcome, Runnable]]:
+    """An outcome for every form, and the calls of those that gave the right result."""
+    check_of = cache(Check)
+    outcomes, running = [], {}
+    for library in libraries:
         allowance = 1 if library.name in OWN_NAMES else _PEER_ALLOWANCE
-        entrant.error = its_check.passed(runnable, allowance)
-    except Exception as error:  # Each library has error types of its own.
-        entrant.error = error.error if isinstance(error, WrongOutput) else None
-        entrant.fail(failure(error))
-    return entrant
-
-
-def _take_turn(entrant: _Entrant, share: float) -> None:
-    if entrant.runnable:
         try:
-            entrant.runnable.before_turn()
-            entrant.rounds.append(
-                time_turn(entrant.runnable.call, share) / entrant.runnable.repeats
-            )
-        except Exception as error:
-            entrant.fail(failure(error))
-
-
-def _drop_hopeless(entrants: list[_Entrant]) -> None:
-    for entrant in entrants:
-        times = [each for it in entrants if it.library == entrant.library for each in it.rounds]
-        if entrant.rounds and min(entrant.rounds) > _HOPELESS * min(times):
-            entrant.runnable = None
+            contenders = list(library.contenders(workload, threads))
+        except Exception as error:  # Each library has error types of its own.
+            outcomes.append(Outcome(library.name, "set-up", fault=failure(error)))
+            continue
+        for contender in contenders:
+            outcomes.append(outcome := Outcome(library.name, contender.form))
+            try:
+                runnable = contender.set_up()
+                check = check_of(runnable.checked[0] if runnable.checked else workload)
+                outcome.sampled = check.is_sampled
+                outcome.error = check.passed(runnable, allowance)
+                running[outcome] = runnable
+            except Exception as error:
+                outcome.fault = failure(error)
+                outcome.error = error.error if isinstance(error, WrongOutput) else None
+    return outcomes, running
 
 
 def failure(error: Exception) -> str:

@@ -5,108 +5,87 @@ from __future__ import annotations
 import bisect
 import itertools
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from anyattn._problem.cases import Case
+from tabulate import tabulate
+
 from anyattn.workbench._bench.contenders import OURS, OWN_NAMES
-from anyattn.workbench._bench.results import CaseResult, GroupResult
-from anyattn.workbench._bench.ring import RingTimings
-from anyattn.workbench._bench.startup import NewVariant, Startup
-from anyattn.workbench._bench.timing import Timing, format_seconds
+from anyattn.workbench._bench.race import Measurement
+from anyattn.workbench._bench.timing import format_rounds, format_seconds
 
-_SHAPE_TITLE = "B,Hq,Hkv,Sq,Sk,D"
-_TIME_WIDTH = 14
 _FEWEST_FOR_DISTRIBUTION = 20
 # Below this, a call's time is mostly Python's.
 _NOTABLE_SECONDS = 100e-6
 _RATIO_EDGES = (0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 5.0)
 
 
-def tables_text(results: Sequence[CaseResult], libraries: Collection[str], rounds: int) -> str:
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], sides: str) -> str:
+    """`sides` has `<` or `>` for each column, as in a format."""
+    align = ["left" if it == "<" else "right" for it in sides[: len(rows[0])]]
+    return tabulate(rows, headings, "plain", disable_numparse=True, colalign=align)
+
+
+def group_tables(
+    results: Sequence[Measurement], libraries: Collection[str], rounds: int
+) -> Iterator[str]:
     """A table for each group, with a column for each of its rivals among `libraries`."""
-    cases, tables = [result.case for result in results], []
-    for (group, rivals), members in itertools.groupby(
+    for (group, rivals), run in itertools.groupby(
         results, lambda result: (result.case.group, result.case.rivals)
     ):
-        table = Table(cases, [name for name in rivals if name in libraries])
-        tables.append(
-            "\n".join([table.heading(group), *(table.rows(it, rounds) for it in members)])
-        )
-    return "\n\n".join(tables)
+        members, peers = list(run), [name for name in rivals if name in libraries]
+        headings = [group, "B,Hq,Hkv,Sq,Sk,D", OURS, "GFLOP/s", "FMA peak", "bandwidth"]
+        headings += [*peers, "ratio", "fastest peer"] if peers else []
+        rows = [_row(it, peers)[: len(headings)] for it in members]
+        notes = [f"  ! {it.case.name}: {note}" for it in members for note in _notes(it, rounds)]
+        yield "\n".join([table(headings, rows, f"<<{'>' * (5 + len(peers))}<"), *notes])
 
 
-class Table:
-    """Columns wide enough for all of `cases`, so that the tables of a run line up."""
-
-    def __init__(self, cases: Sequence[Case], peers: Sequence[str]) -> None:
-        self._peers = peers
-        self._name_width = max(len(text) for case in cases for text in (case.name, case.group))
-        self._shape_width = max(len(_SHAPE_TITLE), *(len(case.shape_text) for case in cases))
-
-    def heading(self, group: str) -> str:
-        ours = [OURS, "GFLOP/s", "FMA peak", "bandwidth"]
-        return self._line(group, _SHAPE_TITLE, ours, self._peers, "ratio", "fastest peer")
-
-    def rows(self, result: CaseResult, rounds: int = 0) -> str:
-        """The case's row, then a line for each form that was wrong, failed or was cut short."""
-        rates = ["-"] * 3
-        if result.ours:
-            rates[0] = f"{result.flops / result.ours.timing.seconds / 1e9:.1f}"
-            rates[1:] = [f"{share:.0%}" for share in result.shares] or rates[1:]
-        peer = result.fastest_peer
-        row = self._line(
-            result.case.name,
-            result.case.shape_text,
-            [_time_cell(result, OURS), *rates],
-            [_time_cell(result, name) for name in self._peers],
-            f"{result.ratio:.2f}x" if result.ratio else "-",
-            f"{peer.library} {peer.form}" if peer else "-",
-        )
-        faults = [f"  ! {it.library} {it.form}: {it.fault}" for it in result.outcomes if it.fault]
-        if 0 < (taken := max(it.rounds for it in result.outcomes)) < rounds:
-            faults.append(f"  ! --max-seconds left time for {taken} of {rounds} rounds")
-        if result.shares and result.shares[0] > 1:
-            faults.append("  ! above the measured FMA peak, so the machine was busy")
-        return "\n".join([row, *faults])
-
-    def _line(
-        self, name: str, shape: str, ours: list[str], peers: Sequence[str], ratio: str, form: str
-    ) -> str:
-        cells = [name.ljust(self._name_width), shape.ljust(self._shape_width)]
-        cells += map(str.rjust, ours, (_TIME_WIDTH, 7, 8, 9))
-        if self._peers:
-            cells += [*(cell.rjust(_TIME_WIDTH) for cell in peers), ratio.rjust(6), form]
-        return "  ".join(cells)
+def _row(result: Measurement, peers: Sequence[str]) -> list[str]:
+    return [
+        result.case.name,
+        result.case.shape_text,
+        _time_cell(result, OURS),
+        f"{result.flops / result.ours.seconds / 1e9:.1f}" if result.ours.times else "-",
+        *(f"{share:.0%}" if share else "-" for share in result.shares),
+        *(_time_cell(result, name) for name in peers),
+        f"{result.ratio:.2f}x" if result.ratio else "-",
+        str(result.fastest_peer or "-"),
+    ]
 
 
-def _time_cell(result: CaseResult, library: str) -> str:
-    best = result.best_of(library)
-    if best:
-        return _timing_text(best.timing)
+def _notes(result: Measurement, rounds: int) -> Iterator[str]:
+    yield from (f"{it}: {it.fault}" for it in result.outcomes if it.fault)
+    if 0 < (taken := max(len(it.times) for it in result.outcomes)) < rounds:
+        yield f"--max-seconds left time for {taken} of {rounds} rounds"
+    if result.shares[0] > 1:
+        yield "above the measured FMA peak, so the machine was busy"
+
+
+def _time_cell(result: Measurement, library: str) -> str:
+    if best := result.best_of(library):
+        return format_rounds(best.times)
     return next((it.status for it in result.outcomes if it.library == library), "-")
 
 
-def brief_text(result: CaseResult) -> str:
+def brief_text(result: Measurement) -> str:
     ratio = f" {result.ratio:.2f}x" if result.ratio else ""
-    return " ".join(_time_cell(result, OURS).split()) + ratio
+    return " ".join([result.case.name, *_time_cell(result, OURS).split()]) + ratio
 
 
-def _timing_text(timing: Timing) -> str:
-    return f"{format_seconds(timing.seconds)} {f'~{timing.spread:.0%}':>4}"
+def summary_text(results: Sequence[Measurement]) -> str:
+    """A row for each group in which any case has a ratio."""
+    rows = []
+    for group in dict.fromkeys(result.case.group for result in results):
+        members = [result for result in results if result.case.group == group]
+        if ratios := sorted((it.ratio, it.case.name) for it in members if it.ratio):
+            mean, (worst, name) = statistics.geometric_mean(it for it, _ in ratios), ratios[0]
+            if len(ratios) < len(members):
+                name += f" (only {len(ratios)} of {len(members)} cases)"
+            rows.append([group, f"{mean:.2f}x", f"{worst:.2f}x", name])
+    return table(["group", "geometric mean", "worst", ""], rows, "<>><") if rows else ""
 
 
-def summary_text(groups: Sequence[GroupResult]) -> str:
-    lines = [f"{'group':<10}{'geometric mean':>16}{'worst':>9}"]
-    for it in groups:
-        partial = "" if it.compared == it.cases else f" (only {it.compared} of {it.cases} cases)"
-        lines.append(
-            f"{it.group:<10}{it.geometric_mean:>15.2f}x{it.worst_ratio:>8.2f}x  "
-            f"{it.worst_case}{partial}"
-        )
-    return "\n".join(lines)
-
-
-def distribution_text(results: Sequence[CaseResult]) -> str:
+def distribution_text(results: Sequence[Measurement]) -> str:
     """How the ratios are spread, if they are many, and the notable cases that a peer wins."""
     ratios = sorted(it.ratio for it in results if it.ratio)
     lines = []
@@ -123,50 +102,12 @@ def distribution_text(results: Sequence[CaseResult]) -> str:
             lines.append(f"{label:>13} {bins.count(index):>3} {'#' * bins.count(index)}".rstrip())
     losses = [
         f"  {it.ratio:.2f}x  {it.case.name} ({it.case.shape_text}): "
-        f"{format_seconds(ours.timing.seconds)}, against {peer.library} {peer.form}"
+        f"{format_seconds(it.ours.seconds)}, against {peer}"
         for it in sorted(results, key=lambda it: it.ratio or 0)
-        if (ours := it.ours) and (peer := it.fastest_peer) and peer.library not in OWN_NAMES
-        if ours.timing.seconds > max(peer.timing.seconds, _NOTABLE_SECONDS)
+        if it.ours.times and (peer := it.fastest_peer) and peer.library not in OWN_NAMES
+        if it.ours.seconds > max(peer.seconds, _NOTABLE_SECONDS)
     ]
     if losses or lines:
         count = len(losses) or "none"
         lines.append(f"Cases above {format_seconds(_NOTABLE_SECONDS)} that a peer wins: {count}")
     return "\n".join(lines + losses)
-
-
-def startup_text(startup: Startup) -> str:
-    extra = startup.extra_bytes
-    rows = {
-        "first call, compiling": format_seconds(startup.compiling_seconds),
-        "first call, kernel cached": format_seconds(startup.cached_seconds),
-        f"extra memory, causal, {startup.tokens:,} tokens": (
-            "skipped: this system does not report peak memory"
-            if extra is None
-            else f"{extra / 1e6:.1f} MB, output included"
-        ),
-    }
-    return _listing("startup", rows)
-
-
-def new_variant_text(measured: NewVariant) -> str:
-    rows = {
-        "new variant, as the first call": format_seconds(measured.first_seconds),
-        "another, in the same process": format_seconds(measured.next_seconds),
-    }
-    return _listing("compile", rows)
-
-
-def ring_text(measured: RingTimings) -> str:
-    def line(name: str, alone: str, ring: str, ratio: str) -> str:
-        return f"{name:<38}{alone:>{_TIME_WIDTH}}  {ring:>{_TIME_WIDTH}}  {ratio:>6}"
-
-    rows = [
-        line(name, _timing_text(alone), _timing_text(ring), f"{alone.seconds / ring.seconds:.2f}x")
-        for name, (alone, ring) in measured.passes.items()
-    ]
-    title = f"ring, causal, {measured.tokens:,} tokens"
-    return "\n".join([line(title, "one rank", "two ranks", "ratio"), *rows])
-
-
-def _listing(title: str, rows: dict[str, str]) -> str:
-    return "\n".join([title, *(f"{name:<38}{value}" for name, value in rows.items())])

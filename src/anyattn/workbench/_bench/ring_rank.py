@@ -16,7 +16,7 @@ import anyattn
 from anyattn._problem.cases import Case
 from anyattn.distributed import gather, ring_attention, shard
 from anyattn.workbench._bench.oracle import error_bound, exact_result, relative_error
-from anyattn.workbench._bench.ring import RANKS
+from anyattn.workbench._bench.processes import RANKS
 from anyattn.workbench._bench.tensors import as_array, step_of, tensor
 from anyattn.workbench._bench.timing import time_once
 from anyattn.workbench._bench.workload import Workload, make_workload

@@ -1,21 +1,26 @@
-"""The named suites, and the choice of cases from them."""
+"""The named suites."""
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anyattn._core.checks import shown
 from anyattn._core.dtypes import BFLOAT16, FLOAT16
-from anyattn._core.errors import InputError
-from anyattn._problem.cases import FLEX_ATTENTION, ONE_THREAD, PLAIN, PYTORCH, Case
-from anyattn.workbench._bench.published import PUBLISHED
+from anyattn._problem.cases import (
+    CUDNN,
+    FLASH_ATTENTION,
+    FLEX_ATTENTION,
+    ONE_THREAD,
+    PLAIN,
+    PYTORCH,
+    Case,
+    parse_problem,
+)
 from anyattn.workbench._bench.sweep import sweep_cases
 
 STARTUP, COMPILE, RING = "startup", "compile", "ring"
-
-_MOST_CHOICES_SHOWN = 24
 
 
 class Suite(NamedTuple):
@@ -27,6 +32,8 @@ class Suite(NamedTuple):
     """Less than 1 shortens the turns, for a suite of many cases."""
     with_peers: bool = False
     """Its figures are ratios to the peers, which are therefore timed without being asked for."""
+    device: str = "cpu"
+    """Its default back end is the one that arrays on this kind of device choose."""
 
 
 def _case(group: str, name: str, shape: tuple[int, int, int, int, int, int], **more: Any) -> Case:
@@ -130,6 +137,67 @@ _CALLS = (
     ),
 )
 
+
+def _gpu(group: str, shape: tuple[int, int, int, int, int, int], **more: Any) -> Case:
+    rivals = (FLEX_ATTENTION,) if group == "variants" else (FLASH_ATTENTION, CUDNN)
+    more = {"dtype": FLOAT16, "training": group == "train", **more}
+    case = _case(group, "", shape, device="cuda", rivals=rivals, **more)
+    traits = [word for word in ("causal", "window") if getattr(case, word)]
+    words = ["x".join(map(str, shape)), case.dtype.name, *traits, case.variant]
+    return replace(case, name="-".join(filter(None, words)))
+
+
+def _square(tokens: int, size: int) -> tuple[int, int, int, int, int, int]:
+    """FlashAttention's benchmark shapes: 16,384 tokens in a batch, and 2,048 channels."""
+    return 16384 // tokens, 2048 // size, 2048 // size, tokens, tokens, size
+
+
+_GPU = (
+    *(
+        _gpu(group, _square(tokens, size), causal=causal)
+        for group, size, tokens, causal in itertools.product(
+            ("prefill", "train"), (64, 128), (4096, 16384), (False, True)
+        )
+    ),
+    _gpu("prefill", _square(1024, 128), causal=True),
+    _gpu("prefill", _square(8192, 256), causal=True),
+    _gpu("prefill", (2, 32, 8, 8192, 8192, 128), causal=True, dtype=BFLOAT16),
+    _gpu("train", (2, 32, 8, 8192, 8192, 128), causal=True, dtype=BFLOAT16),
+    _gpu("decode", (1, 32, 8, 1, 65536, 128)),
+    _gpu("decode", (16, 32, 8, 1, 8192, 128)),
+    _gpu("decode", (64, 32, 8, 1, 2048, 128)),
+    _gpu("decode", (8, 32, 32, 1, 8192, 64)),
+    _gpu("variants", _square(8192, 128), causal=True, window=(1024, 0)),
+    *(
+        _gpu("variants", _square(8192, 128), causal=True, variant=name)
+        for name in ("softcap", "alibi", "documents")
+    ),
+)
+
+
+def _iree(tag: str, shapes: Iterable[tuple[int, int, int, int]]) -> Suite:
+    """iree-kernel-benchmark's. A shape is batch times heads, queries, head size, keys."""
+    names = [
+        f"attention_{heads}x{queries}x{size}x{size}x{keys}x{dtype}"
+        for heads, queries, size, keys in shapes
+        for dtype in ("f16", "f8E4M3FNUZ")
+    ]
+    return Suite(tuple(replace(parse_problem(name), group=tag) for name in names))
+
+
+_LLM = itertools.product(
+    (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192), (1024, 2048, 4096, 8192, 16384), (64, 128)
+)
+_SDXL = ((1, 4096), (2, 1024), (4, 4096), (8, 1024), (20, 4096), (40, 1024))
+
+_CUBEK = (
+    _case("cubek", "bert", (8, 12, 12, 128, 128, 64), dtype=FLOAT16),
+    _case("cubek", "gpt2", (4, 12, 12, 1024, 1024, 64), dtype=FLOAT16, causal=True),
+    _case("cubek", "llama", (4, 32, 32, 2048, 2048, 128), dtype=FLOAT16, causal=True),
+    _case("cubek", "long-context", (1, 16, 16, 4096, 4096, 128), dtype=FLOAT16, causal=True),
+    _case("cubek", "encoder-decoder", (2, 16, 16, 512, 1024, 128), dtype=FLOAT16),
+)
+
 SUITES = {
     "models": Suite(_MODELS, (STARTUP, RING)),
     "neighbours": Suite(_NEIGHBOURS),
@@ -137,34 +205,10 @@ SUITES = {
     "sweep": Suite(sweep_cases(), rounds=3, turn_share=0.25),
     "calls": Suite(_CALLS, rounds=9, with_peers=True),
     "scaling": Suite(_SCALING),
-    **{name: Suite(cases) for name, cases in PUBLISHED.items()},
+    "llm": _iree("llm", ((heads, tokens, size, tokens) for heads, tokens, size in _LLM)),
+    "sdxl": _iree("sdxl", ((b, m, 64, keys) for b, m in _SDXL for keys in (m, 64))),
+    "bert": _iree("bert", ((12, 384, 64, 384), (768, 4096, 64, 64))),
+    "llama3-405b": _iree("llama3-405b", ((512, m, 128, m) for m in range(1024, 8193, 1024))),
+    "cubek": Suite(_CUBEK),
+    "gpu": Suite(_GPU, with_peers=True, device="cuda"),
 }
-
-
-def select(suite: Suite, groups: Sequence[str], names: Sequence[str]) -> Suite:
-    """The cases in any of `groups` or with any of `names`; with neither, the whole suite."""
-    if not groups and not names:
-        return suite
-    known_groups = [*(case.group for case in suite.cases), *suite.fresh_groups]
-    _check_known("group", groups, known_groups)
-    _check_known("case", names, [case.name for case in suite.cases])
-    cases = tuple(case for case in suite.cases if case.group in groups or case.name in names)
-    fresh_groups = tuple(group for group in suite.fresh_groups if group in groups)
-    return suite._replace(cases=cases, fresh_groups=fresh_groups)
-
-
-def without_pytorch(suite: Suite) -> Suite:
-    return suite._replace(
-        cases=tuple(case for case in suite.cases if not (case.training or case.device)),
-        fresh_groups=tuple(group for group in suite.fresh_groups if group != RING),
-    )
-
-
-def _check_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
-    for name in wanted:
-        if name not in known:
-            names = list(dict.fromkeys(known))
-            if len(names) > _MOST_CHOICES_SHOWN:
-                names = [*difflib.get_close_matches(name[:99], names, 5, 0), "and others like them"]
-            choices = ", ".join(names)
-            raise InputError(f"this suite has no {kind} {shown(name)}; choose from {choices}")

@@ -99,6 +99,10 @@ def queued(call: Callable[[], Any], from_graph: bool = False) -> Callable[[], An
     return run
 
 
+def gpu_name(device: str) -> str:
+    return torch.cuda.get_device_name(device)
+
+
 def read_bandwidth(device: str, nbytes: int) -> float:
     """Bytes per second of a plain read on a GPU."""
     data = torch.randn(nbytes // 4, device=device)

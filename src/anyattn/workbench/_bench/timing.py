@@ -6,25 +6,12 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 TURN_SECONDS = 0.1
 PAUSE_SECONDS = 0.02
 
 _LONGEST_WAIT_SECONDS = 0.5
 _SHORTEST_SAMPLE_SECONDS = 5e-4
-
-
-class Timing(NamedTuple):
-    seconds: float
-    """The median of the rounds."""
-    spread: float
-    """Half of the range of the rounds, as a share of the median."""
-
-    @classmethod
-    def of(cls, rounds: Sequence[float]) -> Timing:
-        median = statistics.median(rounds)
-        return cls(median, (max(rounds) - min(rounds)) / 2 / median)
 
 
 def time_once(call: Callable[[], object], repeats: int = 1) -> float:
@@ -56,6 +43,15 @@ def wait_until_idle() -> None:
         time.sleep(PAUSE_SECONDS)
         if time.process_time() - used < PAUSE_SECONDS / 4:
             return
+
+
+def spread(rounds: Sequence[float]) -> float:
+    """Half of the range of the rounds, as a share of their median."""
+    return (max(rounds) - min(rounds)) / 2 / statistics.median(rounds)
+
+
+def format_rounds(rounds: Sequence[float]) -> str:
+    return f"{format_seconds(statistics.median(rounds))} {f'~{spread(rounds):.0%}':>4}"
 
 
 def format_seconds(seconds: float) -> str:

@@ -14,12 +14,10 @@ from anyattn._backends.iree.signature import MASK_AXES, MASK_ELEMENTS, MAX_SCALE
 from anyattn._backends.iree.targets import Target, find_target
 from anyattn._backends.iree.tuning import TuningSpec
 from anyattn._backends.protocol import KernelReport
-from anyattn._core.checks import finite_number, flag, shown, whole_number
+from anyattn._core.checks import finite_number, flag, shown
 from anyattn._core.errors import InputError
 from anyattn._core.whole_files import check_writable_folder, whole_files
-from anyattn._problem.cases import Case, dtype_name, parse_problem
-
-__all__ = ["MlirExport", "TuningSpec", "export_mlir"]
+from anyattn._problem.cases import parse_problem, problem_name
 
 _DEFAULTS = TuningSpec()
 _PRODUCTS = (".vmfb", ".rocmasm", ".ptx", ".s", ".error.txt", ".error.mlir", ".warnings.txt")
@@ -65,13 +63,13 @@ def export_mlir(
     under `qkv_scales`. `dynamic` leaves the batch and the heads open. `tuning=None` leaves the
     lowering to IREE. The compiler is ended after `timeout` seconds.
     """
-    case = _case(problem, heads, kv_heads)
+    case = parse_problem(problem, heads=heads, kv_heads=kv_heads, causal=causal)
     _check_mask(mask, mask_axes)
     signature = Signature(
         batch=case.batch, heads=case.heads, kv_heads=case.kv_heads, queries=case.queries,
         keys=case.keys, head_size=case.head_size, value_size=case.value_size, dtype=case.dtype,
         scale=_scale(scale, flag("runtime_scale", runtime_scale), case.head_size),
-        causal=flag("causal", causal), mask=mask, mask_axes=mask_axes or "qk",
+        causal=case.causal, mask=mask, mask_axes=mask_axes or "qk",
         qkv_scales=flag("qkv_scales", qkv_scales), dynamic=flag("dynamic", dynamic),
     )  # fmt: skip
     if not isinstance(tuning, TuningSpec | None):
@@ -84,7 +82,7 @@ def export_mlir(
         raise InputError(f"directory must be a path, got {shown(directory)}")
     check_writable_folder(directory)
     found = None if target is None else find_target(target)
-    stem = _name(case) + (f"_{found.name}" if found else "")
+    stem = problem_name(case) + (f"_{found.name}" if found else "")
     module = building.draft(signature, found, tuning)
     if found:
         command = ["iree-compile", f"{stem}.mlir", "-o", f"{stem}.vmfb", *module.flags(found)]
@@ -117,21 +115,6 @@ def _compile(
         raise error.kept_in(f"{stem}.error.txt") from None
     texts = compiled.listings | ({".warnings.txt": compiled.warnings} if compiled.warnings else {})
     return {".vmfb": compiled.output} | {end: text.encode() for end, text in texts.items()}, report
-
-
-def _case(problem: object, heads: object, kv_heads: object) -> Case:
-    if not isinstance(problem, str):
-        raise InputError(f"the problem must be a name, got {shown(problem)}")
-    return parse_problem(
-        problem,
-        heads=None if heads is None else whole_number("heads", heads, 1, 10**9),
-        kv_heads=None if kv_heads is None else whole_number("kv_heads", kv_heads, 1, 10**9),
-    )
-
-
-def _name(case: Case) -> str:
-    sizes = (case.batch * case.heads, case.queries, case.value_size, case.head_size, case.keys)
-    return f"attention_{'x'.join(map(str, sizes))}x{dtype_name(case.dtype)}"
 
 
 def _check_mask(mask: object, axes: object) -> None:

@@ -9,7 +9,7 @@ from anyattn._backends.records import store
 from anyattn._backends.records.model import Likeness, TuningRecord
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
-from anyattn.workbench._bench.values import one_or_many
+from anyattn.workbench._checks import one_or_many
 
 
 def tuning_records() -> tuple[TuningRecord, ...]:

@@ -10,7 +10,8 @@ from anyattn._core.dtypes import FLOAT32
 from anyattn._core.errors import InputError
 from anyattn._problem.cases import LARGEST_SIZE, Case, dtype_named, parse_problem, problem_name
 from anyattn.workbench._bench.files.results import COLUMNS as RESULT_COLUMNS
-from anyattn.workbench._bench.files.sheets import Headings, Path, Row, plain, read_sheet
+from anyattn.workbench._bench.files.sheets import Headings, Row, plain, read_sheet
+from anyattn.workbench._checks import Path, path_text
 
 _SPELLINGS = {
     "name": "name problem problem_name case",
@@ -53,7 +54,7 @@ def read_problems(
 
     The options are for a file that has no such column.
     """
-    sheet = read_sheet(path, _HEADINGS)
+    sheet = read_sheet(path_text("problems_file", path), _HEADINGS)
     options = {"heads": heads, "kv_heads": kv_heads, "causal": causal}
     _check_headings(sheet.header, [name for name, value in options.items() if value])
     if not sheet.rows:

@@ -1,11 +1,10 @@
-"""A CSV file as people and spreadsheets save it: rows of cells under known headings."""
+"""CSV files as people and spreadsheets save them: rows of text and numbers under known headings."""
 
 from __future__ import annotations
 
 import csv
 import io
-import json
-import os
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from typing import NamedTuple
 
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
-from anyattn.workbench._bench.files.cells import DECIMAL_MARKS, as_given, readings
 
 MOST_BYTES = 8 << 20
 MOST_ROWS = 10_000
@@ -23,7 +21,13 @@ _LARGEST_COUNT = 10**18
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "0.0", "falsch", "faux", ""), False)
 
-Path = str | os.PathLike[str]
+DECIMAL_MARKS = ".,"
+
+_LONGEST_NUMBER = 64
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_TAKEN_FOR_A_VALUE = re.compile(rf"[\W\d]|(true|false)\s*$|({_MONTH})[a-z]*\W*\d", re.IGNORECASE)
+# Where the semicolon is the delimiter, a spreadsheet starts a cell after one, quoted or not.
+_INNER_START = r""";(?=[ "]*[-=+@'])"""
 
 
 class Headings(NamedTuple):
@@ -90,8 +94,7 @@ def plain(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.lower())
 
 
-def read_sheet(file: Path, headings: Headings) -> Sheet:
-    path = path_text("a CSV file", file)
+def read_sheet(path: str, headings: Headings) -> Sheet:
     text = _text_of(path)
     candidates = []
     for delimiter in ",;\t|":
@@ -108,14 +111,9 @@ def read_sheet(file: Path, headings: Headings) -> Sheet:
     )
 
 
-def path_text(name: str, path: object) -> str:
-    text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
-    if not isinstance(text, str) or "\0" in text:
-        raise InputError(f"{name} must be a path, got {shown(path)}")
-    return text
-
-
 def _text_of(path: str) -> str:
+    from bs4 import UnicodeDammit
+
     try:
         with open(path, "rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -125,7 +123,7 @@ def _text_of(path: str) -> str:
         raise InputError(f"{path} is larger than {MOST_BYTES >> 20} MiB")
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save it as CSV")
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return str(UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup)
 
 
 def _records(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -185,3 +183,26 @@ def _decimal_marks(numbers: Collection[str], delimiter: str) -> str:
 
 def _rules_out(cell: str, mark: str) -> bool:
     return bool(readings(cell, DECIMAL_MARKS)) and not readings(cell, mark)
+
+
+def as_text(text: str) -> str:
+    """With an apostrophe where a spreadsheet would see a formula, a number, a date or a truth."""
+    text = re.sub(_INNER_START, ";'", text)
+    return f"'{text}" if _TAKEN_FOR_A_VALUE.match(text) else text
+
+
+def as_given(cell: str) -> str:
+    """The reverse of `as_text`."""
+    return cell.removeprefix("'").replace(";'", ";")
+
+
+def readings(text: str, decimal_marks: str) -> set[float]:
+    """The numbers of 0 or more that the text can mean, with any of these marks."""
+    values = set()
+    for mark in decimal_marks if len(text) <= _LONGEST_NUMBER else "":
+        between_thousands = f"[ '_{DECIMAL_MARKS.replace(mark, '')}]"
+        grouped = rf"[1-9]\d?\d?({between_thousands}\d\d\d)+([{mark}]\d*)?"
+        ungrouped = rf"(\d+([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+        if re.fullmatch(rf"\+?({grouped}|{ungrouped})", text):
+            values.add(float(re.sub(between_thousands, "", text).replace(mark, ".")))
+    return set(filter(math.isfinite, values))

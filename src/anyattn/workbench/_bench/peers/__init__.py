@@ -5,14 +5,24 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection
 
-from anyattn._problem.cases import FLEX_ATTENTION, ONNX_RUNTIME, OPENVINO, PYTORCH
+from anyattn._problem.cases import (
+    CUDNN,
+    FLASH_ATTENTION,
+    FLEX_ATTENTION,
+    ONNX_RUNTIME,
+    OPENVINO,
+    PYTORCH,
+)
 from anyattn.workbench._bench.contenders import Library
 
+# Each library's module, and the function there that gives its contenders.
 _MODULES = {
-    PYTORCH: "pytorch",
-    ONNX_RUNTIME: "onnx_runtime",
-    OPENVINO: "open_vino",
-    FLEX_ATTENTION: "flex_attention",
+    PYTORCH: ("pytorch", "contenders"),
+    ONNX_RUNTIME: ("onnx_runtime", "contenders"),
+    OPENVINO: ("open_vino", "contenders"),
+    FLEX_ATTENTION: ("flex_attention", "contenders"),
+    FLASH_ATTENTION: ("pytorch", "flash_contenders"),
+    CUDNN: ("pytorch", "cudnn_contenders"),
 }
 
 
@@ -23,7 +33,7 @@ class UnavailableError(RuntimeError):
 def load_peers(wanted: Collection[str]) -> tuple[list[Library], dict[str, str]]:
     """The wanted peers that load, and for each of the others the reason why not."""
     peers, missing = [], {}
-    for name, module_name in _MODULES.items():
+    for name, (module_name, function) in _MODULES.items():
         if name not in wanted:
             continue
         try:
@@ -37,5 +47,5 @@ def load_peers(wanted: Collection[str]) -> tuple[list[Library], dict[str, str]]:
         except Exception as error:  # A broken install can raise anything.
             missing[name] = f"it fails to load: {' '.join(str(error).split())}"
         else:
-            peers.append(Library(name, module.VERSION, module.contenders))
+            peers.append(Library(name, module.VERSION, getattr(module, function)))
     return peers, missing

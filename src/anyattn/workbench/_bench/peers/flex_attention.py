@@ -1,4 +1,4 @@
-"""PyTorch's FlexAttention, compiled for the CPU, on as many queries as keys."""
+"""PyTorch's FlexAttention, compiled, on as many queries as keys."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ VERSION = str(torch.__version__)
 
 # The mask's blocks are also the kernel's tiles: small ones skip more, large ones multiply faster.
 BLOCK_SIZES = (64, 128, 256)
+_GPU_BLOCK_SIZE = 128
 
 
 def check_available() -> None:
@@ -33,7 +34,7 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
     torch.set_num_threads(threads)
     # PyTorch compiles one function only eight times, so the last case's forms must go.
     torch.compiler.reset()
-    for block_size in BLOCK_SIZES:
+    for block_size in (_GPU_BLOCK_SIZE,) if workload.device == "cuda" else BLOCK_SIZES:
         yield Contender(f"compiled, blocks of {block_size}", partial(_set_up, workload, block_size))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from anyattn.workbench._bench.contenders import Contender
@@ -41,6 +42,22 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
         if given.q.itemsize == 2:
             # Faster on processors without 16-bit arithmetic, conversions included.
             yield Contender(given.form("SDPA", "via float32"), partial(_set_up, given, widen=True))
+
+
+def _one_kernel(kernel: SDPBackend, workload: Workload, threads: int) -> Iterator[Contender]:
+    """For a plain workload that is causal only with as many queries as keys."""
+    causal = workload.options.get("causal", False)
+    grouped = workload.q.shape[1] != workload.k.shape[1]
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(kernel):
+            return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+
+    yield Contender("in PyTorch's SDPA", partial(through, attend, workload))
+
+
+flash_contenders = partial(_one_kernel, SDPBackend.FLASH_ATTENTION)
+cudnn_contenders = partial(_one_kernel, SDPBackend.CUDNN_ATTENTION)
 
 
 def _set_up(given: Arrangement, *, widen: bool, scales: Sequence[float] = ()) -> Runnable:

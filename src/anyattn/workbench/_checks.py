@@ -1,4 +1,4 @@
-"""Checks of the arguments that the benchmark's public functions share."""
+"""Checks of the arguments that the workbench's public functions share."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from anyattn._core.checks import finite_number, shown, whole_number
 from anyattn._core.errors import InputError
 from anyattn._problem.cases import LARGEST_SIZE
+
+Path = str | os.PathLike[str]
 
 
 def one_or_many(value: object) -> list[object]:
@@ -31,3 +33,10 @@ def positive(name: str, value: object) -> float | None:
 
 def count(name: str, value: object, highest: int = LARGEST_SIZE) -> int | None:
     return None if value is None else whole_number(name, value, 1, highest)
+
+
+def path_text(name: str, path: object) -> str:
+    text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
+    if not isinstance(text, str) or "\0" in text:
+        raise InputError(f"{name} must be a path, got {shown(path)}")
+    return text

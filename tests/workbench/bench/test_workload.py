@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from optional import require, require_program
 
+from anyattn._backends.dispatch import backend_for
 from anyattn._problem.cases import FLEX_ATTENTION, PYTORCH
 from anyattn.workbench._bench.contenders import own_libraries
+from anyattn.workbench._bench.oracle import exact_result, relative_error
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import race
 from anyattn.workbench._bench.suites import SUITES
@@ -13,7 +15,7 @@ from anyattn.workbench._bench.workload import make_workload
 
 pytestmark = pytest.mark.usefixtures("single_call_turns")
 
-OURS, OURS_PLAIN, _ = own_libraries("cpu")
+OURS, OURS_PLAIN, _ = own_libraries(backend_for(None))
 CASES = {case.name: case for case in SUITES["variants"].cases}
 FLEX_CASES = [name for name, case in CASES.items() if FLEX_ATTENTION in case.rivals]
 
@@ -56,6 +58,12 @@ def test_there_are_eight_uneven_documents_and_only_their_own_scores_count():
     lengths = np.bincount(workload.document_ids)
     assert len(lengths) == 8 and lengths.max() > 2 * lengths.min()
     assert workload.flops_and_bytes()[0] == 4 * 8 * 16 * (lengths * (lengths + 1) // 2).sum()
+
+
+@pytest.mark.parametrize("keys", [31, 32, 33])
+def test_pages_hold_the_plain_cache(keys):
+    workload = make_workload(replace(CASES["llama-decode-paged"], batch=2, keys=keys))
+    assert relative_error(exact_result(workload), exact_result(workload.plain)) < 1e-14
 
 
 def test_pages_are_small_and_shuffled():
