@@ -16,7 +16,9 @@ from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 from anyattn._problem.validate import validate
 
-BACKENDS = {it.BACKEND.name: it.BACKEND for it in (cpu, reference, triton, webgpu, iree)}
+BACKENDS: dict[str, Backend] = {
+    it.BACKEND.name: it.BACKEND for it in (cpu, reference, triton, webgpu, iree)
+}
 _BY_DEVICE = {kind: backend for backend in BACKENDS.values() for kind in backend.default_for}
 
 by_structure: dict[Any, Any] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anyattn._core.arrays import Array
@@ -24,20 +25,31 @@ class Bounded(NamedTuple):
 
 
 def bound(function: Function, box: Mapping[str, Interval]) -> Bounded:
-    expression = function.expression
     table_ranges = tuple(map(_value_range, function.tables))
-    found: list[Any] = intervals(expression, box, _Exact(function, table_ranges))
+    shapes = tuple(table.form.shape for table in function.tables)
+    proof = _prove(function._replace(tables=()), shapes, table_ranges, tuple(box.items()))
+    return Bounded(function, *proof, table_ranges)
+
+
+@lru_cache(maxsize=64)
+def _prove(
+    function: Function,
+    shapes: tuple[tuple[int, ...], ...],
+    table_ranges: tuple[Interval, ...],
+    box: tuple[tuple[str, Interval], ...],
+) -> tuple[int, bool]:
+    """A call may ask twice, and a model asks once in each layer. No table is kept alive."""
+    expression = function.expression
+    found: list[Any] = intervals(expression, dict(box), _Exact(function, table_ranges))
     used = {position for node in expression.nodes for position in node.arguments}
     magnitude = max((max(-found[at].low, found[at].high) for at in used if found[at]), default=0)
     stays_in_range = all(
         -length <= found[position].low and found[position].high < length
         for node in expression.nodes
         if node.op == "lookup"
-        for position, length in zip(
-            node.arguments, function.tables[node.slot].form.shape, strict=True
-        )
+        for position, length in zip(node.arguments, shapes[node.slot], strict=True)
     )
-    return Bounded(function, magnitude, stays_in_range, table_ranges)
+    return magnitude, stays_in_range
 
 
 def widest_range(dtype: DType) -> Interval:
