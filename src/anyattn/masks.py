@@ -53,7 +53,7 @@ class Mask(MaskBase):
                 f"a mask must be a function of (b, h, q_idx, kv_idx), got {checks.shown(function)}"
             )
         self._function, self._takes_position = function, takes_position(function)
-        if type(self) is type(function) is Mask:
+        if type(function) is Mask and type(self) is Mask:
             self._kept = function._kept
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any, q_pos: Any = None) -> Any:
@@ -127,7 +127,7 @@ def _shared(make: Callable[_Parameters, Mask]) -> Callable[_Parameters, Mask]:
     """Equal plain numbers give the same mask, so one that is made for each call keeps its trace."""
 
     @wraps(make)
-    def share(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Mask:
+    def share(*arguments: Any, **keywords: Any) -> Mask:
         for value in (*arguments, *keywords.values()):
             if type(value) not in _PLAIN and (
                 type(value) is not tuple or {*map(type, value)} != {int}

@@ -18,6 +18,7 @@ from anyattn._expr.symbols import Lesson, Number, Symbol, plain
 
 _INT, _FLOAT = PYTHON_TYPES[int], PYTHON_TYPES[float]
 _LIMIT = 2**63
+_blank = object.__new__  # Spares a call of `__init__`.
 _NO_ARRAYS = {int, float, Type, Number}
 _BY_VALUE = ()
 """Stands for an outcome that is filed under the key and the numbers' values."""
@@ -83,7 +84,9 @@ def operator(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         recorder.state, position, result_type, numbers = outcome
         for index, held in numbers:
             recorder.numbers.append(held if index is None else held(other))
-        return type(self)(recorder, position, result_type)
+        result = _blank(type(self))
+        result._recorder, result._position, result._type = recorder, position, result_type
+        return result
 
     return method
 

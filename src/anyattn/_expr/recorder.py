@@ -38,7 +38,8 @@ class State:
         return self.known.setdefault(key, value)
 
     def after(self, entry: Node | TableType) -> State:
-        return self.known.get(entry) or self.remember(entry, State(self, entry))
+        state: State = self.known.get(entry) or self.remember(entry, State(self, entry))
+        return state
 
 
 class _Tree:
