@@ -20,6 +20,7 @@ from anyattn._core.errors import InputError
 from anyattn._expr.kept import KeptTrace
 from anyattn._expr.tables import table
 from anyattn._expr.trace import MaskBase, query_offset, takes_position
+from anyattn._frameworks.torch import uncompiled
 
 __all__ = [
     "Mask",
@@ -102,6 +103,7 @@ def _ready_made(function: _MaskMod, *values: Any) -> Mask:
     return mask
 
 
+@uncompiled
 def _join(join: Callable[..., Any], *operands: _MaskMod) -> Mask:
     parts = [part if type(part) is Mask else Mask(part) for part in operands]
     if parts[0]._is_shared and parts[-1]._is_shared:
@@ -126,6 +128,7 @@ def _shared_mask(make: Callable[..., Mask], /, *arguments: Any, **keywords: Any)
 def _shared(make: Callable[_Parameters, Mask]) -> Callable[_Parameters, Mask]:
     """Equal plain numbers give the same mask, so one that is made for each call keeps its trace."""
 
+    @uncompiled
     @wraps(make)
     def share(*arguments: Any, **keywords: Any) -> Mask:
         for value in (*arguments, *keywords.values()):
@@ -144,6 +147,7 @@ def causal(*, q_offset: Any = None) -> Mask:
     return _on_positions(lambda b, p, j: j <= p, q_offset, -_LONGEST)
 
 
+@uncompiled
 def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = None) -> Mask:
     """Keeps the keys of a query's own document.
 
