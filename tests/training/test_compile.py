@@ -207,6 +207,20 @@ def test_dropout_is_fresh_on_every_call_and_replayed_for_the_gradient(compiler, 
     assert torch.equal(weights(), first)
 
 
+@pytest.mark.filterwarnings("error:Dynamo detected a call")
+def test_ready_made_masks_are_made_between_graphs():
+    ids = torch.arange(9) // 4
+
+    def layer(q, k, v):
+        mask = anyattn.masks.sliding_window(2) & anyattn.masks.documents(ids)
+        return anyattn.attention(q * 2, k, v, mask_mod=mask) + 1
+
+    compiled = torch.compile(layer, backend="eager")
+    for first in (0, 1):
+        ids[3] = first
+        assert_like_eager(compiled, layer, *qkv(5, 9))
+
+
 def test_functions_run_between_graphs_with_their_current_values():
     table, captured = torch.ones(9), {"gain": 1.0}
 

@@ -23,4 +23,6 @@ def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
             return result
         return function(*arguments, **keywords)
 
+    # Dynamo passes over a code object for good once it has seen it run without a tensor.
+    call.__code__ = call.__code__.replace()
     return call
