@@ -88,23 +88,22 @@ class Buffer(NamedTuple):
 
 
 class Grid:
-    """A matrix in scratch memory."""
+    """A matrix in scratch memory. Its rows are `pitch` items apart, and its columns `step`."""
 
-    def __init__(self, buffer: Buffer, pitch: int) -> None:
-        self.buffer = buffer
-        self.pitch = pitch
+    def __init__(self, buffer: Buffer, pitch: int, step: int = 1) -> None:
+        self.buffer, self.pitch, self.step = buffer, pitch, step
 
     def get(self, row: Index, column: Index, lanes: int | None = None) -> Value:
-        return self.buffer.shifted(row * self.pitch).get(column, lanes)
+        return self.buffer.shifted(row * self.pitch).get(column * self.step, lanes)
 
     def put(self, row: Index, column: Index, value: Operand) -> None:
-        self.buffer.shifted(row * self.pitch).put(column, value)
+        self.buffer.shifted(row * self.pitch).put(column * self.step, value)
 
     def from_row(self, row: Index) -> Grid:
-        return Grid(self.buffer.shifted(row * self.pitch), self.pitch)
+        return Grid(self.buffer.shifted(row * self.pitch), self.pitch, self.step)
 
     def from_column(self, column: Index) -> Grid:
-        return Grid(self.buffer.shifted(column), self.pitch)
+        return Grid(self.buffer.shifted(column * self.step), self.pitch, self.step)
 
 
 class Atomic(NamedTuple):
@@ -187,20 +186,22 @@ class Fields:
 
 
 class Arena:
-    """Lays out buffers one after another, each starting a cache line."""
+    """Lays out memory from an address, each piece starting a cache line."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, address: Value) -> None:
+        self._address, self.size = address, 0
 
-    def reserve(self, type: Type, count: int) -> Region:
-        region = Region(self.size, type)
+    @property
+    def end(self) -> Value:
+        return self._address + self.size
+
+    def buffer(self, type: Type, count: int) -> Buffer:
+        buffer = Buffer(self.end, type)
         self.size += round_up(type.size * count, CACHE_LINE)
-        return region
+        return buffer
 
+    def grid(self, type: Type, rows: int, pitch: int) -> Grid:
+        return Grid(self.buffer(type, rows * pitch), pitch)
 
-class Region(NamedTuple):
-    offset: int
-    type: Type
-
-    def within(self, base: Value) -> Buffer:
-        return Buffer(base + self.offset, self.type)
+    def fields(self, record: Record) -> Fields:
+        return record.at(self.buffer(I64, len(record.fields)).address)

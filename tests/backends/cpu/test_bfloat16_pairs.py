@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 from ragged import Ragged
 from support import assert_accurate, assert_matches_reference, exact_attention, random_qkv
+from targets import bfloat16_pairs
 
 import anyattn
-from anyattn._jit.avx512 import multiplies_pairs
-from anyattn._jit.target import host_target
-
-pytestmark = pytest.mark.skipif(
-    not multiplies_pairs(host_target()), reason="needs an AMD processor with AVX512-BF16"
-)
 
 SIZES = {"heads": 2, "head_size": 33, "value_size": 19, "dtype": "bfloat16"}
+
+
+@pytest.fixture(autouse=True)
+def pairs():
+    with bfloat16_pairs():
+        yield
 
 
 def test_only_a_call_wholly_in_bfloat16_uses_them():

@@ -11,7 +11,7 @@ import anyattn
 from anyattn._backends.cpu.binding import Binding
 from anyattn._backends.cpu.bounds import Bounds
 from anyattn._backends.cpu.inspecting import blocks_in
-from anyattn._backends.cpu.mask_scan import MaskScan
+from anyattn._backends.cpu.masking import MaskScan
 from anyattn._jit import compiler
 from anyattn._jit.named_targets import named_target
 from anyattn._jit.runtime.pool_kernel import PoolProgram

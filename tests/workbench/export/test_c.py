@@ -8,15 +8,12 @@ import pytest
 from optional import require_program
 from processes import linux_only
 from support import assert_result, exact_attention, random_qkv
+from targets import bfloat16_pairs
 from workbench.export.c_programs import DRIVER, STRICT, Linked, execute
 
 import anyattn
-from anyattn._backends.cpu import matmul, planner
 from anyattn._backends.cpu.c_library.interface import Error
 from anyattn._cli import main
-from anyattn._jit.avx512 import multiplies_pairs
-from anyattn._jit.ir import fma, matched
-from anyattn._jit.target import host_target
 from anyattn.workbench._export.c import export_c
 
 SIZES = {"head_size": 20, "value_size": 35}
@@ -100,20 +97,10 @@ def test_tiles_and_half_precision(second):
         check(program, random_qkv(queries, 601, dtype="float16", **SIZES), tiles=TILES)
 
 
-def emulated_pair_products(left, right, sums):
-    """`vdpbf16ps` as two multiply-adds."""
-    bits = [it.reinterpreted(sums.type.as_int) for it in matched(left, right, sums)[:2]]
-    for halves in ([it & -(1 << 16) for it in bits], [it << 16 for it in bits]):
-        sums = fma(*(it.reinterpreted(sums.type) for it in halves), sums)
-    return sums
-
-
 @linux_only
-def test_bfloat16_pairs_give_way_at_extreme_scales(tmp_path, monkeypatch):
-    if not multiplies_pairs(host_target()):
-        monkeypatch.setattr(planner, "multiplies_pairs", lambda target: True)
-        monkeypatch.setattr(matmul, "add_pair_products", emulated_pair_products)
-    program = Linked(export_c("1x1x35x20x1xbf16", tmp_path, tiles=TILES))
+def test_bfloat16_pairs_give_way_at_extreme_scales(tmp_path):
+    with bfloat16_pairs():
+        program = Linked(export_c("1x1x35x20x1xbf16", tmp_path, tiles=TILES))
     for queries in (1, 20):
         q, k, v = random_qkv(queries, 200, dtype="bfloat16", **SIZES)
         for size, scale in ((1, 0.2), (2.0**64, -(2.0**-126)), (2.0**-64, 2.0**125), (1e19, 0)):

@@ -1,19 +1,21 @@
 """Where one group of heads lies in memory: its query rows, and the keys that they share.
 
-A group's query heads are folded into rows. Row r is query `r // group` of its head `r % group`,
-so that neighbouring rows see nearly the same keys.
+Under GQA a group's query heads are folded into rows. Row r is query `r // group` of its head
+`r % group`, so that neighbouring rows see nearly the same keys.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from anyattn._backends.cpu.abi import MASKS, recipe_of, row_address, sequence_of
-from anyattn._backends.cpu.spec import AttentionSpec
+from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._core.dtypes import DType
-from anyattn._jit.convert import stored_type, widen
-from anyattn._jit.ir import I64, Value
-from anyattn._jit.memory import Buffer, Fields, load
+from anyattn._jit.convert import narrow, stored_type, widen
+from anyattn._jit.ir import I64, Index, Type, Value
+from anyattn._jit.memory import CACHE_LINE, Buffer, Fields, load, store
+from anyattn._jit.vectors import from_lanes, lane, resized
 
 
 class KeyRows(Protocol):
@@ -44,6 +46,16 @@ class PagedRows(NamedTuple):
         return row_address(self.job, self.tensor, self.pages.get(column), self.kv_head, slot)
 
 
+class LocatedRows(NamedTuple):
+    """Rows whose pages have been looked up, for a head that lies `shift` bytes further on."""
+
+    addresses: Buffer
+    shift: Value
+
+    def at(self, key: Value) -> Value:
+        return self.addresses.get(key) + self.shift
+
+
 class HeadGroup:
     """The `number`-th pair of sequence and key/value head."""
 
@@ -62,10 +74,12 @@ class HeadGroup:
     def recipe(self) -> Fields:
         return recipe_of(self.sequence)
 
+    @property
     def length(self) -> Value:
         """The keys in use."""
         return self.sequence.length
 
+    @property
     def offset(self) -> Value:
         """The position of the first query."""
         return self.sequence.offset
@@ -77,11 +91,65 @@ class HeadGroup:
         first = row_address(job, tensor, self.entry, self.kv_head, self.sequence.k_start)
         return StridedRows(first, job[f"{tensor}_row"])
 
+    def scaling(self, tensor: str, key: Value) -> Callable[[Value], Value]:
+        """Turns the stored values in a row of K or V into real ones."""
+        dtype = self.spec.scale_of(tensor)
+        if dtype is None:
+            return lambda values: values
+        scale = read_number(self.spec, self.key_rows(f"{tensor}_scale").at(key), dtype)
+        return lambda values: values * scale
+
+    def columns(self, tensor: str) -> Columns:
+        return Columns(self.job, tensor, getattr(self.spec, tensor))
+
+    def size_of(self, tensor: str) -> int:
+        return self.spec.head_size if tensor in ("q", "k") else self.spec.value_size
+
     def query_row(self, tensor: str, head: Value, query: Value) -> Value:
         """Masks are never packed: their rows count from the sequence's start."""
         is_mask = tensor.removeprefix("grad_").startswith(MASKS)
         row = query if is_mask else query + self.sequence.q_start
         return row_address(self.job, tensor, self.entry, head, row)
+
+
+class Columns:
+    """The last axis of one tensor. No access touches more elements than it is asked for."""
+
+    def __init__(self, job: Fields | Mapping[str, Value], tensor: str, access: Access) -> None:
+        self.dtype = access.dtype
+        self.contiguous = access.contiguous
+        self._stored = stored_type(access.dtype)
+        self._step: Index = access.dtype.size if access.contiguous else job[f"{tensor}_column"]
+
+    def raw(self, row: Value, column: Index, count: int) -> Value:
+        start = row + column * self._step
+        if self.contiguous:
+            return load(self._stored.vector(count), start)
+        return from_lanes([load(self._stored, start + at * self._step) for at in range(count)])
+
+    def read(self, row: Value, column: Index, count: int, result: Type) -> Value:
+        """`count` elements as `result`, whose other lanes are zero."""
+        stored = resized(self.raw(row, column, count), result.lanes)
+        return widen(stored, self.dtype, result.element)
+
+    def operands(self, row: Value, column: Index, count: int, spec: AttentionSpec) -> Value:
+        """`count` elements of Q or K as one vector for their product."""
+        stored = resized(self.raw(row, column, count), spec.mma.depth * spec.lanes)
+        return spec.mma.pack_columns(stored, self.dtype, spec.vector)
+
+    def write(self, row: Value, column: Index, count: int, values: Value) -> None:
+        """Stores the first `count` lanes."""
+        start, stored = row + column * self._step, narrow(values, self.dtype)
+        if self.contiguous:
+            store(start, resized(stored, count))
+        else:
+            for at in range(count):
+                store(start + at * self._step, lane(stored, at))
+
+    def lines(self, row: Value, count: int) -> list[Value]:
+        """Addresses worth prefetching for a row of `count` elements."""
+        size = count * self.dtype.size if self.contiguous else 0
+        return [row + offset for offset in range(0, size, CACHE_LINE)]
 
 
 def read_number(spec: AttentionSpec, address: Value, dtype: DType) -> Value:

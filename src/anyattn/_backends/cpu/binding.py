@@ -21,7 +21,7 @@ from anyattn._backends.cpu.abi import (
     has,
     view_of,
 )
-from anyattn._backends.cpu.planner import PAIRED_SCALES
+from anyattn._backends.cpu.mma import PAIRED_SCALES
 from anyattn._backends.cpu.schedule import schedule
 from anyattn._backends.cpu.worker import define_attention_worker
 from anyattn._core.checks import UNBOUNDED

@@ -1,4 +1,4 @@
-"""Classes a block of positions as hidden, visible or mixed, by interval arithmetic in the kernel.
+"""The block mask: a block of positions is hidden, visible or mixed, by interval arithmetic.
 
 Nothing is stored for a block, so a mask function needs no memory at any length.
 """
@@ -11,11 +11,23 @@ from typing import Any, NamedTuple
 
 from anyattn._backends.cpu.addressing import HeadGroup
 from anyattn._backends.cpu.expressions import Captures
+from anyattn._backends.cpu.rows import KeyRange
 from anyattn._expr.intervals import Interval, intervals
 from anyattn._expr.nodes import Expression, Node
 from anyattn._jit import arithmetic
 from anyattn._jit.flow import Variable, loop, stack_slot, subroutine, when
-from anyattn._jit.ir import I64, Index, Value, as_value, clamp, maximum, minimum, select
+from anyattn._jit.ir import (
+    I1,
+    I64,
+    Index,
+    Value,
+    as_value,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
 from anyattn._jit.memory import Buffer
 
 _MOST_ELEMENTS_SCANNED = 2048
@@ -39,12 +51,13 @@ def box_of_rows(group: HeadGroup, first_row: Index, stop_row: Value, kv_heads: I
     return RowBox(heads, Interval(as_value(first_row, I64) // size, (stop_row - 1) // size))
 
 
-def classify(group: HeadGroup, rows: RowBox, start: Value, stop: Value) -> Verdict:
-    """What `mask_mod` is known to do to these rows and the keys `[start, stop)`."""
+def classify(group: HeadGroup, rows: RowBox, keys: KeyRange) -> Verdict:
+    """What `mask_mod` is known to do to these rows and keys."""
     expression = group.spec.mask_mod
-    assert expression
+    if not expression:
+        return Verdict(constant(I1, 1), constant(I1, 1))
     verdict = Buffer(stack_slot(I64.vector(2)), I64)
-    offset = group.offset()
+    offset, (start, stop) = group.offset, keys
     ends = (group.entry, group.entry, offset, offset, *rows.heads, *rows.queries, start, stop - 1)
     subroutine(
         "classify_block",

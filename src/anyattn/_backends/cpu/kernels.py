@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anyattn._backends.cpu import planner
 from anyattn._backends.cpu.abi import KERNELS, MASKS, RECIPE, SLOTS
 from anyattn._backends.cpu.bounds import Bounds
-from anyattn._backends.cpu.mask_scan import MaskScan
+from anyattn._backends.cpu.masking import MaskScan
 from anyattn._backends.cpu.planner import Choice, Upstream
 from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._backends.protocol import Tiles, TunedTiles, query_class

@@ -9,27 +9,19 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from anyattn._backends.cpu import backward, decode, prefill
 from anyattn._backends.cpu.abi import DECODE_ROWS, SCALES
-from anyattn._backends.cpu.backward import layout as backward
-from anyattn._backends.cpu.backward.kernel import BackwardProgram
-from anyattn._backends.cpu.decode import layout as decode
-from anyattn._backends.cpu.decode.kernel import DecodeProgram
-from anyattn._backends.cpu.prefill import layout as prefill
-from anyattn._backends.cpu.prefill.kernel import PrefillProgram
+from anyattn._backends.cpu.mma import FMA, choose_mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
+from anyattn._backends.cpu.strips import Strip, StripSpec, Tile
 from anyattn._backends.protocol import Gradients, Results, Tiles
 from anyattn._core.arrays import Form
-from anyattn._core.dtypes import BFLOAT16, DType
-from anyattn._jit.avx512 import multiplies_pairs
-from anyattn._jit.ir import I64
+from anyattn._core.dtypes import DType
+from anyattn._jit.ir import I64, POINTER, constant, new_module
 from anyattn._jit.memory import round_up
 from anyattn._jit.target import Target
 from anyattn._problem.model import Problem
 from anyattn._problem.scores import adjustment_expression
-
-# Rows x vectors of sums. Each leaves room for one step's operands, and for a product without FMA.
-# With a third vector, AVX-512's scores would overflow the first-level cache.
-_REGISTER_TILES = {"avx512": (8, 2), "neon": (8, 3), "avx2": (4, 3), "plain": (4, 2)}
 
 _MOST_BYTES_PER_KEY = 4096
 """Of a decode task's heads together, so that its tiles stay in the second-level cache."""
@@ -37,10 +29,8 @@ _DECODE_TILE_BYTES = 8 << 10
 """Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
 _BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plain": 256 << 10}
 """A task's queries and outputs, which should stay in the second-level cache."""
-_FEWEST_PAIRED_VALUES = 16
-"""In a smaller result, rounded weights exceed the promised error by chance."""
-PAIRED_SCALES = (2.0**-16, 2.0**16)
-"""Pairs are multiplied before the scale, so with others they could leave float32's range."""
+_NOWHERE = (constant(POINTER, 0), constant(POINTER, 0), constant(I64, 0))
+"""A job, scratch memory and a group, for laying memory out only to measure it."""
 
 
 class Recipe(NamedTuple):
@@ -60,7 +50,7 @@ class Recipe(NamedTuple):
 
 class Choice(NamedTuple):
     kernel: str
-    program: PrefillProgram | DecodeProgram | BackwardProgram
+    program: prefill.PrefillProgram | decode.DecodeProgram | backward.BackwardProgram
     recipe: Recipe
     tiles: Tiles
     skip_rows: int
@@ -93,11 +83,13 @@ def choose(
     spec: AttentionSpec, rows: int, tiles: Tiles, target: Target, upstream: Upstream | None = None
 ) -> Choice:
     """For a sequence whose queries times the heads of a group make this many rows."""
-    if upstream:
-        return _backward(spec, tiles, target, upstream)
-    # The backward kernel must find the very scores whose peaks were saved, and those are prefill's.
-    decodes = rows < DECODE_ROWS and not (spec.saves_stats or spec.dropout)
-    return (_decode if decodes else _prefill)(spec, tiles, target, max(rows, 1))
+    # Laying memory out emits code, which is thrown away.
+    with new_module(target):
+        if upstream:
+            return _backward(spec, tiles, target, upstream)
+        # Backward must find the very scores whose maxima were saved, and those are prefill's.
+        decodes = rows < DECODE_ROWS and not (spec.saves_stats or spec.dropout)
+        return (_decode if decodes else _prefill)(spec, tiles, target, max(rows, 1))
 
 
 def access_of(form: Form) -> Access:
@@ -105,37 +97,38 @@ def access_of(form: Form) -> Access:
 
 
 def _prefill(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
-    tile_rows, strip_vectors = _REGISTER_TILES[target.name]
-    spec = prefill.PrefillSpec(
+    tile_rows, strip_vectors = common.mma.tiles[target.name]
+    spec = StripSpec(
         **vars(replace(common, block_kv=tiles.block_kv or 128)),
         strip_vectors=strip_vectors,
         tile_rows=tile_rows,
     )
-    layout = prefill.Layout(spec)
+    program, tile = prefill.PrefillProgram(spec), Tile(spec, *_NOWHERE)
+    strip = Strip(tile, tile.arena.end)
     if tiles.block_q:
         unit_rows, most_units = tiles.block_q, 1
     else:
-        unit_rows, most_units = spec.strip_rows, _strips_of_a_task(layout, target, most=32)
+        unit_rows, most_units = spec.strip_rows, _strips_of_a_task(strip, target, most=32)
     recipe = Recipe(
         unit_rows,
         spec.strip_rows,
         most_units,
-        layout.first_strip,
-        layout.strip_size,
-        split_keys=spec.split_keys,
+        tile.arena.size,
+        strip.arena.size,
+        split_keys=program.split_keys,
         # Training is never split: the backward kernel walks a row's keys.
         most_split_rows=0 if spec.saves_stats else prefill.MOST_SPLIT_ROWS,
-        block_partial_size=layout.partial_size + I64.size,
+        block_partial_size=prefill.partial_size(spec) + I64.size,
     )
     return Choice(
         "prefill",
-        PrefillProgram(spec),
+        program,
         recipe,
         Tiles(min(unit_rows * most_units, round_up(rows, unit_rows)), spec.block_kv),
         skip_rows=min(unit_rows, spec.strip_rows),
         details={
             "register tile": f"{tile_rows} x {strip_vectors} vectors of {spec.lanes}",
-            **({"products": "bfloat16 pairs"} if spec.in_pairs else {}),
+            **({} if spec.mma is FMA else {"products": spec.mma.name}),
         },
     )
 
@@ -146,18 +139,19 @@ def _backward(common: AttentionSpec, tiles: Tiles, target: Target, upstream: Ups
     block_kv = tiles.block_kv or (128 if row_bytes <= 256 else 64)
     forward = _prefill(common, Tiles(None, block_kv), target, 1)
     spec = backward.BackwardSpec(**vars(forward.program.spec) | upstream._asdict())
-    layout = backward.Layout(spec)
-    block_q = tiles.block_q or spec.strip_rows * _strips_of_a_task(layout, target, most=8)
+    tile = backward.GradientTile(spec, *_NOWHERE)
+    strip = backward.GradientStrip(tile, tile.arena.end)
+    block_q = tiles.block_q or spec.strip_rows * _strips_of_a_task(strip, target, most=8)
     return forward._replace(
         kernel="backward",
-        program=BackwardProgram(spec),
-        recipe=Recipe(block_q, spec.strip_rows, 1, layout.first_strip, layout.strip_size),
+        program=backward.BackwardProgram(spec),
+        recipe=Recipe(block_q, spec.strip_rows, 1, tile.arena.size, strip.arena.size),
         tiles=Tiles(block_q, block_kv),
     )
 
 
-def _strips_of_a_task(layout: prefill.Layout, target: Target, most: int) -> int:
-    return max(4, min(_BLOCK_BYTES[target.name] // layout.strip_size, most))
+def _strips_of_a_task(strip: Strip, target: Target, most: int) -> int:
+    return max(4, min(_BLOCK_BYTES[target.name] // strip.arena.size, most))
 
 
 def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
@@ -174,13 +168,13 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
         pass_keys=min(across, 4),
         pass_vectors=across,
     )
-    layout = decode.Layout(spec)
+    heads = decode.Heads(spec, *_NOWHERE)
     recipe = Recipe(
         unit_rows=DECODE_ROWS,
         block_rows=pass_rows,
         most_units=16,
-        scratch_size=layout.scratch_size(0),
-        block_scratch_size=layout.scratch_size(pass_rows) - layout.scratch_size(0),
+        scratch_size=heads.arena.size,
+        block_scratch_size=pass_rows * heads.slot_size,
         most_task_heads=min(
             _MOST_BYTES_PER_KEY // (spec.head_size * spec.k.dtype.size),
             decode.MAX_SLOTS // round_up(rows, pass_rows),
@@ -188,25 +182,14 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
         split_keys=spec.split_keys,
         most_split_rows=DECODE_ROWS,
         task_spans_splits=True,
-        block_partial_size=layout.partials_size(pass_rows),
+        block_partial_size=pass_rows * spec.state_size,
     )
-    return Choice("decode", DecodeProgram(spec), recipe, Tiles(pass_rows, block_kv), rows, {})
+    program = decode.DecodeProgram(spec)
+    return Choice("decode", program, recipe, Tiles(pass_rows, block_kv), rows, {})
 
 
 def _power_of_two_within(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
-
-
-def _multiplies_pairs(problem: Problem, target: Target) -> bool:
-    """Weights are then rounded as the result will be. The backward kernel has no such products."""
-    forms, options = (problem.q, problem.k, problem.v, problem.out), problem.options
-    return (
-        multiplies_pairs(target)
-        and all(form.dtype == BFLOAT16 for form in forms)
-        and problem.value_size >= _FEWEST_PAIRED_VALUES
-        and PAIRED_SCALES[0] <= abs(problem.scale) <= PAIRED_SCALES[1]
-        and not (problem.training or any(getattr(options, name) for name in SCALES))
-    )
 
 
 def spec_of(problem: Problem, target: Target) -> AttentionSpec:
@@ -226,7 +209,7 @@ def spec_of(problem: Problem, target: Target) -> AttentionSpec:
         dropout=bool(options.dropout_p),
         saves_stats=problem.training,
         is_paged=problem.is_paged,
-        in_pairs=_multiplies_pairs(problem, target),
+        mma=choose_mma(problem, target),
         head_size=problem.head_size,
         value_size=problem.value_size,
         lanes=target.vector_bytes // problem.sum_dtype.size,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple
 
 from anyattn._backends.cpu.abi import DROPOUT, MAX_LENGTH, SPAN
-from anyattn._backends.cpu.addressing import HeadGroup
+from anyattn._backends.cpu.addressing import HeadGroup, read_number
 from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._jit.flow import Variable, loop, when
 from anyattn._jit.ir import (
@@ -27,31 +27,45 @@ from anyattn._problem.dropout import row_key
 _SUMMARY = Record(any_start=I64, any_stop=I64, all_start=I64, all_stop=I64, irregular=I64)
 
 
-class RowLayout:
-    def __init__(self, arena: Arena, spec: AttentionSpec, capacity: int) -> None:
-        self.spec = spec
-        self.summary = arena.reserve(I64, len(_SUMMARY.fields))
-        self.starts = arena.reserve(I32, capacity)
-        self.stops = arena.reserve(I32, capacity)
-        self.heads = arena.reserve(I32, capacity * spec.has_expressions)
-        self.queries = arena.reserve(I32, capacity * spec.has_expressions)
-        self.dropout_keys = [arena.reserve(I32, capacity * spec.dropout) for _ in ("low", "high")]
-        self.addresses = {tensor: arena.reserve(POINTER, capacity) for tensor in spec.row_tensors}
+class KeyRange(NamedTuple):
+    start: Value
+    stop: Value
 
 
 class RowTable:
-    def __init__(self, layout: RowLayout, base: Value) -> None:
-        self._spec = layout.spec
-        self._addresses = {name: region.within(base) for name, region in layout.addresses.items()}
-        self.summary = _SUMMARY.at(layout.summary.within(base).address)
-        self.starts = layout.starts.within(base)
-        self.stops = layout.stops.within(base)
-        self.heads = layout.heads.within(base)
-        self.queries = layout.queries.within(base)
-        self.dropout_keys = [half.within(base) for half in layout.dropout_keys]
+    def __init__(self, spec: AttentionSpec, arena: Arena, capacity: int) -> None:
+        self._spec = spec
+        self.summary = arena.fields(_SUMMARY)
+        self.starts, self.stops = arena.buffer(I32, capacity), arena.buffer(I32, capacity)
+        self._leaves = {it: arena.buffer(I32, capacity * spec.has_expressions) for it in ("h", "q")}
+        self.dropout_keys = [arena.buffer(I32, capacity * spec.dropout) for _ in ("low", "high")]
+        self.addresses = {tensor: arena.buffer(POINTER, capacity) for tensor in spec.row_tensors}
+
+    @property
+    def keys(self) -> KeyRange:
+        """From the first key that any row sees, to past the last."""
+        return KeyRange(self.summary.any_start, self.summary.any_stop)
+
+    @property
+    def sees_keys(self) -> Value:
+        return self.summary.any_start < self.summary.any_stop
+
+    @property
+    def is_irregular(self) -> Value:
+        """Whether a mask acts within some row's range, and so has to be read."""
+        return self.summary.irregular.differs(0)
 
     def address(self, tensor: str, slot: Index) -> Value:
-        return self._addresses[tensor].get(slot)
+        return self.addresses[tensor].get(slot)
+
+    def leaves(self, slot: Value, lanes: int | None = None) -> dict[str, Value]:
+        """What expressions know of one row, or of a vector of them."""
+        return {leaf: numbers.get(slot, lanes) for leaf, numbers in self._leaves.items()}
+
+    def with_query_scale(self, slot: Value, factor: Value) -> Value:
+        if dtype := self._spec.scale_of("q"):
+            return factor * read_number(self._spec, self.address("q_scale", slot), dtype)
+        return factor
 
     def clear_summary(self) -> None:
         for name in _SUMMARY.fields:
@@ -65,19 +79,19 @@ class RowTable:
         Further slots repeat the last row, and so give its result.
         """
         job, spec = group.job, self._spec
-        length, offset = group.length(), group.offset()
+        length, offset = group.length, group.offset
         left, right, size = job.left, job.right, job.group
         first_row = as_value(first_row, I64)
         query, member = Variable(first_row // size), Variable(first_row % size)
-        totals = [Variable(self.summary[name]) for name in _SUMMARY.fields]
-        any_start, any_stop, all_start, all_stop, irregular = totals
+        summary = [Variable(self.summary[name]) for name in _SUMMARY.fields]
+        any_start, any_stop, all_start, all_stop, irregular = summary
         with loop(*slots) as slot:
             head = group.kv_head * size + member.value
-            for tensor, addresses in self._addresses.items():
+            for tensor, addresses in self.addresses.items():
                 addresses.put(slot, group.query_row(tensor, head, query.value))
             if spec.has_expressions:
-                self.heads.put(slot, head.to(I32))
-                self.queries.put(slot, query.value.to(I32))
+                self._leaves["h"].put(slot, head.to(I32))
+                self._leaves["q"].put(slot, query.value.to(I32))
             if spec.dropout:
                 key = row_key(DROPOUT.at(job.dropout).seed, group.entry, head, query.value)
                 for half, bits in zip(self.dropout_keys, (key, key >> 32), strict=True):
@@ -100,18 +114,15 @@ class RowTable:
                 wraps = (member.value + 1).equals(size)
                 query.set(query.value + wraps.to(I64))
                 member.set(select(wraps, 0, member.value + 1))
-        for name, total in zip(_SUMMARY.fields, totals, strict=True):
-            self.summary.put(name, total.value)
+        for name, number in zip(_SUMMARY.fields, summary, strict=True):
+            self.summary.put(name, number.value)
 
-    def narrow(self, start: Value, stop: Value) -> None:
-        """Leaves the rows only the keys `[start, stop)` to walk, which may be none."""
-        self.summary.put("any_start", select(start < stop, start, MAX_LENGTH))
-        self.summary.put("any_stop", select(start < stop, stop, 0))
+    def narrow(self, keys: KeyRange) -> None:
+        """Leaves the rows only these keys to walk, which may be none."""
+        self.summary.put("any_start", select(keys.start < keys.stop, keys.start, MAX_LENGTH))
+        self.summary.put("any_stop", select(keys.start < keys.stop, keys.stop, 0))
 
-    def visible_part(self, start: Value, stop: Value) -> tuple[Value, Value]:
-        """The keys of `[start, stop)` that some row's range reaches. It may be empty."""
-        return maximum(start, self.summary.any_start), minimum(stop, self.summary.any_stop)
-
-
-def within_range(scores: Value, keys: Value, start: Value, stop: Value) -> Value:
-    return select((keys >= start) & (keys < stop), scores, -math.inf)
+    def visible_part(self, keys: KeyRange) -> KeyRange:
+        """Those of the keys that some row's range reaches. There may be none."""
+        own = self.keys
+        return KeyRange(maximum(keys.start, own.start), minimum(keys.stop, own.stop))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anyattn._backends.cpu.mma import Mma
 from anyattn._core.dtypes import BOOL, DType, sum_dtype
 from anyattn._expr.nodes import Expression
 from anyattn._jit.convert import stored_type
@@ -36,8 +37,7 @@ class AttentionSpec:
     dropout: bool
     saves_stats: bool
     is_paged: bool
-    in_pairs: bool
-    """Whether products take two bfloat16 in each lane, and so come before the scale."""
+    mma: Mma
     head_size: int
     value_size: int
     lanes: int
@@ -53,14 +53,9 @@ class AttentionSpec:
         return self.scalar.vector(self.lanes)
 
     @property
-    def per_lane(self) -> int:
-        """The elements of Q or K in one lane."""
-        return 2 if self.in_pairs else 1
-
-    @property
     def key_words(self) -> int:
         """The lanes that a row of Q or K takes."""
-        return -(-self.head_size // self.per_lane)
+        return -(-self.head_size // self.mma.depth)
 
     @property
     def has_expressions(self) -> bool:

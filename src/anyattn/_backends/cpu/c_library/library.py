@@ -16,7 +16,8 @@ from anyattn._backends.cpu.abi import JOB, KERNELS, PLACE, RECIPE, SEGMENT, SEQU
 from anyattn._backends.cpu.c_library import checks
 from anyattn._backends.cpu.c_library.interface import ARGUMENTS, AXES, TENSORS, Error
 from anyattn._backends.cpu.kernels import Structure
-from anyattn._backends.cpu.planner import PAIRED_SCALES, spec_of
+from anyattn._backends.cpu.mma import PAIRED_SCALES
+from anyattn._backends.cpu.planner import spec_of
 from anyattn._backends.cpu.schedule import ALIGNMENT, schedule
 from anyattn._backends.cpu.worker import define_attention_worker
 from anyattn._backends.protocol import Tiles

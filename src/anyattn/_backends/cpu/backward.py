@@ -1,0 +1,393 @@
+"""The backward kernel. It visits the same tiles as prefill, and does five products in each.
+
+Scores are computed again by the very same steps, so they match the saved `row_max` to the bit. A
+task owns the gradients of its query rows. It adds its share of the others to the shared arrays a
+tile at a time, after every earlier task has, so the bits do not depend on the threads.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from anyattn._backends.cpu.abi import Task, define_kernel
+from anyattn._backends.cpu.addressing import Columns
+from anyattn._backends.cpu.masking import finite_or_zero
+from anyattn._backends.cpu.mma import FMA
+from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.rows import KeyRange
+from anyattn._backends.cpu.spec import Access
+from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
+from anyattn._backends.cpu.tiles import (
+    compute_scores,
+    dot_rows,
+    dropping,
+    pack_panels,
+    unless_hidden,
+    with_dropout_gain,
+)
+from anyattn._core.dtypes import DType, sum_dtype
+from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
+from anyattn._jit.ir import I1, I64, Index, Value, constant, fma, maximum, select
+from anyattn._jit.memory import Atomic, Buffer, Fields, Grid, Record
+from anyattn._jit.runtime.waiting import wait_while
+from anyattn._jit.runtime.worker import still_wanted
+from anyattn._jit.vectors import transpose
+
+_FINISHED = 1 << 40
+
+
+@dataclass(frozen=True)
+class BackwardProgram:
+    """A unit of work is `unit_rows` rows of one group of heads. The last rows go first."""
+
+    spec: BackwardSpec
+
+    def emit(self) -> None:
+        define_kernel(self._differentiate)
+
+    def _differentiate(self, task: Task) -> None:
+        tile = GradientTile(self.spec, task.job, task.scratch, task.group)
+        stop_unit = tile.group.sequence.row_units - task.first_unit
+        block, after = Block(tile, GradientStrip, (stop_unit - 1, stop_unit)), Place(task.group)
+        turns = _Turns(tile.group.job, task.segment_start, task.first_unit)
+        turns.pass_keys_below(block.keys.start)
+        with block.strips() as strip:
+            strip.held.put("stop", 0)
+            with when(~strip.rows.sees_keys):
+                strip.open_strip()
+                _open_gradients(strip)
+                _store_grad_q(strip)
+
+        with block.visible_tiles(after) as tile_keys:
+            is_packed, lost_keys = Variable(constant(I1, 0)), Variable(constant(I1, 0))
+            with block.strips_that_see(tile_keys, after) as (strip, seen):
+                with when(seen.start.equals(strip.rows.keys.start)):
+                    strip.open_strip()
+                    _open_gradients(strip)
+                with unless_hidden(strip, tile_keys, seen) as keys:
+                    with when(~is_packed.value):
+                        lost_keys.set(_start_tile(tile, *tile_keys))
+                        is_packed.set(1)
+                    rows = (keys.panel_row, keys.size)
+                    compute_scores(strip, keys)
+                    strip.at_its_width(_multiply_for_weights, *rows)
+                    _differentiate_scores(strip, keys.start, keys.size)
+                    _multiply_for_values(strip, *rows)
+                    _multiply_for_keys(strip, *rows)
+                    strip.at_its_width(_multiply_for_queries, lost_keys.value, *rows)
+                    strip.held.update(start=keys.start, stop=keys.stop)
+                with when(seen.stop.equals(strip.rows.keys.stop)):
+                    _store_grad_q(strip)
+            with when(is_packed.value):
+                turns.wait_for_keys_below(tile_keys.stop)
+                _add_grad_kv(tile, *tile_keys)
+                if self.spec.grad_masks:
+                    with block.strips() as strip, when(strip.held.stop > 0):
+                        _add_grad_masks(strip)
+                        strip.held.put("stop", 0)
+                turns.pass_keys_below(tile_keys.stop)
+        turns.finish()
+
+
+@dataclass(frozen=True)
+class BackwardSpec(StripSpec):
+    grad_out: Access
+    grad_lse: DType | None
+    grad_masks: tuple[tuple[str, bool], ...]
+    """The names of the wanted gradients, and whether each has a separate sum for each key."""
+    grad_sinks: bool
+
+    @property
+    def output_size(self) -> int:
+        return self.head_size
+
+    @property
+    def keys_in_place(self) -> bool:
+        return False
+
+    @property
+    def sums(self) -> Access:
+        return Access(sum_dtype(self.q.dtype), True)
+
+    @property
+    def row_tensors(self) -> list[str]:
+        optional = {"grad_lse": self.grad_lse, "grad_sinks": self.grad_sinks}
+        wanted = [*dict(self.grad_masks), *(name for name in optional if optional[name])]
+        return [*super().row_tensors, "grad_out", "grad_q", *wanted]
+
+
+class GradientTile(Tile):
+    spec: BackwardSpec
+
+    def __init__(self, spec: BackwardSpec, job: Value, scratch: Value, group: Value) -> None:
+        super().__init__(spec, job, scratch, group)
+        arena, keys, width = self.arena, spec.panel_rows, spec.strip_vectors
+        self.grad_scores = arena.grid(spec.vector, keys, width)
+        functions = [name for name in ("adjustment", "score_mod") if getattr(spec, name)]
+        self.slopes = {name: arena.grid(spec.vector, keys, width) for name in functions}
+        self.grad_k = arena.grid(spec.scalar, keys, self.keys.pitch)
+        self.grad_v = arena.grid(spec.scalar, keys, self.values.pitch)
+        self.finite_keys = arena.grid(spec.scalar, keys, self.keys.pitch)
+
+
+class GradientStrip(Strip):
+    """Its softmax has the saved `row_max`, and its output sums the gradients of the queries.
+
+    `grad_out` and `delta` are already divided by `row_sum`, so that the weights need not be.
+    `grad_out_rows` is kept finite, or a zero weight would pass a NaN to keys that its row does not
+    see; `poison` is NaN for such a row, and else zero.
+    """
+
+    tile: GradientTile
+    spec: BackwardSpec
+
+    def __init__(self, tile: GradientTile, address: Value) -> None:
+        super().__init__(tile, address)
+        arena, spec, vector = self.arena, tile.spec, tile.spec.vector
+        width, rows = spec.strip_vectors, spec.strip_rows
+        self.held = arena.fields(Record(start=I64, stop=I64))
+        """The keys of the current tile that `grad_addends` is for."""
+        self.delta, self.poison = arena.buffer(vector, width), arena.buffer(vector, width)
+        self.grad_out = arena.grid(vector, spec.value_size, width)
+        self.grad_out_rows = arena.grid(vector, rows, -(-spec.value_size // spec.lanes))
+        self.query_rows = arena.grid(vector, rows, -(-spec.head_size // spec.lanes))
+        self.grad_addends = arena.grid(vector, spec.panel_rows if spec.grad_masks else 0, width)
+
+
+@outlined
+def _open_gradients(strip: GradientStrip) -> None:
+    """delta is `sum(grad_out * out) - grad_lse`. A row that saw no key passes nothing on."""
+    spec, group = strip.spec, strip.group
+    with loop(0, strip.width) as vector:
+        row_max = strip.gather("stats", vector, spec.sums.dtype)
+        row_sum = strip.gather("stats", vector, spec.sums.dtype, spec.scalar.size)
+        strip.softmax.row_max.put(0, vector, row_max)
+        is_empty, factor = row_sum.equals(0), with_dropout_gain(strip, 1 / row_sum)
+        sources = [(group.columns(it), strip.addresses(it, vector)) for it in ("grad_out", "out")]
+        dot, poison = (Variable(constant(spec.vector, 0)) for _ in range(2))
+
+        def pack(column: Value, size: int) -> None:
+            grad_out, out = (
+                transpose([columns.read(row, column, size, spec.vector) for row in rows])
+                for columns, rows in sources
+            )
+            scaled = [select(is_empty, 0, values * factor) for values in grad_out]
+            for at in range(size):
+                dot.set(fma(grad_out[at], out[at], dot.value))
+                poison.set(fma(scaled[at], 0, poison.value))
+                strip.grad_out.from_row(column).put(at, vector, scaled[at])
+            rows = strip.grad_out_rows.from_row(vector * spec.lanes)
+            for at, row in enumerate(transpose(scaled)):
+                rows.put(at, column // spec.lanes, finite_or_zero(row))
+
+        in_runs(0, spec.value_size, spec.lanes, pack)
+        strip.poison.put(vector, poison.value)
+        delta = dot.value
+        if spec.grad_lse:
+            delta = delta - strip.gather("grad_lse", vector, spec.grad_lse)
+        delta = select(is_empty, 0, delta / row_sum)
+        strip.delta.put(vector, delta)
+        if spec.grad_sinks and spec.sinks:
+            sinks = strip.gather("sinks", vector, spec.sinks)
+            (weight,) = strip.softmax.weights([(sinks, row_max)])
+            strip.scatter("grad_sinks", vector, -weight * delta)
+
+    # A query that is not finite reaches the keys that it sees through its scores, and no other.
+    with loop(0, strip.row_count) as slot:
+        scale = strip.rows.with_query_scale(slot, group.job.scale.to(spec.scalar))
+        query = strip.rows.address("q", slot)
+
+        def pack_query(column: Value, size: int) -> None:
+            values = group.columns("q").read(query, column, size, spec.vector) * scale
+            strip.query_rows.put(slot, column // spec.lanes, finite_or_zero(values))
+
+        in_runs(0, spec.head_size, spec.lanes, pack_query)
+
+
+@outlined
+def _start_tile(tile: GradientTile, start: Value, stop: Value) -> Value:
+    """Says whether any key is not finite: if hidden, it must not meet a zero gradient.
+
+    A hidden NaN in V is dropped with its score.
+    """
+    spec, lost_keys = tile.spec, pack_panels(tile, KeyRange(start, stop), "k", tile.finite_keys)
+    with loop(0, stop - start) as row:
+        for sums, size in ((tile.grad_k, spec.head_size), (tile.grad_v, spec.value_size)):
+            for column in range(0, size, spec.lanes):
+                sums.put(row, column, constant(spec.vector, 0))
+    return lost_keys
+
+
+@outlined
+def _multiply_for_weights(strip: GradientStrip, first: Value, count: Value, *, width: int) -> None:
+    """The gradients of the weights: V grad_out^T."""
+    spec, values = strip.spec, strip.tile.values.from_row(first)
+    shape = (count, spec.value_size)
+    dot_rows(spec, width, shape, values.from_row, strip.grad_out, strip.tile.grad_scores)
+
+
+@outlined
+def _differentiate_scores(strip: GradientStrip, start: Value, count: Value) -> None:
+    """Turns the scores into weights, and the weights' gradients into those of the products."""
+    spec, tile = strip.spec, strip.tile
+    with loop(0, strip.width) as vector:
+        row_max, delta = strip.softmax.row_max.get(0, vector), strip.delta.get(vector)
+        poison, dropped = strip.poison.get(vector), dropping(strip, vector)
+
+        def differentiate(first: Value, keys: int) -> None:
+            rows = [first + at for at in range(keys)]
+            scores = [tile.scores.get(row, vector) for row in rows]
+            weights = strip.softmax.weights([(score, row_max) for score in scores])
+            for row, score, weight in zip(rows, scores, weights, strict=True):
+                hidden, kept = score.equals(-math.inf), dropped(start + row, weight)
+                if spec.dropout:
+                    gradient = kept * tile.grad_scores.get(row, vector) - weight * delta
+                else:
+                    gradient = weight * (tile.grad_scores.get(row, vector) - delta)
+                if spec.score_mod:
+                    gradient = gradient * tile.slopes["score_mod"].get(row, vector)
+                if spec.grad_masks:
+                    strip.grad_addends.put(row, vector, select(hidden, 0, gradient))
+                if spec.adjustment:
+                    gradient = gradient * tile.slopes["adjustment"].get(row, vector)
+                tile.grad_scores.put(row, vector, select(hidden, 0, gradient))
+                tile.scores.put(row, vector, select(hidden, 0, kept + poison))
+
+        in_runs(0, count, 4, differentiate)
+        # The sums by key take whole register tiles.
+        for grid in (tile.scores, tile.grad_scores):
+            for at in range(spec.tile_rows - 1):
+                grid.put(count + at, vector, 0)
+
+
+@outlined
+def _multiply_for_values(strip: GradientStrip, first: Value, count: Value) -> None:
+    """grad_v += weights grad_out."""
+    tile = strip.tile
+    _add_by_key(strip, tile.scores, strip.grad_out_rows, tile.grad_v.from_row(first), count)
+
+
+@outlined
+def _multiply_for_keys(strip: GradientStrip, first: Value, count: Value) -> None:
+    """grad_k += grad_scores Q."""
+    tile = strip.tile
+    _add_by_key(strip, tile.grad_scores, strip.query_rows, tile.grad_k.from_row(first), count)
+
+
+def _add_by_key(strip: GradientStrip, factors: Grid, rows: Grid, sums: Grid, count: Value) -> None:
+    """Here the head size lies along the lanes, and the sum runs over the strip's real rows."""
+    spec, steps = strip.spec, strip.row_count
+    scalars = Grid(factors.buffer.viewed(spec.scalar), spec.strip_rows)
+    # Register tiles of two nearly equal widths, since a very narrow one would wait on itself.
+    tiles = -(-rows.pitch // spec.strip_vectors)
+    narrow, wide_tiles = divmod(rows.pitch, tiles)
+    border = wide_tiles * (narrow + 1)
+    with loop(0, count, spec.tile_rows) as key:
+        for start, stop, width in ((0, border, narrow + 1), (border, rows.pitch, narrow)):
+            if start == stop:
+                continue
+            with loop(start, stop, width) as first:
+                product = FMA.new_tile(spec.vector, spec.tile_rows, width)
+                left, right = scalars.from_row(key), rows.from_column(first)
+                product.add_products(steps, left, right, transpose_left=False)
+                here = sums.from_row(key).from_column(first * spec.lanes)
+                for row, vector, share in product.cells():
+                    column = vector * spec.lanes
+                    here.put(row, column, here.get(row, column, spec.lanes) + share)
+
+
+@outlined
+def _multiply_for_queries(
+    strip: GradientStrip, lost_keys: Value, first: Value, count: Value, *, width: int
+) -> None:
+    """output += K^T grad_scores."""
+    spec, tile, rows = strip.spec, strip.tile, strip.spec.tile_rows_at(width)
+    panel = select(lost_keys, tile.finite_keys.buffer.address, tile.keys.buffer.address)
+    keys = Grid(Buffer(panel, spec.scalar), tile.keys.pitch).from_row(first)
+    with loop(0, spec.head_size, rows) as column:
+        product = FMA.new_tile(spec.vector, rows, width)
+        product.add_products(count, keys.from_column(column), tile.grad_scores, transpose_left=True)
+        output = strip.softmax.output.from_row(column)
+        for row, vector, share in product.cells():
+            output.put(row, vector, output.get(row, vector) + share)
+
+
+@outlined
+def _store_grad_q(strip: GradientStrip) -> None:
+    spec, job = strip.spec, strip.group.job
+    with loop(0, strip.width) as vector:
+        scale = finite_or_zero(strip.with_query_scales(vector, job.scale.to(spec.scalar)))
+        strip.store_output(vector, scale, Columns(job, "grad_q", spec.sums), "grad_q")
+
+
+@outlined
+def _add_grad_kv(tile: GradientTile, start: Value, stop: Value) -> None:
+    spec, group = tile.spec, tile.group
+    with loop(start, stop) as key:
+        for tensor, sums in (("k", tile.grad_k), ("v", tile.grad_v)):
+            columns = Columns(group.job, f"grad_{tensor}", spec.sums)
+            row = group.key_rows(f"grad_{tensor}").at(key)
+            scale = finite_or_zero(group.scaling(tensor, key)(constant(spec.scalar, 1)))
+
+            def add(column: Value, count: int) -> None:
+                share = sums.get(key - start, column, spec.lanes) * scale
+                old = columns.read(row, column, count, spec.vector)
+                columns.write(row, column, count, old + share)
+
+            in_runs(0, group.size_of(tensor), spec.lanes, add)
+
+
+@outlined
+def _add_grad_masks(strip: GradientStrip) -> None:
+    """Row by row, since rows of a broadcast mask are the same memory."""
+    spec, by_row, lanes = strip.spec, strip.tile.addends, strip.spec.lanes
+    start, count = strip.held.start, strip.held.stop - strip.held.start
+    with loop(0, strip.width) as vector, loop(0, count, lanes) as first:
+        square = transpose([strip.grad_addends.get(first + at, vector) for at in range(lanes)])
+        for at, row in enumerate(square):
+            by_row.put(vector * lanes + at, first, row)
+    with loop(0, strip.row_count) as slot:
+        for name, by_key in spec.grad_masks:
+            sums = Buffer(strip.rows.address(name, slot), spec.scalar)
+
+            def add(at: Value, keys: int) -> None:
+                sums.put(start + at, sums.get(start + at, keys) + by_row.get(slot, at, keys))
+
+            if by_key:
+                in_runs(0, count, lanes, add)
+            else:
+                share = Variable(constant(spec.scalar, 0))
+                with loop(0, count) as key:
+                    share.set(share.value + by_row.get(slot, key))
+                sums.put(0, sums.get(0) + share.value)
+
+
+class _Turns:
+    """The job's `progress` holds, for each unit, the key below which it will add nothing more.
+
+    A task waits only for earlier ones, which have all started, so none can wait for ever.
+    """
+
+    def __init__(self, job: Fields, segment_start: Value, within_segment: Value) -> None:
+        self._job, self._unit = job, segment_start + within_segment
+        self._first_rival = select(job.units_share_gradients.differs(0), 0, segment_start)
+        self._finished_below = job.atomic("finished_units")
+
+    def pass_keys_below(self, key: Index) -> None:
+        self._progress(self._unit).exchange(key)
+
+    def wait_for_keys_below(self, key: Value) -> None:
+        with loop(maximum(self._first_rival, self._finished_below.get()), self._unit) as rival:
+            progress = self._progress(rival)
+            wait_while(lambda: (progress.get() < key) & still_wanted(self._job), self._job)
+
+    def finish(self) -> None:
+        self.pass_keys_below(_FINISHED)
+        with repeat() as advancing:
+            oldest = self._finished_below.get()
+            advancing.only_while(self._progress(oldest).get().equals(_FINISHED))
+            self._finished_below.replace(oldest, oldest + 1)
+
+    def _progress(self, unit: Value) -> Atomic:
+        return Atomic(self._job.progress + unit * I64.size)

@@ -1,0 +1,531 @@
+"""The kernel for a few query rows over a long KV cache, bound by memory.
+
+The head size lies along the vector lanes, and K and V are read in place, once for each GQA group.
+Keys are split among threads at fixed positions (split-KV) and the partials are merged in order, so
+the bits do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from anyattn._backends.cpu.abi import Task, attention_job, define_kernel
+from anyattn._backends.cpu.addressing import (
+    HeadGroup,
+    KeyRows,
+    LocatedRows,
+    StridedRows,
+    read_number,
+)
+from anyattn._backends.cpu.block_mask import Verdict, box_of_rows, classify
+from anyattn._backends.cpu.expressions import Evaluation, evaluating
+from anyattn._backends.cpu.masking import FiniteCheck, masked, widen_masks, within_range
+from anyattn._backends.cpu.mma import FMA
+from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.prefetch import LinePrefetcher, fetch_share
+from anyattn._backends.cpu.rows import KeyRange, RowTable
+from anyattn._backends.cpu.softmax import STATISTICS, OnlineSoftmax, score_scale
+from anyattn._backends.cpu.spec import AttentionSpec
+from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
+from anyattn._jit.ir import (
+    I1,
+    I32,
+    POINTER,
+    Index,
+    Value,
+    ceil_divide,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    select,
+)
+from anyattn._jit.memory import Arena, Buffer, Grid, round_up, store
+from anyattn._jit.vectors import any_lane, lane_numbers, part, sum_each
+
+MAX_SLOTS = 128
+"""The rows of one task, each group's rounded up to whole passes."""
+_SPLIT_KEYS = 512
+_UNROLL = 16
+
+
+@dataclass(frozen=True)
+class DecodeProgram:
+    """A unit of work is one split of the keys, for `task_heads` groups of heads."""
+
+    spec: DecodeSpec
+
+    def emit(self) -> None:
+        define_kernel(self._attend, self._merge)
+
+    def _attend(self, task: Task) -> None:
+        heads = Heads(self.spec, task.job, task.scratch, task.group)
+        heads.describe_rows()
+        heads.load_queries()
+        is_split = heads.group.sequence.splits > 1
+        with loop(task.first_unit, task.first_unit + task.unit_count) as split:
+            keys = heads.keys_of(split)
+            state = select(is_split, heads.partial(task.partials, split), heads.own_state)
+            # A hidden split never touches its partial, and so takes no memory.
+            with when(~is_split | heads.may_see(keys)):
+                _attend_split(heads, state, keys)
+        with when(~is_split):
+            heads.store_rows()
+
+    def _merge(self, job: Value, scratch: Value, group: Value, partials: Value) -> None:
+        heads = Heads(self.spec, job, scratch, group)
+        heads.describe_rows()
+
+        @contextmanager
+        def each_partial() -> Iterator[OnlineSoftmax]:
+            with loop(0, heads.group.sequence.splits) as split:
+                with when(heads.may_see(heads.keys_of(split))):
+                    yield self.spec.softmax_at(heads.partial(partials, split))
+
+        self.spec.softmax_at(heads.own_state).merge(heads.slots, each_partial)
+        heads.store_rows()
+
+
+def _attend_split(heads: Heads, state: Value, keys: KeyRange) -> None:
+    """A zero weight lets a hidden NaN through, so a result that is not finite is redone."""
+    spec, softmax, size = heads.spec, heads.spec.softmax_at(state), heads.spec.block_kv
+    careful = Variable(constant(I1, 0))
+    with repeat() as attempts:
+        softmax.reset(heads.slots)
+        with loop(keys.start - keys.start % size, keys.stop, size) as tile:
+            seen = KeyRange(maximum(tile, keys.start), minimum(tile + size, keys.stop))
+            verdict = heads.classify(seen)
+            with when(verdict.shows_any):
+                heads.locate_keys(tile)
+                with loop(0, heads.count) as head:
+                    first = head * heads.head_slots
+                    with loop(first, first + heads.head_slots, spec.pass_rows) as slot:
+                        step = Pass(heads, state + slot * spec.state_size, head, slot, tile, *seen)
+                        _attend_pass(step, ~verdict.shows_all, careful.value)
+        check = FiniteCheck(spec)
+        with loop(0, heads.slots) as slot, loop(0, spec.value_vectors) as vector:
+            check.watch(softmax.output.get(vector, slot))
+        attempts.only_while(check.failed & ~careful.value)
+        careful.set(1)
+
+
+def _attend_pass(step: Pass, needs_mask_mod: Value, careful: Value) -> None:
+    spec, reads_masks, shows = step.spec, step.heads.rows.is_irregular, Variable(constant(I1, 1))
+    if spec.masks:
+        with when(reads_masks):
+            shows.set(_read_masks(step))
+    if spec.mask_mod:
+        with when(needs_mask_mod):
+            with when(~reads_masks):
+                step.change(step.heads.addends, lambda *_: constant(spec.vector, 0))
+            shows.set(_apply_mask_mod(step))
+    with when(shows.value):
+        _multiply_keys(step)
+        if spec.scale_of("k"):
+            _scale_scores(step)
+        if spec.adjustment:
+            _adjust_scores(step)
+        if spec.masks or spec.mask_mod:
+            with when(reads_masks | needs_mask_mod):
+                addends = partial(step.heads.addends.get, lanes=spec.lanes)
+                step.change(step.heads.scores, lambda old, *cell: masked(old, addends(*cell)))
+        if spec.score_mod:
+            _apply_score_mod(step)
+        _weigh_scores(step)
+        if spec.scale_of("v"):
+            _scale_weights(step)
+        with when(~careful):
+            _multiply_values(step)
+        with when(careful):
+            _multiply_values_carefully(step)
+
+
+@dataclass(frozen=True)
+class DecodeSpec(AttentionSpec):
+    pass_rows: int
+    """Query rows that share each load of K or V."""
+    pass_keys: int
+    """Keys in the register tile of the scores."""
+    pass_vectors: int
+    """Vectors of value columns in the register tile of the output."""
+
+    @property
+    def split_keys(self) -> int:
+        return round_up(_SPLIT_KEYS, self.block_kv)
+
+    @property
+    def value_vectors(self) -> int:
+        return -(-self.value_size // self.lanes)
+
+    @property
+    def state_size(self) -> int:
+        """Of one row's softmax."""
+        return (STATISTICS + self.value_vectors) * self.vector.size
+
+    def softmax_at(self, address: Value) -> OnlineSoftmax:
+        state = Grid(Buffer(address, self.vector), 1, STATISTICS + self.value_vectors)
+        return OnlineSoftmax(self, state, self.value_vectors, keys_in_lanes=True)
+
+
+class Heads:
+    """A task's groups of heads, and its scratch memory. Each query row has a slot there."""
+
+    def __init__(self, spec: DecodeSpec, job: Value, scratch: Value, group: Value) -> None:
+        self.spec, self.state = spec, (job, scratch, group)
+        self.group = HeadGroup(spec, attention_job(job), group)
+        self.count = self.group.sequence.task_heads
+        self.head_slots = ceil_divide(self.group.rows, spec.pass_rows) * spec.pass_rows
+        self.slots = self.head_slots * self.count
+
+        self.arena = arena = Arena(scratch)
+        pitch = round_up(spec.block_kv + spec.pass_keys, spec.lanes) + spec.lanes
+        self.rows = RowTable(spec, arena, MAX_SLOTS)
+        self.scores = arena.grid(spec.scalar, spec.pass_rows, pitch)
+        self.weights = arena.grid(spec.scalar, spec.pass_rows, pitch)
+        self.rescale = arena.buffer(spec.vector, spec.pass_rows)
+        self.addends = arena.grid(spec.scalar, spec.pass_rows, pitch)
+        self.scales = arena.buffer(spec.scalar, pitch)
+        tensors = ("k", "v", *(name for name, _ in spec.scales if name != "q_scale"))
+        self.located = {
+            name: arena.buffer(POINTER, 2 * spec.block_kv + 1) for name in tensors if spec.is_paged
+        }
+        # The rest grows with the slots: the queries, and then the softmax of all the keys.
+        self.queries = arena.grid(spec.scalar, 0, round_up(spec.key_words, spec.lanes))
+        self.own_state = self.queries.from_row(self.slots).buffer.address
+        self.slot_size = self.queries.pitch * spec.scalar.size + spec.state_size
+
+    def rebuilt(self, *state: Value) -> Heads:
+        return Heads(self.spec, *state)
+
+    def keys_of(self, split: Value) -> KeyRange:
+        start = (self.group.sequence.first_split + split) * self.spec.split_keys
+        return self.rows.visible_part(KeyRange(start, start + self.spec.split_keys))
+
+    def partial(self, buffer: Value, split: Value) -> Value:
+        return buffer + split * self.slots * self.spec.state_size
+
+    def classify(self, keys: KeyRange) -> Verdict:
+        return classify(self.group, box_of_rows(self.group, 0, self.group.rows, self.count), keys)
+
+    def may_see(self, keys: KeyRange) -> Value:
+        shows = Variable(keys.start < keys.stop)
+        with when(shows.value):
+            shows.set(self.classify(keys).shows_any)
+        return shows.value
+
+    def locate_keys(self, tile: Value) -> None:
+        """Reads the block table once for all the passes: for this tile, the next, and one key."""
+        if self.spec.is_paged:
+            rows = {tensor: self.group.key_rows(tensor) for tensor in self.located}
+            last = self.group.length - 1
+            with loop(0, 2 * self.spec.block_kv + 1) as at:
+                for tensor, addresses in self.located.items():
+                    addresses.put(at, rows[tensor].at(minimum(tile + at, last)))
+
+    @outlined
+    def describe_rows(self) -> None:
+        self.rows.clear_summary()
+        with loop(0, self.count) as head:
+            group = HeadGroup(self.spec, self.group.job, self.group.number + head)
+            slots = (head * self.head_slots, (head + 1) * self.head_slots)
+            self.rows.fill(group, 0, group.rows, slots)
+
+    def load_queries(self) -> None:
+        spec, mma, q = self.spec, self.spec.mma, self.group.columns("q")
+        with loop(0, self.slots) as slot:
+            row = self.rows.address("q", slot)
+            scale = self.rows.with_query_scale(slot, score_scale(spec, self.group.job))
+
+            def pack(column: Value, count: int) -> None:
+                operands = mma.scale_queries(q.operands(row, column, count, spec), scale)
+                self.queries.put(slot, column // mma.depth, operands)
+
+            in_runs(0, spec.head_size, spec.lanes * mma.depth, pack)
+
+    @outlined
+    def store_rows(self) -> None:
+        spec, rows, out = self.spec, self.rows, self.group.columns("out")
+        softmax = spec.softmax_at(self.own_state)
+        with loop(0, self.slots, self.head_slots) as first:
+            with loop(first, first + self.group.rows) as slot:
+                sink = spec.sinks and read_number(spec, rows.address("sinks", slot), spec.sinks)
+                row, address = softmax.finish(slot, sink), rows.address("out", slot)
+
+                def write(column: Value, count: int) -> None:
+                    # Adding zero turns -0 into 0, as a merge does.
+                    sums = softmax.output.get(column // spec.lanes, slot) + 0
+                    out.write(address, column, count, sums * row.normaliser)
+
+                in_runs(0, spec.value_size, spec.lanes, write)
+                with when(self.group.job.lse.differs(0)):
+                    store(rows.address("lse", slot), softmax.lse(row))
+
+
+class Pass(NamedTuple):
+    """A few rows of one key/value head over the keys `[start, stop)` of one tile.
+
+    Column 0 of the scores is the tile's first key, wherever `start` lies, so each key always meets
+    the same lane and a row's bits do not depend on what the other rows see.
+    """
+
+    heads: Heads
+    softmax_address: Value
+    head: Value
+    """Counted from the task's first."""
+    first_slot: Value
+    tile: Value
+    start: Value
+    stop: Value
+
+    @property
+    def state(self) -> tuple[Value, ...]:
+        return (*self.heads.state, *self[1:])
+
+    def rebuilt(self, *state: Value) -> Pass:
+        split = len(self.heads.state)
+        return Pass(self.heads.rebuilt(*state[:split]), *state[split:])
+
+    @property
+    def spec(self) -> DecodeSpec:
+        return self.heads.spec
+
+    @property
+    def softmax(self) -> OnlineSoftmax:
+        return self.spec.softmax_at(self.softmax_address)
+
+    def columns(self) -> tuple[Value, Value, int]:
+        """The range of the vectors of scores that hold these keys."""
+        return (self.start - self.tile) & -self.spec.lanes, self.stop - self.tile, self.spec.lanes
+
+    def keys_at(self, column: Value) -> Value:
+        return lane_numbers(I32.vector(self.spec.lanes)) + (self.tile + column).to(I32)
+
+    def range_of(self, row: Index) -> tuple[Value, Value]:
+        """The keys of this pass that a row's range covers."""
+        rows, slot = self.heads.rows, self.first_slot + row
+        start = maximum(rows.starts.get(slot), self.start.to(I32))
+        return start, minimum(rows.stops.get(slot), self.stop.to(I32))
+
+    def key_rows(self, tensor: str) -> KeyRows:
+        group = self.heads.group
+        rows, shift = group.key_rows(tensor), self.head * group.job[f"{tensor}_head"]
+        if isinstance(rows, StridedRows):
+            return StridedRows(rows.first + shift, rows.stride)
+        return LocatedRows(self.heads.located[tensor].shifted(-self.tile), shift)
+
+    def prefetcher(self, half: int) -> LinePrefetcher:
+        """Each of the two products fetches half of what the next head, or else tile, needs."""
+        size, is_last = self.spec.block_kv, (self.head + 1).equals(self.heads.count)
+        following = self._replace(head=select(is_last, 0, self.head + 1))
+        tile = select(is_last, self.tile + size, self.tile)
+        first = tile + half * (size // 2)
+        return LinePrefetcher(self.heads.group, following.key_rows, first, tile + size)
+
+    def change(self, grid: Grid, new: Callable[[Value, int, Value], Value]) -> None:
+        """Replaces each vector by `new(old, row, column)`."""
+        with loop(*self.columns()) as column:
+            for row in range(self.spec.pass_rows):
+                grid.put(row, column, new(grid.get(row, column, self.spec.lanes), row, column))
+
+
+# The two products, and the softmax between them
+
+
+@outlined
+def _multiply_keys(step: Pass) -> None:
+    """scores = Q K^T."""
+    spec, mma, group = step.spec, step.spec.mma, step.heads.group
+    k, key_rows, prefetcher = group.columns("k"), step.key_rows("k"), step.prefetcher(half=0)
+    queries, scale = step.heads.queries.from_row(step.first_slot), score_scale(spec, group.job)
+    width = spec.lanes * mma.depth
+    unrolled = width * (_UNROLL if k.contiguous else 1)
+    vectors = -(-min(spec.head_size, unrolled) // width)
+    with loop(step.start, step.stop, spec.pass_keys) as key:
+        rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
+        product = mma.new_tile(spec.vector, spec.pass_rows, spec.pass_keys)
+        lines = prefetcher.take(spec.pass_keys // 2)
+
+        def add_columns(first: Value, count: int) -> None:
+            for at in range(0, count, width):
+                fetch_share(lines, at // width, vectors)
+                keys = [k.operands(row, first + at, min(width, count - at), spec) for row in rows]
+                column = first // mma.depth + at // mma.depth
+                product.add_product(partial(queries.get, column=column, lanes=spec.lanes), keys)
+                product.settle()
+
+        in_runs(0, spec.head_size, unrolled, add_columns)
+        cells, run = product.cells(), min(spec.pass_keys, spec.lanes)
+        for first in range(0, len(cells), spec.lanes):
+            batch = cells[first : first + spec.lanes]
+            scores = mma.scale_scores(sum_each([sums for _, _, sums in batch]), scale)
+            for at in range(0, len(batch), run):
+                row, column, _ = batch[at]
+                step.heads.scores.put(row, key - step.tile + column, part(scores, at, run))
+
+
+@outlined
+def _weigh_scores(step: Pass) -> None:
+    spec, heads, (start, stop, lanes) = step.spec, step.heads, step.columns()
+    ranges = [step.range_of(row) for row in range(spec.pass_rows)]
+    scores, weights = (
+        Grid(it.buffer.viewed(spec.vector), 1, it.pitch // lanes)
+        for it in (heads.scores, heads.weights)
+    )
+
+    def hide(vector: Value, row: int, scores: Value) -> Value:
+        return within_range(scores, step.keys_at(vector * lanes), *ranges[row])
+
+    vectors = (start // lanes, ceil_divide(stop, lanes))
+    step.softmax.update(spec.pass_rows, vectors, scores, weights, heads.rescale, hide)
+
+
+@outlined
+def _multiply_values(step: Pass) -> None:
+    """output = output * rescale + weights V. V's lanes hold columns, so the product is an FMA."""
+    spec, heads, lanes = step.spec, step.heads, step.spec.lanes
+    v, value_rows, prefetcher = (
+        heads.group.columns("v"),
+        step.key_rows("v"),
+        step.prefetcher(half=1),
+    )
+    chunk = spec.pass_vectors * lanes if v.contiguous else lanes
+    # All the chunks together fetch one key ahead for every two that they read.
+    keys_per_fetch = 2 * -(-spec.value_size // chunk)
+    unrolled = min(1 << (keys_per_fetch.bit_length() - 1), _UNROLL) if v.contiguous else 1
+
+    def add_columns(first: Value, count: int) -> None:
+        product = FMA.new_tile(spec.vector, spec.pass_rows, -(-count // lanes))
+
+        def add_keys(key: Value, keys: int) -> None:
+            lines = prefetcher.take(int(keys == unrolled))
+            for offset in range(keys):
+                fetch_share(lines, offset, keys)
+                row, column = value_rows.at(key + offset), key + offset - step.tile
+                values = [
+                    v.read(row, first + at, min(lanes, count - at), spec.vector)
+                    for at in range(0, count, lanes)
+                ]
+                product.add_product(partial(heads.weights.get, column=column), values)
+                product.settle()
+
+        in_runs(step.start, step.stop, unrolled, add_keys)
+        cells = [(vector, row, sums) for row, vector, sums in product.cells()]
+        step.softmax.accumulate(first // lanes, cells, heads.rescale)
+
+    in_runs(0, spec.value_size, chunk, add_columns)
+
+
+@outlined
+def _multiply_values_carefully(step: Pass) -> None:
+    """The same sums in the same order, but a hidden value is left out even if it is not finite."""
+    spec, heads = step.spec, step.heads
+    v, value_rows = heads.group.columns("v"), step.key_rows("v")
+    with loop(0, spec.pass_rows) as row:
+
+        def add_columns(first: Value, count: int) -> None:
+            sums = Variable(constant(spec.vector, 0))
+            with loop(step.start, step.stop) as key:
+                values = v.read(value_rows.at(key), first, count, spec.vector)
+                added = fma(heads.weights.get(row, key - step.tile), values, sums.value)
+                hidden = heads.scores.get(row, key - step.tile).equals(-math.inf)
+                sums.set(select(hidden, sums.value, added))
+            step.softmax.accumulate(first // spec.lanes, [(0, row, sums.value)], heads.rescale)
+
+        in_runs(0, spec.value_size, spec.lanes, add_columns)
+
+
+# What the options do to the scores and the weights
+
+
+@outlined
+def _read_masks(step: Pass) -> Value:
+    """Widens the masks into the addends, and says whether they leave any key visible."""
+    spec, heads = step.spec, step.heads
+    shows = Variable(constant(I1.vector(spec.lanes), 0))
+    with loop(0, spec.pass_rows) as row:
+        row_of = partial(heads.rows.address, slot=step.first_slot + row)
+        addends = heads.addends.from_row(row).from_column(-step.tile).buffer
+        widen_masks(spec, heads.group.job, row_of, (step.start, step.stop), addends, shows)
+    return any_lane(shows.value)
+
+
+@outlined
+def _apply_mask_mod(step: Pass) -> Value:
+    """Hides more keys in the addends, and says whether any is left."""
+    shows = Variable(constant(I1.vector(step.spec.lanes), 0))
+
+    def decide(evaluation: Evaluation, old: Value, keys: Value, row: Value) -> Value:
+        addends = within_range(old, keys, *step.range_of(row))
+        visible = addends.differs(-math.inf)
+        shown = evaluation.result(visible) & visible
+        shows.set(shows.value | shown)
+        return select(shown, addends, -math.inf)
+
+    _evaluate(step, "mask_mod", step.heads.addends, decide)
+    return any_lane(shows.value)
+
+
+@outlined
+def _adjust_scores(step: Pass) -> None:
+    def adjust(evaluation: Evaluation, old: Value, keys: Value, row: Value) -> Value:
+        return evaluation.given({"score": old}).result(constant(I1, 0))
+
+    _evaluate(step, "adjustment", step.heads.scores, adjust)
+
+
+@outlined
+def _apply_score_mod(step: Pass) -> None:
+    def modify(evaluation: Evaluation, old: Value, keys: Value, row: Value) -> Value:
+        scores = within_range(old, keys, *step.range_of(row))
+        visible = scores.differs(-math.inf)
+        return select(visible, evaluation.given({"score": scores}).result(visible), scores)
+
+    _evaluate(step, "score_mod", step.heads.scores, modify)
+
+
+def _evaluate(
+    step: Pass, name: str, grid: Grid, new: Callable[[Evaluation, Value, Value, Value], Value]
+) -> None:
+    """Replaces each vector by `new(evaluation, old, keys, row)`, with all but the score given."""
+    spec, group = step.spec, step.heads.group
+
+    def run(evaluation: Evaluation, is_usual: bool) -> None:
+        of_call = evaluation.given({"b": group.entry, "offset": group.offset})
+        with loop(0, spec.pass_rows) as row:
+            of_row = of_call.given(step.heads.rows.leaves(step.first_slot + row))
+            with loop(*step.columns()) as column:
+                keys, old = step.keys_at(column), grid.get(row, column, spec.lanes)
+                grid.put(row, column, new(of_row.given({"kv": keys}), old, keys, row))
+
+    evaluating(getattr(spec, name), group.job[name], spec.vector, run)
+
+
+@outlined
+def _scale_scores(step: Pass) -> None:
+    """K's scales multiply the scores, which is less work than multiplying K."""
+    scales = _gather_scales(step, "k")
+    step.change(step.heads.scores, lambda old, row, column: old * scales(column))
+
+
+@outlined
+def _scale_weights(step: Pass) -> None:
+    """V's scales multiply the weights. A hidden key's weight stays 0 whatever its scale."""
+    scales, scores, lanes = _gather_scales(step, "v"), step.heads.scores, step.spec.lanes
+
+    def scaled(old: Value, row: int, column: Value) -> Value:
+        return select(scores.get(row, column, lanes).equals(-math.inf), old, old * scales(column))
+
+    step.change(step.heads.weights, scaled)
+
+
+def _gather_scales(step: Pass, tensor: str) -> Callable[[Value], Value]:
+    dtype, rows = step.spec.scale_of(tensor), step.key_rows(f"{tensor}_scale")
+    assert dtype
+    with loop(step.start, step.stop) as key:
+        step.heads.scales.put(key - step.tile, read_number(step.spec, rows.at(key), dtype))
+    return partial(step.heads.scales.get, lanes=step.spec.lanes)
