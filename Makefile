@@ -5,8 +5,9 @@ WORKERS ?= 2
 # `make run` has a small environment of its own, so that it never downloads a framework.
 CORE := build/core-venv
 DEV := .venv
+LOCK := constraints-dev.txt
 
-.PHONY: run test lint docs bench gpu-check
+.PHONY: run test lint docs lock bench gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
@@ -26,6 +27,15 @@ lint: $(DEV)/.installed
 # A link to a missing page or heading fails the build.
 docs: $(DEV)/.installed
 	$(DEV)/bin/zensical build --clean --strict
+
+# It keeps every pin that still fits, unless LOCK_FLAGS=--upgrade. Each build of PyTorch names its
+# own Triton and CUDA packages, so those are left to it.
+lock:
+	mkdir -p build && cp $(LOCK) build/lock.txt
+	echo '$(TORCH)' | $(DEV)/bin/uv pip compile pyproject.toml --extra dev --constraints - \
+		--universal --python-version 3.10 --no-header --no-annotate --quiet $(LOCK_FLAGS) \
+		--output-file build/lock.txt
+	{ echo '# Written by `make lock`.'; grep -vE '^(torch=|triton=|cuda-|nvidia-)' build/lock.txt; } > $(LOCK)
 
 bench: $(DEV)/.installed
 	$(DEV)/bin/anyattn bench --suite models --peers
@@ -54,8 +64,8 @@ $(CORE)/.installed: pyproject.toml
 	$(finish_install)
 
 # PyTorch comes first: the extras' open range would take its newest release.
-$(DEV)/.installed: pyproject.toml
+$(DEV)/.installed: pyproject.toml $(LOCK)
 	$(start_install)
-	$(@D)/bin/pip install --quiet '$(TORCH)' uv
-	$(@D)/bin/uv pip install --quiet --python $(@D) --editable '.[dev]'
+	$(@D)/bin/pip install --quiet --constraint $(LOCK) '$(TORCH)' uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --constraint $(LOCK) --editable '.[dev]'
 	$(finish_install)

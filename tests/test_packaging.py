@@ -6,10 +6,13 @@ import subprocess
 import sys
 import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from optional import require, require_program
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from processes import posix_only
 
 pytestmark = posix_only
@@ -92,3 +95,11 @@ def test_an_installed_package_runs_with_no_compiler(origin, programs, request, t
     assert "against float64: ok" in report
     assert str(tmp_path) in info
     assert "none installed" in info
+
+
+def test_the_lock_file_pins_every_dependency():
+    """A constraints file is silent about a package that it lacks."""
+    lines = (ROOT / "constraints-dev.txt").read_text(encoding="utf-8").splitlines()
+    pinned = {Requirement(line).name for line in lines if not line.startswith("#")}
+    needed = {canonicalize_name(Requirement(it).name) for it in metadata.requires("anyattn")}
+    assert needed - pinned - {"anyattn"} == {"torch", "triton"}, "run `make lock`"
