@@ -92,7 +92,7 @@ def test_options_come_from_columns_or_flags(saved):
         ("name\nbert", r"row 2, column 1 \(name\): 'bert' is not a problem name"),
         ("S,D,options\n8,8,strided=True", "only the suite"),
         ("12,4096,32,64,1024,f16", "no row of headings"),
-        ("", "no row of headings"),
+        ("", "is empty"),
         ("S,D\n", "no problems"),
         ("PK\3\4", "save it as CSV"),
         pytest.param("S,D\n" + "8,8\n" * 10_001, "more than 10,000 rows", id="rows"),

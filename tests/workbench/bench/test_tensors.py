@@ -1,4 +1,6 @@
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -70,6 +72,19 @@ def pytorch_threads():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("from_graph", [False, True])
+def test_a_gpu_gets_ten_calls_and_then_one_wait(from_graph, monkeypatch):
+    cuda = Mock()
+    cuda.graph.return_value = nullcontext()
+    monkeypatch.setattr(tensors, "torch", Mock(cuda=cuda))
+    run = tensors.queued(cuda.launch, from_graph)
+    assert cuda.launch.call_count == 11 * from_graph
+    cuda.reset_mock()
+    assert run() is cuda.launch.return_value
+    work = ["CUDAGraph().replay"] if from_graph else ["launch"] * 10
+    assert [name for name, *_ in cuda.mock_calls] == [*work, "synchronize"]
 
 
 def small(name):

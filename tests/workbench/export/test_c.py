@@ -204,3 +204,9 @@ def test_bad_input_gets_one_line_and_writes_nothing(tmp_path, capsys, arguments,
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("wrong", [{"problem": 3}, {"heads": -1}, {"kv_heads": "2"}], ids=str)
+def test_the_problem_and_its_heads_are_checked(wrong, tmp_path):
+    with pytest.raises(anyattn.InputError, match=next(iter(wrong))):
+        export_c(**{"problem": "2x8x8x8x8xf32", "directory": tmp_path} | wrong)

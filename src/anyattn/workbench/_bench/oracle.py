@@ -182,7 +182,7 @@ def _part(workload: Workload, place: _Place) -> Workload:
     if "alibi_slopes" in options:
         options["alibi_slopes"] = options["alibi_slopes"][head]
     for name, where in zip(SCALES, (place, kv_place, kv_place), strict=True):
-        if np.ndim(options.get(name)):
+        if np.ndim(options.get(name, 1)):
             options[name] = options[name][where]
     return replace(workload, q=q[place], k=k[kv_place], v=v[kv_place], options=options)
 

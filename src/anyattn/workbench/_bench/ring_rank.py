@@ -29,6 +29,7 @@ def measure(tokens: int, rounds: int) -> dict[str, Any]:
     """Each pass's times, alone and as a ring; or the fault. Only rank 0's answer counts."""
     sizes = (1, _HEADS, _HEADS, tokens, tokens, _HEAD_SIZE, _HEAD_SIZE)
     workload = make_workload(Case("ring", "ring", *sizes, causal=True, training=True))
+    assert workload.grad_out is not None
     whole = [tensor(it) for it in (workload.q, workload.k, workload.v, workload.grad_out)]
     shards = [shard(it, 2, order=_ORDER) for it in whole]
     alone = partial(anyattn.attention, **workload.options)

@@ -62,7 +62,8 @@ def through(attend: Attend, workload: Workload) -> Runnable:
     # A decode step is shorter than its launch, so a server would replay it from a graph.
     is_decode = q.shape[-2] == 1 and workload.grad_out is None and not workload.views
     replays = is_decode and workload.options.keys() <= {"backend", "tiles", "causal"}
-    return runnable._replace(call=queued(runnable.call, replays), repeats=_QUEUED_CALLS)
+    call = queued(runnable.call, replays)
+    return runnable._replace(call=call, borrowed=(q, k, v), repeats=_QUEUED_CALLS)
 
 
 def step_of(attend: Attend, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
@@ -85,18 +86,24 @@ def queued(call: Callable[[], Any], from_graph: bool = False) -> Callable[[], An
             result = call()
         return result
 
-    if from_graph:
-        call()  # Nothing may compile during the capture.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = enqueue()
-
     def run() -> Any:
-        result = graph.replay() if from_graph else enqueue()
+        result = enqueue()
         torch.cuda.synchronize()
-        return captured if from_graph else result
+        return result
 
-    return run
+    if not from_graph:
+        return run
+    call()  # Nothing may compile during the capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = enqueue()
+
+    def replay() -> Any:
+        graph.replay()
+        torch.cuda.synchronize()
+        return captured
+
+    return replay
 
 
 def gpu_name(device: str) -> str:

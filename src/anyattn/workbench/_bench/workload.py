@@ -174,7 +174,7 @@ def _softcap(plain: Workload) -> Workload:
 
 def _slopes(plain: Workload) -> NDArray[np.float32]:
     heads = plain.q.shape[1]
-    return np.exp2(-8 * np.arange(1, heads + 1) / heads).astype(np.float32)
+    return np.asarray(np.exp2(-8 * np.arange(1, heads + 1) / heads), np.float32)
 
 
 def _documents(plain: Workload) -> Workload:

@@ -119,6 +119,8 @@ def _text_of(path: str) -> str:
             data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    if not data:
+        raise InputError(f"{path} is empty")
     if len(data) > MOST_BYTES:
         raise InputError(f"{path} is larger than {MOST_BYTES >> 20} MiB")
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
