@@ -24,8 +24,9 @@ def records_file(monkeypatch, tmp_path):
 def record(arrays, tiles, *, backend="cpu", causal=False, training=False):
     """Keeps and returns a record, as if a search on these arrays had found `tiles`."""
     problem = prepare(*arrays, causal=causal, backend="reference").problem
+    problem = replace(problem, training=training)
     made = TuningRecord(
-        calls=likeness_of(dispatch.BACKENDS[backend], replace(problem, training=training), problem.queries),
+        calls=likeness_of(dispatch.BACKENDS[backend], problem, problem.queries),
         tiles=tiles, problems=("mine",), fewest_heads=problem.batch * problem.heads,
         speedup=1.5, noise=0.02, threads=2, date="2026-01-01", release="0.1.0",
     )  # fmt: skip
