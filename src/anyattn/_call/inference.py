@@ -26,7 +26,7 @@ from anyattn._problem.scores import may_index_out_of_range
 Taker = Callable[[Arguments, list[Any]], ModuleType | None]
 """Is shown the arguments that need parsing, and gives the adapter that must have the call."""
 
-_SETTINGS = slice(-len(names_of(Kind.SETTING)), None)
+SETTINGS = slice(-len(names_of(Kind.SETTING)), None)
 _MOST_STRUCTURES = 1024
 
 
@@ -52,7 +52,7 @@ def infer(given: Arguments, like: Any, taker: Taker | None = None) -> Any:
             return adapter.attend(given)
         arguments = parsed(given, structure)
         structure, values = frame.read_parsed(arguments)
-    key = None if type(structure) is int else (structure, arguments[_SETTINGS])
+    key = None if type(structure) is int else (structure, arguments[SETTINGS])
     warm = _warm.get(key)  # type: ignore[arg-type]
     if warm is None:
         give_back(frame)
@@ -80,15 +80,19 @@ def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] 
     call = prepare_call(arguments)
     problem = call.problem
     if key and isinstance(call.plan, CpuPlan) and 0 not in problem.out.shape:
-        if len(_warm) >= _MOST_STRUCTURES:
-            _warm.clear()
         kernels, lse_dtype = call.plan.kernels, problem.sum_dtype if problem.lse_shape else None
         is_like_q = problem.out[:2] == problem.q[:2] and not (call.out or lse_dtype)
         empty_like = None
         if is_like_q and type(arguments.q) is not Array:
             empty_like = framework_of("q", like).empty_like
-        _warm[key] = _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like)
+        remember(key, _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like))
     return run(call, like, out)
+
+
+def remember(key: tuple[Any, ...], warm: Any) -> None:
+    if len(_warm) >= _MOST_STRUCTURES:
+        _warm.clear()
+    _warm[key] = warm
 
 
 def run(call: Call, like: Any, given_out: Any = None) -> Any:

@@ -76,6 +76,8 @@ KNOWN = cpython.API + Record(
 ADJUSTMENT_WORDS = 24
 FRAME = JOB + Record(
     known=POINTER,
+    # Set while autograd is the caller, so that tensors which need gradients are read too.
+    in_autograd=I64,
     **dict.fromkeys(names_of(Kind.FLAG, Kind.LAYOUT), I64),
     **{f"adjustment{word}": I64 for word in range(ADJUSTMENT_WORDS)},
 )
@@ -93,7 +95,7 @@ class Binding:
     def emit(self) -> None:
         define_attention_worker()
         define_builtin("read", 1, _read)
-        define_builtin("place", 2, _place)
+        define_builtin("place", 3, _place)
         define_builtin("launch", 4, _launch)
 
 
@@ -121,6 +123,7 @@ def _read(address: Value, arguments: Value) -> Value:
     is_adjusted = (frame.softcap > 0) | has(frame, "alibi_slopes")
     frame.update(
         adjustment=select(is_adjusted, frame.address_of("adjustment0"), 0),
+        units_share_gradients=0,
         right=select(frame.causal.differs(0), 0, frame.right),
     )
     return _structure(frame, python, sources["q"])
@@ -141,9 +144,7 @@ def _structure(frame: Fields, python: Python, q_source: Value) -> Value:
         *(has(frame, name) for name in names_of(*INTEGER_ARRAYS)),
     ]
     for name in names_of(Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS):
-        view = view_of(frame, name)
-        is_contiguous = view.column.equals(element_size(view)) | (view.shape3 <= 1)
-        small.append(select(has(frame, name), view.dtype >> 8 << 1 | is_contiguous.to(I64), 0))
+        small.append(select(has(frame, name), _structure_of(view_of(frame, name)), 0))
     large = [frame.q_shape3, frame.v_shape3, frame.group]
     for name in FUNCTIONS:
         number = Variable(0)
@@ -164,10 +165,23 @@ def _has_number(frame: Fields, name: str) -> Value:
     return number.equals(number) if DEFAULTS[name] is None else number.differs(DEFAULTS[name])
 
 
-def _place(address: Value, offset: Value, array: Value) -> Value:
-    """`place(offset, array)`: makes a `(B, H, S, D)` array the view at that offset of the frame."""
+def _place(address: Value, offset: Value, array: Value, is_bshd: Value) -> Value:
+    """`place(offset, array, is_bshd)`: makes an array the view at that offset of the frame.
+
+    Returns its structure, or 0 if it cannot be read.
+    """
     _, python = _open(address)
-    return python.new_int(_array(address, address + python.integer(offset)[0], array, trusted=True))
+    view = VIEW.at(address + python.integer(offset)[0])
+    with when(_array(address, view.address, array).equals(0)):
+        leave_with(python.new_int(0))
+    shapes.to_bhsd(view, python.is_(is_bshd, "true"))
+    return python.new_int(_structure_of(view))
+
+
+def _structure_of(view: Fields) -> Value:
+    """Its dtype, and whether its last axis is contiguous."""
+    is_contiguous = view.column.equals(element_size(view)) | (view.shape3 <= 1)
+    return view.dtype >> 8 << 1 | is_contiguous.to(I64)
 
 
 def _launch(address: Value, kernels: Value, threads: Value, out: Value, lse: Value) -> Value:
@@ -327,9 +341,9 @@ def _array(frame: Value, view: Value, thing: Value, *, trusted: bool = False) ->
 
 
 def _any_array(address: Value, target: Value, thing: Value, trusted: Value) -> Index:
-    (_, python), view = _open(address), VIEW.at(target)
+    (frame, python), view = _open(address), VIEW.at(target)
     with when(python.has_type(thing, "tensor") | python.has_type(thing, "parameter")):
-        _tensor(python, view, thing, trusted.differs(0))
+        _tensor(python, view, thing, trusted.differs(0), frame.in_autograd.differs(0))
         leave_with(TENSOR)
     with when(python.has_type(thing, "ndarray")):
         # NumPy's C struct, whose layout is part of its ABI.
@@ -358,7 +372,7 @@ def _dtype_code(python: Python, dtype: Value) -> Value:
     return python.integer(code)[0]
 
 
-def _tensor(python: Python, view: Fields, thing: Value, trusted: Value) -> None:
+def _tensor(python: Python, view: Fields, thing: Value, trusted: Value, in_autograd: Value) -> None:
     """Through DLPack's exchange API, which fills in a `DLTensor` and makes no object."""
 
     def give_up_if(condition: Value) -> None:
@@ -366,11 +380,14 @@ def _tensor(python: Python, view: Fields, thing: Value, trusted: Value) -> None:
             python.clear_error()
             leave_with(0)
 
+    def give_up_unless_false(answer: Value) -> None:
+        python.release(answer)
+        give_up_if(~python.is_(answer, "false"))
+
     with when(~trusted):
-        for ask, name in ((python.attribute, "requires_grad"), (python.method_result, "is_neg")):
-            answer = ask(thing, name)
-            python.release(answer)
-            give_up_if(~python.is_(answer, "false"))
+        give_up_unless_false(python.method_result(thing, "is_neg"))
+        with when(~in_autograd):
+            give_up_unless_false(python.attribute(thing, "requires_grad"))
     described = stack_slot(I64, 6)
     give_up_if(result_of(I32, python.known.describe_tensor, thing, described).differs(0))
     words, halves = Buffer(described, I64), Buffer(described, I32)

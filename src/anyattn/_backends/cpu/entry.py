@@ -33,8 +33,9 @@ _SMALLEST_WORKSPACE = 1 << 18
 _LARGEST_WORKSPACE_KEPT = 1 << 26
 MOST_IDLE_FRAMES = 8
 
-_WORDS = {name: offset // 8 for name, offset in FRAME.offsets.items()}
-_SECONDS, _Q_SHAPE = _WORDS["seconds"], _WORDS["q_shape0"]
+_OFFSETS = dict(FRAME.offsets)
+_WORDS = {name: offset // 8 for name, offset in _OFFSETS.items()}
+_SECONDS, _Q_SHAPE, _IN_AUTOGRAD = _WORDS["seconds"], _WORDS["q_shape0"], _WORDS["in_autograd"]
 _FUNCTION_PLACES = [Arguments._fields.index(name) for name in FUNCTIONS]
 _SEED_PLACE = Arguments._fields.index("seed")
 
@@ -70,6 +71,10 @@ class Frame:
         for name, value in fields.items():
             self._words[_WORDS[name]] = value
 
+    def take_gradients(self, is_on: bool) -> None:
+        """Whether tensors that need gradients are read. It must be off when the frame goes back."""
+        self._words[_IN_AUTOGRAD] = is_on
+
     def read_parsed(self, arguments: Arguments) -> tuple[bytes | int, list[Any]]:
         """What `read` gives, and the objects that the frame then points into."""
         values = list(arguments)
@@ -82,9 +87,10 @@ class Frame:
             values[_SEED_PLACE] = Block(DROPOUT.pack(fields))
         return self.read(tuple(values)), values
 
-    def place(self, name: str, array: Array) -> None:
-        is_read = self._place(FRAME.offsets[name], array)
-        assert is_read
+    def place(self, name: str, array: Any, is_bshd: bool = False) -> int:
+        """Adds an array that is no argument. Gives its structure, or 0 if it needs borrowing."""
+        structure: int = self._place(_OFFSETS[name], array, is_bshd)
+        return structure
 
     def result_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Those of the result and of its log-sum-exp, in the caller's rank and layout."""

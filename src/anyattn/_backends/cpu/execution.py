@@ -34,6 +34,9 @@ class CpuPlan:
     def kernels(self) -> Kernels:
         return kernels_for(self.structure)
 
+    def backward_kernels(self, results: Results, gradients: Gradients) -> Kernels:
+        return kernels_for(self.structure._replace(upstream=Upstream.of(results, gradients)))
+
     def choice(self, queries: int) -> Choice:
         heads = self.problem.batch * self.problem.heads
         has_few_heads = heads < self.structure.fewest_heads(queries)
@@ -46,7 +49,7 @@ class CpuPlan:
         _launch(self.kernels, inputs, out, lse, placed)
 
     def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
-        kernels = kernels_for(self.structure._replace(upstream=Upstream.of(results, gradients)))
+        kernels = self.backward_kernels(results, gradients)
         arrays = (results.grad_out, results.grad_lse, *gradients)
         placed = {name: array for name, array in zip(GRADIENTS, arrays, strict=True) if array}
         forms = [array.form for array in (gradients.mask, gradients.bias) if array]
@@ -100,7 +103,8 @@ def _launch(
     structure, values = frame.read_parsed(inputs)
     assert type(structure) is bytes, "the native checks refused shapes that Python accepts"
     for name, array in placed.items():
-        frame.place(name, array)
+        is_placed = frame.place(name, array)
+        assert is_placed
     frame.update(**fields)
     launch = (get_num_threads(), out, lse)
     status = frame.launch(kernels.address, *launch)
