@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from anyattn._call import host_arrays
+from anyattn._call.adapters import Namespace, adapter
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
+from anyattn._frameworks import numpy_arrays
+from anyattn._frameworks.jax.tracing import has_tracers
 from anyattn._frameworks.torch import uncompiled
 
 _Read = Callable[[str, Any], Any]
@@ -34,78 +36,74 @@ def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]
         `(out, lse)`, with the kind, dtype and shape of the first part.
     """
     if sys.modules.get("torch") is not None:
-        from anyattn._frameworks.torch import merging as in_torch
+        from anyattn._frameworks.torch import tensors  # Dynamo can follow only a plain import.
 
-        if in_torch.is_needed(outs, lses):
-            return _merge_in(sys.modules["torch"], in_torch, outs, lses, layout)
-    if sys.modules.get("jax") is not None:
-        from anyattn._frameworks.jax import merging as in_jax
-
-        if in_jax.is_needed(outs, lses):
-            return _merge_in(sys.modules["jax.numpy"], in_jax, outs, lses, layout)
+        arrays = [x for it in (outs, lses) for x in (it if isinstance(it, (list, tuple)) else [it])]
+        if tensors.needs_namespace(arrays):
+            return _merge_in(tensors.NAMESPACE, outs, lses, layout)
+    if sys.modules.get("jax") is not None and has_tracers((outs, lses)):
+        return _merge_in(adapter("jax.arrays").NAMESPACE, outs, lses, layout)
     return _merge_on_host(outs, lses, layout)
 
 
-def _merge_in(xp: Any, layer: Any, outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
-    """In a framework's own operations, `xp`, which its gradients and compilers can follow.
+class Partial(NamedTuple):
+    """Attention over some of the keys. The statistics broadcast against `out`.
 
-    Each `where` keeps a NaN out of the gradients as well, which a weight of zero would not.
+    They are kept apart because one log-sum-exp loses the sum when the scores are large.
     """
-    outs, lses, heads_last = _checked(outs, lses, layout, layer.floats)
-    stacked = layer.cast(xp.stack(lses), layer.widest())
-    present = stacked != -math.inf
-    has_keys = present.any(0)
-    peak = xp.where(has_keys, xp.amax(layer.constant(stacked), 0), 0)
-    terms = xp.exp(xp.where(present, stacked, -math.inf) - peak[None])
-    total = xp.where(has_keys, terms.sum(0), 1)
-    lse = xp.where(has_keys, peak + xp.log(total), -math.inf)
 
-    weights = layer.cast(terms / total[None], xp.promote_types(outs[0].dtype, xp.float32))
-    if heads_last:
-        weights, present = weights.mT, present.mT
+    out: Any
+    row_max: Any
+    row_sum: Any = 1.0
+    """Of `exp(score - row_max)`. With 1, `row_max` is a log-sum-exp."""
+
+    def lse(self, ns: Namespace) -> Any:
+        return self.row_max + ns.xp.log(self.row_sum)
+
+    def share(self, ns: Namespace, lse: Any) -> Any:
+        """The weight in `out` of some of its keys, which have this log-sum-exp."""
+        shift = ns.xp.where(self.row_max == -math.inf, 0, self.row_max)
+        # Each `where` here and below keeps a NaN out of the gradients too. A zero would not.
+        return ns.xp.exp(ns.xp.where(lse == -math.inf, -math.inf, lse) - shift) / self.row_sum
+
+
+def merged(ns: Namespace, parts: Sequence[Partial], dtype: Any) -> Partial:
+    """Attention over all the parts' keys, with their outs summed in `dtype`."""
+    xp, row_max = ns.xp, ns.stop_gradient(parts[0].row_max)
+    for part in parts[1:]:
+        row_max = xp.maximum(row_max, ns.stop_gradient(part.row_max))
+    terms = [Partial(None, row_max).share(ns, part.row_max) * part.row_sum for part in parts]
+    row_sum = xp.where(row_max == -math.inf, 1, sum(terms))
     out = 0
-    for index, part in enumerate(outs):
-        rows, weight = present[index, ..., None], weights[index, ..., None]
-        out = out + xp.where(rows, part, 0) * xp.where(rows, weight, 0)
-    return layer.cast(out, outs[0].dtype), layer.cast(lse, lses[0].dtype)
+    for part, term in zip(parts, terms, strict=True):
+        has_keys, weight = part.row_max != -math.inf, ns.cast(term / row_sum, dtype)
+        out = out + xp.where(has_keys, ns.cast(part.out, dtype), 0) * xp.where(has_keys, weight, 0)
+    return Partial(out, row_max, row_sum)
+
+
+def _merge_in(ns: Namespace, outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
+    outs, lses, heads_last = _checked(outs, lses, layout, ns.floats)
+
+    def turned(rows: Any) -> Any:
+        return rows.swapaxes(-1, -2) if heads_last else rows
+
+    xp = ns.xp
+    parts = [
+        Partial(out, turned(ns.cast(lse, xp.float64))[..., None])
+        for out, lse in zip(outs, lses, strict=True)
+    ]
+    whole = merged(ns, parts, xp.float64 if outs[0].dtype == xp.float64 else xp.float32)
+    # Flattening makes the memory contiguous, whichever way the rows were turned.
+    lse = turned(whole.lse(ns)[..., 0]).flatten().reshape(lses[0].shape)
+    return ns.cast(whole.out, outs[0].dtype), ns.cast(lse, lses[0].dtype)
 
 
 @uncompiled
 def _merge_on_host(outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
-    out_parts, lse_parts, heads_last = _checked(outs, lses, layout, host_arrays.floats)
-    first_out, first_lse = (x if host_arrays.is_array(x) else x[0] for x in (outs, lses))
     with np.errstate(all="ignore"):
-        stacked = np.array(lse_parts, np.float64)
-        weights, lse = _softmax_over_parts(stacked)
-        present = stacked != -np.inf
-        if heads_last:
-            weights, present = weights.swapaxes(-1, -2), present.swapaxes(-1, -2)
-        out = _weighted_sum(out_parts, weights, present)
-        return (
-            host_arrays.result_like(first_out, out, out_parts[0].dtype),
-            host_arrays.result_like(first_lse, lse, lse_parts[0].dtype),
-        )
-
-
-def _softmax_over_parts(lses: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each part's share of the denominator, and the log of that denominator."""
-    peak = lses.max(axis=0)
-    terms = np.exp(lses - np.where(peak == -np.inf, 0, peak))
-    total = terms.sum(axis=0)
-    return terms / total, peak + np.log(total)
-
-
-def _weighted_sum(
-    parts: Sequence[NDArray[Any]], weights: NDArray[Any], present: NDArray[np.bool_]
-) -> NDArray[Any]:
-    dtype = np.float64 if parts[0].dtype == np.float64 else np.float32
-    total, term = np.zeros(parts[0].shape, dtype), np.empty(parts[0].shape, dtype)
-    for part, weight, rows in zip(parts, weights.astype(dtype), present, strict=True):
-        np.multiply(part, weight[..., None], out=term)
-        # A weight of zero would not stop a NaN.
-        term[~rows] = 0
-        total += term
-    return total
+        out, lse = _merge_in(numpy_arrays.NAMESPACE, outs, lses, layout)
+    first_out, first_lse = (x if host_arrays.is_array(x) else x[0] for x in (outs, lses))
+    return host_arrays.result_like(first_out, out), host_arrays.result_like(first_lse, lse)
 
 
 def _checked(outs: Any, lses: Any, layout: Any, read: _Read) -> tuple[list[Any], list[Any], bool]:

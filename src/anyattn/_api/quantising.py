@@ -56,9 +56,9 @@ def fitted_scale(
     # Kernels flush denormals to zero, and `largest * scale` must not round up to infinity.
     lowest, highest = float(limits.tiny), float(limits.max) / largest * (1 - float(limits.eps))
     with np.errstate(all="ignore"):
-        peak = np.abs(_widened(values)).max(axis=axes, keepdims=True, initial=0).astype(np.float64)
-        scale = np.where(peak == 0, 1, np.clip(peak / largest, lowest, highest))
-        return np.where(np.isfinite(peak), scale, np.nan).astype(scale_dtype)
+        amax = np.abs(_widened(values)).max(axis=axes, keepdims=True, initial=0).astype(np.float64)
+        scale = np.where(amax == 0, 1, np.clip(amax / largest, lowest, highest))
+        return np.where(np.isfinite(amax), scale, np.nan).astype(scale_dtype)
 
 
 def encode(values: NDArray[Any], scale: NDArray[Any], storage: DType) -> NDArray[Any]:

@@ -20,6 +20,9 @@ def attend(arguments: Arguments) -> Any:
             return _attend_while_compiling(arguments)
         if adapter("torch.tensors").is_watching():
             return _attend_while_watched(arguments)
+        # `_taker` would say so too, but only after the native entry had read the call in vain.
+        if type(q := arguments[0]) is torch.Tensor and q.requires_grad and torch.is_grad_enabled():
+            return adapter("torch.routing").attend(arguments)
     return infer(arguments, arguments[0], _taker)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -30,6 +31,9 @@ class Framework(Protocol):
     def empty_like(self, array: Any) -> Any:
         """A new contiguous array of its own kind. Needed if the native entry reads that kind."""
 
+    def maker(self, dtype: DType, *, zeroed: bool = False) -> Callable[[tuple[int, ...]], Any]:
+        """Makes contiguous host arrays of its own kind from shapes. Needed as `empty_like` is."""
+
     def zeros(self, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array: ...
 
     def own_dtype(self, dtype: DType) -> Any: ...
@@ -39,6 +43,21 @@ class Framework(Protocol):
 
     def finish(self, result: Array, like: Any) -> Any:
         """An allocated and filled array, as the kind of object that `like` is."""
+
+
+class Namespace(NamedTuple):
+    """A framework's own operations, which its gradients and compilers can follow."""
+
+    xp: Any
+    """Its module of the functions that NumPy, PyTorch and JAX spell alike."""
+    cast: Callable[[Any, Any], Any]
+    stop_gradient: Callable[[Any], Any]
+    floats: Callable[[str, Any], Any]
+    """Checks a named argument, and gives it as an array that `xp` takes."""
+
+
+def not_floating(name: str, dtype: object) -> InputError:
+    return InputError(f"{name} must be {dtypes.FLOATING_NAMES}, got dtype {dtype}")
 
 
 _BY_TYPE: dict[type, Framework] = {}

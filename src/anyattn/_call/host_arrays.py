@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn._call.adapters import framework_of
-from anyattn._core.arrays import Array
+from anyattn._call.adapters import framework_of, not_floating
+from anyattn._call.parsing import on_host
 from anyattn._core.checks import copied, shown
-from anyattn._core.dtypes import FLOATING, FLOATING_NAMES, dtype_of
+from anyattn._core.dtypes import FLOATING, dtype_of
 from anyattn._core.errors import InputError, UnsupportedError
 
 
@@ -27,19 +27,26 @@ def view(name: str, array: Any, *, writing: bool = False) -> NDArray[Any]:
             "call under torch.no_grad() or detach it"
         )
     borrow = framework.borrow_for_writing if writing else framework.borrow
-    return _as_numpy(name, borrow(name, array))
+    borrowed = borrow(name, array)
+    if (device := borrowed.form.device) != "cpu":
+        raise UnsupportedError(
+            f"{name} is on device {device}, and this function works in host memory only"
+        )
+    if borrowed.form.dtype.kind == "other":
+        raise InputError(f"{name} must hold real numbers, got dtype {borrowed.form.dtype}")
+    return borrowed.to_numpy()
 
 
 def floats(name: str, array: Any) -> NDArray[Any]:
     values = view(name, array)
     if dtype_of(values.dtype) not in FLOATING:
-        raise InputError(f"{name} must be {FLOATING_NAMES}, got dtype {values.dtype}")
+        raise not_floating(name, values.dtype)
     return values
 
 
 def integers(name: str, value: Any) -> NDArray[Any]:
     """An integer array in place, or a new one from an int or nested lists."""
-    values = view(name, value) if is_array(value) else copied(value)
+    values = on_host(name, value) if is_array(value) else copied(value)
     if not values.size:
         return np.empty(values.shape, np.int64)
     if values.dtype.kind not in "iu":
@@ -54,13 +61,3 @@ def result_like(like: Any, values: NDArray[Any], dtype: np.dtype[Any] | None = N
     result = framework.allocate(dtype_of(values.dtype if dtype is None else dtype), values.shape)
     result.to_numpy()[...] = values
     return framework.finish(result, like)
-
-
-def _as_numpy(name: str, array: Array) -> NDArray[Any]:
-    if array.form.device != "cpu":
-        raise UnsupportedError(
-            f"{name} is on device {array.form.device}, and this function works in host memory only"
-        )
-    if array.form.dtype.kind == "other":
-        raise InputError(f"{name} must hold real numbers, got dtype {array.form.dtype}")
-    return array.to_numpy()

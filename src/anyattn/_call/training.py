@@ -1,6 +1,7 @@
 """The two halves of a differentiable call, for a framework's autograd to join.
 
-Both are called with the framework's gradient recording off.
+Both are called with the framework's gradient recording off. As in inference, a structure that has
+been seen before goes straight to the native entry, and any other call is validated in Python.
 """
 
 from __future__ import annotations
@@ -11,36 +12,61 @@ from typing import Any
 
 import numpy as np
 
+from anyattn._backends.cpu.entry import Frame, give_back, raise_any_fault, take_frame
+from anyattn._backends.cpu.execution import CpuPlan
+from anyattn._backends.cpu.kernels import Kernels
+from anyattn._backends.dispatch import by_structure
 from anyattn._backends.protocol import Gradients, Results
 from anyattn._call.adapters import framework_of
-from anyattn._call.parsing import borrow
+from anyattn._call.inference import SETTINGS, remember
+from anyattn._call.parsing import borrow, parsed
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import FLOATING, DType
 from anyattn._core.errors import InputError
-from anyattn._problem.options import Arguments
+from anyattn._jit.runtime.threads import get_num_threads
+from anyattn._problem.options import OPTIONS, Arguments, Kind
 from anyattn._problem.sequences import is_known, rows_of
 from anyattn._problem.shapes import as_bhsd, broadcast_to_scores
 
 
-def forward(arguments: Arguments) -> tuple[Any, Any, Any]:
-    """Returns `(out, lse, stats)`. The stats are each row's peak and total, for `backward`.
+def forward(given: Arguments, into: tuple[Any, Any, Any] | None = None) -> tuple[Any, Any, Any]:
+    """Returns `(out, lse, stats)`, which a caller whose framework allocates them gives as `into`.
 
-    They are kept apart because one log-sum-exp loses the total when the scores are large.
+    Without `return_lse`, the lse may be None. The stats are `row_max` and `row_sum`, for
+    `backward`: one log-sum-exp loses the sum when the scores are large.
     """
-    problem, plan, inputs, _ = _prepare(arguments)
-    q = arguments.q
-    framework, rows = framework_of("q", q), problem.lse_shape
-    assert rows
-    out = framework.allocate(problem.out.dtype, problem.out_shape, problem.q.device)
-    lse = framework.allocate(problem.sum_dtype, rows, problem.q.device)
-    stats = framework.allocate(problem.sum_dtype, (*rows, 2), problem.q.device)
+    native = _Native(given)
+    key = native.key and ("forward", native.key)
+    if warm := by_structure.get(key):
+        kernels, make_out, make_sums = warm
+        shape, rows = native.frame.result_shapes()
+        out, lse, stats = into or (make_out(shape), None, make_sums((*rows, 2)))
+        if lse is None and given.return_lse:
+            lse = make_sums(rows)
+        if native.frame.place("stats", stats) and native.run(kernels, out, lse, stats):
+            return out, lse, stats
+    native.release()
+
+    problem, plan, inputs, _ = _prepare(native.arguments)
+    framework, device = framework_of("q", given.q), problem.q.device
+    if key and isinstance(plan, CpuPlan) and 0 not in problem.out.shape:
+        makers = map(framework.maker, (problem.out.dtype, problem.sum_dtype))
+        remember(key, (plan.kernels, *makers))
+    if into:
+        plan.run(inputs, *map(borrow, ("out", "lse", "stats"), into))
+        return into
+    assert problem.lse_shape
+    out = framework.allocate(problem.out.dtype, problem.out_shape, device)
+    lse = framework.allocate(problem.sum_dtype, problem.lse_shape, device)
+    stats = framework.allocate(problem.sum_dtype, (*problem.lse_shape, 2), device)
     plan.run(inputs, out, lse, stats)
-    return framework.finish(out, q), framework.finish(lse, q), framework.finish(stats, q)
+    out, lse, stats = (framework.finish(result, given.q) for result in (out, lse, stats))
+    return out, lse, stats
 
 
 def backward(
-    arguments: Arguments,
+    given: Arguments,
     *,
     out: Any,
     stats: Any,
@@ -49,27 +75,101 @@ def backward(
     wanted: Collection[str] = (),
     into: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The gradients of q, k and v, and of those of mask, bias and sinks that are `wanted`.
+    """The gradients of q, k and v, and of the options that are `wanted`.
 
     Each is contiguous, shaped like its input, and in the type of the sums. On a GPU those of q, k
     and v are written once, and so have their inputs' types. `into` holds such arrays, zeroed, for a
     caller whose framework allocates them.
     """
-    call = _prepare(arguments)
-    problem, layout, rows = call.problem, str(arguments.layout), call.problem.lse_shape
+    native = _Native(given)
+    grad_lse = None if grad_lse is None else grad_lse[..., None]
+    # How the gradient of an option is summed depends on its shape, which Python must look at.
+    key = None if wanted else native.place_residuals(out, stats, grad_out, grad_lse)
+    if warm := by_structure.get(key):
+        kernels, zeros = warm
+        q, k, v = given[:3]
+        gradients = dict(into or {"q": zeros(q.shape), "k": zeros(k.shape), "v": zeros(v.shape)})
+        owners = (out, stats, grad_out, grad_lse, gradients)
+        if native.place_gradients(gradients) and native.run(kernels, None, None, owners):
+            return gradients
+    native.release()
+
+    problem, plan, inputs, _ = call = _prepare(native.arguments)
+    layout, rows = str(given.layout), problem.lse_shape
     assert rows
     results = Results(
         _checked("out", out, problem.out_shape, layout),
         _checked("stats", stats, (*rows, 2), "bhsd", call),
         _checked("grad_out", grad_out, problem.out_shape, layout),
-        None if grad_lse is None else _checked("grad_lse", grad_lse[..., None], (*rows, 1), "bhsd"),
+        None if grad_lse is None else _checked("grad_lse", grad_lse, (*rows, 1), "bhsd"),
     )
-    sums = _Sums(call, arguments.q, layout, into or {})
+    sums = _Sums(call, given.q, layout, into or {})
     parts = {name: sums.for_tensor(name) for name in "qkv"}
     for name in wanted:
-        parts[name] = sums.for_sinks() if name == "sinks" else sums.for_mask(name)
-    call.plan.backward(call.inputs, results, Gradients(**parts))
+        parts[name] = sums.for_mask(name) if OPTIONS[name].kind == Kind.SCORES else sums.for_sinks()
+    if key and isinstance(plan, CpuPlan) and 0 not in problem.out.shape:
+        zeros = framework_of("q", given.q).maker(problem.sum_dtype, zeroed=True)
+        remember(key, (plan.backward_kernels(results, Gradients(**parts)), zeros))
+    plan.backward(inputs, results, Gradients(**parts))
     return sums.finish()
+
+
+class _Native:
+    """A call that has been read into a frame. `key` is None if only Python can take it."""
+
+    __slots__ = ("arguments", "frame", "key", "values")
+    frame: Frame
+
+    def __init__(self, given: Arguments) -> None:
+        self.frame = frame = take_frame()
+        frame.take_gradients(True)
+        self.arguments = given
+        self.values: list[Any] | None = None
+        structure = frame.read(given)
+        if type(structure) is int and structure:
+            self.arguments = parsed(given, structure)
+            structure, self.values = frame.read_parsed(self.arguments)
+        # If q had to be borrowed, so would the results, which are of its kind.
+        is_read = type(structure) is bytes and type(self.arguments.q) is not Array
+        self.key = (structure, self.arguments[SETTINGS]) if is_read else None
+
+    def place_residuals(self, out: Any, stats: Any, grad_out: Any, grad_lse: Any) -> Any:
+        """The key of the backward kernels, or None."""
+        if self.key is None:
+            return None
+        place, (shape, rows) = self.frame.place, self.frame.result_shapes()
+        is_bshd = self.arguments.layout == "bshd"
+        structures = [
+            place("out", out, is_bshd) * (out.shape == shape),
+            place("stats", stats) * (stats.shape == (*rows, 2)),
+            place("grad_out", grad_out, is_bshd) * (grad_out.shape == shape),
+        ]
+        if grad_lse is not None:
+            structures.append(place("grad_lse", grad_lse) * (grad_lse.shape == (*rows, 1)))
+        return ("backward", self.key, *structures) if all(structures) else None
+
+    def place_gradients(self, gradients: Mapping[str, Any]) -> bool:
+        place, is_bshd = self.frame.place, self.arguments.layout == "bshd"
+        return bool(
+            place("grad_q", gradients["q"], is_bshd)
+            and place("grad_k", gradients["k"], is_bshd)
+            and place("grad_v", gradients["v"], is_bshd)
+        )
+
+    def run(self, kernels: Kernels, out: Any, lse: Any, placed: object) -> bool:
+        """Says whether the call was accepted. If so it has run, and the frame is released."""
+        frame, arguments, launch = self.frame, self.arguments, (get_num_threads(), out, lse)
+        status = frame.launch(kernels.address, *launch)
+        if status and not frame.finish(status, kernels, launch, (self, placed), arguments.q):
+            return False
+        self.release()
+        if self.values:
+            raise_any_fault(arguments, self.values)
+        return True
+
+    def release(self) -> None:
+        self.frame.take_gradients(False)
+        give_back(self.frame)
 
 
 def _prepare(arguments: Arguments) -> Call:

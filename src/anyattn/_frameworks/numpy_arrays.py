@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn._call import host_arrays
+from anyattn._call.adapters import Namespace
 from anyattn._core.arrays import Array, Form, address_of, new_array
 from anyattn._core.dtypes import DType, dtype_of
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.jax import tracing as jax_tracing
+
+NAMESPACE = Namespace(
+    np, lambda array, dtype: array.astype(dtype, copy=False), np.asarray, host_arrays.floats
+)
 
 
 @lru_cache(maxsize=1024)
@@ -50,6 +57,10 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
 
 def empty_like(array: NDArray[Any]) -> NDArray[Any]:
     return np.empty(array.shape, array.dtype)
+
+
+def maker(dtype: DType, *, zeroed: bool = False) -> Callable[[tuple[int, ...]], Any]:
+    return partial(np.zeros if zeroed else np.empty, dtype=dtype.numpy)
 
 
 def zeros(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from anyattn._api.calls import check_keywords
+from anyattn._api.merging import Partial
 from anyattn._call.parsing import bounded_number
 from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch.routing import autocast
 from anyattn._problem.options import MAX_OFFSET, Arguments
 
 _ALWAYS_SUPPORTED = (
@@ -35,6 +37,11 @@ def within_limits(offset: int) -> int:
     return max(-MAX_OFFSET, min(offset, MAX_OFFSET))
 
 
+def sink_keys(sinks: torch.Tensor, out: torch.Tensor) -> Partial:
+    """Sinks act as one more key, whose value is zero. `out` is `(B, H, S, D)`."""
+    return Partial(out.new_zeros(()), sinks.to(out.dtype)[..., None, None])
+
+
 class ShardArguments:
     def __init__(
         self,
@@ -47,8 +54,8 @@ class ShardArguments:
         _check_supported(function, keywords, (*_ALWAYS_SUPPORTED, *also_supported))
         for name, tensor in zip("qkv", tensors, strict=True):
             check_tensor(name, tensor)
-        self.q, self.k, self.v = map(_autocast, tensors)
-        self.options = options = Arguments(self.q, self.k, self.v, **keywords)
+        self.options = options = autocast(Arguments(*tensors, **keywords))
+        self.q, self.k, self.v = options.q, options.k, options.v
         # The default offset belongs to the whole sequence, so one rank's lengths cannot tell it.
         own = options._replace(q_offset=0) if options.q_offset is None else options
         with torch.no_grad():
@@ -88,7 +95,7 @@ class ShardArguments:
 
     def result(self, out: torch.Tensor, lse: torch.Tensor) -> Any:
         """What the caller gets for a `(B, H, S, D)` result."""
-        out = out.transpose(1, 2) if self.heads_last else out
+        out = (out.transpose(1, 2) if self.heads_last else out).contiguous()
         for _ in range(4 - self.q.ndim):
             out, lse = out.squeeze(0), lse.squeeze(0)
         return (out, lse) if self.options.return_lse else out
@@ -109,14 +116,3 @@ def _check_supported(function: str, options: dict[str, Any], supported: Collecti
                 f"{function} does not support {name} on any back end; "
                 f"it takes {', '.join(supported)}"
             )
-
-
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    device = tensor.device.type
-    if (
-        tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        and torch.amp.is_autocast_available(device)
-        and torch.is_autocast_enabled(device)
-    ):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor

@@ -9,11 +9,12 @@ import torch
 from torch.distributed import ProcessGroup
 
 from anyattn._api import attention
+from anyattn._api.merging import Partial, merged
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch import uncompiled
+from anyattn._frameworks.torch.tensors import NAMESPACE
 from anyattn.distributed.agreement import Proposal, agree
-from anyattn.distributed.arguments import ShardArguments, needs_gradient, within_limits
-from anyattn.distributed.partial_results import RunningMerge
+from anyattn.distributed.arguments import ShardArguments, needs_gradient, sink_keys, within_limits
 from anyattn.distributed.ranks import Ranks
 
 _OF_THE_SHARD = ("kv_lengths", "mask", "bias", "k_scale", "v_scale")
@@ -107,10 +108,9 @@ def _offsets_in_shard(given: ShardArguments, lengths: list[list[int]], rank: int
 def _merge_over_ranks(
     ranks: Ranks, given: ShardArguments, out: torch.Tensor, lse: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    merged = RunningMerge(tuple(out.shape), out.dtype, out.device, given.heads_last)
-    for part in ranks.all_gather(torch.cat([out, lse.reshape(*out.shape[:3], 1)], dim=3)):
-        merged.add(part[..., :-1], part[..., -1])
+    gathered = ranks.all_gather(torch.cat([out, lse.reshape(*out.shape[:3], 1)], dim=3))
+    parts = [Partial(part[..., :-1], part[..., -1:]) for part in gathered]
     if given.sinks is not None:
-        merged.add_sinks(given.sinks)
-    out, lse = merged.finish()
-    return out.to(given.out_dtype), lse
+        parts.append(sink_keys(given.sinks, out))
+    whole = merged(NAMESPACE, parts, out.dtype)
+    return whole.out.to(given.out_dtype), whole.lse(NAMESPACE)[..., 0]

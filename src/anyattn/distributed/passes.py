@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from anyattn._api.merging import Partial, merged
 from anyattn._call import training
+from anyattn._frameworks.torch.tensors import NAMESPACE
 from anyattn._problem.options import Arguments
-from anyattn.distributed.arguments import within_limits
+from anyattn.distributed.arguments import sink_keys, within_limits
 from anyattn.distributed.circulation import GradientRelay, Piece, circulate
 from anyattn.distributed.orders import Span
-from anyattn.distributed.partial_results import RunningMerge
 from anyattn.distributed.ranks import Ranks
 from anyattn.distributed.schedule import Schedule
 
@@ -43,15 +45,25 @@ class Ring:
     def forward(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor, Softmax]:
-        merged = RunningMerge((*q.shape[:3], v.shape[3]), self.sum_dtype, q.device, self.heads_last)
-        leading_stats = merged.peak.new_zeros((*q.shape[:3], 2))
+        shape, in_memory = q.shape[:3], (0, 2, 1, 3) if self.heads_last else (0, 1, 2, 3)
+        sums = torch.empty_permuted(
+            (*shape, v.shape[3]), in_memory, dtype=self.sum_dtype, device=q.device
+        ).zero_()
+        whole = Partial(sums, sums.new_full((*shape, 1), -math.inf), sums.new_ones((*shape, 1)))
+        leading_stats = sums.new_zeros((*shape, 2))
+
+        def add(part: Partial, rows: slice) -> None:
+            so_far = Partial(*(field[:, :, rows] for field in whole))
+            joined = merged(NAMESPACE, [so_far, part], sums.dtype)
+            for field, new in zip(so_far, joined, strict=True):
+                field.copy_(new)
 
         def attend(queries: Span, keys: Piece) -> None:
             rows = queries.held
             out, lse, stats = training.forward(self._block(q, queries, keys))
-            trails = (lse < merged.peak[:, :, rows])[..., None]
+            trails = lse[..., None] < whole.row_max[:, :, rows]
             leading_stats[:, :, rows] = torch.where(trails, leading_stats[:, :, rows], stats)
-            merged.add(out, lse, rows)
+            add(Partial(out, lse[..., None]), rows)
 
         def compute(step: int, pieces: list[Piece]) -> None:
             for piece in pieces:
@@ -59,11 +71,12 @@ class Ring:
                     attend(queries, piece.cut(keys))
 
         circulate(self.ranks, self.schedule, k, v, compute)
-        leading_lse, sink_share = merged.peak.clone(), None
+        leading_lse, sink_share = whole.row_max.clone(), None
         if sinks is not None:
-            merged.add_sinks(sinks)
-            sink_share = merged.share(sinks.to(self.sum_dtype)[..., None])
-        return *merged.finish(), Softmax(leading_stats, merged.share(leading_lse), sink_share)
+            add(sink := sink_keys(sinks, sums), slice(None))
+            sink_share = whole.share(NAMESPACE, sink.row_max)[..., 0]
+        softmax = Softmax(leading_stats, whole.share(NAMESPACE, leading_lse)[..., 0], sink_share)
+        return sums, whole.lse(NAMESPACE).squeeze(3).clone(), softmax
 
     def backward(
         self,

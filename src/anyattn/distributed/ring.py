@@ -93,6 +93,7 @@ def _plan(
         "window": problem.window,
         "softcap": given.inputs.softcap,
         "alibi_slopes": given.slopes,
+        "return_lse": True,
         "out_dtype": problem.sum_dtype.name,
     }
     schedule = schedule_for(q_lengths, k_lengths, order, band)

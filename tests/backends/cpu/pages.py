@@ -46,6 +46,7 @@ def guard_what_anyattn_allocates(side):
 
     numpy_arrays.allocate = numpy_arrays.zeros = allocate
     numpy_arrays.empty_like = lambda like: guarded(np.zeros(like.shape, like.dtype), side)
+    numpy_arrays.maker = lambda dtype, zeroed=False: lambda shape: allocate(dtype, shape).owner
     dispatch.forget_plans()
     entry.Frame._grow, entry.MOST_IDLE_FRAMES = grow, 0
     entry.idle_frames.clear()

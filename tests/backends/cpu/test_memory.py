@@ -83,7 +83,7 @@ def differentiate(arrays, options, place):
     arguments = Arguments(
         q, k, v, **options | {name: place(options[name]) for name in ("bias", "sinks")}
     )
-    out, lse, stats = training.forward(arguments)
+    out, lse, stats = training.forward(arguments._replace(return_lse=True))
     upstream = {
         "grad_out": place(normal(out.shape, out.dtype)),
         "grad_lse": place(normal(lse.shape)),

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from anyattn._call.adapters import Namespace, not_floating
 from anyattn._call.parsing import on_host
 from anyattn._core.checks import shown
+from anyattn._core.dtypes import FLOATING, dtype_of
 from anyattn._core.errors import InputError, UnsupportedError
 
 
@@ -45,3 +47,20 @@ def not_on_cpu(name: str, platform: str) -> UnsupportedError:
         f"{name} is on JAX's platform {platform}, and anyattn takes JAX arrays on the CPU only; "
         'use jax.nn.dot_product_attention there, or move it to jax.devices("cpu")[0]'
     )
+
+
+def _floats(name: str, array: Any) -> Any:
+    if not hasattr(array, "__dlpack__"):
+        raise InputError(f"{name} must be an array, got {type(array).__name__}")
+    array = as_jax(name, array)
+    if dtype_of(array.dtype) not in FLOATING:
+        raise not_floating(name, array.dtype)
+    return array
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    """Without its 64-bit types, JAX takes float64 to mean float32."""
+    return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+NAMESPACE = Namespace(jnp, _cast, jax.lax.stop_gradient, _floats)

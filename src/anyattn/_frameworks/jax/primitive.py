@@ -6,7 +6,7 @@ get the checks of any other call, and a plan may depend on them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -15,16 +15,66 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from anyattn._call import training
+from anyattn._call.parsing import borrow
+from anyattn._call.preparing import prepare_call
 from anyattn._core.dtypes import dtype_of
 from anyattn._core.errors import UnsupportedError
 from anyattn._frameworks import dlpack_arrays
 from anyattn._frameworks.jax.arrays import not_on_cpu
-from anyattn._frameworks.jax.host import Axes, Pass
-from anyattn._frameworks.jax.recipe import Operands
+from anyattn._frameworks.jax.operands import Operands, Recipe
+from anyattn._problem.options import Arguments, Kind, names_of
+
+Pass = Callable[[Arguments, Operands, Operands], None]
+"""Takes a call, all the operands and the results, as NumPy views of JAX's buffers."""
+Axes = tuple[int | None, ...]
+"""The axis of each operand that one `vmap` runs along. In the results it is the first."""
+
+_RANKS_WITH_BATCH = {
+    **dict.fromkeys(names_of(Kind.TENSOR, Kind.SCORES, Kind.SCALE), 4),
+    **dict.fromkeys(("out", "grad_out", "stats"), 4),
+    **dict.fromkeys(("lse", "grad_lse"), 3),
+    **dict.fromkeys(names_of(Kind.PER_HEAD), 2),
+    **dict.fromkeys(names_of(Kind.PER_BATCH), 1),
+}
+_KNOW_THEIR_ENTRY = names_of(Kind.OFFSETS, Kind.PAGE_TABLE, Kind.SEED, Kind.FUNCTION)
+
+
+def run(work: Pass, recipe: Recipe, operands: Operands, forms: dict[str, Any]) -> Operands:
+    task = _Task(work, recipe, tuple(operands), tuple(forms), tuple(forms.values()))
+    return dict(zip(forms, _PRIMITIVE.bind(*operands.values(), task=task), strict=True))
+
+
+def forward(arguments: Arguments, arrays: Operands, results: Operands) -> None:
+    if "stats" in results:
+        training.forward(arguments, (results["out"], results["lse"], _floats(results["stats"])))
+    else:
+        call, into = prepare_call(arguments), {n: borrow(n, x) for n, x in results.items()}
+        call.plan.run(call.inputs, into["out"], into.get("lse"))
+
+
+def backward(arguments: Arguments, arrays: Operands, results: Operands) -> None:
+    for gradient in results.values():
+        gradient.fill(0)
+    training.backward(
+        arguments,
+        out=arrays["out"],
+        stats=_floats(arrays["stats"]),
+        grad_out=arrays["grad_out"],
+        grad_lse=arrays.get("grad_lse"),
+        wanted=results.keys() - names_of(Kind.TENSOR),
+        into=results,
+    )
+
+
+def _floats(stats: Any) -> Any:
+    """JAX holds the stats as integers."""
+    return stats.view(f"f{stats.itemsize}")
 
 
 class _Task(NamedTuple):
     work: Pass
+    recipe: Recipe
     operands: tuple[str, ...]
     results: tuple[str, ...]
     forms: tuple[tuple[tuple[int, ...], Any], ...]
@@ -35,16 +85,48 @@ class _Task(NamedTuple):
         return f"({', '.join(self.operands)}) -> ({', '.join(self.results)})"
 
     def run(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        self.work.run_mapped(
+        self._run_mapped(
             dict(zip(self.operands, map(np.asarray, operands), strict=True)),
             dict(zip(self.results, map(np.asarray, results), strict=True)),
             self.maps,
         )
 
+    def _run_mapped(self, arrays: Operands, results: Operands, maps: tuple[Axes, ...]) -> None:
+        """Runs under nested `vmap`s, outermost first. What is not mapped is shared, not copied."""
+        if not maps:
+            return self.work(self.recipe.as_call(arrays), arrays, results)
+        size = len(next(iter(results.values())))
+        axes = dict(zip(arrays, maps[0], strict=True))
+        mapped = {n: np.moveaxis(arrays[n], at, 0) for n, at in axes.items() if at is not None}
+        if len(maps) == 1 and size and self._has_free_batch(arrays, mapped):
+            shared = {n: x[None] for n, x in arrays.items() if n in _RANKS_WITH_BATCH}
+            batched = arrays | _as_batch(shared | mapped, size)
+            return self._run_mapped(batched, _as_batch(results, size), ())
+        for index in range(size):
+            self._run_mapped(arrays | _entry(mapped, index), _entry(results, index), maps[1:])
 
-def run(work: Pass, operands: Operands, forms: dict[str, Any]) -> Operands:
-    task = _Task(work, tuple(operands), tuple(forms), tuple(forms.values()))
-    return dict(zip(forms, _PRIMITIVE.bind(*operands.values(), task=task), strict=True))
+    def _has_free_batch(self, arrays: Operands, mapped: Operands) -> bool:
+        """Whether the calls can be the entries of one batch, which runs faster than a loop."""
+        options = self.recipe.options
+        if any(name in arrays or getattr(options, name) is not None for name in _KNOW_THEIR_ENTRY):
+            return False
+        shape = mapped["q"].shape[1:] if "q" in mapped else arrays["q"].shape
+        is_one_entry = shape[:-3] in ((), (1,)) and (len(shape) > 2 or options.layout == "bhsd")
+        return is_one_entry and mapped.keys() <= _RANKS_WITH_BATCH.keys()
+
+
+def _entry(arrays: Operands, index: int) -> Operands:
+    return {name: array[index, ...] for name, array in arrays.items()}
+
+
+def _as_batch(arrays: Operands, size: int) -> Operands:
+    """Views in which the first axis takes the place of a batch axis that is absent or 1 long."""
+    views = {}
+    for name, array in arrays.items():
+        missing = _RANKS_WITH_BATCH[name] + 1 - array.ndim
+        view = array[(slice(None), *(None,) * missing)][:, 0]
+        views[name] = view if len(view) == size else np.broadcast_to(view, (size, *view.shape[1:]))
+    return views
 
 
 def _abstract(*operands: Any, task: _Task) -> list[Any]:

@@ -10,9 +10,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.jax import converting, primitive
-from anyattn._frameworks.jax.host import Backward, Forward
-from anyattn._frameworks.jax.recipe import Operands, Recipe
+from anyattn._frameworks.jax import primitive
+from anyattn._frameworks.jax.operands import Operands, Recipe, split
 from anyattn._problem.options import DIFFERENTIABLE, Arguments
 
 _DIFFERENTIABLE = (*DIFFERENTIABLE, "scale")
@@ -25,7 +24,7 @@ def attend(arguments: Arguments) -> Any:
         )
     # Outside jit, shard_map cannot run a custom_vjp that has symbolic zeros.
     run = _jitted if jax.sharding.get_abstract_mesh().manual_axes else _attention
-    results = run(*converting.split(arguments))
+    results = run(*split(arguments))
     return (results["out"], results["lse"]) if "lse" in results else results["out"]
 
 
@@ -39,7 +38,7 @@ def _forward(recipe: Recipe, operands: Operands, *, training: bool = False) -> O
             shapes["stats"] = ((*problem.lse_shape, 2), np.dtype(f"i{problem.sum_dtype.size}"))
     if jax.dtypes.canonicalize_dtype(problem.out.dtype.numpy) != problem.out.dtype.numpy:
         raise InputError("out_dtype is float64, which JAX has only with jax_enable_x64")
-    return primitive.run(Forward(recipe), operands, shapes)
+    return primitive.run(primitive.forward, recipe, operands, shapes)
 
 
 def _forward_and_save(recipe: Recipe, primals: Operands) -> tuple[Operands, Any]:
@@ -77,7 +76,7 @@ def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
     names = [name for name in DIFFERENTIABLE if name in wanted or name in ("q", "k", "v")]
     wide = np.dtype(f"f{saved['stats'].dtype.itemsize}")
     shapes = {name: (saved[name].shape, wide) for name in names}
-    sums = primitive.run(Backward(recipe), saved | given, shapes)
+    sums = primitive.run(primitive.backward, recipe, saved | given, shapes)
     inputs = {name: x for name, x in saved.items() if name not in ("out", "stats")}
     if factors:
         q, scale = inputs["q"], inputs["scale"] = factors

@@ -1,87 +1,279 @@
-"""A call as an operator takes it: flat, and made only of tensors, numbers and text."""
+"""A call as an operator takes it: flat, and made only of tensors, numbers and text.
+
+An option's kind says how it travels. Operands hold no hidden state, the seed included, so equal
+operands give equal results. Only types are checked here; the call checks the values when it runs.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, get_type_hints
+import json
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anyattn._backends.protocol import Tiles
-from anyattn._frameworks.torch import functions
-from anyattn._problem.options import Arguments
-
-
-class Operands(NamedTuple):
-    """Holds no hidden state, the seed included: equal operands give equal results."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
-    bias: Tensor | None
-    sinks: Tensor | None
-    alibi_slopes: Tensor | None
-    q_scale: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
-    q_offset: Tensor | None
-    kv_lengths: Tensor | None
-    q_lengths: Tensor | None
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    block_table: Tensor | None
-    seed: Tensor | None
-    tables: list[Tensor]
-    functions: str
-    """`score_mod` and `mask_mod`, less their `tables`."""
-    scale: float | None
-    softcap: float | None
-    dropout_p: float
-    causal: bool
-    window_left: int | None
-    window_right: int | None
-    layout: str
-    out_dtype: torch.dtype | None
-    backend: str | None
-    block_q: int | None
-    block_kv: int | None
-    """Both are None without `tiles`, and 0 where given tiles leave a size to the planner."""
-    return_lse: bool
-    validate: bool
-    keep_stats: bool
-    """Whether to keep what the backward pass needs, which rules out the decode kernels."""
-
-    def as_call(self) -> Arguments:
-        keywords: dict[str, Any] = {name: getattr(self, name) for name in _SAME_IN_OPTIONS}
-        tiles = Tiles(self.block_q or None, self.block_kv or None)
-        return Arguments(
-            **keywords | functions.decode(self.functions, self.tables),
-            window=(self.window_left, self.window_right),
-            seed=None if self.seed is None else int(self.seed),
-            tiles=None if self.block_q is None else tiles,
-        )
-
-
-DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks")
-TENSORS = Operands._fields[: Operands._fields.index("tables")]
-
-_SAME_IN_OPTIONS = tuple(
-    name for name in Operands._fields if name in Arguments._fields and name != "seed"
+from anyattn._call.parsing import borrow, on_host, parsed
+from anyattn._call.preparing import prepare_call
+from anyattn._core.arrays import Array
+from anyattn._core.dtypes import FLOATING
+from anyattn._expr.nodes import Expression, Function, Node, TableType
+from anyattn._frameworks.torch import tensors
+from anyattn._problem.options import (
+    ARRAYS,
+    DEFAULTS,
+    DIFFERENTIABLE,
+    FLOAT_ARRAYS,
+    FUNCTIONS,
+    INTEGER_ARRAYS,
+    OPTIONS,
+    Arguments,
+    Kind,
+    names_of,
 )
-_SCHEMA_TYPES: dict[Any, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    list[Tensor]: "Tensor[]",
-    str: "str",
-    str | None: "str?",
-    float: "float",
-    float | None: "float?",
-    bool: "bool",
-    int | None: "SymInt?",
-    torch.dtype | None: "ScalarType?",
+
+Operands = dict[str, Any]
+"""By name. Those that have their defaults may be absent."""
+
+_INT64_END = 2**63
+_DTYPES = {dtype.name: tensors.own_dtype(dtype) for dtype in FLOATING}
+_OPTIONAL = tuple(DEFAULTS.items())
+_NO_ARGUMENTS = dict.fromkeys(OPTIONS) | DEFAULTS
+_CONSTANTS = frozenset(OPTIONS).difference(DIFFERENTIABLE)
+_WINDOWS = names_of(Kind.WINDOW)
+
+
+def given_in(arguments: Arguments) -> dict[str, Any]:
+    """The arguments that are not at their defaults."""
+    given = {"q": arguments.q, "k": arguments.k, "v": arguments.v}
+    for (name, default), value in zip(_OPTIONAL, arguments[3:], strict=True):
+        if value is not default:
+            given[name] = value
+    return given
+
+
+def is_plain(given: dict[str, Any]) -> bool:
+    """Whether `encode` takes these as they are. Dynamo can follow both functions."""
+    for name, value in given.items():
+        if not _CARRIERS[name].takes(value):
+            return False
+        if name in _CONSTANTS and isinstance(value, Tensor) and tensors.needs_gradient(value):
+            return False
+    return True
+
+
+def encode(given: dict[str, Any]) -> Operands:
+    operands: Operands = {}
+    for name, value in given.items():
+        split = _CARRIERS[name].split
+        if split is None or isinstance(value, Tensor):
+            operands[name] = value
+        else:
+            operands.update(split(name, value, given["q"]))
+    if "dropout_p" in given and "seed" not in given and given["dropout_p"] != 0:
+        # Drawn by an operator of PyTorch's, which compilers and checkpointing know how to replay.
+        operands["seed"] = torch.randint(_INT64_END - 1, (), dtype=torch.int64, device="cpu")
+    return operands
+
+
+def convert(given: dict[str, Any]) -> Operands:
+    """Encodes any valid call: one with NumPy arrays, functions, or numbers of other types."""
+    # Grad mode stays as it is, so that any other tensor which needs a gradient is refused.
+    detached = {n: x.detach() for n in DIFFERENTIABLE if isinstance(x := given.get(n), Tensor)}
+    checked = parsed(Arguments(**given | detached))
+    plain = {name: value for name, value in given.items() if name not in (*FUNCTIONS, "seed")}
+    if foreign := [name for name, value in plain.items() if not is_plain({name: value})]:
+        prepare_call(checked)  # It words the error for whatever cannot be converted.
+        plain |= {name: _made_plain(name, getattr(checked, name)) for name in foreign}
+    if checked.dropout_p:
+        plain["seed"] = checked.seed
+    return encode(plain) | _encode_functions([getattr(checked, name) for name in FUNCTIONS])
+
+
+def decode(operands: Operands) -> Arguments:
+    values = {**_NO_ARGUMENTS, **operands}
+    if len(values) == len(OPTIONS):  # Each operand is an argument as it stands.
+        return tuple.__new__(Arguments, values.values())
+    for name in _WINDOWS:
+        values[name] = (operands.get(f"{name}_left"), operands.get(f"{name}_right"))
+    if "block_q" in operands:
+        values["tiles"] = Tiles(operands["block_q"] or None, operands["block_kv"] or None)
+    if operands.get("functions"):
+        values |= _decode_functions(operands["functions"], operands["tables"])
+    return Arguments._make(map(values.get, OPTIONS))
+
+
+def flatten(operands: Operands) -> list[Any]:
+    """In the order of the schema."""
+    return [operands.get(name, default) for name, default in _DEFAULTS.items()]
+
+
+def unflatten(values: Sequence[Any]) -> Operands:
+    """PyTorch leaves out the last values if they have their defaults."""
+    return {name: x for name, x in zip(NAMES, values, strict=False) if x is not None}
+
+
+# How each kind of option travels.
+
+
+class _Carrier(NamedTuple):
+    types: dict[str, str]
+    """The name and schema type of each operand. In a name, `{}` is the option's own."""
+    takes: Callable[[Any], bool]
+    split: Callable[[str, Any, Tensor], Operands] | None = None
+    """Makes operands of a name, a value that is no tensor, and q."""
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _is_int(value: Any, end: int = _INT64_END) -> bool:
+    if isinstance(value, int):
+        return not isinstance(value, bool) and -_INT64_END <= value < end
+    return isinstance(value, torch.SymInt)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (float, torch.SymFloat)) or _is_int(value)
+
+
+def _is_array(value: Any, is_element: Callable[[Any], bool]) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(is_element(element) for element in value)
+    return isinstance(value, Tensor) or is_element(value)
+
+
+def _is_window(value: Any) -> bool:
+    is_pair = isinstance(value, (list, tuple)) and len(value) == 2
+    return is_pair and all(side is None or _is_int(side) for side in value)
+
+
+def _floats(name: str, value: Any, q: Tensor) -> Operands:
+    return {name: torch.tensor(value, dtype=torch.float64, device=q.device)}
+
+
+def _integers(name: str, value: Any, q: Tensor) -> Operands:
+    return {name: torch.tensor(value, dtype=torch.int64, device="cpu")}
+
+
+_ARRAY = _Carrier({"{}": "Tensor?"}, _is_tensor)
+_FLOATS = _Carrier({"{}": "Tensor?"}, lambda x: _is_array(x, _is_number), _floats)
+_INTEGERS = _Carrier({"{}": "Tensor?"}, lambda x: _is_array(x, _is_int), _integers)
+_TEXT = _Carrier({"{}": "str?"}, lambda x: isinstance(x, str))
+_BY_KIND = {
+    Kind.TENSOR: _Carrier({"{}": "Tensor"}, lambda x: isinstance(x, Tensor) and 2 <= x.dim() <= 4),
+    **dict.fromkeys(FLOAT_ARRAYS, _ARRAY),
+    **dict.fromkeys(INTEGER_ARRAYS, _INTEGERS),
+    Kind.NUMBER: _Carrier({"{}": "float?"}, _is_number),
+    Kind.FLAG: _Carrier({"{}": "bool?"}, lambda x: isinstance(x, bool)),
+    Kind.WINDOW: _Carrier(
+        {"{}_left": "SymInt?", "{}_right": "SymInt?"},
+        _is_window,
+        lambda name, x, q: {f"{name}_left": x[0], f"{name}_right": x[1]},
+    ),
+    Kind.SEED: _Carrier(
+        {"{}": "Tensor?"},
+        lambda x: _is_int(x, end=2 * _INT64_END),
+        lambda name, x, q: _integers(name, x - 2 * _INT64_END if x >= _INT64_END else x, q),
+    ),
+    # All the functions share two operands, which `convert` makes.
+    Kind.FUNCTION: _Carrier({"functions": "str", "tables": "Tensor[]"}, lambda x: False),
+    Kind.OUT: _Carrier({}, lambda x: False),
+    Kind.LAYOUT: _TEXT,
+    Kind.SETTING: _TEXT,
+}
+_CARRIERS = {
+    name: _FLOATS if option.takes_numbers else _BY_KIND[option.kind]
+    for name, option in OPTIONS.items()
+} | {
+    "out_dtype": _Carrier(
+        {"{}": "ScalarType?"},
+        lambda x: x in _DTYPES if isinstance(x, str) else isinstance(x, torch.dtype),
+        lambda name, x, q: {name: _DTYPES[x] if isinstance(x, str) else x},
+    ),
+    "tiles": _Carrier(
+        {"block_q": "SymInt?", "block_kv": "SymInt?"},
+        lambda x: isinstance(x, Tiles),
+        lambda name, x, q: {"block_q": x.block_q or 0, "block_kv": x.block_kv or 0},
+    ),
 }
 
+
+def _made_plain(name: str, value: Any) -> Any:
+    """Of a parsed and checked argument."""
+    kind = OPTIONS[name].kind
+    if kind in INTEGER_ARRAYS:
+        return torch.from_numpy(np.array(on_host(name, value), np.int64))
+    if kind in ARRAYS:
+        return _copy(value)
+    return value.name if name == "out_dtype" else value
+
+
+def _copy(array: Array) -> Tensor:
+    """Autograd cannot see a foreign array change, so it gets its own. Broadcasts stay small."""
+    compact = array.form.without_repeats()
+    copy = torch.empty(compact.shape, dtype=tensors.own_dtype(compact.dtype), device="cpu")
+    borrow("a copy", copy).to_numpy()[...] = array.to_numpy(compact)
+    return copy.to(array.form.device).expand(array.form.shape)
+
+
+def _encode_functions(given: list[Function | None]) -> Operands:
+    """Their structure and numbers as text, and all their tables in order."""
+    functions = [function for function in given if function]
+    if not functions:
+        return {}
+    entries = [
+        (each.name, each.expression.nodes, each.expression.result, each.numbers, len(each.tables))
+        for each in functions
+    ]
+    tables = [table for each in functions for table in each.tables]
+    owners = [each.owner if isinstance(each.owner, Tensor) else _copy(each) for each in tables]
+    return {"functions": json.dumps(entries), "tables": owners}
+
+
+def _decode_functions(text: str, tables: Sequence[Tensor]) -> dict[str, Function]:
+    functions, unread = {}, iter(tables)
+    for name, nodes, result, numbers, table_count in _entries(text):
+        arrays = tuple(tensors.borrow(name, next(unread)) for _ in range(table_count))
+        types = tuple(TableType(array.form.dtype, len(array.form.shape)) for array in arrays)
+        functions[name] = Function(name, Expression(nodes, result, types), tuple(numbers), arrays)
+    return functions
+
+
+@lru_cache(maxsize=64)
+def _entries(text: str) -> list[tuple[Any, ...]]:
+    return [
+        (name, tuple(Node(op, kind, tuple(of), *more) for op, kind, of, *more in steps), *rest)
+        for name, steps, *rest in json.loads(text)
+    ]
+
+
+# The schema.
+
+# A saved program passes these by position, so the operands of other options follow them.
+_FIXED_ORDER = (
+    "q", "k", "v", "mask", "bias", "sinks", "alibi_slopes", "q_scale", "k_scale", "v_scale",
+    "q_offset", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k", "block_table", "seed", "tables",
+    "functions", "scale", "softcap", "dropout_p", "causal", "window_left", "window_right", "layout",
+    "out_dtype", "backend", "block_q", "block_kv", "return_lse", "validate", "keep_stats",
+    "q_lengths",
+)  # fmt: skip
+_TYPES = {
+    name.format(option): type if DEFAULTS.get(option) is None else type.removesuffix("?")
+    for option, carrier in _CARRIERS.items()
+    for name, type in carrier.types.items()
+} | {"keep_stats": "bool"}  # Whether a backward pass follows, which rules out the decode kernels.
+
+NAMES = tuple(dict.fromkeys((*_FIXED_ORDER, *_TYPES)))
+TENSORS = frozenset(name for name in NAMES if _TYPES[name] in ("Tensor", "Tensor?"))
+_DEFAULTS = {name: DEFAULTS.get(name) for name in NAMES}
+_DEFAULTS |= {"functions": "", "tables": [], "keep_stats": False}
+# All that follows the last operand which every saved program has, has a default.
 SCHEMA = ", ".join(
-    f"{_SCHEMA_TYPES[hint]} {name}" for name, hint in get_type_hints(Operands).items()
+    f"{_TYPES[name]} {name}" + f"={_DEFAULTS[name]!r}" * (place > NAMES.index("keep_stats"))
+    for place, name in enumerate(NAMES)
 )

@@ -1,7 +1,9 @@
-"""`torch.ops.anyattn.attention` and its backward, on any device that has a back end."""
+"""`torch.ops.anyattn.attention`, its backward, and their place in autograd."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,141 +12,159 @@ from torch import Tensor
 from anyattn._call import training
 from anyattn._call.inference import infer
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.torch.operands import DIFFERENTIABLE, SCHEMA, TENSORS, Operands
-from anyattn._frameworks.torch.tensors import FLOATING_DTYPES
+from anyattn._frameworks.torch.operands import (
+    NAMES,
+    SCHEMA,
+    TENSORS,
+    Operands,
+    decode,
+    flatten,
+    unflatten,
+)
+from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, may_skip_operator
+from anyattn._problem.options import DIFFERENTIABLE
+
+_TRAINING = {"keep_stats": True}
 
 
-def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`(out, lse, stats)`. An operator cannot return None, so what is not asked for is empty."""
-    operands = Operands(*arguments)
-    lse = stats = None
+    operands = unflatten(values)
     with torch.no_grad():
-        if operands.keep_stats:
-            out, lse, stats = training.forward(operands.as_call())
-        elif operands.return_lse:
-            out, lse = infer(operands.as_call(), operands.q)
-        else:
-            out = infer(operands.as_call(), operands.q)
-    return out, _or_empty(lse, operands.q), _or_empty(stats, operands.q)
+        arguments = decode(operands)
+        if operands["keep_stats"]:
+            return training.forward(arguments._replace(return_lse=True))
+        results = infer(arguments, arguments.q)
+    out, lse = results if arguments.return_lse else (results, _sums(arguments.q, 0))
+    return out, lse, _sums(arguments.q, 0)
 
 
-def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Checks little, so that a bad call raises its usual error once the graph runs."""
-    operands = Operands(*arguments)
-    q = operands.q
-    for name, tensor in zip(TENSORS, operands, strict=False):
+    operands = unflatten(values)
+    q, keep_stats = operands["q"], operands["keep_stats"]
+    for name, tensor in operands.items():
         # One meta tensor sends a real call here, whose result would be uninitialised memory.
-        if isinstance(tensor, Tensor) and tensor.is_meta and not q.is_meta:
+        if name in TENSORS and tensor.is_meta and not q.is_meta:
             raise InputError(f"{name} is on device meta, which holds no values, and q is not")
-    out_dtype = operands.out_dtype or (q.dtype if q.dtype in FLOATING_DTYPES else torch.float32)
-    out = q.new_empty((*q.shape[:-1], operands.v.shape[-1]), dtype=out_dtype)
+    dtype = operands.get("out_dtype", q.dtype if q.dtype in FLOATING_DTYPES else torch.float32)
     rows = tuple(q.shape[:-1])
-    if operands.layout == "bshd":
+    out = q.new_empty((*rows, operands["v"].shape[-1]), dtype=dtype)
+    if operands["layout"] == "bshd":
         rows = (*rows[:-2], *reversed(rows[-2:]))
-    lse = stats = None
-    if operands.return_lse or operands.keep_stats:
-        lse = q.new_empty(rows, dtype=_sum_dtype(q))
-    if operands.keep_stats:
-        stats = q.new_empty((*rows, 2), dtype=_sum_dtype(q))
-    return out, _or_empty(lse, q), _or_empty(stats, q)
+    lse = _sums(q, rows if operands["return_lse"] or keep_stats else 0)
+    return out, lse, _sums(q, (*rows, 2) if keep_stats else 0)
 
 
-def _sum_dtype(q: Tensor) -> torch.dtype:
-    return torch.float64 if q.dtype == torch.float64 else torch.float32
+def _sums(q: Tensor, shape: Any) -> Tensor:
+    return q.new_empty(shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
 
 
-def _or_empty(result: Tensor | None, q: Tensor) -> Tensor:
-    return q.new_empty(0, dtype=_sum_dtype(q)) if result is None else result
-
-
-def _attention_backward(
-    out: Tensor,
-    stats: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    needed: list[bool],
-    *arguments: Any,
-) -> list[Tensor]:
+def _attention_backward(*values: Any) -> list[Tensor]:
     """The gradients of the `DIFFERENTIABLE` operands that `needed` marks."""
-    operands, names = Operands(*arguments), _marked(needed)
+    *residuals, needed = values[:5]
+    operands = unflatten(values[5:])
     with torch.no_grad():
-        gradients = training.backward(
-            operands.as_call(),
-            out=out,
-            stats=stats,
-            grad_out=grad_out,
-            grad_lse=grad_lse,
-            wanted=tuple(name for name in names if name not in ("q", "k", "v")),
-        )
-    return [gradients.pop(name).to(getattr(operands, name).dtype) for name in names]
+        gradients = _run_backward(operands, needed, *residuals)
+    return [gradients.pop(name).to(operands[name].dtype) for name in _marked(needed)]
 
 
-def _fake_attention_backward(
-    out: Tensor,
-    stats: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    needed: list[bool],
-    *arguments: Any,
-) -> list[Tensor]:
-    operands = Operands(*arguments)
-    inputs = [getattr(operands, name) for name in _marked(needed)]
-    return [tensor.new_empty(tensor.shape) for tensor in inputs]
+def _fake_attention_backward(*values: Any) -> list[Tensor]:
+    operands = unflatten(values[5:])
+    return [operands[name].new_empty(operands[name].shape) for name in _marked(values[4])]
 
 
-def _marked(needed: list[bool]) -> list[str]:
+def _run_backward(operands: Operands, needed: Sequence[bool], *residuals: Any) -> dict[str, Any]:
+    out, stats, grad_out, grad_lse = residuals
+    wanted = [*compress(DIFFERENTIABLE[3:], needed[3:])]  # q, k and v always get theirs.
+    return training.backward(
+        decode(operands), out=out, stats=stats, grad_out=grad_out, grad_lse=grad_lse, wanted=wanted
+    )
+
+
+def _marked(needed: Sequence[bool]) -> list[str]:
     return [name for name, is_needed in zip(DIFFERENTIABLE, needed, strict=True) if is_needed]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    operands, (out, _, stats) = Operands(*inputs), output
-    # Autograd refuses to go back through a saved tensor that was changed in place.
-    ctx.save_for_backward(out, stats, *inputs[: len(TENSORS)], *operands.tables)
-    ctx.table_count, ctx.settings = len(operands.tables), inputs[len(TENSORS) + 1 :]
-    ctx.mark_non_differentiable(stats)
+def _save(ctx: Any, operands: Operands, out: Tensor, stats: Tensor, *, is_direct: bool) -> None:
+    """Autograd refuses to go back through a saved tensor that was changed in place."""
+    tensors: Operands = {}
+    settings: Operands = {}
+    for name, value in operands.items():
+        (tensors if name in TENSORS else settings)[name] = value
+    ctx.save_for_backward(out, stats, *tensors.values(), *settings.pop("tables", ()))
+    ctx.call = (tuple(tensors), settings, is_direct)
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> dict[str, Any]:
+def _gradients(
+    ctx: Any, needed: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None = None
+) -> dict[str, Any]:
+    """By name. `needed` marks the `DIFFERENTIABLE` operands."""
     if torch.is_grad_enabled():
         raise UnsupportedError(
             "anyattn has no second derivatives, so its backward pass cannot run with "
             "create_graph=True"
         )
-    out, stats, *saved = ctx.saved_tensors
-    operands = Operands._make((*saved[: len(TENSORS)], saved[len(TENSORS) :], *ctx.settings))
-    needed = list(ctx.needs_input_grad[: len(DIFFERENTIABLE)])
-    if not operands.keep_stats or any(ctx.needs_input_grad[len(needed) : len(TENSORS)]):
+    (out, stats, *saved), (names, settings, is_direct) = ctx.saved_tensors, ctx.call
+    operands = dict(zip(names, saved, strict=False), **settings)
+    if "functions" in operands:
+        operands["tables"] = saved[len(names) :]
+    if grad_out is None:
+        grad_out = out.new_zeros(()).expand_as(out)
+    residuals = (out, stats, grad_out, grad_lse)
+    # Autograd rounds each gradient to its input's dtype, and drops those that it does not need.
+    if is_direct and not torch.compiler.is_compiling() and may_skip_operator((grad_out,)):
+        return _run_backward(operands, needed, *residuals)
+    results = attention_backward(*residuals, list(needed), *flatten({**operands, **_TRAINING}))
+    return dict(zip(_marked(needed), results, strict=True))
+
+
+class _EagerAttention(torch.autograd.Function):
+    """A call with gradients, less the 0.7 ms that the operators and `register_autograd` cost.
+
+    Tracers must not see this: they would record the forward pass without its formula. A dispatch
+    mode still gets the operators, and the same tensors are saved either way, for checkpointing.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, operands: Operands, *differentiable: Tensor | None) -> Any:
+        if is_direct := may_skip_operator(operands.values()):
+            out, lse, stats = training.forward(decode(operands))
+        else:
+            out, lse, stats = attention(*flatten(operands | _TRAINING))
+        _save(ctx, operands, out, stats, is_direct=is_direct)
+        return (out, lse) if operands.get("return_lse") else out
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+        gradients = _gradients(ctx, ctx.needs_input_grad[1:], *upstream)
+        return None, *map(gradients.get, DIFFERENTIABLE)
+
+
+# `Function.apply` adds only the handling of `torch.func`, whose calls do not come this way.
+attend_eagerly: Any = super(torch.autograd.Function, _EagerAttention).apply
+
+
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    operands, (out, _, stats) = unflatten(inputs), output
+    _save(ctx, operands, out, stats, is_direct=False)
+    ctx.keeps_stats = operands["keep_stats"]
+    ctx.table_count = len(operands["tables"])
+    ctx.mark_non_differentiable(stats)
+
+
+def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+    needs = dict(zip(NAMES, ctx.needs_input_grad, strict=False))
+    constants = TENSORS.difference(DIFFERENTIABLE)
+    if not ctx.keeps_stats or any(needs.get(name) for name in constants):
         raise UnsupportedError(
             "this graph recorded anyattn without the gradients that are now asked for; "
             "trace it again with inputs that require them"
         )
-    if grad_out is None:
-        grad_out = out.new_zeros(()).expand_as(out)
-    computed = iter(attention_backward(out, stats, grad_out, grad_lse, needed, *operands))
-    return {name: next(computed) for name in _marked(needed)}
-
-
-def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
-    gradients = _gradients(ctx, *upstream[:2]) | {"tables": [None] * ctx.table_count}
-    return tuple(map(gradients.get, Operands._fields))
-
-
-class EagerAttention(torch.autograd.Function):
-    """The operator and its formula, less the 0.4 ms that `register_autograd` spends on each call.
-
-    Tracers must not see this: they would record the forward pass without its formula.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Any:
-        results = attention(*operands)
-        _save(ctx, operands, results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
-        return tuple(map(_gradients(ctx, *upstream[:2]).get, Operands._fields))
+    gradients = _gradients(ctx, [needs.get(name, False) for name in DIFFERENTIABLE], *upstream[:2])
+    gradients["tables"] = [None] * ctx.table_count
+    return tuple(map(gradients.get, needs))
 
 
 attention = torch.library.custom_op(
@@ -154,7 +174,7 @@ attention = torch.library.custom_op(
     schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
 attention.register_fake(_fake_attention)
-attention.register_autograd(_differentiate, setup_context=_save)
+attention.register_autograd(_differentiate, setup_context=_set_up)
 
 attention_backward = torch.library.custom_op(
     "anyattn::attention_backward",

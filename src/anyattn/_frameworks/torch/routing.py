@@ -1,7 +1,8 @@
-"""Sends a call through the operator, or says why it cannot have its gradients."""
+"""The calls that PyTorch has to see: with gradients, under autocast, compiled or traced."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,28 +10,78 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from anyattn._core.errors import UnsupportedError
-from anyattn._frameworks.torch import converting, operators, plain
-from anyattn._frameworks.torch import tensors as torch_tensors
-from anyattn._frameworks.torch.autocast import autocast
-from anyattn._frameworks.torch.operands import DIFFERENTIABLE, Operands
+from anyattn._frameworks.torch import operators, tensors
+from anyattn._frameworks.torch.operands import (
+    Operands,
+    convert,
+    encode,
+    flatten,
+    given_in,
+    is_plain,
+)
 from anyattn._frameworks.torch.subclasses import ORDINARY, with_values
-from anyattn._problem.options import Arguments
+from anyattn._problem.options import DIFFERENTIABLE, Arguments
 
-_CONSTANTS = ("alibi_slopes", "q_scale", "k_scale", "v_scale")
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def autocast(arguments: Arguments) -> Arguments:
+    """Casts q, k and v. Other options keep their precision, which costs the kernels nothing."""
+    q, k, v = arguments.q, arguments.k, arguments.v
+    if not all(isinstance(tensor, Tensor) for tensor in (q, k, v)):
+        return arguments
+    # As in PyTorch, `out` fixes the types. Casting pages would copy every sequence's cache.
+    if arguments.out is not None or arguments.block_table is not None:
+        return arguments
+    device = q.device.type
+    if q.dtype not in _AUTOCAST_DTYPES or device == "meta" or not torch.is_autocast_enabled(device):
+        return arguments
+    dtype = torch.get_autocast_dtype(device)
+    q, k, v = [x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in (q, k, v)]
+    return arguments._replace(q=q, k=k, v=v)
 
 
 def is_needed(arguments: Arguments) -> bool:
     """Whether the operator may serve a call that could not be run on its tensors' memory."""
-    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    given = [each for each in arguments if isinstance(each, Tensor)]
     return isinstance(arguments.q, Tensor) and (
-        _needs_gradients(*tensors)
-        or torch_tensors.fx_is_tracing()
-        or torch._guards.detect_fake_mode(tensors) is not None
+        _needs_gradients(given)
+        or tensors.fx_is_tracing()
+        or torch._guards.detect_fake_mode(given) is not None
     )
 
 
 def attend(arguments: Arguments) -> Any:
     """For a call made in eager mode, or by a tracer that runs Python as it is."""
+    given = given_in(arguments)
+    _check_supported(given)
+    # A subclass's own dispatch would be handed the operator, and knows nothing of it.
+    if _has_subclasses(given):
+        given = {name: with_values(name, value) for name, value in given.items()}
+    return _run(encode(given) if is_plain(given) else convert(given))
+
+
+def attend_in_graph(arguments: Arguments) -> Any:
+    """For a call that dynamo is reading. None if it has to run outside the graph."""
+    given = given_in(arguments)
+    if not is_plain(given) or _has_subclasses(given):
+        return None
+    # Asked last, since dynamo records the question, and would make a graph of it alone.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    return _run(encode(given_in(autocast(arguments))))
+
+
+def _run(operands: Operands) -> Any:
+    differentiable = tuple(map(operands.get, DIFFERENTIABLE))
+    trains = _needs_gradients(differentiable)
+    if trains and not (torch.compiler.is_compiling() or tensors.fx_is_tracing()):
+        return operators.attend_eagerly(operands, *differentiable)
+    out, lse, _ = operators.attention(*flatten({**operands, "keep_stats": trains}))
+    return (out, lse) if operands.get("return_lse") else out
+
+
+def _check_supported(given: dict[str, Any]) -> None:
     if torch._C._are_functorch_transforms_active():
         raise UnsupportedError(
             "q is under torch.vmap or a torch.func transform, which anyattn does not support; "
@@ -39,61 +90,30 @@ def attend(arguments: Arguments) -> Any:
     if torch._C._is_tracing():
         raise UnsupportedError("q is being traced by torch.jit.trace; use torch.export")
     if forward_ad._current_level >= 0:
-        _refuse_tangents(arguments._asdict())
-    if arguments.out is not None:
-        cause = "with gradients" if _needs_gradients(*arguments) else "while tracing"
+        for name, value in given.items():
+            if isinstance(value, Tensor) and tensors.has_tangent(value):
+                raise UnsupportedError(
+                    f"{name} requires gradients in forward mode, and anyattn has only reverse mode"
+                )
+    if "out" in given:
+        cause = "with gradients" if _needs_gradients(given.values()) else "while tracing"
         raise UnsupportedError(f"out cannot be used {cause}; take the returned tensor instead")
-    if arguments.block_table is not None and _needs_gradients(*arguments):
+    if "block_table" in given and _needs_gradients(given.values()):
         raise UnsupportedError(
             "paged_attention has no gradients; call it under torch.no_grad(), and train with "
             "attention or varlen_attention"
         )
-    # A subclass's own dispatch would be handed the operator, and knows nothing of it.
-    if _has_subclasses(arguments):
-        arguments = Arguments._make(map(with_values, Arguments._fields, arguments))
-    if plain.is_plain(arguments) and not _trains_constants(arguments):
-        return _run(plain.operands_of(arguments))
-    return _run(converting.operands_of(arguments))
 
 
-def attend_in_graph(arguments: Arguments) -> Any:
-    """For a call that dynamo is reading. None if it has to run outside the graph."""
-    if not plain.is_plain(arguments) or _trains_constants(arguments):
-        return None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return None
-    if _has_subclasses(arguments):
-        return None
-    arguments = autocast(arguments)
-    return _run(plain.operands_of(arguments))
+def _needs_gradients(values: Iterable[Any]) -> bool:
+    for value in values:
+        if isinstance(value, Tensor) and value.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
-def _run(operands: Operands) -> Any:
-    keep_stats = _needs_gradients(*operands[: len(DIFFERENTIABLE)])
-    is_traced = torch.compiler.is_compiling() or torch_tensors.fx_is_tracing()
-    run: Any = operators.attention if is_traced else operators.EagerAttention.apply
-    out, lse, _ = run(*operands._replace(keep_stats=keep_stats))
-    return (out, lse) if operands.return_lse else out
-
-
-def _needs_gradients(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(value, Tensor) and value.requires_grad for value in values
-    )
-
-
-def _has_subclasses(arguments: Arguments) -> bool:
-    return any(isinstance(value, Tensor) and type(value) not in ORDINARY for value in arguments)
-
-
-def _trains_constants(arguments: Arguments) -> bool:
-    return _needs_gradients(*[getattr(arguments, name) for name in _CONSTANTS])
-
-
-def _refuse_tangents(arguments: dict[str, Any]) -> None:
-    unpack: Any = forward_ad.unpack_dual
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) and unpack(value).tangent is not None:
-            raise UnsupportedError(
-                f"{name} requires gradients in forward mode, and anyattn has only reverse mode"
-            )
+def _has_subclasses(given: dict[str, Any]) -> bool:
+    for value in given.values():
+        if type(value) not in ORDINARY and isinstance(value, Tensor):
+            return True
+    return False

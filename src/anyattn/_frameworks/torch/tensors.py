@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from anyattn._backends.cpu.entry import read_tensors_through
+from anyattn._call.adapters import Namespace, not_floating
 from anyattn._core import dtypes
 from anyattn._core.arrays import Array, Form, new_array
 from anyattn._core.dtypes import DType
@@ -24,6 +26,8 @@ _jit_is_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _autocasts = torch._C._is_any_autocast_enabled
 _transforms = torch._C._are_functorch_transforms_active
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+_profiles = torch._C._autograd._profiler_enabled
 
 # Older releases have no exchange API, and their tensors are borrowed in Python.
 if describe := tensor_describer(torch.Tensor):
@@ -89,8 +93,19 @@ def needs_operator(q: Any, values: list[Any]) -> bool:
     return False
 
 
+def may_skip_operator(values: Iterable[Any]) -> bool:
+    """Whether nothing waits to see the operator: no mode, profiler, subclass or meta tensor."""
+    for value in values:
+        if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
+            if value.is_meta:
+                return False
+        elif value is not None and isinstance(value, torch.Tensor):
+            return False
+    return not (_dispatch_modes() or _profiles())
+
+
 def fx_is_tracing() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return torch._C._get_dispatch_mode(_PROXY_MODE) is not None
 
 
 def _no_memory(name: str, tensor: torch.Tensor) -> Exception:
@@ -113,11 +128,12 @@ def borrow_for_writing(name: str, array: torch.Tensor) -> Array:
 
 
 def needs_gradient(array: torch.Tensor) -> bool:
-    if array.requires_grad and torch.is_grad_enabled():
-        return True
-    if forward_ad._current_level < 0:
-        return False
-    return forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
+    return (array.requires_grad and torch.is_grad_enabled()) or has_tangent(array)
+
+
+def has_tangent(array: torch.Tensor) -> bool:
+    unpack: Any = forward_ad.unpack_dual
+    return forward_ad._current_level >= 0 and unpack(array).tangent is not None
 
 
 def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
@@ -130,6 +146,12 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
 
 
 empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
+
+
+def maker(dtype: DType, *, zeroed: bool = False) -> Callable[[tuple[int, ...]], Any]:
+    make, own, host = torch.zeros if zeroed else torch.empty, own_dtype(dtype), torch.device("cpu")
+    # PyTorch parses separate lengths faster than a tuple of them.
+    return lambda shape: make(*shape, dtype=own, device=host)
 
 
 def zeros(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
@@ -147,3 +169,21 @@ def draw_seed() -> int:
 
 def finish(result: Array, like: Any) -> Any:
     return result.owner
+
+
+def needs_namespace(values: list[Any]) -> bool:
+    """Whether these are all tensors, and NumPy cannot work on their memory."""
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return False
+    return torch.compiler.is_compiling() or any(
+        (value.requires_grad and torch.is_grad_enabled()) or not value.is_cpu for value in values
+    )
+
+
+def _floats(name: str, tensor: torch.Tensor) -> Any:
+    if tensor.dtype not in FLOATING_DTYPES:
+        raise not_floating(name, tensor.dtype)
+    return torch_subclasses.with_values(name, tensor)
+
+
+NAMESPACE = Namespace(torch, lambda x, dtype: x.to(dtype), lambda x: x.detach(), _floats)

@@ -285,3 +285,57 @@ def test_fake_tensors():
     assert (out.shape, out.dtype) == ((2, 4, 5, 3), torch.bfloat16)
     assert (lse.shape, lse.dtype) == ((2, 4, 5), torch.float32)
     assert k.grad.shape == k.shape
+
+
+@pytest.mark.parametrize("name", ["plain", "options", "function"])
+def test_eager_training_needs_no_operator(name, monkeypatch):
+    from anyattn._frameworks.torch import operators
+
+    monkeypatch.setattr(operators, "attention", None)
+    monkeypatch.setattr(operators, "attention_backward", None)
+    CALLS[name]().sum().backward()
+
+
+def test_a_mode_may_watch_only_the_backward_pass_of_a_checkpoint():
+    tensors = qkv(5, 9)
+    out = checkpoint(anyattn.attention, *tensors, dropout_p=0.5, use_reentrant=False)
+    with Recorder() as recorder:
+        actual = torch.autograd.grad(out.sum(), tensors, retain_graph=True)
+    names = [operator.name() for operator, _ in recorder.calls]
+    assert names == ["anyattn::attention", "anyattn::attention_backward"]
+    assert all(map(torch.equal, actual, torch.autograd.grad(out.sum(), tensors)))
+
+
+def test_the_profiler_sees_the_operators():
+    with torch.autograd.profiler.profile() as profile:
+        CALLS["plain"]().sum().backward()
+    names = {event.name for event in profile.function_events}
+    assert {"anyattn::attention", "anyattn::attention_backward"} <= names
+
+
+def test_compiled_autograd_records_the_operator():
+    graphs, tensors, table = [], qkv(5, 9), torch.rand(9)
+
+    def loss():
+        return anyattn.attention(
+            *tensors, window=(3, None), score_mod=lambda s, b, h, i, j: s * table[j]
+        ).sum()
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=record, fullgraph=True)):
+        loss().backward()
+    assert "anyattn.attention_backward" in "".join(graphs)
+    assert all(map(torch.equal, [x.grad for x in tensors], torch.autograd.grad(loss(), tensors)))
+
+
+def test_the_backward_operator_checks_its_residuals_when_warm():
+    with Recorder() as recorder:
+        CALLS["plain"]().sum().backward()
+    backward, saved = recorder.calls[1]
+    for place, name in enumerate(("out", "stats", "grad_out")):
+        short = [x[:, :, :2] if at == place else x for at, x in enumerate(saved)]
+        with torch.no_grad(), pytest.raises(anyattn.InputError, match=f"^{name} must be"):
+            backward(*short)
