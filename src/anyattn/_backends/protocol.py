@@ -123,7 +123,7 @@ def _aligned(rows: Mapping[str, object]) -> str:
     return "\n".join(f"{name:<{width}} {value}" for name, value in rows.items())
 
 
-class Results(NamedTuple):
+class Residuals(NamedTuple):
     """What a backward pass starts from. Each has the axes `(B, H, Sq, ...)` of the problem's q."""
 
     out: Array
@@ -157,7 +157,7 @@ class Plan(Protocol):
     ) -> None:
         """A training problem gets `stats`: two numbers for each row, for this plan's own use."""
 
-    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None: ...
+    def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None: ...
 
     def explain(self, inputs: Arguments) -> Explanation: ...
 

@@ -20,7 +20,7 @@ from anyattn._backends.protocol import (
     Explanation,
     Gradients,
     KernelReport,
-    Results,
+    Residuals,
     Tiles,
     why_not_differentiable,
 )
@@ -115,8 +115,8 @@ class ReferencePlan:
                 weights, _, log_sums[rows.q_place] = _softmax(rows.scores, rows.sink)
                 result[rows.q_place] = _product(weights * rows.gains, rows.values, rows.visible)
 
-    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
-        out, grad_out = results.out.to_numpy(), results.grad_out.to_numpy()
+    def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
+        out, grad_out = residuals.out.to_numpy(), residuals.grad_out.to_numpy()
         totals = {name: array.to_numpy() for name, array in gradients._asdict().items() if array}
         with np.errstate(all="ignore"):
             for rows in self._runs_of_rows(inputs):
@@ -124,8 +124,8 @@ class ReferencePlan:
                 is_empty, visible = (log_sums == -np.inf)[:, None], rows.visible
                 upstream = np.where(is_empty, 0, grad_out[rows.q_place].astype(np.float64))
                 delta = (upstream * out[rows.q_place].astype(np.float64)).sum(1, keepdims=True)
-                if results.grad_lse:
-                    grad_lse = results.grad_lse.to_numpy()[rows.q_place].astype(np.float64)
+                if residuals.grad_lse:
+                    grad_lse = residuals.grad_lse.to_numpy()[rows.q_place].astype(np.float64)
                     delta -= np.where(is_empty, 0, grad_lse)
                 kept_weights = np.where(visible, weights * rows.gains, 0)
                 of_final = weights * (rows.gains * (upstream @ rows.values.T) - delta)

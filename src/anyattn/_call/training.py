@@ -16,7 +16,7 @@ from anyattn._backends.cpu.entry import Frame, give_back, raise_any_fault, take_
 from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.cpu.kernels import Kernels
 from anyattn._backends.dispatch import by_structure
-from anyattn._backends.protocol import Gradients, Results
+from anyattn._backends.protocol import Gradients, Residuals
 from anyattn._call.adapters import framework_of
 from anyattn._call.inference import SETTINGS, remember
 from anyattn._call.parsing import borrow, parsed
@@ -97,7 +97,7 @@ def backward(
     problem, plan, inputs, _ = call = _prepare(native.arguments)
     layout, rows = str(given.layout), problem.lse_shape
     assert rows
-    results = Results(
+    residuals = Residuals(
         _checked("out", out, problem.out_shape, layout),
         _checked("stats", stats, (*rows, 2), "bhsd", call),
         _checked("grad_out", grad_out, problem.out_shape, layout),
@@ -109,8 +109,8 @@ def backward(
         parts[name] = sums.for_mask(name) if OPTIONS[name].kind == Kind.SCORES else sums.for_sinks()
     if key and isinstance(plan, CpuPlan) and 0 not in problem.out.shape:
         zeros = framework_of("q", given.q).maker(problem.sum_dtype, zeroed=True)
-        remember(key, (plan.backward_kernels(results, Gradients(**parts)), zeros))
-    plan.backward(inputs, results, Gradients(**parts))
+        remember(key, (plan.backward_kernels(residuals, Gradients(**parts)), zeros))
+    plan.backward(inputs, residuals, Gradients(**parts))
     return sums.finish()
 
 

@@ -8,7 +8,7 @@ from anyattn._backends.cpu import entry, planner
 from anyattn._backends.cpu.abi import GRADIENTS
 from anyattn._backends.cpu.kernels import Kernels, Structure, UncompiledKernels, kernels_for
 from anyattn._backends.cpu.planner import Choice, Upstream
-from anyattn._backends.protocol import Explanation, Gradients, Results, Tiles, TunedTiles
+from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles, TunedTiles
 from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError
 from anyattn._jit.runtime.threads import get_num_threads
@@ -34,8 +34,8 @@ class CpuPlan:
     def kernels(self) -> Kernels:
         return kernels_for(self.structure)
 
-    def backward_kernels(self, results: Results, gradients: Gradients) -> Kernels:
-        return kernels_for(self.structure._replace(upstream=Upstream.of(results, gradients)))
+    def backward_kernels(self, residuals: Residuals, gradients: Gradients) -> Kernels:
+        return kernels_for(self.structure._replace(upstream=Upstream.of(residuals, gradients)))
 
     def choice(self, queries: int) -> Choice:
         heads = self.problem.batch * self.problem.heads
@@ -48,13 +48,13 @@ class CpuPlan:
         placed = {"stats": stats._replace(form=as_bhsd(stats.form, "bhsd"))} if stats else {}
         _launch(self.kernels, inputs, out, lse, placed)
 
-    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
-        kernels = self.backward_kernels(results, gradients)
-        arrays = (results.grad_out, results.grad_lse, *gradients)
+    def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
+        kernels = self.backward_kernels(residuals, gradients)
+        arrays = (residuals.grad_out, residuals.grad_lse, *gradients)
         placed = {name: array for name, array in zip(GRADIENTS, arrays, strict=True) if array}
         forms = [array.form for array in (gradients.mask, gradients.bias) if array]
         shared = any(form.without_repeats().shape[:2] != form.shape[:2] for form in forms)
-        placed |= {"out": results.out, "stats": results.stats}
+        placed |= {"out": residuals.out, "stats": residuals.stats}
         _launch(kernels, inputs, None, None, placed, units_share_gradients=shared)
 
     def explain(self, inputs: Arguments) -> Explanation:

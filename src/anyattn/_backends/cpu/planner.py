@@ -14,7 +14,7 @@ from anyattn._backends.cpu.abi import DECODE_ROWS, SCALES
 from anyattn._backends.cpu.mma import FMA, choose_mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile
-from anyattn._backends.protocol import Gradients, Results, Tiles
+from anyattn._backends.protocol import Gradients, Residuals, Tiles
 from anyattn._core.arrays import Form
 from anyattn._core.dtypes import DType
 from anyattn._jit.ir import I64, POINTER, constant, new_module
@@ -68,12 +68,12 @@ class Upstream(NamedTuple):
     grad_sinks: bool
 
     @classmethod
-    def of(cls, results: Results, gradients: Gradients) -> Upstream:
+    def of(cls, residuals: Residuals, gradients: Gradients) -> Upstream:
         masks = {"grad_mask": gradients.mask, "grad_bias": gradients.bias}
         return cls(
-            access_of(results.out.form),
-            access_of(results.grad_out.form),
-            results.grad_lse.form.dtype if results.grad_lse else None,
+            access_of(residuals.out.form),
+            access_of(residuals.grad_out.form),
+            residuals.grad_lse.form.dtype if residuals.grad_lse else None,
             tuple((name, it.form.strides[3] != 0) for name, it in masks.items() if it),
             gradients.sinks is not None,
         )

@@ -18,7 +18,7 @@ from anyattn._backends.padding import fill_padding
 from anyattn._backends.protocol import (
     Explanation,
     Gradients,
-    Results,
+    Residuals,
     Tiles,
     TunedTiles,
     query_class,
@@ -118,7 +118,7 @@ class IreePlan:
 
         _share(work, self._blocks(inputs, queries), self._threads())
 
-    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         raise AssertionError("`lacks` refuses training problems")
 
     def _threads(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from anyattn._backends.protocol import Explanation, Gradients, Results, Tiles
+from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles
 from anyattn._backends.triton import planner
 from anyattn._backends.triton.devices import INTERPRETER, Gpu
 from anyattn._backends.triton.kernels import backward, block_mask, forward, padding
@@ -89,18 +89,18 @@ class TritonPlan:
             filling = (arrays, *results, self._sizes, grid, spec)
             yield Launch(padding.fill_padding, programs, filling, warps=4, stages=1)
 
-    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         if 0 not in self.problem.out.shape:
             stage = Stage(self.problem, inputs, backward=True)
-            self._start(self.backward_launches(stage, inputs, results, gradients))
+            self._start(self.backward_launches(stage, inputs, residuals, gradients))
 
     def backward_launches(
-        self, stage: Stage, inputs: Arguments, results: Results, gradients: Gradients
+        self, stage: Stage, inputs: Arguments, residuals: Residuals, gradients: Gradients
     ) -> Iterator[Launch]:
-        problem, upstream = self.problem, results.grad_out
+        problem, upstream = self.problem, residuals.grad_out
         entries, heads, tokens, _ = problem.q.shape
         terms = Form.contiguous(FLOAT32, (entries, heads, 3, planner.ceil_div(tokens, 16) * 16))
-        views = [array and stage.view(array) for array in (*results, *gradients)]
+        views = [array and stage.view(array) for array in (*residuals, *gradients)]
         flow = Flow._make((*views, stage.scratch(terms), None))
         streamed = (
             (backward.query_gradients, (inputs.k, problem.k), (inputs.v, problem.v)),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 
-from anyattn._backends.protocol import Gradients, KernelReport, Results, Tiles
+from anyattn._backends.protocol import Gradients, KernelReport, Residuals, Tiles
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.execution import TritonPlan
 from anyattn._backends.triton.kernels import backward, forward
@@ -61,9 +61,9 @@ def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
         lse = problem.lse_shape and stage.scratch(plan.lse_form)
         return list(plan.launches(stage, inputs, (stage.scratch(problem.out), lse or None, None)))
     out = _stand_in(problem.out)
-    results = Results(out, _stand_in(plan.stats_form), out, None)
+    residuals = Residuals(out, _stand_in(plan.stats_form), out, None)
     gradients = Gradients(*map(_stand_in, (problem.q, problem.k, problem.v)))
-    return list(plan.backward_launches(stage, inputs, results, gradients))
+    return list(plan.backward_launches(stage, inputs, residuals, gradients))
 
 
 def report_on(launch: Launch, gpu: Gpu) -> KernelReport:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn._backends.protocol import Explanation, Gradients, Results, Tiles
+from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles
 from anyattn._backends.webgpu import DEVICE_NAME, kernels, planner
 from anyattn._backends.webgpu.accessors import Storage
 from anyattn._backends.webgpu.device import Binding, float_bits, the_device
@@ -49,7 +49,7 @@ class WebGpuPlan:
         if 0 not in self.problem.out.shape:
             _Call(self, inputs, {"out": out, "lse": lse}).run()
 
-    def backward(self, inputs: Arguments, results: Results, gradients: Gradients) -> None:
+    def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         raise UnsupportedError('the "webgpu" back end does not support gradients')
 
     def explain(self, inputs: Arguments) -> Explanation:
