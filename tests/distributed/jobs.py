@@ -56,9 +56,9 @@ def trace(group, tokens, options):
         return [Watched(work) for work in start(operations)]
 
     def watched(kernel):
-        def run(q, k, *arguments, **keywords):
-            events.append(("compute", (q.shape[2], k.shape[2])))
-            return kernel(q, k, *arguments, **keywords)
+        def run(call, **keywords):
+            events.append(("compute", (call.q.shape[2], call.k.shape[2])))
+            return kernel(call, **keywords)
 
         return run
 
