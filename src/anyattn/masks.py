@@ -17,9 +17,8 @@ import numpy as np
 from anyattn._call import host_arrays
 from anyattn._core import checks
 from anyattn._core.errors import InputError
-from anyattn._expr.kept import KeptTrace
-from anyattn._expr.tables import table
-from anyattn._expr.trace import MaskBase, query_offset, takes_position
+from anyattn._expr.trace import KeptTrace, MaskBase, query_offset, takes_position
+from anyattn._expr.traced import table
 from anyattn._frameworks.torch import uncompiled
 
 __all__ = [

@@ -9,8 +9,7 @@ from support import assert_matches_reference, random_qkv
 
 import anyattn
 from anyattn._api import prepare
-from anyattn._expr.bounds import _Exact
-from anyattn._expr.intervals import Interval, intervals
+from anyattn._expr.intervals import Arithmetic, Interval, intervals
 
 
 def test_products_and_sums_of_booleans_are_booleans(backend, queries):
@@ -37,7 +36,7 @@ def test_a_float_width_still_proves_blocks_hidden():
     call = prepare(*random_qkv(64, 900), mask_mod=lambda b, h, i, j: abs(i - j) <= 65 / 2)
     function = call.inputs.mask_mod
     box = dict.fromkeys("bh", Interval(0, 0)) | {"q": Interval(0, 63), "kv": Interval(96, 899)}
-    found = intervals(function.expression, box, _Exact(function, ()))
+    found = intervals(function.expression, box, Arithmetic(function.numbers))
     assert found[function.expression.result] == (0, 0)
 
 

@@ -10,8 +10,7 @@ from support import assert_accurate, exact_attention, normal, random_qkv
 import anyattn
 from anyattn import table
 from anyattn._call.parsing import traced
-from anyattn._expr.bounds import _Exact
-from anyattn._expr.intervals import Interval, intervals
+from anyattn._expr.intervals import Arithmetic, Interval, intervals
 
 
 def visible(mask_mod, heads, queries, keys, backend, convert=np.asarray):
@@ -178,7 +177,9 @@ def test_a_range_that_may_wrap_proves_nothing():
         mask_mod = lambda b, h, i, j: j.astype(np.int8) < 0  # noqa: E731
         function = traced("mask_mod", mask_mod, np.zeros((1, 8)))
         box = dict.fromkeys(["b", "h", "q", "kv"], Interval(first_key, first_key + 63))
-        return intervals(function.expression, box, _Exact(function, ()))[function.expression.result]
+        return intervals(function.expression, box, Arithmetic(function.numbers))[
+            function.expression.result
+        ]
 
     assert (verdict(64), verdict(65)) == ((0, 0), (0, 1))
 

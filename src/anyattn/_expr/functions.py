@@ -337,10 +337,6 @@ def _ordering(op: str, *roundings: Callable[[float], int]) -> Callable[[Any, Any
     return apply
 
 
-def _greater(x: Any, y: Any) -> Any:
-    return _less(y, x)
-
-
 def _softplus(value: Any) -> Any:
     return _maximum(value, 0) + _log1p(_exp(-abs(value)))
 
@@ -409,7 +405,7 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: _where(mask, value, x),
     "lt less": _less,
     "le less_equal": _less_equal,
-    "gt greater": _greater,
+    "gt greater": lambda x, y: _less(y, x),
     "ge greater_equal": lambda x, y: _less_equal(y, x),
     "eq equal": lambda x, y: _equal(x, y),
     "ne not_equal": lambda x, y: ~_equal(x, y),

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from anyattn._expr.nodes import FLOATS, NARROW, Expression, Node
 from anyattn._expr.promotion import limits
@@ -23,24 +23,37 @@ class Interval(NamedTuple):
 UNKNOWN = Interval(-(2**63), 2**63 - 1)
 
 
-class Arithmetic(Protocol):
-    """Its numbers also take `+`, `-`, `*` and comparisons."""
+def within_64_bits(interval: Interval) -> Interval:
+    return interval if UNKNOWN.low <= interval.low and interval.high <= UNKNOWN.high else UNKNOWN
 
-    def constant(self, number: int) -> Any: ...
 
-    def choose(self, condition: Any, chosen: Any, otherwise: Any) -> Any: ...
+class Arithmetic:
+    """Python's integers. A subclass brings others, which take `+`, `-`, `*` and comparisons."""
+
+    def __init__(self, numbers: Sequence[Any] = (), table_ranges: Sequence[Interval] = ()) -> None:
+        self._numbers, self._table_ranges = numbers, table_ranges
+
+    def constant(self, number: int) -> Any:
+        return number
+
+    def choose(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
+        return chosen if condition else otherwise
 
     def floor_divide(self, value: Any, divisor: Any) -> Any:
-        """0 where the divisor is 0."""
+        return value // divisor if divisor else 0
 
-    def power(self, base: Any, exponent: Any) -> Any: ...
+    def power(self, base: Any, exponent: Any) -> Any:
+        return base ** max(0, min(exponent, 64))  # Any higher one has overflowed as well.
 
-    def number(self, node: Node) -> Any: ...
+    def number(self, node: Node) -> Any:
+        return int(self._numbers[node.slot])
 
-    def look_up(self, node: Node, indices: Sequence[Interval]) -> Interval: ...
+    def look_up(self, node: Node, indices: Sequence[Interval]) -> Interval:
+        return self._table_ranges[node.slot]
 
     def wrapped(self, interval: Interval) -> Interval:
         """The interval, or UNKNOWN if its values may have overflowed."""
+        return within_64_bits(interval)
 
 
 def intervals(
@@ -69,6 +82,25 @@ def intervals(
     return found
 
 
+def prove(
+    expression: Expression,
+    box: Mapping[str, Interval],
+    arithmetic: Arithmetic,
+    shapes: Sequence[Sequence[Any]],
+) -> tuple[Any, Any]:
+    """The size of the largest integer step, and whether each index lies in its table's shape."""
+    found: list[Any] = intervals(expression, box, arithmetic)
+    zero = arithmetic.constant(0)
+    used = sorted({at for node in expression.nodes for at in node.arguments if found[at]})
+    sizes = [size for at in used for size in (-found[at].low, found[at].high)]
+    stays_in_range = zero <= 0
+    for node in expression.nodes:
+        if node.op == "lookup":
+            for at, length in zip(node.arguments, shapes[node.slot], strict=True):
+                stays_in_range &= (found[at].low >= -length) & (found[at].high < length)
+    return _Rules(arithmetic).most(zero, *sizes), stays_in_range
+
+
 class _Rules:
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._math = arithmetic
@@ -77,10 +109,10 @@ class _Rules:
     def fixed(self, low: int, high: int) -> Interval:
         return Interval(self._math.constant(low), self._math.constant(high))
 
-    def _least(self, *numbers: Any) -> Any:
+    def least(self, *numbers: Any) -> Any:
         return reduce(lambda a, b: self._choose(a < b, a, b), numbers)
 
-    def _most(self, *numbers: Any) -> Any:
+    def most(self, *numbers: Any) -> Any:
         return reduce(lambda a, b: self._choose(a > b, a, b), numbers)
 
     def _flag(self, condition: Any) -> Any:
@@ -93,7 +125,7 @@ class _Rules:
 
     def _corners(self, operate: Callable[[Any, Any], Any], x: Interval, y: Interval) -> Interval:
         corners = [operate(a, b) for a in x for b in y]
-        return Interval(self._least(*corners), self._most(*corners))
+        return Interval(self.least(*corners), self.most(*corners))
 
     def add(self, x: Interval, y: Interval) -> Interval:
         return Interval(x.low + y.low, x.high + y.high)
@@ -108,13 +140,13 @@ class _Rules:
         return Interval(-x.high, -x.low)
 
     def abs(self, x: Interval) -> Interval:
-        return Interval(self._most(x.low, -x.high, 0), self._most(-x.low, x.high))
+        return Interval(self.most(x.low, -x.high, 0), self.most(-x.low, x.high))
 
     def minimum(self, x: Interval, y: Interval) -> Interval:
-        return Interval(self._least(x.low, y.low), self._least(x.high, y.high))
+        return Interval(self.least(x.low, y.low), self.least(x.high, y.high))
 
     def maximum(self, x: Interval, y: Interval) -> Interval:
-        return Interval(self._most(x.low, y.low), self._most(x.high, y.high))
+        return Interval(self.most(x.low, y.low), self.most(x.high, y.high))
 
     def floordiv(self, x: Interval, y: Interval) -> Interval:
         size = self.abs(x).high
@@ -126,7 +158,7 @@ class _Rules:
         first, last = (self._math.floor_divide(end, y.low) for end in x)
         one_period = (y.low >= y.high) & (y.low > 0) & (first >= last)
         exact = Interval(x.low - first * y.low, x.high - first * y.low)
-        loose = Interval(self._least(y.low + 1, 0), self._most(y.high - 1, 0))
+        loose = Interval(self.least(y.low + 1, 0), self.most(y.high - 1, 0))
         return self._either(one_period, exact, loose)
 
     def power(self, x: Interval, n: Interval) -> Interval:
@@ -144,7 +176,7 @@ class _Rules:
         return self.minimum(self.less_equal(x, y), self.less_equal(y, x))
 
     def where(self, condition: Interval, x: Interval, y: Interval) -> Interval:
-        both = Interval(self._least(x.low, y.low), self._most(x.high, y.high))
+        both = Interval(self.least(x.low, y.low), self.most(x.high, y.high))
         return self._either(condition.low > 0, x, self._either(condition.high > 0, both, y))
 
     def wrap(self, x: Interval, low: int, high: int) -> Interval:
@@ -170,12 +202,12 @@ class _Rules:
     def int_and(self, x: Interval, y: Interval) -> Interval:
         loose = self.int_or(x, y)
         ends = [self._choose(z.low >= 0, z.high, loose.high) for z in (x, y)]
-        not_negative = Interval(self._math.constant(0), self._least(*ends))
+        not_negative = Interval(self._math.constant(0), self.least(*ends))
         return self._either((x.low >= 0) | (y.low >= 0), not_negative, loose)
 
     def int_or(self, x: Interval, y: Interval) -> Interval:
         """Holds for all three bitwise operations: none sets a bit above the operands' highest."""
-        size = 2 * self._most(self.abs(x).high, self.abs(y).high)
+        size = 2 * self.most(self.abs(x).high, self.abs(y).high)
         return Interval(self._choose((x.low >= 0) & (y.low >= 0), 0, -size), size)
 
     int_xor = int_or

@@ -74,9 +74,8 @@ def _needs(nodes: tuple[Node, ...], varies: list[bool], scores: Kind) -> list[in
             return source.kind == "int" and source.precision == node.precision == "typed"
         return node.precision == "typed"
 
-    is_score: list[
-        bool
-    ] = []  # The score with no float64 data added, which later data might cancel.
+    # The score with no float64 data added, which later data might cancel.
+    is_score: list[bool] = []
     for node, follows_score in zip(nodes, varies, strict=True):
         adds_data = (node.kind == "double" and node.op in _SUMS) and any(
             is_float64_data(nodes[at]) for at in node.arguments if not varies[at]

@@ -6,18 +6,7 @@ import math
 
 from anyattn._jit import elementary
 from anyattn._jit.flow import Variable, repeat
-from anyattn._jit.ir import (
-    F64,
-    Type,
-    Value,
-    absolute,
-    clamp,
-    constant,
-    emit,
-    fma,
-    matched,
-    select,
-)
+from anyattn._jit.ir import F64, Type, Value, absolute, clamp, constant, emit, fma, matched, select
 from anyattn._jit.vectors import any_lane
 
 

@@ -1,17 +1,18 @@
-"""Turns a program into machine code for any target."""
+"""Turns a program into machine code for any target. A library may embed several programs."""
 
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
 
 import llvmlite.binding as llvm
 
-from anyattn._jit.ir import new_module
+from anyattn._jit.ir import POINTER, Value, current, new_module
 from anyattn._jit.target import Target
 
 _TO_NEAREST = 0  # FE_TONEAREST
@@ -89,3 +90,26 @@ def _optimised(program: Program, target: Target, machine: Any) -> Any:
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     passes.run(module, llvm.create_pass_builder(machine, tuning))
     return module
+
+
+def embed(program: Program, prefix: str) -> None:
+    """Adds a program's functions to the current module, as private ones with prefixed names."""
+    module = current()
+    others, module.functions = module.functions, {}
+    program.emit()
+    own = re.compile(f"@({'|'.join(map(re.escape, module.functions))})(?![\\w.])")
+    for name, text in module.functions.items():
+        private = re.sub(r"^define (?!internal)", "define internal ", text)
+        others[prefix + name] = own.sub(rf"@{prefix}\1", private)
+    module.functions = others
+
+
+def table(name: str, words: Iterable[int | str]) -> Value:
+    """The address of some constant 64-bit words: numbers, or the names of functions."""
+    items = [
+        f"i64 ptrtoint (ptr @{word} to i64)" if isinstance(word, str) else f"i64 {word}"
+        for word in words
+    ]
+    contents = f"[{len(items)} x i64] [{', '.join(items)}]"
+    current().functions[name] = f"@{name} = private constant {contents}"
+    return Value(POINTER, f"@{name}")

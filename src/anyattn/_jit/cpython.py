@@ -35,9 +35,12 @@ API = Record(**dict.fromkeys((*_FUNCTIONS, *_OBJECTS), POINTER))
 _METH_FASTCALL = 0x80
 
 
+def api_address(function: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[function], ctypes.c_void_p).value or 0
+
+
 def api_values() -> dict[str, int]:
-    functions = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _FUNCTIONS}
-    addresses = {name: pointer.value or 0 for name, pointer in functions.items()}
+    addresses = {name: api_address(name) for name in _FUNCTIONS}
     return addresses | {name: id(thing) for name, thing in _OBJECTS.items()}
 
 

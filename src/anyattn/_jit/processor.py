@@ -6,16 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from anyattn._jit.flow import stack_slot
-from anyattn._jit.ir import (
-    I32,
-    I64,
-    Value,
-    constant,
-    current,
-    emit_void,
-    intrinsic,
-    void_intrinsic,
-)
+from anyattn._jit.ir import I32, I64, Value, constant, current, emit_void, intrinsic, void_intrinsic
 from anyattn._jit.memory import store
 
 _MXCSR = 0x9FC0  # Flush to zero, denormals are zero, every exception masked, round to nearest.

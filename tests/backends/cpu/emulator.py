@@ -17,7 +17,7 @@ from targets import run_no_kernel
 from anyattn._backends.cpu.kernels import Kernels
 from anyattn._backends.cpu.worker import define_attention_worker
 from anyattn._jit import compiler
-from anyattn._jit.linking import embed
+from anyattn._jit.compiler import embed
 
 BASE = 0x20_0000_0000
 DRIVER = Path(__file__).with_name("emulator_driver.c")

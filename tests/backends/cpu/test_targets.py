@@ -14,7 +14,7 @@ from anyattn._backends.cpu.inspecting import blocks_in
 from anyattn._backends.cpu.masking import MaskScan
 from anyattn._jit import compiler
 from anyattn._jit.named_targets import named_target
-from anyattn._jit.runtime.pool_kernel import PoolProgram
+from anyattn._jit.runtime.pool import PoolProgram
 
 MULTIPLY_ADD = {
     "plain": r"mulps\s.*%xmm",

@@ -7,7 +7,7 @@ import numpy as np
 from optional import require_program
 from processes import HANG_SECONDS
 
-from anyattn._backends.cpu.c_library.interface import ARGUMENTS, AXES, VERSION
+from anyattn._backends.cpu.c_library import ARGUMENTS, AXES, VERSION
 from anyattn._jit.target import host_target
 
 DRIVER = Path(__file__).with_name("c_driver.c")

@@ -12,7 +12,7 @@ from targets import bfloat16_pairs
 from workbench.export.c_programs import DRIVER, STRICT, Linked, execute
 
 import anyattn
-from anyattn._backends.cpu.c_library.interface import Error
+from anyattn._backends.cpu.c_library import Error
 from anyattn._cli import main
 from anyattn.workbench._export.c import export_c
 

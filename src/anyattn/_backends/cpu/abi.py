@@ -14,8 +14,7 @@ from anyattn._core import dtypes
 from anyattn._jit.flow import define
 from anyattn._jit.ir import F64, I64, POINTER, Index, Value
 from anyattn._jit.memory import Fields, Record
-from anyattn._jit.runtime.waiting import NAP_FIELDS
-from anyattn._jit.runtime.worker import HEADER, shared_counters
+from anyattn._jit.runtime.worker import HEADER, NAP_FIELDS, shared_counters
 from anyattn._problem.options import ARRAYS, DIFFERENTIABLE, FUNCTIONS, Kind, names_of
 
 MAX_LENGTH = 1 << 30
@@ -124,7 +123,22 @@ SEQUENCE = Record(
 PLACE = Record(entry=I64, first_unit=I64)
 SEGMENT = Record(finished_units=I64, buffer=I64)
 
-# How one kernel runs. A block is the rows that it works on together: a strip, or a pass.
+
+class Recipe(NamedTuple):
+    """How one kernel runs. A block is the rows that it works on together: a strip, or a pass."""
+
+    unit_rows: int
+    block_rows: int
+    most_units: int
+    scratch_size: int
+    block_scratch_size: int
+    most_task_heads: int = 1
+    split_keys: int = 1
+    most_split_rows: int = 0
+    task_spans_splits: bool = False
+    block_partial_size: int = 0
+
+
 RECIPE = Record(
     # task(*Task)
     task=POINTER,
@@ -132,16 +146,7 @@ RECIPE = Record(
     merge=POINTER,
     # A call with fewer heads over its batch takes the recipe `SLOTS` further on.
     fewest_heads=I64,
-    unit_rows=I64,
-    block_rows=I64,
-    most_units=I64,
-    most_task_heads=I64,
-    split_keys=I64,
-    most_split_rows=I64,
-    task_spans_splits=I64,
-    scratch_size=I64,
-    block_scratch_size=I64,
-    block_partial_size=I64,
+    **dict.fromkeys(Recipe._fields, I64),
 )
 
 # What calls of one structure share. Two recipes for each slot follow it in memory.

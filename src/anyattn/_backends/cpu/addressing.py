@@ -7,7 +7,7 @@ Under GQA a group's query heads are folded into rows. Row r is query `r // group
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from anyattn._backends.cpu.abi import MASKS, recipe_of, row_address, sequence_of
 from anyattn._backends.cpu.spec import Access, AttentionSpec
@@ -16,12 +16,6 @@ from anyattn._jit.convert import narrow, stored_type, widen
 from anyattn._jit.ir import I64, Index, Type, Value
 from anyattn._jit.memory import CACHE_LINE, Buffer, Fields, load, store
 from anyattn._jit.vectors import from_lanes, lane, resized
-
-
-class KeyRows(Protocol):
-    """The rows of K, V or one of their scales for one head."""
-
-    def at(self, key: Value) -> Value: ...
 
 
 class StridedRows(NamedTuple):
@@ -54,6 +48,10 @@ class LocatedRows(NamedTuple):
 
     def at(self, key: Value) -> Value:
         return self.addresses.get(key) + self.shift
+
+
+KeyRows = StridedRows | PagedRows | LocatedRows
+"""The rows of K, V or one of their scales for one head."""
 
 
 class HeadGroup:

@@ -30,8 +30,7 @@ from anyattn._core.dtypes import DType, sum_dtype
 from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
 from anyattn._jit.ir import I1, I64, Index, Value, constant, fma, maximum, select
 from anyattn._jit.memory import Atomic, Buffer, Fields, Grid, Record
-from anyattn._jit.runtime.waiting import wait_while
-from anyattn._jit.runtime.worker import still_wanted
+from anyattn._jit.runtime.worker import still_wanted, wait_while
 from anyattn._jit.vectors import transpose
 
 _FINISHED = 1 << 40

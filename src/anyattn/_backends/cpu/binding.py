@@ -23,7 +23,7 @@ from anyattn._backends.cpu.abi import (
 )
 from anyattn._backends.cpu.mma import PAIRED_SCALES
 from anyattn._backends.cpu.schedule import schedule
-from anyattn._backends.cpu.worker import define_attention_worker
+from anyattn._backends.cpu.worker import work
 from anyattn._core.checks import UNBOUNDED
 from anyattn._core.dtypes import DLPACK_TYPES, FLOAT64, INT32, INT64
 from anyattn._jit import cpython
@@ -54,7 +54,7 @@ from anyattn._jit.ir import (
 )
 from anyattn._jit.memory import Buffer, Fields, Record, load
 from anyattn._jit.runtime.team import SECONDS_WORTH_INTERRUPTING
-from anyattn._jit.runtime.worker import ENTRY
+from anyattn._jit.runtime.worker import ENTRY, define_worker
 from anyattn._problem.options import (
     DEFAULTS,
     FLOAT_ARRAYS,
@@ -93,7 +93,7 @@ class Binding:
     layout: tuple[int, ...] = cpython.LAYOUT
 
     def emit(self) -> None:
-        define_attention_worker()
+        define_worker(work)
         define_builtin("read", 1, _read)
         define_builtin("place", 3, _place)
         define_builtin("launch", 4, _launch)

@@ -6,28 +6,16 @@ Nothing is stored for a block, so a mask function needs no memory at any length.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from anyattn._backends.cpu.addressing import HeadGroup
 from anyattn._backends.cpu.expressions import Captures
 from anyattn._backends.cpu.rows import KeyRange
-from anyattn._expr.intervals import Interval, intervals
+from anyattn._expr.intervals import Arithmetic, Interval, intervals
 from anyattn._expr.nodes import Expression, Node
 from anyattn._jit import arithmetic
-from anyattn._jit.flow import Variable, loop, stack_slot, subroutine, when
-from anyattn._jit.ir import (
-    I1,
-    I64,
-    Index,
-    Value,
-    as_value,
-    clamp,
-    constant,
-    maximum,
-    minimum,
-    select,
-)
+from anyattn._jit.flow import stack_slot, subroutine, when
+from anyattn._jit.ir import I1, I64, Index, Value, as_value, clamp, constant, maximum, select
 from anyattn._jit.memory import Buffer
 
 _MOST_ELEMENTS_SCANNED = 2048
@@ -76,23 +64,25 @@ def _bound(expression: Expression, address: Value, result: Value, *ends: Value) 
     with when(captures.fields.may_skip.differs(0)):
         leaves = ("b", "offset", "h", "q", "kv")
         box = dict(zip(leaves, map(Interval, ends[::2], ends[1::2]), strict=True))
-        found = intervals(expression, box, _InKernel(captures))[expression.result]
+        found = intervals(expression, box, BlockArithmetic(captures))[expression.result]
         assert found
         verdict.put(0, found.low)
         verdict.put(1, found.high)
 
 
-class _InKernel:
+class BlockArithmetic(Arithmetic):
     """Runs only when the whole call's bounds show that nothing overflows."""
+
+    integer = I64
 
     def __init__(self, captures: Captures) -> None:
         self._captures = captures
 
     def constant(self, number: int) -> Value:
-        return as_value(number, I64)
+        return constant(self.integer, number)
 
     def choose(self, condition: Value, chosen: Any, otherwise: Any) -> Value:
-        return select(condition, as_value(chosen, I64), otherwise)
+        return select(condition, as_value(chosen, self.integer), otherwise)
 
     def floor_divide(self, value: Value, divisor: Value) -> Value:
         return arithmetic.floor_divide(value, divisor)
@@ -101,30 +91,20 @@ class _InKernel:
         return arithmetic.whole_power(base, exponent)
 
     def number(self, node: Node) -> Value:
-        return self._captures.fields[f"number{node.slot}"]
+        return self._captures.fields[f"number{node.slot}"].to(self.integer)
 
     def wrapped(self, interval: Interval) -> Interval:
         return interval
 
     def look_up(self, node: Node, indices: Sequence[Interval]) -> Interval:
         """The range of the elements in reach, or of the whole table if they are many."""
-        fields, slot = self._captures.fields, node.slot
-        axes = [_wrapped(index, fields[f"length{slot}_{at}"]) for at, index in enumerate(indices)]
-        count = self.constant(1)
-        for axis in axes:
-            count = minimum(count * minimum(axis.high - axis.low + 1, 1 << 31), 1 << 31)
-        low, high = Variable(fields[f"low{slot}"]), Variable(fields[f"high{slot}"])
-        with when(count <= _MOST_ELEMENTS_SCANNED), ExitStack() as loops:
-            low.set(fields[f"high{slot}"])
-            high.set(fields[f"low{slot}"])
-            offset = self.constant(0)
-            for at, axis in enumerate(axes):
-                index = loops.enter_context(loop(axis.low, axis.high + 1))
-                offset = offset + index * fields[f"stride{slot}_{at}"]
-            element = self._captures.read_table(slot, offset, I64)
-            low.set(minimum(low.value, element))
-            high.set(maximum(high.value, element))
-        return Interval(low.value, high.value)
+        axes, whole = self._captures.axes(node.slot), self.table_range(node.slot)
+        reach = [_wrapped(index, length) for index, (length, _) in zip(indices, axes, strict=True)]
+        return self._captures.range_over(node.slot, reach, _MOST_ELEMENTS_SCANNED, whole)
+
+    def table_range(self, slot: int) -> Interval:
+        fields = self._captures.fields
+        return Interval(*(fields[f"{end}{slot}"].to(self.integer) for end in ("low", "high")))
 
 
 def _wrapped(index: Interval, length: Value) -> Interval:

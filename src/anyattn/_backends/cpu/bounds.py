@@ -7,26 +7,22 @@ of `expr.intervals`, computed in 128 bits so that an overflow of 64 shows.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from anyattn._backends.cpu.abi import EXPRESSIONS, open_job
+from anyattn._backends.cpu.block_mask import BlockArithmetic
 from anyattn._backends.cpu.captures import record_of
 from anyattn._backends.cpu.expressions import Captures
 from anyattn._expr.bounds import LARGEST_TABLE_SCANNED, widest_range
-from anyattn._expr.intervals import UNKNOWN, Interval, intervals
+from anyattn._expr.intervals import UNKNOWN, Interval, prove
 from anyattn._expr.nodes import Expression, Node
-from anyattn._jit import arithmetic
-from anyattn._jit.flow import Variable, define, loop, when
+from anyattn._jit.flow import Variable, define, loop
 from anyattn._jit.ir import (
-    I1,
     I64,
     POINTER,
     Type,
     Value,
     absolute,
-    as_value,
     clamp,
     constant,
     maximum,
@@ -80,23 +76,14 @@ def _capture_adjustment(job: Fields, expression: Expression) -> None:
 
 
 def _bound(captures: Captures, box: dict[str, Interval]) -> None:
-    expression, fields = captures.expression, captures.fields
-    extent = constant(_WIDE, 0)
-    for slot, table in enumerate(expression.tables):
-        axes = [
-            (fields[f"length{slot}_{at}"], fields[f"stride{slot}_{at}"]) for at in range(table.rank)
-        ]
+    fields, extent, shapes = captures.fields, constant(_WIDE, 0), []
+    for slot in range(len(captures.expression.tables)):
+        axes = captures.axes(slot)
         _scan_table(captures, slot, axes)
         spans = (length.to(_WIDE) * (absolute(step) + 1).to(_WIDE) for length, step in axes)
         extent = maximum(extent, sum(spans, constant(_WIDE, 0)))
-    found: list[Any] = intervals(expression, box, _Wide(fields))
-    magnitude, stays_in_range = constant(_WIDE, 0), constant(I1, 1)
-    for at in sorted({at for node in expression.nodes for at in node.arguments if found[at]}):
-        magnitude = maximum(magnitude, maximum(-found[at].low, found[at].high))
-    for node in expression.nodes:
-        for axis, at in enumerate(node.arguments if node.op == "lookup" else ()):
-            length = fields[f"length{node.slot}_{axis}"].to(_WIDE)
-            stays_in_range = stays_in_range & (found[at].low >= -length) & (found[at].high < length)
+        shapes.append([length.to(_WIDE) for length, _ in axes])
+    magnitude, stays_in_range = prove(captures.expression, box, _Wide(captures), shapes)
     fields.put("fits_32_bits", (maximum(magnitude, extent) < 2**31).to(I64))
     # A skipped block is not searched for bad indices, so skipping needs them proven good.
     fields.put("may_skip", (stays_in_range & (magnitude < 2**61)).to(I64))
@@ -105,38 +92,21 @@ def _bound(captures: Captures, box: dict[str, Interval]) -> None:
 def _scan_table(captures: Captures, slot: int, axes: Sequence[tuple[Value, Value]]) -> None:
     """Notes the range of a table's values."""
     dtype = captures.expression.tables[slot].dtype
-    low, high = (Variable(end) for end in widest_range(dtype))
+    found = widest_range(dtype)
     if dtype.kind == "int":
-        counts = [select(step.equals(0), 1, length) for length, step in axes]
-        size = constant(I64, 1)
-        for count in counts:
-            size = minimum(size * minimum(count, 1 << 31), 1 << 31)
-        with when(size <= LARGEST_TABLE_SCANNED), ExitStack() as loops:
-            low.set(UNKNOWN.high)
-            high.set(UNKNOWN.low)
-            offset = constant(I64, 0)
-            for count, (_, step) in zip(counts, axes, strict=True):
-                offset = offset + loops.enter_context(loop(0, count)) * step
-            element = captures.read_table(slot, offset, I64)
-            low.set(minimum(low.value, element))
-            high.set(maximum(high.value, element))
-    captures.fields.update(**{f"low{slot}": low.value, f"high{slot}": high.value})
+        zero = constant(I64, 0)
+        indices = [Interval(zero, select(step.equals(0), 0, length - 1)) for length, step in axes]
+        found = captures.range_over(slot, indices, LARGEST_TABLE_SCANNED, found)
+    captures.fields.update(**{f"low{slot}": found.low, f"high{slot}": found.high})
 
 
-class _Wide:
+class _Wide(BlockArithmetic):
     """The operands of every rule fit in 64 bits."""
 
-    def __init__(self, captures: Fields) -> None:
-        self._captures = captures
-
-    def constant(self, number: int) -> Value:
-        return constant(_WIDE, number)
-
-    def choose(self, condition: Value, chosen: Any, otherwise: Any) -> Value:
-        return select(condition, as_value(chosen, _WIDE), otherwise)
+    integer = _WIDE
 
     def floor_divide(self, value: Value, divisor: Value) -> Value:
-        narrow = arithmetic.floor_divide(value.to(I64), divisor.to(I64))
+        narrow = super().floor_divide(value.to(I64), divisor.to(I64))
         return select(divisor.equals(-1), -value, narrow.to(_WIDE))
 
     def power(self, base: Value, exponent: Value) -> Value:
@@ -146,11 +116,8 @@ class _Wide:
             product.set(minimum(product.value * base, 2**63))
         return product.value
 
-    def number(self, node: Node) -> Value:
-        return self._captures[f"number{node.slot}"].to(_WIDE)
-
     def look_up(self, node: Node, indices: Sequence[Interval]) -> Interval:
-        return Interval(*(self._captures[f"{end}{node.slot}"].to(_WIDE) for end in ("low", "high")))
+        return self.table_range(node.slot)
 
     def wrapped(self, interval: Interval) -> Interval:
         fits = (interval.low >= UNKNOWN.low) & (interval.high <= UNKNOWN.high)

@@ -388,11 +388,8 @@ def _weigh_scores(step: Pass) -> None:
 def _multiply_values(step: Pass) -> None:
     """output = output * rescale + weights V. V's lanes hold columns, so the product is an FMA."""
     spec, heads, lanes = step.spec, step.heads, step.spec.lanes
-    v, value_rows, prefetcher = (
-        heads.group.columns("v"),
-        step.key_rows("v"),
-        step.prefetcher(half=1),
-    )
+    v, value_rows = heads.group.columns("v"), step.key_rows("v")
+    prefetcher = step.prefetcher(half=1)
     chunk = spec.pass_vectors * lanes if v.contiguous else lanes
     # All the chunks together fetch one key ahead for every two that they read.
     keys_per_fetch = 2 * -(-spec.value_size // chunk)

@@ -27,7 +27,7 @@ from anyattn._jit.runtime.pool import nap_fields
 from anyattn._jit.runtime.worker import ENTRY
 from anyattn._jit.target import host_target
 from anyattn._problem.dropout import dropout_of
-from anyattn._problem.options import FUNCTIONS, Arguments
+from anyattn._problem.options import FUNCTIONS, PLACES, Arguments
 
 _SMALLEST_WORKSPACE = 1 << 18
 _LARGEST_WORKSPACE_KEPT = 1 << 26
@@ -36,8 +36,8 @@ MOST_IDLE_FRAMES = 8
 _OFFSETS = dict(FRAME.offsets)
 _WORDS = {name: offset // 8 for name, offset in _OFFSETS.items()}
 _SECONDS, _Q_SHAPE, _IN_AUTOGRAD = _WORDS["seconds"], _WORDS["q_shape0"], _WORDS["in_autograd"]
-_FUNCTION_PLACES = [Arguments._fields.index(name) for name in FUNCTIONS]
-_SEED_PLACE = Arguments._fields.index("seed")
+_FUNCTION_PLACES = [PLACES[name] for name in FUNCTIONS]
+_SEED_PLACE = PLACES["seed"]
 
 
 class Frame:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial, reduce
 
 from anyattn._backends.cpu.captures import record_of
 from anyattn._core.dtypes import BOOL, UNSIGNED, DType
 from anyattn._expr.evaluate import LARGEST_CAST
+from anyattn._expr.intervals import Interval
 from anyattn._expr.nodes import NARROW, Expression, Node
 from anyattn._jit import arithmetic, elementary, exact
 from anyattn._jit.convert import narrow, stored_type, widen
-from anyattn._jit.flow import Variable, when
+from anyattn._jit.flow import Variable, loop, when
 from anyattn._jit.ir import (
     F32,
     F64,
@@ -49,18 +51,13 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": absolute,
     "minimum": _keeping_nan(minimum),
     "maximum": _keeping_nan(maximum),
-    "exp": elementary.exp,
-    "exp2": elementary.exp2,
-    "expm1": elementary.expm1,
-    "log": elementary.log,
+    **{
+        op: getattr(elementary, op)
+        for op in ("exp", "exp2", "expm1", "log", "tanh", "sqrt", "floor", "sin", "cos")
+    },
     "log2": partial(elementary.log, base=2),
     "log10": partial(elementary.log, base=10),
-    "tanh": elementary.tanh,
-    "sqrt": elementary.sqrt,
-    "floor": elementary.floor,
     "round": elementary.round_to_even,
-    "sin": elementary.sin,
-    "cos": elementary.cos,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,
@@ -87,6 +84,30 @@ class Captures:
     def __init__(self, expression: Expression, address: Value, *, fixed: bool = True) -> None:
         self.expression = expression
         self.fields = record_of(expression).at(address, fixed=fixed)
+
+    def axes(self, slot: int) -> list[tuple[Value, Value]]:
+        """The length and the stride of each of a table's."""
+        fields, rank = self.fields, self.expression.tables[slot].rank
+        return [(fields[f"length{slot}_{at}"], fields[f"stride{slot}_{at}"]) for at in range(rank)]
+
+    def range_over(
+        self, slot: int, indices: Sequence[Interval], most: int, otherwise: Interval
+    ) -> Interval:
+        """Of a table's elements at these indices, unless there are more than `most`."""
+        count = constant(I64, 1)
+        for first, last in indices:
+            count = minimum(count * minimum(last - first + 1, 1 << 31), 1 << 31)
+        low, high = map(Variable, otherwise)
+        with when(count <= most), ExitStack() as loops:
+            low.set(otherwise.high)
+            high.set(otherwise.low)
+            offset = constant(I64, 0)
+            for (first, last), (_, stride) in zip(indices, self.axes(slot), strict=True):
+                offset = offset + loops.enter_context(loop(first, last + 1)) * stride
+            element = self.read_table(slot, offset, I64)
+            low.set(minimum(low.value, element))
+            high.set(maximum(high.value, element))
+        return Interval(low.value, high.value)
 
     def read_table(self, slot: int, offset: Value, element: Type) -> Value:
         """The elements at byte offsets, lane by lane."""
@@ -157,14 +178,13 @@ class Evaluation:
 
     def _look_up(self, node: Node, indices: Sequence[Value]) -> Value:
         """Every index is clamped: padding and hidden positions are computed too."""
-        fields, integer = self._captures.fields, self._types["int"]
-        offsets, overruns = [], []
-        for axis, index in enumerate(indices):
-            length = fields[f"length{node.slot}_{axis}"].to(integer)
+        integer, offsets, overruns = self._types["int"], [], []
+        for index, axis in zip(indices, self._captures.axes(node.slot), strict=True):
+            length, stride = (number.to(integer) for number in axis)
             wrapped = select(index < 0, index + length, index)
             safe = clamp(wrapped, 0, length - 1)
             overruns.append(safe.differs(wrapped) | length.equals(0))
-            offsets.append(safe * fields[f"stride{node.slot}_{axis}"].to(integer))
+            offsets.append(safe * stride)
         self._overruns.append((node.slot, reduce(operator.or_, overruns)))
         return self._captures.read_table(
             node.slot, reduce(operator.add, offsets), self._types[node.kind]

@@ -4,22 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from anyattn._jit.flow import function, subroutine
 from anyattn._jit.ir import I64, Value
 
-
-class Portable(Protocol):
-    """An object that another function can make again from a few values."""
-
-    @property
-    def state(self) -> tuple[Value, ...]: ...
-
-    def rebuilt(self, *state: Value) -> Portable: ...
-
-
-_Owner = TypeVar("_Owner", bound=Portable)
+_Owner = TypeVar("_Owner")
 _Arguments = ParamSpec("_Arguments")
 _Flag = TypeVar("_Flag", Value, None)
 
@@ -29,6 +19,7 @@ def outlined(
 ) -> Callable[Concatenate[_Owner, _Arguments], _Flag]:
     """Positional arguments are passed at run time. Keywords are constants, and join the name.
 
+    The owner has a `state` of values, from which `rebuilt(*state)` makes it again in the function.
     A step returns a flag, unless it is annotated to return None.
     """
 

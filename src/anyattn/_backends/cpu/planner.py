@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anyattn._backends.cpu import backward, decode, prefill
-from anyattn._backends.cpu.abi import DECODE_ROWS, SCALES
+from anyattn._backends.cpu.abi import DECODE_ROWS, SCALES, Recipe
 from anyattn._backends.cpu.mma import FMA, choose_mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile
@@ -31,21 +31,6 @@ _BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plai
 """A task's queries and outputs, which should stay in the second-level cache."""
 _NOWHERE = (constant(POINTER, 0), constant(POINTER, 0), constant(I64, 0))
 """A job, scratch memory and a group, for laying memory out only to measure it."""
-
-
-class Recipe(NamedTuple):
-    """The numbers of an `abi.RECIPE`."""
-
-    unit_rows: int
-    block_rows: int
-    most_units: int
-    scratch_size: int
-    block_scratch_size: int
-    most_task_heads: int = 1
-    split_keys: int = 1
-    most_split_rows: int = 0
-    task_spans_splits: bool = False
-    block_partial_size: int = 0
 
 
 class Choice(NamedTuple):

@@ -92,11 +92,8 @@ class PrefillProgram:
 
     def _merge(self, job: Value, scratch: Value, group: Value, partials: Value) -> None:
         tile = Tile(self.spec, job, scratch, group)
-        strip, rows, size = (
-            Strip(tile, tile.arena.end),
-            tile.group.rows,
-            tile.group.recipe.unit_rows,
-        )
+        strip = Strip(tile, tile.arena.end)
+        rows, size = tile.group.rows, tile.group.recipe.unit_rows
         with loop(0, rows, size) as first:
             stop = minimum(first + size, rows)
             with loop(first, stop, self.spec.strip_rows) as row:

@@ -22,16 +22,7 @@ from anyattn._backends.cpu.abi import (
 )
 from anyattn._jit.elementary import sqrt
 from anyattn._jit.flow import function, require, when
-from anyattn._jit.ir import (
-    F64,
-    I64,
-    Index,
-    Value,
-    absolute,
-    maximum,
-    minimum,
-    select,
-)
+from anyattn._jit.ir import F64, I64, Index, Value, absolute, maximum, minimum, select
 from anyattn._jit.memory import Fields
 from anyattn._problem.options import ARRAYS, FUNCTIONS, OPTIONS, Kind, names_of
 

@@ -35,18 +35,13 @@ from anyattn._jit.ir import (
 )
 from anyattn._jit.memory import Atomic, Fields, store
 from anyattn._jit.processor import pause
-from anyattn._jit.runtime.waiting import wait_while
-from anyattn._jit.runtime.worker import claims, define_worker, still_wanted
+from anyattn._jit.runtime.worker import claims, still_wanted, wait_while
 
 _TASKS_PER_CLAIM = 16
 _MASK_BYTES_PER_TASK = 1 << 17
 
 
-def define_attention_worker(*, exported: bool = True) -> None:
-    define_worker(_work, exported=exported)
-
-
-def _work(address: Value, scratch: Value) -> None:
+def work(address: Value, scratch: Value) -> None:
     job = attention_job(address)
     _scan_masks(job)
     with when(job.has_padding.differs(0)):

@@ -1,14 +1,14 @@
-"""The frame of a parallel job: one `worker(job)` that each thread enters, to claim units."""
+"""The frame of a parallel job: each thread enters `worker(job)`, claims units, and may wait."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from anyattn._jit.flow import define, repeat, subroutine, when
-from anyattn._jit.ir import I64, POINTER, Value, maximum, select
+from anyattn._jit.flow import Variable, call, define, repeat, subroutine, when
+from anyattn._jit.ir import I32, I64, POINTER, Value, constant, maximum, select
 from anyattn._jit.memory import CACHE_LINE, Fields, Record
-from anyattn._jit.processor import own_float_mode
+from anyattn._jit.processor import own_float_mode, pause
 
 ENTRY = "worker"
 
@@ -60,3 +60,24 @@ def claims(
         stop = end_of_claim(start, select(job.workers > 1, share, left))
         with when(counter.replace(start, stop)):
             yield start, stop
+
+
+# A turn takes 15 to 50 ns, so this spans the Python between two calls and little more.
+SPINS = 8192
+_NAP_MICROSECONDS = 50
+
+NAP_FIELDS = {"acquire_timed": POINTER, "held_lock": POINTER}
+"""A portable sleep: CPython's timed wait, which needs no GIL, on a lock that is never released."""
+
+
+def wait_while(condition: Callable[[], Value], nap: Fields) -> None:
+    turns = Variable(0)
+    with repeat() as waiting:
+        waiting.only_while(condition())
+        pause()
+        turns.set(turns.value + 1)
+        with when(turns.value > SPINS):
+            # The other thread may have lost its core, perhaps to this very loop.
+            call(
+                nap.acquire_timed, nap.held_lock, constant(I64, _NAP_MICROSECONDS), constant(I32, 0)
+            )

@@ -9,7 +9,7 @@ import numpy as np
 from max.dtype import DType
 from max.graph import DeviceRef, Graph, StaticDim, TensorType, TensorValue, ops
 
-from anyattn._backends.cpu.c_library.library import library_for
+from anyattn._backends.cpu.c_library import library_for
 from anyattn._backends.protocol import Tiles
 from anyattn._core import checks, dtypes
 from anyattn._core.arrays import Form

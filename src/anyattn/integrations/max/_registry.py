@@ -12,8 +12,7 @@ from functools import cache
 
 from mojo._package_root import get_package_root  # type: ignore[import-untyped]
 
-from anyattn._backends.cpu.c_library.interface import FUNCTIONS
-from anyattn._backends.cpu.c_library.library import Library
+from anyattn._backends.cpu.c_library import FUNCTIONS, Library
 from anyattn._jit.loader import keep_forever, load
 from anyattn._jit.target import host_target
 

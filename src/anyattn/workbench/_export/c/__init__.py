@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyattn._backends.cpu.c_library.interface import MAX_THREADS, VERSION, Error
-from anyattn._backends.cpu.c_library.library import library_for
+from anyattn._backends.cpu.c_library import MAX_THREADS, VERSION, Error, library_for
 from anyattn._backends.protocol import Tiles
 from anyattn._core.checks import shown
 from anyattn._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType

@@ -1,6 +1,7 @@
-"""A program with the C interface: the scheduler, and every kernel that some lengths need.
+"""The native entry with a C interface, for the C export and the MAX op. The header says it in C.
 
-A workspace holds a note that it is prepared, then the job, and then the scheduler's own memory.
+A library holds the scheduler, and every kernel that some lengths need. A workspace holds a note
+that it is prepared, then the job, and then the scheduler's own memory.
 """
 
 from __future__ import annotations
@@ -9,29 +10,80 @@ import hashlib
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from anyattn._backends import cpu
 from anyattn._backends.cpu import abi, shapes
-from anyattn._backends.cpu.abi import JOB, KERNELS, PLACE, RECIPE, SEGMENT, SEQUENCE, Status
-from anyattn._backends.cpu.c_library import checks
-from anyattn._backends.cpu.c_library.interface import ARGUMENTS, AXES, TENSORS, Error
+from anyattn._backends.cpu.abi import (
+    JOB,
+    KERNELS,
+    MAX_LENGTH,
+    PLACE,
+    RECIPE,
+    SEGMENT,
+    SEQUENCE,
+    Status,
+)
 from anyattn._backends.cpu.kernels import Structure
 from anyattn._backends.cpu.mma import PAIRED_SCALES
 from anyattn._backends.cpu.planner import spec_of
 from anyattn._backends.cpu.schedule import ALIGNMENT, schedule
-from anyattn._backends.cpu.worker import define_attention_worker
+from anyattn._backends.cpu.worker import work
 from anyattn._backends.protocol import Tiles
 from anyattn._core.checks import UNBOUNDED, shown
 from anyattn._core.dtypes import INT64, DType, sum_dtype
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._jit.compiler import Program
+from anyattn._jit.compiler import Program, embed, table
 from anyattn._jit.flow import Variable, call, define, function, require, stack_slot, when
-from anyattn._jit.ir import F64, I64, POINTER, Index, Value, maximum, minimum, select
-from anyattn._jit.linking import embed, table
+from anyattn._jit.ir import F64, I64, POINTER, Index, Value, as_value, maximum, minimum, select
 from anyattn._jit.memory import Fields, Record, clear, round_up
-from anyattn._jit.runtime.worker import ENTRY
+from anyattn._jit.runtime.worker import ENTRY, define_worker
 from anyattn._jit.target import Target
 from anyattn._problem.model import Problem
+
+VERSION = 1
+"""Changes with any change to `ARGUMENTS`, the functions or the errors' numbers."""
+
+FUNCTIONS = ("workspace_size", "prepare", "work")
+TENSORS = ("q", "k", "v", "out")
+AXES = ("batch", "head", "row")
+
+_WITHOUT_SIGN = (1 << 63) - 1
+
+MAX_THREADS = 4096
+MAX_ROWS = 1 << 40
+"""Of queries or keys, over all heads of the batch. It keeps every size within 64 bits."""
+
+ARGUMENTS = Record(
+    **dict.fromkeys(("version", "batch", "heads", "kv_heads", "queries", "keys"), I64),
+    **{
+        name: POINTER if name == tensor else I64
+        for tensor in TENSORS
+        for name in (tensor, *(f"{tensor}_{axis}" for axis in AXES))
+    },
+    lse=POINTER,
+    # A double, which is only compared and copied: arithmetic could raise the caller's flags.
+    scale=I64,
+    causal=I64,
+    window_left=I64,
+    window_right=I64,
+    kv_lengths=POINTER,
+    q_offsets=POINTER,
+)
+
+
+class Error(IntEnum):
+    VERSION = -1
+    NULL = -2
+    SIZE = -3
+    HEADS = -4
+    SCALE = -5
+    VISIBILITY = -6
+    LENGTHS = -7
+    OVERLAP = -8
+    THREADS = -9
+    WORKSPACE = -10
+
 
 _NOTE = Record(fingerprint=I64)
 _JOB_AT = ALIGNMENT
@@ -55,7 +107,7 @@ class Library:
             table(f"kernels{number}", list(_words_of(structure, prefixes)))
         for program, prefix in prefixes.items():
             embed(program, prefix)
-        define_attention_worker(exported=False)
+        define_worker(work, exported=False)
         for name, parameters, body in (
             ("workspace_size", [POINTER, I64], self._workspace_size),
             ("prepare", [POINTER, I64, POINTER, I64], self._prepare),
@@ -64,7 +116,7 @@ class Library:
             define(f"{self.prefix}_{name}", parameters, body, exported=True, result=I64)
 
     def _workspace_size(self, address: Value, threads: Value) -> Value:
-        checks.check_sizes(ARGUMENTS.at(address), threads)
+        _check_sizes(ARGUMENTS.at(address), threads)
         return function("needed_size", self._needed_size, address, threads)
 
     def _needed_size(self, address: Value, threads: Value) -> Value:
@@ -89,9 +141,9 @@ class Library:
         require(size >= ALIGNMENT + _NOTE.size, Error.WORKSPACE)
         base = _start_of(workspace)
         _NOTE.at(base).put("fingerprint", 0)
-        checks.check_sizes(given, threads)
-        checks.check_options(given, self.structures[0].header()["largest_scale"])
-        checks.check_pointers(given)
+        _check_sizes(given, threads)
+        _check_options(given, self.structures[0].header()["largest_scale"])
+        _check_pointers(given)
         require(
             size >= function("needed_size", self._needed_size, address, threads), Error.WORKSPACE
         )
@@ -99,7 +151,7 @@ class Library:
         job = self._described(given, threads, base + _JOB_AT, size - (ALIGNMENT + _SCHEDULE_AT))
         require(~shapes.overlaps_itself(abi.view_of(job, "out")), Error.OVERLAP)
         ends = (Value(POINTER, f"@kernels{number}") for number in (0, len(self.structures) - 1))
-        job.put("kernels", select(checks.is_scale_within(given, *PAIRED_SCALES), *ends))
+        job.put("kernels", select(_is_scale_within(given, *PAIRED_SCALES), *ends))
         job.put("workspace", base + _SCHEDULE_AT)
         workers = schedule(job.address)
         require(workers.differs(Status.REFUSED), Error.LENGTHS)
@@ -179,3 +231,44 @@ def _words_of(structure: Structure, prefixes: dict[Program, str]) -> Iterator[in
 
 def _start_of(workspace: Value) -> Value:
     return workspace + (-workspace.as_integer() & (ALIGNMENT - 1))
+
+
+# Each check leaves the exported function with an error, or falls through.
+
+
+def _check_sizes(given: Fields, threads: Value) -> None:
+    """All that the size of the workspace depends on."""
+    require(given.address.differs(0), Error.NULL)
+    require(given.version.equals(VERSION), Error.VERSION)
+    require(_within(threads, 1, MAX_THREADS), Error.THREADS)
+    for name in ("batch", "heads", "kv_heads", "queries", "keys"):
+        require(_within(given[name], 0, MAX_LENGTH), Error.SIZE)
+    require(given.kv_heads > 0, Error.HEADS)
+    require((given.heads % given.kv_heads).equals(0), Error.HEADS)
+    all_heads = given.batch * maximum(given.heads, given.kv_heads)
+    longest = maximum(maximum(given.queries, given.keys), 1)
+    require(all_heads <= as_value(MAX_ROWS, I64) // longest, Error.SIZE)
+
+
+def _is_scale_within(given: Fields, smallest: float, largest: float) -> Value:
+    # The bits of doubles without their signs have the numbers' order, with NaN last.
+    lowest, highest = struct.unpack("=2q", struct.pack("=2d", smallest, largest))
+    return _within(given.scale & _WITHOUT_SIGN, lowest, highest)
+
+
+def _check_options(given: Fields, largest_scale: float) -> None:
+    require(_is_scale_within(given, 0, largest_scale), Error.SCALE)
+    windows_fit = (given.window_left >= -1) & (given.window_right >= -1)
+    require(_within(given.causal, 0, 1) & windows_fit, Error.VISIBILITY)
+
+
+def _check_pointers(given: Fields) -> None:
+    with when(given.batch * given.heads * given.queries > 0):
+        require(given.q.differs(0) & given.out.differs(0), Error.NULL)
+        require(given.keys.equals(0) | (given.k.differs(0) & given.v.differs(0)), Error.NULL)
+        for tensor in "qkv":
+            require(given.out.differs(given[tensor]), Error.OVERLAP)
+
+
+def _within(number: Value, lowest: int, highest: Value | int) -> Value:
+    return (number >= lowest) & (number <= highest)
