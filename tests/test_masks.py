@@ -7,6 +7,8 @@ from support import assert_accurate, exact_attention, random_qkv
 
 import anyattn
 from anyattn import InputError, masks
+from anyattn._call import host_arrays, parsing
+from anyattn._expr.evaluate import evaluate
 
 
 def dense(mask, queries, keys, batch=1):
@@ -226,3 +228,21 @@ def test_too_few_ids_are_refused():
 def test_bad_arguments(make, cause):
     with pytest.raises(InputError, match=cause):
         make()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_mask_over_an_array_on_a_gpu_follows_its_changes(size, monkeypatch):
+    """Such an array is read through a copy on the host, which a kept trace must not hold."""
+    offsets = np.zeros(size, np.int16)
+    monkeypatch.setattr(host_arrays, "on_host", lambda name, array: array.copy())
+
+    def borrow(name, array):
+        found = parsing.borrow(name, array)
+        on_gpu = found._replace(form=found.form._replace(device="cuda:0"))
+        return on_gpu if array is offsets else found
+
+    mask = anyattn.masks.causal(q_offset=offsets)
+    for offset in (0, 3):
+        offsets[:] = offset
+        kept = evaluate(mask._kept.of(mask, borrow), {"b": 0, "h": 0, "q": 0, "kv": range(5)}, True)
+        assert kept.sum() == offset + 1

@@ -149,18 +149,22 @@ class KeptTrace:
 
     def __init__(self, arrays: tuple[Any, ...]) -> None:
         self.arrays = arrays
-        self._last: tuple[list[Any], Function] | None = None
+        self._last: tuple[list[Any], Function, list[Any]] | None = None
 
     def of(self, mask: Any, borrow: Borrow) -> Function:
         """Traces again if an array has another form or place, or its only element has changed."""
-        seen = []
+        seen, owners = [], []
         for array in self.arrays:
-            form, address, _ = borrow("an array in mask_mod", array)
-            is_number = math.prod(form.shape) == 1 and form.device == "cpu"
+            form, address, owner = borrow("an array in mask_mod", array)
+            if form.device != "cpu":  # The mask reads a copy on the host, which would go stale.
+                return trace("mask_mod", mask, MASK_LEAVES, "bool", borrow, FLOAT32)
+            is_number = math.prod(form.shape) == 1
             seen.append((form, address, is_number and ctypes.string_at(address, form.dtype.size)))
+            owners.append(owner)  # Where borrowing copies, no later copy can then get this address.
         last = self._last
         if last is None or last[0] != seen:
-            last = self._last = seen, trace("mask_mod", mask, MASK_LEAVES, "bool", borrow, FLOAT32)
+            function = trace("mask_mod", mask, MASK_LEAVES, "bool", borrow, FLOAT32)
+            last = self._last = seen, function, owners
         return last[1]
 
     def __deepcopy__(self, memo: Any) -> KeptTrace:

@@ -164,3 +164,11 @@ def test_a_large_workspace_is_not_kept():
     k = np.broadcast_to(np.ones(8, "float32"), (700_000, 1, 1, 8))
     assert (anyattn.attention(k, k, k) == 1).all()
     assert all(frame["workspace_size"] <= 1 << 26 for frame in entry.idle_frames)
+
+
+def test_a_batch_too_large_to_schedule_is_refused_even_if_it_is_empty():
+    small, vast = np.ones((2, 1, 1, 1), "float32"), np.empty((2**60, 1, 0, 1), "float32")
+    for _ in range(2):  # Cold, and then warm.
+        with pytest.raises(anyattn.UnsupportedError, match="batch entries"):
+            anyattn.attention(vast, vast, vast)
+        anyattn.attention(small, small, small)

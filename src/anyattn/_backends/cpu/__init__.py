@@ -23,6 +23,8 @@ def beyond_limits(problem: Problem) -> str | None:
         return f"head sizes above {MAX_HEAD_SIZE}"
     if max(problem.queries, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
         return f"more than {MAX_LENGTH:,} queries or keys"
+    if problem.batch > MAX_LENGTH:
+        return f"more than {MAX_LENGTH:,} batch entries"
     return why_not_differentiable(problem)
 
 

@@ -18,7 +18,7 @@ from anyattn._jit.runtime.worker import HEADER, NAP_FIELDS, shared_counters
 from anyattn._problem.options import ARRAYS, DIFFERENTIABLE, FUNCTIONS, Kind, names_of
 
 MAX_LENGTH = 1 << 30
-"""Key numbers are compared in 32-bit lanes."""
+"""Key numbers are compared in 32-bit lanes. As the most batch entries, it bounds the workspace."""
 DECODE_ROWS = 16
 """A sequence with fewer rows than this may use the decode kernel."""
 

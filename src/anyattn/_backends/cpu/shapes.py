@@ -38,7 +38,7 @@ def check(job: Fields) -> Index:
     _check_tensors(job, is_ragged)
     _check_batch(job, is_paged, is_packed, is_ragged)
     _check_masks(job, is_packed, is_ragged)
-    _holds(maximum(maximum(job.queries, job.keys), job.k_shape2) <= MAX_LENGTH)
+    _holds(reduce(maximum, (job.batch, job.queries, job.keys, job.k_shape2)) <= MAX_LENGTH)
     for name in names_of(Kind.PER_HEAD):
         view = view_of(job, name)
         with when(has(job, name)):
