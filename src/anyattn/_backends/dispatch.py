@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from anyattn._backends import cpu, iree, reference, triton, webgpu
-from anyattn._backends.protocol import Backend, Plan
+from anyattn._backends.protocol import Backend, Explanation, Plan, Tiles, TunedTiles
 from anyattn._backends.records import store
-from anyattn._backends.records.plans import recorded_plan
+from anyattn._backends.records.model import TuningRecord, likeness_of
+from anyattn._backends.sizes import mean_queries
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._problem.model import Problem
@@ -31,7 +33,7 @@ def prepare(request: Arguments, training: bool = False) -> tuple[Problem, Plan]:
     chosen, tiles = backend_for(request.backend, problem.q.device), request.tiles
     if missing := chosen.why_unsupported(problem):
         raise unsupported(chosen.name, missing, lambda other: other.why_unsupported(problem))
-    return problem, recorded_plan(chosen, problem) if tiles is None else chosen.plan(problem, tiles)
+    return problem, chosen.plan(problem, tiles) if tiles else _recorded_plan(chosen, problem)
 
 
 def forget_plans() -> None:
@@ -61,3 +63,31 @@ def backend_for(name: object, device: str = "cpu") -> Backend:
 
 def backend_name(name: object) -> str:
     return backend_for(name).name
+
+
+def _recorded_plan(backend: Backend, problem: Problem) -> Plan:
+    """The back end's own plan, unless a record applies."""
+    records = store.in_use(backend.name)
+    if not records:
+        return backend.plan(problem, Tiles())
+    if backend.plan_by_sequence:
+        tuned = (
+            TunedTiles(calls.most_queries, it.tiles, it.fewest_heads, str(it))
+            for calls, it in records.items()
+            if it.tiles != Tiles() and calls == likeness_of(backend, problem, calls.most_queries)
+        )
+        return backend.plan_by_sequence(problem, tuple(tuned))
+    record = records.get(likeness_of(backend, problem, mean_queries(problem)))
+    if record is None or record.tiles == Tiles():
+        return backend.plan(problem, Tiles())
+    return _Recorded(backend.plan(problem, record.tiles), record)
+
+
+class _Recorded:
+    def __init__(self, plan: Plan, record: TuningRecord) -> None:
+        # The plan's own methods, so that a warm call goes through nothing more.
+        self.run, self.backward = plan.run, plan.backward
+        self._plan, self._record = plan, record
+
+    def explain(self, inputs: Arguments) -> Explanation:
+        return replace(self._plan.explain(inputs), record=str(self._record))

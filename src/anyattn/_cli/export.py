@@ -6,7 +6,7 @@ import argparse
 from dataclasses import fields
 
 from anyattn._backends.iree.compiler import TIME_LIMIT
-from anyattn._backends.iree.signature import MASK_AXES, MASK_ELEMENTS
+from anyattn._backends.iree.module import MASK_AXES, MASK_ELEMENTS
 from anyattn._backends.iree.targets import TARGET_HELP as IREE_TARGETS
 from anyattn._backends.protocol import Tiles
 from anyattn._cli.common import add_problem, add_tiles, count, print_rows

@@ -23,8 +23,8 @@ import anyattn
 from anyattn import Tiles, workbench
 from anyattn._backends import dispatch, protocol
 from anyattn._backends.records import store
+from anyattn._backends.records.store import MAX_BYTES, decode, encode
 from anyattn._backends.records.store import path as real_path
-from anyattn._backends.records.text import MAX_BYTES, decode, encode
 from anyattn._jit import cache
 from anyattn.workbench._tune.managing import keep
 
@@ -139,8 +139,8 @@ def test_pruning_the_kernels_leaves_the_records(monkeypatch, tmp_path):
 
 _WRITER = """
 import dataclasses, os, signal, sys
-from anyattn._backends.records import store, text
-(old,) = text.decode(open(sys.argv[1], "rb").read()).records
+from anyattn._backends.records import store
+(old,) = store.decode(open(sys.argv[1], "rb").read()).records
 if sys.argv[2] == "killed":
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 print(flush=True)

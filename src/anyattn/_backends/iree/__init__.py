@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from anyattn._backends.iree.compiler import INSTALL, is_installed
-from anyattn._backends.iree.signature import MAX_HEAD_SIZE
 from anyattn._backends.protocol import (
     COMMON_OPTIONS,
     Backend,
@@ -13,39 +12,20 @@ from anyattn._backends.protocol import (
     TunedTiles,
     why_not_on_host,
 )
-from anyattn._core.dtypes import FLOAT64
-from anyattn._core.errors import UnsupportedError
+from anyattn._backends.sizes import why_too_wide
 from anyattn._problem.model import Problem
 
 
-def beyond_limits(problem: Problem) -> str | None:
-    if problem.training:
-        return "gradients"
-    if problem.q.dtype == FLOAT64:
-        return "float64"
-    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
-        return f"head sizes above {MAX_HEAD_SIZE}"
-    return None
-
-
-def plan(problem: Problem, tiles: Tiles) -> Plan:
+def plan(problem: Problem, tiles: Tiles, tuned: tuple[TunedTiles, ...] = ()) -> Plan:
     from anyattn._backends.iree.execution import IreePlan
 
-    return IreePlan(problem, tiles)
-
-
-def plan_by_sequence(problem: Problem, tuned: tuple[TunedTiles, ...]) -> Plan:
-    from anyattn._backends.iree.execution import IreePlan
-
-    return IreePlan(problem, Tiles(), tuned)
+    return IreePlan(problem, tiles, tuned)
 
 
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     """For a processor, the kernel that calls run. For a GPU, that of the exported module."""
     from anyattn._backends.iree.building import report_on
 
-    if missing := BACKEND.lacks(problem):
-        raise UnsupportedError(f'the "iree" back end does not support {missing}')
     return report_on(problem, tiles, target)
 
 
@@ -61,10 +41,10 @@ def _status() -> str:
 BACKEND = Backend(
     name="iree",
     options=COMMON_OPTIONS,
-    beyond_limits=beyond_limits,
+    beyond_limits=lambda problem: "gradients" if problem.training else why_too_wide(problem),
     plan=plan,
     inspect=inspect,
-    plan_by_sequence=plan_by_sequence,
+    plan_by_sequence=lambda problem, tuned: plan(problem, Tiles(), tuned),
     why_not_here=lambda device: why_not_on_host(device) or _why_not_installed(),
     status=_status,
 )

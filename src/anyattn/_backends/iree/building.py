@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from anyattn._backends.iree.compiler import TIME_LIMIT, Compiled, CompileError, compile_source
 from anyattn._backends.iree.execution import IreePlan
-from anyattn._backends.iree.module import write_module
-from anyattn._backends.iree.signature import Signature
+from anyattn._backends.iree.module import Signature, Writer
 from anyattn._backends.iree.targets import Target, find_target
 from anyattn._backends.iree.tuning import Lowering, TuningSpec, choose
 from anyattn._backends.protocol import KernelReport, Tiles
@@ -33,7 +32,7 @@ class Draft(NamedTuple):
 def draft(signature: Signature, target: Target | None, tuning: TuningSpec | None) -> Draft:
     element = signature.op_element(target)
     lowering = choose(tuning, target, element, signature.loop_sizes) if target and tuning else None
-    return Draft(write_module(signature, element, lowering), lowering)
+    return Draft(Writer(signature, element, lowering).write(), lowering)
 
 
 def build(

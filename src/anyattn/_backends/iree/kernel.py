@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from anyattn._backends.iree.compiler import CompileError, compile_source
 from anyattn._backends.iree.ir import Function, Tensor
 from anyattn._backends.iree.targets import Target, find_target
-from anyattn._backends.iree.tuning import SPARE_KEYS, Lowering, cpu_keys, round_up
+from anyattn._backends.iree.tuning import SPARE_KEYS, Lowering, cpu_keys
+from anyattn._backends.sizes import round_up
 from anyattn._jit import cache
 from anyattn._jit.target import host_target
 from anyattn._problem.model import Problem

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from anyattn._backends.iree.targets import Intrinsic, Target
+from anyattn._backends.sizes import ceil_div, power_of_two, round_up
 from anyattn._core.checks import flag, shown, whole_number
 from anyattn._core.errors import InputError, UnsupportedError
 
@@ -204,7 +205,7 @@ def _intrinsic(
 def _for_gpu(
     spec: TuningSpec, target: Target, mma: Intrinsic, sizes: Mapping[str, int]
 ) -> Lowering:
-    strips = spec.block_q // mma.m if spec.block_q else -(-sizes["m"] // mma.m)
+    strips = spec.block_q // mma.m if spec.block_q else ceil_div(sizes["m"], mma.m)
     fitting = (n for n in (4, 2, 1) if (strips % n == 0 if spec.block_q else strips >= n))
     warps_m, warps_n = spec.warps_m or next(fitting), spec.warps_n or 1
     if warps_m * warps_n * target.warp_size > _MAX_THREADS:
@@ -217,12 +218,13 @@ def _for_gpu(
                 f"{name} must be a multiple of {step} with {mma.name} and {warps_m} x {warps_n} "
                 f"warps, got {getattr(spec, name)}"
             )
+    # IREE cannot share a tile of a width such as 80 or 96 among a workgroup's threads.
     return Lowering(
         target,
         spec.block_q or steps["block_q"],
-        spec.block_v or round_up(min(_power_of_two(sizes["n"]), 128), steps["block_v"]),
+        spec.block_v or round_up(min(power_of_two(sizes["n"], 16), 128), steps["block_v"]),
         spec.block_kv or max(32, steps["block_kv"]),
-        max(_power_of_two(sizes["k1"]), mma.k),
+        power_of_two(sizes["k1"], 16, mma.k),
         warps_m,
         warps_n,
         mma,
@@ -236,19 +238,9 @@ def cpu_keys(head_size: int, value_size: int) -> int:
     return 32 if head_size + value_size <= 128 else 16
 
 
-def round_up(length: int, step: int) -> int:
-    return -(-length // step) * step
-
-
 def _even_tile(length: int, most: int, step: int) -> int:
     """The smallest multiple of `step` that covers `length` in as few tiles as `most` would."""
-    tiles = -(-length // most)
-    return round_up(-(-length // tiles), step)
-
-
-def _power_of_two(size: int) -> int:
-    """IREE cannot share a tile of another width, such as 80 or 96, among a workgroup's threads."""
-    return max(16, 1 << (size - 1).bit_length())
+    return round_up(ceil_div(length, ceil_div(length, most)), step)
 
 
 def _along(loops: Sequence[str], values: Mapping[str, int], otherwise: int = 0) -> list[int]:

@@ -1,1 +1,1 @@
-"""Tuning records: what they hold, where they are kept, and how calls come to use them."""
+"""Tuning records: what they hold, and where they are kept."""

@@ -1,25 +1,67 @@
-"""Keeps the records in one file. Readers need no lock, since it is only ever replaced whole."""
+"""Keeps the records in one JSON file. Readers need no lock, as it is only ever replaced whole."""
 
 from __future__ import annotations
 
+import json
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
 
 from anyattn._backends.records.model import Likeness, TuningRecord
-from anyattn._backends.records.text import MAX_BYTES, Contents, decode, encode
 from anyattn._core.errors import InputError
 from anyattn._core.whole_files import check_writable_folder, whole_file
 from anyattn._jit import cache
 
 Records = dict[Likeness, TuningRecord]
 
+VERSION = 1
+MAX_BYTES = 16 << 20
 _WAIT_SECONDS = 30
 _NEWER = "is in the format of a newer anyattn"
+
+
+class Contents(NamedTuple):
+    records: list[TuningRecord]
+    """Those that could be read."""
+    damage: str | None = None
+    is_newer: bool = False
+
+
+def encode(records: Iterable[TuningRecord]) -> bytes:
+    document = {"version": VERSION, "records": [asdict(record) for record in records]}
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def decode(data: bytes) -> Contents:
+    """Takes any bytes."""
+    if len(data) > MAX_BYTES:
+        return Contents([], f"it has more than {MAX_BYTES >> 20} MiB")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        return Contents([], "it is not JSON")
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        return Contents([], "it has no version")
+    if version > VERSION:
+        return Contents([], is_newer=True)
+    if not isinstance(document.get("records"), list):
+        return Contents([], "it has no list of records")
+    records, damage = [], None
+    for number, entry in enumerate(document["records"], 1):
+        try:
+            records.append(msgspec.convert(entry, TuningRecord))
+        except (msgspec.ValidationError, UnicodeError) as error:
+            damage = damage or f"record {number}: {error}"
+    return Contents(records, damage)
 
 
 def path() -> Path:

@@ -14,15 +14,12 @@ from anyattn._backends.protocol import (
     Tiles,
     why_not_differentiable,
 )
+from anyattn._backends.sizes import why_too_long, why_too_wide
 from anyattn._backends.triton.devices import TARGETS, gpu_of
 from anyattn._core.checks import shown
-from anyattn._core.dtypes import FLOAT64
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._problem.model import Problem
 
-MAX_HEAD_SIZE = 256
-MAX_LENGTH = 2**29
-"""Positions are 32-bit, with room to add two of them and a block."""
 MAX_ROWS = 2**31 - 2**16
 # NVIDIA's driver, AMD's, and either under Windows' Linux.
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -40,7 +37,7 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
         raise InputError(f"target must be one of {', '.join(TARGETS)}; got {shown(target)}")
     if _is_interpreted():
         raise UnsupportedError("Triton compiles no kernel while TRITON_INTERPRET=1; unset it")
-    if missing := _why_not_installed() or BACKEND.lacks(problem):
+    if missing := _why_not_installed():
         raise UnsupportedError(f'the "triton" back end does not support {missing}')
     from anyattn._backends.triton.inspection import report
 
@@ -69,12 +66,8 @@ def _why_not_installed() -> str | None:
 
 
 def beyond_limits(problem: Problem) -> str | None:
-    if problem.q.dtype == FLOAT64:
-        return "float64"
-    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
-        return f"head sizes above {MAX_HEAD_SIZE}"
-    if max(problem.q.shape[2] * problem.group, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
-        return f"more than {MAX_LENGTH:,} keys, or queries in a group of heads"
+    if beyond := why_too_wide(problem) or why_too_long(problem):
+        return beyond
     if (problem.q.shape[0] * problem.q.shape[2] + problem.batch) * problem.heads > MAX_ROWS:
         return f"more than {MAX_ROWS:,} rows in the result"
     for form in (*problem.forms.values(), problem.out):

@@ -10,9 +10,10 @@ import torch
 import triton
 
 from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles
+from anyattn._backends.sizes import ceil_div, round_up
 from anyattn._backends.triton import planner
 from anyattn._backends.triton.devices import INTERPRETER, Gpu
-from anyattn._backends.triton.kernels import backward, block_mask, forward, padding
+from anyattn._backends.triton.kernels import backward, block_mask, forward
 from anyattn._backends.triton.launch import Launch, start
 from anyattn._backends.triton.records import STRETCHES, Arrays, Flow, View
 from anyattn._backends.triton.staging import Stage, descriptor
@@ -87,7 +88,7 @@ class TritonPlan:
         if problem.options.q_lengths:  # Last, since joining writes every row.
             programs = (grid.lanes * grid.blocks, 1, 1)
             filling = (arrays, *results, self._sizes, grid, spec)
-            yield Launch(padding.fill_padding, programs, filling, warps=4, stages=1)
+            yield Launch(forward.fill_padding, programs, filling, warps=4, stages=1)
 
     def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         if 0 not in self.problem.out.shape:
@@ -99,7 +100,7 @@ class TritonPlan:
     ) -> Iterator[Launch]:
         problem, upstream = self.problem, residuals.grad_out
         entries, heads, tokens, _ = problem.q.shape
-        terms = Form.contiguous(FLOAT32, (entries, heads, 3, planner.ceil_div(tokens, 16) * 16))
+        terms = Form.contiguous(FLOAT32, (entries, heads, 3, round_up(tokens, 16)))
         views = [array and stage.view(array) for array in (*residuals, *gradients)]
         flow = Flow._make((*views, stage.scratch(terms), None))
         streamed = (
@@ -141,7 +142,7 @@ class TritonPlan:
         grid = grid._replace(lanes=entries * heads, bundle=1)
         yield Launch(
             block_mask.block_mask_for_keys if by_keys else block_mask.block_mask_for_rows,
-            (grid.lanes * grid.blocks, min(planner.ceil_div(*across), STRETCHES), 1),
+            (grid.lanes * grid.blocks, min(ceil_div(*across), STRETCHES), 1),
             (scanned, self._sizes, grid, stage.with_expressions(spec)),
             warps=choice.shape.warps,
             stages=1,

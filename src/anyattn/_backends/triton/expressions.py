@@ -74,14 +74,10 @@ _IN_FLOAT64 = {
 _WITHIN_32_BITS = 2**31
 
 
-def lower(bounded: Bounded) -> Any:
-    """A function of `(captured, matters, score, b, h, q, kv, offset)`."""
-    return _define(bounded.function.expression, bounded.magnitude < _WITHIN_32_BITS)
-
-
-def lower_slope(bounded: Bounded) -> Any:
-    """The derivative by the score, which takes the same arguments."""
-    return _define(derive(bounded.function.expression), bounded.magnitude < _WITHIN_32_BITS)
+def lower(bounded: Bounded, *, slope: bool = False) -> Any:
+    """A function of `(captured, matters, score, b, h, q, kv, offset)`, or its slope by `score`."""
+    expression = bounded.function.expression
+    return _define(derive(expression) if slope else expression, bounded.magnitude < _WITHIN_32_BITS)
 
 
 def captured(bounded: Bounded, view: Callable[[Array], View], fault: View | None) -> Any:

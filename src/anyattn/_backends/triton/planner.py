@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anyattn._backends.protocol import Tiles
+from anyattn._backends.sizes import ceil_div, mean_queries, power_of_two
 from anyattn._backends.triton.devices import INTERPRETER, Gpu
 from anyattn._backends.triton.records import Grid, Sizes, Spec, Wide
 from anyattn._core.checks import UNBOUNDED
@@ -59,7 +60,7 @@ class Choice(NamedTuple):
 
 def choose(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice:
     packed = bool(problem.ragged and problem.ragged.packed_queries)
-    queries = ceil_div(problem.q.shape[2], max(problem.batch, 1)) if packed else problem.queries
+    queries = mean_queries(problem)
     # Folding reads K and V once for a group, which pays whenever a head alone leaves rows spare.
     fold = max(problem.group, 1) if packed or queries < _LARGEST_BLOCK else 1
     shape = _forward_shape(problem, queries * fold, gpu)
@@ -236,13 +237,5 @@ def _splits(problem: Problem, grid: Grid, rows: int, gpu: Gpu) -> int:
     return max(1, min(wanted // programs, keys // _FEWEST_KEYS_IN_A_SPLIT, MOST_SPLITS))
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 def block_for(size: int) -> int:
-    return max(power_of_two(size), SMALLEST_BLOCK)
+    return power_of_two(size, SMALLEST_BLOCK)

@@ -88,7 +88,7 @@ class Stage:
         for role, bounded in functions_of(self._problem, self._inputs).items():
             self._code[role] = expressions.lower(bounded)
             if self._backward and role != "mask_mod":
-                self._code[f"{role}_slope"] = expressions.lower_slope(bounded)
+                self._code[f"{role}_slope"] = expressions.lower(bounded, slope=True)
             found[role] = expressions.captured(bounded, self.view, self._fault(bounded))
         return found
 

@@ -5,31 +5,24 @@ from __future__ import annotations
 from importlib.util import find_spec
 
 from anyattn._backends.protocol import COMMON_OPTIONS, Backend, KernelReport, Plan, Tiles
-from anyattn._core.dtypes import FLOAT64
+from anyattn._backends.sizes import why_too_long, why_too_wide
 from anyattn._problem.model import Problem
 
 DEVICE_NAME = "webgpu"
 NEEDS_WGPU = "any call until `pip install 'anyattn[webgpu]'` has been run"
-MAX_HEAD_SIZE = 256
-MAX_LENGTH = 2**29
-"""Positions are 32-bit, with room to add two of them and a block."""
 
 
 def beyond_limits(problem: Problem) -> str | None:
     if problem.training:
         return "gradients"
-    if problem.q.dtype == FLOAT64:
-        return "float64"
+    if beyond := why_too_wide(problem) or why_too_long(problem):
+        return beyond
     for name in ("score_mod", "mask_mod"):
         expression = getattr(problem.options, name)
         if expression and any(
             it.kind == "double" and it.precision != "loose" for it in expression.nodes
         ):
             return f"float64; {name} computes in it, so convert its operands to float32"
-    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
-        return f"head sizes above {MAX_HEAD_SIZE}"
-    if max(problem.q.shape[2] * problem.group, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
-        return f"more than {MAX_LENGTH:,} keys, or queries in a group of heads"
     return None
 
 
@@ -42,7 +35,7 @@ def plan(problem: Problem, tiles: Tiles) -> Plan:
 
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     """The kernel for one of `targets.NAMED`. It needs neither an adapter nor wgpu."""
-    from anyattn._backends.webgpu.report import report
+    from anyattn._backends.webgpu.execution import report
     from anyattn._backends.webgpu.targets import named
 
     return report(problem, tiles, named(target))

@@ -40,7 +40,7 @@ def add_reader(source: Source, name: str, storage: Storage, length: int | None) 
     A mask has no `length`. Its accesses stop at the workgroup's last key.
     """
     add_fetch(source, name, storage)
-    _add_piece_constant(source, name, storage)
+    source.constants[f"{name.upper()}_QUADS"] = storage.quads
     size = storage.dtype.size
     if storage.width >= 4:
         lines = [f"let words = {name}_fetch(row + column);"]
@@ -56,7 +56,7 @@ def add_reader(source: Source, name: str, storage: Storage, length: int | None) 
             lines.append(f"let at{n} = {value};")
         quads = [_joined(storage, [f"at{n}" for n in starts])]
     lines.append(f"return array({', '.join(f'from_{storage.dtype}({it})' for it in quads)});")
-    add_function(source, f"{name}_read(row: i32, column: i32) -> {_piece(storage)}", lines)
+    source.add_function(f"{name}_read(row: i32, column: i32) -> {_piece(storage)}", lines)
 
 
 def add_gather(source: Source, name: str, storage: Storage, integers: bool = False) -> None:
@@ -72,26 +72,26 @@ def add_gather(source: Source, name: str, storage: Storage, integers: bool = Fal
         value = f"from_{storage.dtype}({_joined(storage, list('xyzw'))})"
     result = "Ints" if integers else "vec4f"
     lines.append(f"return {result}({value});")
-    add_function(source, f"{name}_gather(at: vec4i) -> {result}", lines)
+    source.add_function(f"{name}_gather(at: vec4i) -> {result}", lines)
 
 
 def add_writer(source: Source, name: str, storage: Storage, length: int) -> None:
     """`NAME_write(row, column, piece)` leaves out the elements from `length` on."""
     add_put(source, name, storage)
-    _add_piece_constant(source, name, storage)
+    source.constants[f"{name.upper()}_QUADS"] = storage.quads
     lines = [f"let bits{n} = to_{storage.dtype}(piece[{n}]);" for n in range(storage.quads)]
     elements = [f"bits{n}.{axis}" for n in range(storage.quads) for axis in "xyzw"]
     for n in range(0, min(len(elements), length), storage.width):
         words = _packed(elements[n : n + storage.width], storage.dtype.size)
         at = f"row + (column + {n}) * args.{name}_stride3"
         lines.append(f"if column + {n} < {length} {{ {name}_put({at}, {words}); }}")
-    add_function(source, f"{name}_write(row: i32, column: i32, piece: {_piece(storage)})", lines)
+    source.add_function(f"{name}_write(row: i32, column: i32, piece: {_piece(storage)})", lines)
 
 
 def add_rows(source: Source, name: str) -> None:
     steps = " + ".join(f"{index} * args.{name}_stride{axis}" for axis, index in enumerate("abc"))
     signature = f"{name}_row(a: i32, b: i32, c: i32) -> i32"
-    add_function(source, signature, [f"return args.{name}_base + {steps};"])
+    source.add_function(signature, [f"return args.{name}_base + {steps};"])
 
 
 def add_fetch(source: Source, name: str, storage: Storage) -> None:
@@ -100,7 +100,7 @@ def add_fetch(source: Source, name: str, storage: Storage) -> None:
     value = f"{name}_words[{_word_index(storage)}]"
     if storage.bytes < 4:
         value = f"extractBits({value}, {_first_bit(storage)}, {8 * storage.bytes}u)"
-    add_function(source, f"{name}_fetch(at: i32) -> {storage.words}", [f"return {value};"])
+    source.add_function(f"{name}_fetch(at: i32) -> {storage.words}", [f"return {value};"])
 
 
 def add_put(source: Source, name: str, storage: Storage) -> None:
@@ -114,15 +114,7 @@ def add_put(source: Source, name: str, storage: Storage) -> None:
             f"atomicOr(&{word}, bits << ({shift}));",
         ]
     source.buffers.append(Buffer(f"{name}_words", element, is_written=True))
-    add_function(source, f"{name}_put(at: i32, bits: {storage.words})", lines)
-
-
-def add_function(source: Source, signature: str, lines: list[str]) -> None:
-    source.functions += [f"fn {signature} {{", *(f"    {line}" for line in lines), "}"]
-
-
-def _add_piece_constant(source: Source, name: str, storage: Storage) -> None:
-    source.constants[f"{name.upper()}_QUADS"] = storage.quads
+    source.add_function(f"{name}_put(at: i32, bits: {storage.words})", lines)
 
 
 def _piece(storage: Storage) -> str:

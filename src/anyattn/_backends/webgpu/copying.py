@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from functools import cache
 
+from anyattn._backends.sizes import ceil_div
 from anyattn._backends.webgpu import accessors
 from anyattn._backends.webgpu.accessors import Storage
 from anyattn._backends.webgpu.device import the_device
 from anyattn._backends.webgpu.operands import Operand, Window
-from anyattn._backends.webgpu.planner import ceil_div
 from anyattn._backends.webgpu.source import Kernel, Source
 from anyattn._backends.webgpu.targets import Target
 from anyattn._core.arrays import Array

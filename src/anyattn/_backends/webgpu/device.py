@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn._backends.sizes import round_up
 from anyattn._backends.webgpu import NEEDS_WGPU
 from anyattn._backends.webgpu.source import Kernel
 from anyattn._backends.webgpu.targets import LARGEST_BINDING, SOFTWARE_TILES_AT_ONCE, Target
@@ -141,7 +142,7 @@ class Device:
 
 def padded(size: int) -> int:
     """Room for a whole access at the end. No binding may be empty."""
-    return max(-(-size // WIDEST_ACCESS), 1) * WIDEST_ACCESS
+    return round_up(max(size, 1), WIDEST_ACCESS)
 
 
 def float_bits(value: float) -> int:

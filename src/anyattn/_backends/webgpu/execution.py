@@ -1,4 +1,4 @@
-"""A planned call on the device."""
+"""A planned call on the device, and its kernels described for a target that may be absent."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles
+from anyattn._backends.protocol import Explanation, Gradients, KernelReport, Residuals, Tiles
+from anyattn._backends.sizes import ceil_div
 from anyattn._backends.webgpu import DEVICE_NAME, kernels, planner
 from anyattn._backends.webgpu.accessors import Storage
 from anyattn._backends.webgpu.device import Binding, float_bits, the_device
@@ -21,13 +22,13 @@ from anyattn._backends.webgpu.operands import (
     storage_of,
     table_storage,
 )
-from anyattn._backends.webgpu.report import details
 from anyattn._backends.webgpu.source import Kernel
 from anyattn._backends.webgpu.targets import Target
 from anyattn._backends.webgpu.work import Job, divided, whole_job
 from anyattn._core.arrays import Array
 from anyattn._core.errors import UnsupportedError
 from anyattn._expr.evaluate import index_error
+from anyattn._expr.nodes import Expression
 from anyattn._problem.dropout import Dropout, dropout_of, row_key
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
@@ -48,6 +49,17 @@ class WebGpuPlan:
     ) -> None:
         if 0 not in self.problem.out.shape:
             _Call(self, inputs, {"out": out, "lse": lse}).run()
+
+    def build(
+        self, storage: dict[str, Storage], expressions: dict[str, Expression], wide: bool
+    ) -> tuple[Kernel, Kernel]:
+        """The kernel that attends, and the one that finishes the rows."""
+        problem = self.problem
+        read = tuple(item for item in storage.items() if item[0] not in kernels.FINISHING)
+        options = wide, problem.is_paged, bool(problem.options.dropout_p), self.target.subgroups
+        spec = kernels.Spec(self.tiling, read, tuple(expressions.items()), *options)
+        finish = kernels.finishing_kernel(problem.value_size, *map(storage.get, kernels.FINISHING))
+        return kernels.attention_kernel(spec), finish
 
     def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         raise UnsupportedError('the "webgpu" back end does not support gradients')
@@ -72,7 +84,7 @@ class WebGpuPlan:
             tiles=Tiles(tiling.block_q, tiling.block_kv),
             vector_widths=widths,
             skipped=hidden_share(problem, inputs, queries, tiling.block_kv),
-            details=details(tiling, self.target),
+            details=_details(tiling, self.target),
         )
 
 
@@ -116,12 +128,7 @@ class _Call:
         plan = self._plan
         storage = {name: operand.storage for name, operand in self._operands.items()}
         expressions = {role: it.function.expression for role, it in self._functions.items()}
-        attend = kernels.attention_kernel(
-            plan.problem, plan.tiling, plan.target, storage, expressions, self._wide
-        )
-        finish = kernels.finishing_kernel(
-            plan.tiling.value_size, *map(storage.get, kernels.FINISHING)
-        )
+        attend, finish = plan.build(storage, expressions, self._wide)
         if kernels.FAULTS in attend.buffers:
             self._bindings["faults"] = self._device.zeros(4 * len(ROLES))
         whole = whole_job(plan.problem, self._inputs, plan.tiling, plan.target)
@@ -165,7 +172,7 @@ class _Call:
         }
         if job.block_table is not None:
             page_size = job.problem.k.shape[2]
-            pages = job.block_table[job.batch.b, : planner.ceil_div(job.keys.stop, page_size)]
+            pages = job.block_table[job.batch.b, : ceil_div(job.keys.stop, page_size)]
             self._bindings["pages"] = device.upload(pages.astype(np.int32))
             self._arguments |= {
                 "first_sequence": job.sequences.start,
@@ -186,7 +193,7 @@ class _Call:
     def _finish(self, kernel: Kernel, job: Job, out: Storage) -> None:
         self._bind(self._operands.keys() & kernels.FINISHING, job, job.keys)
         pieces = job.tiling.block_q * job.tiling.value_quads // out.quads
-        grid = (*job.grid[:2], planner.ceil_div(pieces, kernels.FINISH_THREADS))
+        grid = (*job.grid[:2], ceil_div(pieces, kernels.FINISH_THREADS))
         self._device.dispatch(kernel, self._bindings, self._arguments, grid)
         for name in self._operands.keys() & ("out", "lse"):
             self._operands[name].bring_back(self._device)
@@ -208,3 +215,37 @@ def _dropout_keys(dropout: Dropout, job: Job) -> NDArray[np.uint64]:
     )
     with np.errstate(over="ignore"):
         return np.asarray(row_key(np.uint64(dropout.seed), b, h, i, np.uint64))
+
+
+def report(problem: Problem, tiles: Tiles, target: Target) -> KernelReport:
+    """Registers and spills are the driver's choice, which WebGPU does not tell."""
+    plan, expressions = WebGpuPlan(problem, tiles, target), kernels.expressions_of(problem)
+    tiling, storage = plan.tiling, {name: storage_of(name, it) for name, it in plan.forms.items()}
+    widths = [f"{name} {storage[name].width}" for name in storage if name in (*VECTORS, *MASKS)]
+    for role, expression in expressions.items():
+        for slot, table in enumerate(expression.tables):
+            storage[table_name(role, slot)] = table_storage(table.dtype, "cpu", wide=False)
+    attend, finish = plan.build(storage, expressions, wide=False)
+    return KernelReport(
+        backend="webgpu",
+        target=target.name,
+        kernel=tiling.kernel,
+        plan={
+            "tiles": f"block_q {tiling.block_q}, block_kv {tiling.block_kv}",
+            "threads": str(tiling.threads),
+            **_details(tiling, target),
+            "vector widths": ", ".join(widths),
+        },
+        shared_bytes=tiling.workgroup_bytes,
+        code={"wgsl": attend.source, "wgsl-finish": finish.source},
+    )
+
+
+def _details(tiling: planner.Tiling, target: Target) -> dict[str, str]:
+    halves = [name for name, x in (("q", tiling.q_in_float16), ("k, v", tiling.kv_in_float16)) if x]
+    means = "subgroups, if they are that wide" if target.subgroups else "workgroup storage"
+    return {
+        "storage": f"{tiling.workgroup_bytes:,} of a workgroup's {target.workgroup_bytes:,} bytes",
+        "float16 tiles": ", ".join(halves) or "none",
+        "reductions": f"over {tiling.lanes} lanes, through {means}",
+    }

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from anyattn._backends.webgpu.accessors import add_function
 from anyattn._backends.webgpu.device import float_bits
 from anyattn._backends.webgpu.source import Source
 from anyattn._core.dtypes import UNSIGNED
@@ -83,7 +82,7 @@ def add_expression(source: Source, role: str, expression: Expression) -> None:
     lines = [f"let x{n} = {value};" for n, value in enumerate(_values(role, expression))]
     result = _TYPES[expression.nodes[expression.result].kind]
     signature = f"{role}(score: vec4f, row: Row, keys: vec4i, matters: Bools) -> {result}"
-    add_function(source, signature, [*lines, f"return x{expression.result};"])
+    source.add_function(signature, [*lines, f"return x{expression.result};"])
 
 
 def captured(role: str, function: Function) -> dict[str, int]:

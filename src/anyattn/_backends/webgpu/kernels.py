@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from anyattn._backends.sizes import ceil_div
 from anyattn._backends.webgpu import accessors
 from anyattn._backends.webgpu.accessors import Storage
 from anyattn._backends.webgpu.expressions import ADJUSTMENT, ROLES, add_expression, table_name
 from anyattn._backends.webgpu.operands import MASKS
-from anyattn._backends.webgpu.planner import Tiling, ceil_div
+from anyattn._backends.webgpu.planner import Tiling
 from anyattn._backends.webgpu.source import Buffer, Kernel, Source
-from anyattn._backends.webgpu.targets import Target
 from anyattn._core.arrays import Form
 from anyattn._core.dtypes import BOOL, FLOAT32
 from anyattn._expr.evaluate import LARGEST_CAST
@@ -53,21 +52,8 @@ def expressions_of(problem: Problem) -> dict[str, Expression]:
     return {role: each for role, each in zip(ROLES, found, strict=True) if each}
 
 
-def attention_kernel(
-    problem: Problem,
-    tiling: Tiling,
-    target: Target,
-    storage: Mapping[str, Storage],
-    expressions: Mapping[str, Expression],
-    wide: bool,
-) -> Kernel:
-    read = tuple(item for item in storage.items() if item[0] not in FINISHING)
-    options = wide, problem.is_paged, bool(problem.options.dropout_p), target.subgroups
-    return _attention_kernel(Spec(tiling, read, tuple(expressions.items()), *options))
-
-
 @lru_cache(maxsize=256)
-def _attention_kernel(spec: Spec) -> Kernel:
+def attention_kernel(spec: Spec) -> Kernel:
     tiling, storage, expressions = spec.tiling, dict(spec.storage), dict(spec.expressions)
     masks = [storage[name].dtype for name in MASKS if name in storage]
     source = Source(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn._backends.sizes import round_up
 from anyattn._backends.webgpu import DEVICE_NAME
 from anyattn._backends.webgpu.accessors import Storage
 from anyattn._backends.webgpu.device import WIDEST_ACCESS, Binding, Device, padded
@@ -70,7 +71,7 @@ def _packed_row(name: str, form: Form, length: int) -> int:
         return length
     if not form.strides[-1]:
         return 1
-    return -(-length // KEYS_OF_A_THREAD) * KEYS_OF_A_THREAD if name in MASKS else length
+    return round_up(length, KEYS_OF_A_THREAD) if name in MASKS else length
 
 
 class Operand:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anyattn._backends.protocol import Tiles
+from anyattn._backends.sizes import ceil_div, power_of_two
 from anyattn._backends.webgpu.targets import Target
 from anyattn._core.dtypes import FLOAT16
 from anyattn._core.errors import UnsupportedError
@@ -63,10 +64,6 @@ class Tiling(NamedTuple):
         return sum(16 * ceil_div(size, 16) for size in sizes)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def choose(problem: Problem, tiles: Tiles, target: Target) -> Tiling:
     """The number of keys plays no part, and that of queries only in whether they are few."""
     rows = problem.queries * problem.group
@@ -113,7 +110,7 @@ def _prefill(problem: Problem, tiles: Tiles, target: Target) -> Iterator[Tiling]
 
 
 def _power_of_two(number: int, least: int, most: int) -> int:
-    return min(1 << (max(number, least) - 1).bit_length(), most)
+    return min(power_of_two(number, least), most)
 
 
 def _halvings(most: int, least: int) -> list[int]:

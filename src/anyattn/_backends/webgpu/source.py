@@ -33,6 +33,9 @@ class Source:
         self.buffers: list[Buffer] = []
         self.functions: list[str] = []
 
+    def add_function(self, signature: str, lines: list[str]) -> None:
+        self.functions += [f"fn {signature} {{", *(f"    {line}" for line in lines), "}"]
+
     def kernel(self, *file_names: str) -> Kernel:
         folder = files("anyattn._backends.webgpu") / "wgsl"
         texts = [(folder / f"{name}.wgsl").read_text("utf-8") for name in file_names]

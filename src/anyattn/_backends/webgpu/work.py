@@ -14,17 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn._backends.webgpu import MAX_LENGTH
+from anyattn._backends.sizes import MAX_LENGTH, ceil_div
 from anyattn._backends.webgpu.operands import KEYS_OF_A_THREAD, Window
-from anyattn._backends.webgpu.planner import Tiling, ceil_div
+from anyattn._backends.webgpu.planner import Tiling
 from anyattn._backends.webgpu.targets import Target
 from anyattn._core.errors import UnsupportedError
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
-from anyattn._problem.sequences import keys_of, offsets_of, queries_of, rows_of
+from anyattn._problem.sequences import Integers, keys_of, offsets_of, queries_of, rows_of
 from anyattn._problem.visibility import reach
-
-Integers = NDArray[np.int64]
 
 _WORKGROUPS_WANTED = 256
 _FEWEST_KEYS_OF_A_SPLIT = 256

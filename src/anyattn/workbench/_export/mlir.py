@@ -10,7 +10,7 @@ from pathlib import Path
 
 from anyattn._backends.iree import building
 from anyattn._backends.iree.compiler import TIME_LIMIT, CompileError
-from anyattn._backends.iree.signature import MASK_AXES, MASK_ELEMENTS, MAX_SCALE, Signature
+from anyattn._backends.iree.module import MASK_AXES, MASK_ELEMENTS, MAX_SCALE, Signature
 from anyattn._backends.iree.targets import Target, find_target
 from anyattn._backends.iree.tuning import TuningSpec
 from anyattn._backends.protocol import KernelReport

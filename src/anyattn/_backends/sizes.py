@@ -1,0 +1,43 @@
+"""The limits and the tile arithmetic that the Triton, WebGPU and IREE back ends share."""
+
+from __future__ import annotations
+
+from anyattn._core.dtypes import FLOAT64
+from anyattn._problem.model import Problem
+
+MAX_HEAD_SIZE = 256
+MAX_LENGTH = 2**29
+"""On a GPU, positions are 32-bit, with room to add two of them and a block."""
+
+
+def why_too_wide(problem: Problem) -> str | None:
+    if problem.q.dtype == FLOAT64:
+        return "float64"
+    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
+        return f"head sizes above {MAX_HEAD_SIZE}"
+    return None
+
+
+def why_too_long(problem: Problem) -> str | None:
+    if max(problem.q.shape[2] * problem.group, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
+        return f"more than {MAX_LENGTH:,} keys, or queries in a group of heads"
+    return None
+
+
+def mean_queries(problem: Problem) -> int:
+    """Packed lengths may be on the device, where a call must not wait for them."""
+    if problem.ragged and problem.ragged.packed_queries:
+        return ceil_div(problem.q.shape[2], max(problem.batch, 1))
+    return problem.queries
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(length: int, step: int) -> int:
+    return ceil_div(length, step) * step
+
+
+def power_of_two(*at_least: int) -> int:
+    return 1 << (max(1, *at_least) - 1).bit_length()
