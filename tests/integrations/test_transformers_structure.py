@@ -132,7 +132,7 @@ def with_gradients(model, run):
         ("modernbert", BY_OFFSETS),
         *((kind, WITH_CACHE) for kind in ("gemma2", "gpt2", "llama4_text")),
         ("mistral", WITH_CACHE | {"attention_mask": real_tokens("none")}),
-        ("bert", {"position_ids": positions_of(*ROWS)}),
+        *((kind, {"position_ids": positions_of(*ROWS)}) for kind in ("bert", "modernbert")),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -145,6 +145,46 @@ def test_packed_documents_are_as_eager_gives_them_apart(kind, inputs):
         atol=3e-4,
         rtol=1e-3,
     )
+
+
+def padded_documents(side):
+    """Each row's real tokens hold two documents. Padding has the lowest position too."""
+    real, positions = real_tokens(side).bool(), torch.zeros_like(TOKENS)
+    rows = [[2, int(count) - 2] for count in real.sum(1)]
+    lengths = [length for row in rows for length in row]
+    positions[real] = positions_of(lengths)[0]
+    return real, positions, lengths
+
+
+@pytest.mark.parametrize(
+    ("kind", "side"),
+    [
+        *((kind, side) for kind in ("gemma2", "modernbert") for side in ("left", "right")),
+        *((kind, "right") for kind in ("bert", "llama4_text", "doge")),
+    ],
+)
+def test_documents_stay_apart_beside_padding(kind, side):
+    real, positions, lengths = padded_documents(side)
+    ours, eager = (tiny(kind, transformers.AutoModel, using) for using in ("anyattn", "eager"))
+    torch.testing.assert_close(
+        ours(TOKENS, attention_mask=real, position_ids=positions)[0][real],
+        torch.cat([eager(part[None])[0][0] for part in TOKENS[real].split(lengths)]),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_chunks_of_documents_after_left_padding_are_refused():
+    real, positions, _ = padded_documents("left")
+    with pytest.raises(anyattn.UnsupportedError, match="pad this batch on the right"):
+        tiny("llama4_text")(TOKENS, attention_mask=real, position_ids=positions)
+
+
+def test_position_ids_count_when_given_by_place_and_only_in_their_own_call():
+    ours, eager = (tiny("modernbert", transformers.AutoModel, x) for x in ("anyattn", "eager"))
+    packed = ours(TOKENS, None, positions_of(*ROWS))[0]
+    torch.testing.assert_close(packed, ours(TOKENS, **BY_OFFSETS)[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours(TOKENS)[0], eager(TOKENS)[0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

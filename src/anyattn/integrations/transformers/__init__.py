@@ -12,10 +12,11 @@ def register() -> None:
         import torch  # noqa: F401
         from transformers import AttentionInterface, AttentionMaskInterface
 
+        from anyattn.integrations.transformers._documents import watch_masks
         from anyattn.integrations.transformers._forward import attention_forward
         from anyattn.integrations.transformers._masks import create_mask
-        from anyattn.integrations.transformers._own_attention import NAME, watch_models
-        from anyattn.integrations.transformers._position_ids import watch_masks
+        from anyattn.integrations.transformers._own_attention import watch_models
+        from anyattn.integrations.transformers._visibility import NAME
     except ImportError as error:
         raise ImportError(
             f"this integration needs PyTorch and transformers 5.27 or later ({error}); "

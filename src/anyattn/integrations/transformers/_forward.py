@@ -9,9 +9,8 @@ import torch
 from anyattn._api import attention
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
+from anyattn.integrations.transformers._documents import separate, separate_in_layer
 from anyattn.integrations.transformers._keywords import check_keywords
-from anyattn.integrations.transformers._packing import separate
-from anyattn.integrations.transformers._position_ids import separate_in_layer
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
 from anyattn.integrations.transformers._weights import are_collected, weights
 

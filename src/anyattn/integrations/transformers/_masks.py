@@ -11,6 +11,7 @@ import torch
 from transformers import masking_utils
 
 from anyattn.integrations.transformers._deferred_mask import DeferredMask, LazyValues
+from anyattn.integrations.transformers._documents import with_model_documents
 from anyattn.integrations.transformers._patterns import is_packed, recognise
 from anyattn.integrations.transformers._visibility import EVERY_KEY, MaskFunction, Visibility
 
@@ -41,6 +42,7 @@ def create_mask(
     """
     # A static cache's offset is a tensor that it goes on to update in place.
     q_offset, kv_offset = int(q_offset), int(kv_offset)
+    mask_function = with_model_documents(mask_function)
     visibility = recognise(mask_function, max(q_offset + q_length, kv_offset + kv_length))
     if kv_length > q_length and is_packed(mask_function):
         # A static cache's empty slots have no document. `attention_mask` hides them.

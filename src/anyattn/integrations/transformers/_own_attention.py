@@ -10,8 +10,8 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from anyattn._core.errors import UnsupportedError
-
-NAME = "anyattn"
+from anyattn.integrations.transformers._documents import watch_calls
+from anyattn.integrations.transformers._visibility import NAME
 
 
 @cache
@@ -24,6 +24,7 @@ def watch_models() -> None:
         chosen = vet(model, *arguments, **keywords)
         if chosen == NAME:
             _prepare(model.__class__)
+            watch_calls(model)
             hooks = model._forward_pre_hooks.values()
             if model.config.model_type == "falcon" and _refuse_weights not in hooks:
                 model.register_forward_pre_hook(_refuse_weights, with_kwargs=True)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
+from anyattn._core.errors import UnsupportedError
 from anyattn.integrations.transformers._visibility import MaskFunction, Visibility
 from anyattn.masks import Mask
 
@@ -81,6 +82,12 @@ def _within(documents: list[torch.Tensor], term: MaskFunction) -> Iterator[MaskF
     runs = masking_utils.find_packed_sequence_indices(positions)
     is_confined = runs is not None and any(torch.equal(runs, ids) for ids in documents)
     for part in _terms(captured["mask_function"]):
+        if _code(part) is _CHUNKS and _captured(part)["left_padding"].any():
+            # transformers would take the padding off positions that never counted it.
+            raise UnsupportedError(
+                "chunked attention cannot place the chunks of packed documents after left "
+                "padding; pad this batch on the right"
+            )
         if is_confined and _code(part) in (_CAUSAL, _BIDIRECTIONAL, _WINDOW, _TWO_WAY_WINDOW):
             yield part
         else:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.masking_utils import add_offsets_to_mask_function
 
+NAME = "anyattn"
+"""What models give as their `attn_implementation`."""
 MaskFunction = Callable[[Any, Any, Any, Any], Any]
 
 
