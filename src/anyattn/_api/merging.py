@@ -17,8 +17,6 @@ from anyattn._frameworks import numpy_arrays
 from anyattn._frameworks.jax.tracing import has_tracers
 from anyattn._frameworks.torch import uncompiled
 
-_Read = Callable[[str, Any], Any]
-
 
 def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]:
     """Attention over all the keys, from `return_lse=True` results over disjoint sets of them.
@@ -82,7 +80,10 @@ def merged(ns: Namespace, parts: Sequence[Partial], dtype: Any) -> Partial:
 
 
 def _merge_in(ns: Namespace, outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
-    outs, lses, heads_last = _checked(outs, lses, layout, ns.floats)
+    outs, lses = _parts("outs", outs, ns.floats), _parts("lses", lses, ns.floats)
+    if len(outs) != len(lses):
+        raise InputError(f"outs and lses must have as many parts, got {len(outs)} and {len(lses)}")
+    heads_last = _heads_follow_queries(tuple(outs[0].shape), tuple(lses[0].shape), layout)
 
     def turned(rows: Any) -> Any:
         return rows.swapaxes(-1, -2) if heads_last else rows
@@ -106,15 +107,7 @@ def _merge_on_host(outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
     return host_arrays.result_like(first_out, out), host_arrays.result_like(first_lse, lse)
 
 
-def _checked(outs: Any, lses: Any, layout: Any, read: _Read) -> tuple[list[Any], list[Any], bool]:
-    """The parts of each, and whether the outs have their heads after their queries."""
-    outs, lses = _parts("outs", outs, read), _parts("lses", lses, read)
-    if len(outs) != len(lses):
-        raise InputError(f"outs and lses must have as many parts, got {len(outs)} and {len(lses)}")
-    return outs, lses, _heads_follow_queries(tuple(outs[0].shape), tuple(lses[0].shape), layout)
-
-
-def _parts(name: str, value: Any, read: _Read) -> list[Any]:
+def _parts(name: str, value: Any, read: Callable[[str, Any], Any]) -> list[Any]:
     if host_arrays.is_array(value):
         stacked = read(name, value)
         parts = list(stacked) if stacked.ndim else []

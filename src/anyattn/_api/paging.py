@@ -153,8 +153,6 @@ def new_slots(
     counts: NDArray[np.int64],
     pages: int,
     page_size: int,
-    *,
-    may_repeat: bool = False,
 ) -> Slots:
     for full in np.flatnonzero(lengths + counts > table.shape[1] * page_size):
         raise InputError(
@@ -172,16 +170,7 @@ def new_slots(
             f"block_table[{sequences[token]}, {columns[token]}] must be a page number "
             f"from 0 to {pages - 1}, got {numbers[token]}"
         )
-    numbers = numbers.astype(np.int64)
-    if may_repeat:
-        return numbers, places
-    ordered = np.sort(numbers * page_size + places)
-    for slot in ordered[1:][ordered[1:] == ordered[:-1]]:
-        raise InputError(
-            f"block_table sends two new tokens to slot {slot % page_size} of page "
-            f"{slot // page_size}; copy a shared page before appending to it"
-        )
-    return numbers, places
+    return numbers.astype(np.int64), places
 
 
 def _check_ownership(
@@ -192,8 +181,16 @@ def _check_ownership(
     pages: int,
     page_size: int,
 ) -> None:
-    """Refuses to overwrite another sequence's token. A sequence may reuse its own pages."""
+    """Refuses a slot that is written twice, or is another sequence's. One may reuse its own."""
     numbers, places = slots
+    written = numbers * page_size + places
+    order = written.argsort()
+    written = written[order]
+    for slot in written[1:][written[1:] == written[:-1]]:
+        raise InputError(
+            f"block_table sends two new tokens to slot {slot % page_size} of page "
+            f"{slot // page_size}; copy a shared page before appending to it"
+        )
     if len(table) < 2 or not len(numbers):
         return
     # One pass over the table finds the few entries in use that name a written page.
@@ -208,10 +205,8 @@ def _check_ownership(
     holders, held, live = holders[real], held[real], np.minimum(live[real], page_size)
 
     # In order of their slots, the new tokens on an entry's live slots are a run [start, stop).
-    written = numbers * page_size + places
-    order = written.argsort()
     writers = np.repeat(np.arange(len(table)), counts)[order]
-    starts, stops = written[order].searchsorted([held * page_size, held * page_size + live])
+    starts, stops = written.searchsorted([held * page_size, held * page_size + live])
     for entry in np.flatnonzero(stops > starts):
         run = slice(starts[entry], stops[entry])
         for token in run.start + np.flatnonzero(writers[run] != holders[entry]):

@@ -13,19 +13,15 @@ from anyattn._api.merging import Partial
 from anyattn._call.parsing import bounded_number
 from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array
-from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._core.errors import UnsupportedError
 from anyattn._frameworks.torch.routing import autocast
+from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem.options import MAX_OFFSET, Arguments
 
 _ALWAYS_SUPPORTED = (
     "scale", "causal", "window", "q_offset", "softcap", "alibi_slopes", "sinks",
     "layout", "return_lse", "validate",
 )  # fmt: skip
-
-
-def check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise InputError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
 
 
 def needs_gradient(value: object) -> bool:

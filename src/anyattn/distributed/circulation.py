@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn.distributed.orders import Span
 from anyattn.distributed.ranks import Message, Ranks, Transfer
-from anyattn.distributed.schedule import Parcel, Schedule
+from anyattn.distributed.schedule import Parcel, Schedule, Span
 
 
 class Piece(NamedTuple):

@@ -13,9 +13,8 @@ from anyattn._api.merging import Partial, merged
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch import uncompiled
 from anyattn._frameworks.torch.tensors import NAMESPACE
-from anyattn.distributed.agreement import Proposal, agree
 from anyattn.distributed.arguments import ShardArguments, needs_gradient, sink_keys, within_limits
-from anyattn.distributed.ranks import Ranks
+from anyattn.distributed.ranks import Proposal, Ranks, agree
 
 _OF_THE_SHARD = ("kv_lengths", "mask", "bias", "k_scale", "v_scale")
 
@@ -43,8 +42,9 @@ def sharded_decode(
         A tensor, or `(out, lse)`, the same on every rank.
     """
     ranks = Ranks(group)
-    agreed = agree(ranks, "sharded_decode", lambda: _check((q, k, v), options))
-    given, (capacities, has_lengths) = agreed.checked, agreed.numbers
+    given, (capacities, has_lengths) = agree(
+        ranks, "sharded_decode", lambda: _check((q, k, v), options)
+    )
     lengths = [[keys] * given.problem.batch for keys in capacities]
     if any(has_lengths):
         in_use = given.inputs.kv_lengths

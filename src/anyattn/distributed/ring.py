@@ -1,23 +1,27 @@
-"""`ring_attention`, and its place in autograd."""
+"""`ring_attention`: its plan, its place in autograd, and one rank's two passes around the ring."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
 
+from anyattn._api.merging import Partial, merged
+from anyattn._call import training
 from anyattn._core.dtypes import FLOATING
 from anyattn._core.errors import UnsupportedError
 from anyattn._frameworks.torch import uncompiled
+from anyattn._frameworks.torch.tensors import NAMESPACE
+from anyattn._problem.options import Arguments
 from anyattn._problem.visibility import reach
-from anyattn.distributed.agreement import Proposal, agree
-from anyattn.distributed.arguments import ShardArguments, needs_gradient
-from anyattn.distributed.orders import check_order
-from anyattn.distributed.passes import Ring, Softmax
-from anyattn.distributed.ranks import Ranks
-from anyattn.distributed.schedule import Band, schedule_for
+from anyattn.distributed.arguments import ShardArguments, needs_gradient, sink_keys, within_limits
+from anyattn.distributed.circulation import GradientRelay, Piece, circulate
+from anyattn.distributed.ranks import Proposal, Ranks, agree
+from anyattn.distributed.schedule import Band, Schedule, Span, check_order, schedule_for
 
 _call_numbers = itertools.count(1)
 
@@ -45,8 +49,9 @@ def ring_attention(
         A tensor, or `(out, lse)`. If they need gradients, every rank must run the backward pass.
     """
     ranks = Ranks(group)
-    agreed = agree(ranks, "ring_attention", lambda: _check((q, k, v), order, options))
-    given, (q_lengths, k_lengths, call_numbers) = agreed.checked, agreed.numbers
+    given, (q_lengths, k_lengths, call_numbers) = agree(
+        ranks, "ring_attention", lambda: _check((q, k, v), order, options)
+    )
     ring = _plan(ranks, given, order, q_lengths, k_lengths)
     tensors = map(given.as_bhsd, (given.q, given.k, given.v))
     out, lse = _RingAttention.apply(*tensors, given.sinks, ring, call_numbers[0])  # type: ignore[no-untyped-call]
@@ -140,3 +145,116 @@ def _check_backward(context: Any) -> tuple[None, Proposal]:
         raise UnsupportedError("ring_attention has no second derivative; leave out create_graph")
     # Two layers with equal shapes would otherwise swap their gradients in silence.
     return None, Proposal({"which call to differentiate": f"number {context.call_number}"})
+
+
+class Softmax(NamedTuple):
+    """All that the backward pass needs of the merged softmax, whatever the number of blocks.
+
+    A row's leading block is the one with its highest lse. Under that block's statistics no weight
+    of any block passes 1, and each is the true weight divided by `leading_share`.
+    """
+
+    leading_stats: torch.Tensor
+    leading_share: torch.Tensor
+    sink_share: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Works on `(B, H, S, D)` tensors."""
+
+    ranks: Ranks
+    schedule: Schedule
+    options: dict[str, Any]
+    """Those that every block has alike."""
+    q_offsets: list[int]
+    """Of the whole sequence, for each batch entry."""
+    sum_dtype: torch.dtype
+    heads_last: bool
+
+    def forward(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor, Softmax]:
+        shape, in_memory = q.shape[:3], (0, 2, 1, 3) if self.heads_last else (0, 1, 2, 3)
+        sums = torch.empty_permuted(
+            (*shape, v.shape[3]), in_memory, dtype=self.sum_dtype, device=q.device
+        ).zero_()
+        whole = Partial(sums, sums.new_full((*shape, 1), -math.inf), sums.new_ones((*shape, 1)))
+        leading_stats = sums.new_zeros((*shape, 2))
+
+        def add(part: Partial, rows: slice) -> None:
+            so_far = Partial(*(field[:, :, rows] for field in whole))
+            joined = merged(NAMESPACE, [so_far, part], sums.dtype)
+            for field, new in zip(so_far, joined, strict=True):
+                field.copy_(new)
+
+        def attend(queries: Span, keys: Piece) -> None:
+            rows = queries.held
+            out, lse, stats = training.forward(self._block(q, queries, keys))
+            trails = lse[..., None] < whole.row_max[:, :, rows]
+            leading_stats[:, :, rows] = torch.where(trails, leading_stats[:, :, rows], stats)
+            add(Partial(out, lse[..., None]), rows)
+
+        def compute(step: int, pieces: list[Piece]) -> None:
+            for piece in pieces:
+                for queries, keys in self.schedule.blocks(self.ranks.rank, piece.span):
+                    attend(queries, piece.cut(keys))
+
+        circulate(self.ranks, self.schedule, k, v, compute)
+        leading_lse, sink_share = whole.row_max.clone(), None
+        if sinks is not None:
+            add(sink := sink_keys(sinks, sums), slice(None))
+            sink_share = whole.share(NAMESPACE, sink.row_max)[..., 0]
+        softmax = Softmax(leading_stats, whole.share(NAMESPACE, leading_lse)[..., 0], sink_share)
+        return sums, whole.lse(NAMESPACE).squeeze(3).clone(), softmax
+
+    def backward(
+        self,
+        inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        out: torch.Tensor,
+        softmax: Softmax,
+        grad_out: torch.Tensor,
+        grad_lse: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        q, k, v = inputs
+        grad_q, grad_k, grad_v = map(self._zeros_like, inputs)
+        grad_out = grad_out * softmax.leading_share[..., None]
+        grad_lse = grad_lse * softmax.leading_share
+        relay = GradientRelay(self.ranks, self.schedule, grad_k, grad_v)
+
+        def differentiate(queries: Span, keys: Piece, share: Piece) -> None:
+            rows = queries.held
+            gradients = training.backward(
+                self._block(q, queries, keys),
+                out=out[:, :, rows],
+                stats=softmax.leading_stats[:, :, rows].contiguous(),
+                grad_out=grad_out[:, :, rows],
+                grad_lse=grad_lse[:, :, rows].contiguous(),
+            )
+            grad_q[:, :, rows].add_(gradients["q"])
+            share.add(Piece(keys.span, gradients["k"], gradients["v"]))
+
+        def compute(step: int, pieces: list[Piece]) -> None:
+            shares = [
+                Piece(it.span, self._zeros_like(it.k), self._zeros_like(it.v))
+                if step
+                else Piece(it.span, grad_k, grad_v)
+                for it in pieces
+            ]
+            for piece, share in zip(pieces, shares, strict=True):
+                for queries, keys in self.schedule.blocks(self.ranks.rank, piece.span):
+                    differentiate(queries, piece.cut(keys), share.cut(keys))
+            if step:
+                relay.pass_on(step, shares)
+
+        circulate(self.ranks, self.schedule, k, v, compute)
+        relay.wait()
+        return grad_q, grad_k, grad_v
+
+    def _block(self, q: torch.Tensor, queries: Span, keys: Piece) -> Arguments:
+        shift = queries.start - keys.span.start
+        offsets = [within_limits(offset + shift) for offset in self.q_offsets]
+        return Arguments(q[:, :, queries.held], keys.k, keys.v, q_offset=offsets, **self.options)
+
+    def _zeros_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_zeros(tensor.shape, dtype=self.sum_dtype)

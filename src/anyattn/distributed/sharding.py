@@ -8,10 +8,10 @@ from torch.distributed import ProcessGroup
 from anyattn._core.checks import whole_number
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch import uncompiled
-from anyattn.distributed.agreement import Proposal, agree
-from anyattn.distributed.arguments import check_tensor, needs_gradient
-from anyattn.distributed.orders import check_order, even_lengths, spans_of
-from anyattn.distributed.ranks import Ranks
+from anyattn._frameworks.torch.tensors import check_tensor
+from anyattn.distributed.arguments import needs_gradient
+from anyattn.distributed.ranks import Proposal, Ranks, agree
+from anyattn.distributed.schedule import check_order, even_lengths, spans_of
 
 
 def shard(
@@ -34,8 +34,7 @@ def gather(
 ) -> torch.Tensor:
     """The whole sequence, from shards of any lengths along `dim`. Every rank must call it."""
     ranks = Ranks(group)
-    agreed = agree(ranks, "gather", lambda: _check_gather(tensor, dim, order))
-    dim, (lengths,) = agreed.checked, agreed.numbers
+    dim, (lengths,) = agree(ranks, "gather", lambda: _check_gather(tensor, dim, order))
     padded = tensor.new_zeros((*tensor.shape[:dim], max(lengths), *tensor.shape[dim + 1 :]))
     padded.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
     parts = {

@@ -69,15 +69,12 @@ def dot_product_attention(
         window = tuple(window) if jnp.ndim(window) else (window, window)
     q_lengths = _lengths("query_seq_lengths", query_seq_lengths, batch, queries)
     kv_lengths = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, k.shape[1])
-    in_use = None if q_lengths is None else jnp.arange(queries)[None] < q_lengths[:, None]
     may_see_none = any(x is not None for x in (mask, kv_lengths, window)) and k.shape[1] > 0
-    if mask is None and in_use is not None:  # The kernel then skips the padding.
-        mask = in_use[:, None, :, None]
 
     needs_lse = flag("return_residual", return_residual) or may_see_none
     out: Any = attention(
         q, k, v, scale=scale, causal=is_causal, window=window, q_offset=0, mask=mask, bias=bias,
-        kv_lengths=kv_lengths, layout="bshd", return_lse=needs_lse,
+        q_lengths=q_lengths, kv_lengths=kv_lengths, layout="bshd", return_lse=needs_lse,
     )  # fmt: skip
     if needs_lse:
         # No operation here gives -inf, at which `jax.debug_infs` would stop.
@@ -85,14 +82,13 @@ def dot_product_attention(
         is_hidden = lse == -jnp.inf
     if may_see_none:
         mean = jnp.repeat(v.mean(axis=1, keepdims=True), heads // max(k.shape[2], 1), axis=2)
-        out = jnp.where(is_hidden.swapaxes(1, 2)[..., None], mean, out)
-    if in_use is not None:
-        out = jnp.where(in_use[..., None, None], out, 0)
+        sees_none = is_hidden.swapaxes(1, 2)
+        if q_lengths is not None:  # Later rows keep their zeros.
+            sees_none &= jnp.arange(queries)[None, :, None] < q_lengths[:, None, None]
+        out = jnp.where(sees_none[..., None], mean, out)
     if not return_residual:
         return out.reshape(shape)
     if k.shape[1]:
-        if in_use is not None:
-            is_hidden |= ~in_use[:, None]
         lse = jnp.where(is_hidden, _HIDDEN_SCORE, lse)
     return out.reshape(shape), lse.swapaxes(1, 2).astype(q.dtype).reshape(shape[:-1])
 

@@ -83,7 +83,7 @@ def _run_backward(operands: Operands, needed: Sequence[bool], *residuals: Any) -
 
 
 def _marked(needed: Sequence[bool]) -> list[str]:
-    return [name for name, is_needed in zip(DIFFERENTIABLE, needed, strict=True) if is_needed]
+    return [*compress(DIFFERENTIABLE, needed)]
 
 
 def _save(ctx: Any, operands: Operands, out: Tensor, stats: Tensor, *, is_direct: bool) -> None:

@@ -180,6 +180,13 @@ def needs_namespace(values: list[Any]) -> bool:
     )
 
 
+def check_tensor(name: str, value: Any, axes: tuple[str, ...] | None = None) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
+    if axes is not None and value.dim() != len(axes):
+        raise InputError(f"{name} must be ({', '.join(axes)}), got shape {tuple(value.shape)}")
+
+
 def _floats(name: str, tensor: torch.Tensor) -> Any:
     if tensor.dtype not in FLOATING_DTYPES:
         raise not_floating(name, tensor.dtype)

@@ -12,11 +12,11 @@ from anyattn._api import attention, paged_attention, varlen_attention
 from anyattn._call.parsing import on_host
 from anyattn._core.checks import flag, whole_number
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem import sequences
 from anyattn._problem.options import MAX_OFFSET
-from anyattn.integrations._tensors import check_dtypes, check_tensor
+from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
-from anyattn.integrations.flash_attn._forward_only import without_backward
 
 _DENSE, _PACKED = ("batch", "seqlen"), ("total",)
 _HEADS = ("nheads", "headdim")
@@ -95,7 +95,7 @@ def flash_attn_varlen_func(
             result = paged_attention(
                 q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options
             )
-        result = without_backward(result, [q, k, v])
+        result = _without_backward(result, [q, k, v])
     return _result(result, spare=rows - q.shape[0])
 
 
@@ -256,3 +256,39 @@ def _result(result: Any, spare: int = 0) -> Any:
         return out
     lse = pad(softmax_lse(lse), (0, spare), value=torch.inf)
     return out, lse, out.new_empty(0)
+
+
+def _without_backward(result: Any, inputs: list[Tensor]) -> Any:
+    """`result`, a tensor or a tuple of them, in the graph of `inputs`, whose backward raises."""
+    if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
+        return result
+    if isinstance(result, tuple):
+        return tuple(_join(each, inputs) for each in result)
+    return _join(result, inputs)
+
+
+@torch.library.custom_op("anyattn::paged_result", mutates_args=())
+def _join(result: Tensor, inputs: list[Tensor]) -> Tensor:
+    return result.clone()
+
+
+# An operator, since a compiler traces the backward formula along with the forward pass.
+@torch.library.custom_op("anyattn::paged_backward", mutates_args=())
+def _refuse(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise UnsupportedError(
+        "flash_attn_varlen_func has no backward pass with block_table; train on packed keys and "
+        "values, without it"
+    )
+
+
+def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.forms = [(list(each.shape), each.dtype) for each in inputs[1]]
+
+
+def _backward(ctx: Any, grad: Tensor) -> Any:
+    return None, [_refuse(grad, shape, dtype) for shape, dtype in ctx.forms]
+
+
+_join.register_fake(lambda result, inputs: torch.empty_like(result))
+_refuse.register_fake(lambda grad, shape, dtype: grad.new_empty(shape, dtype=dtype))
+_join.register_autograd(_backward, setup_context=_save)

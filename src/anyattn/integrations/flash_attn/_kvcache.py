@@ -16,14 +16,12 @@ from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array, Form, share_memory
 from anyattn._core.checks import flag, per_batch, whole_number
 from anyattn._core.errors import InputError
-from anyattn._frameworks.torch import subclasses as torch_subclasses
 from anyattn._frameworks.torch import uncompiled
-from anyattn._frameworks.torch.subclasses import with_values
-from anyattn._frameworks.torch.tensors import borrow_for_writing
+from anyattn._frameworks.torch.subclasses import check_writable, with_values
+from anyattn._frameworks.torch.tensors import borrow_for_writing, check_tensor
 from anyattn._problem.options import MAX_OFFSET, Arguments
 from anyattn._problem.sequences import Integers, integer_array
-from anyattn.integrations._tensors import check_dtypes, check_tensor
-from anyattn.integrations.flash_attn import _rotary
+from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
 
 _AXES = ("batch", "seqlen", "nheads", "headdim")
@@ -93,11 +91,10 @@ def flash_attn_with_kvcache(
         k, v = _new_tokens(k, v, k_cache, v_cache, batch)
         new = k.shape[1]
         _check_room(cache_seqlens, lengths, new, capacity)
-        counts = np.full(batch, new)
-        slots = paging.new_slots(table, lengths, counts, pages, page_size, may_repeat=True)
+        slots = paging.new_slots(table, lengths, np.full(batch, new), pages, page_size)
         if rotates:
             is_ordered = flag("causal", causal) or options["window"] is not None
-            q, k = _rotary.rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, is_ordered)
+            q, k = _rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, is_ordered)
         options["q_offset"] = lengths + new - q.shape[1]
         given = Arguments(
             q, k_cache, v_cache, block_table=table, kv_lengths=lengths + new, **options
@@ -169,7 +166,7 @@ def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) 
 
 def _check_writable(k_cache: Tensor, v_cache: Tensor, inputs: Arguments) -> None:
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        torch_subclasses.check_writable(name, cache)
+        check_writable(name, cache)
         if cache.is_neg() or 0 in cache.stride():
             paging.check_own_slots(name, borrow_for_writing(name, cache).to_numpy())
         if cache.is_inference() and not torch.is_inference_mode_enabled():
@@ -197,3 +194,57 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: pagin
     index = tuple(torch.from_numpy(each.reshape(shape)) for each in slots)
     k_cache.index_put_(index, k)
     v_cache.index_put_(index, v)
+
+
+def _rotate(
+    q: Tensor, k: Tensor, cos: Any, sin: Any, starts: Integers, interleaved: bool, is_ordered: bool
+) -> tuple[Tensor, Tensor]:
+    """Rotary position embedding. Unless `is_ordered`, all of q stands at `starts`."""
+    cos, sin = with_values("rotary_cos", cos), with_values("rotary_sin", sin)
+    _check_tables(cos, sin, q.device, min(q.shape[3], k.shape[3]))
+    if not cos.shape[1]:
+        return q, k
+    q_steps, k_steps = q.shape[1] if is_ordered else 1, k.shape[1]
+    turns = _turns(cos, sin, starts, max(q_steps, k_steps), q.dtype)
+    q_turns, k_turns = (
+        (turns,) * 2 if q_steps == k_steps else (turns[:, :q_steps], turns[:, :k_steps])
+    )
+    return _turned(q, q_turns, interleaved), _turned(k, k_turns, interleaved)
+
+
+def _check_tables(cos: Any, sin: Any, device: torch.device, headdim: int) -> None:
+    for name, table in (("rotary_cos", cos), ("rotary_sin", sin)):
+        check_tensor(name, table, ("seqlen_ro", "rotary_dim / 2"))
+        if not table.is_floating_point() or table.device != device:
+            raise InputError(
+                f"{name} must be floating and on {device}, got {table.dtype} on {table.device}"
+            )
+    if cos.shape != sin.shape or 2 * cos.shape[1] > headdim:
+        raise InputError(
+            f"rotary_cos and rotary_sin must have one shape, at most half of headdim "
+            f"{headdim} wide; got {tuple(cos.shape)} and {tuple(sin.shape)}"
+        )
+
+
+def _turns(cos: Tensor, sin: Tensor, starts: Integers, steps: int, dtype: torch.dtype) -> Tensor:
+    """Complex numbers, `(batch, steps, 1, pairs)`, with which a turn is one product."""
+    if starts.size and steps and (last := max(starts.tolist()) + steps - 1) >= cos.shape[0]:
+        raise InputError(f"rotary_cos has {len(cos)} rows, but position {last} is needed")
+    positions = torch.from_numpy(starts[:, None, None] + np.arange(steps)[:, None])
+    wide = torch.promote_types(dtype, torch.float32)
+    return torch.complex(cos[positions].to(wide), sin[positions].to(wide))
+
+
+def _turned(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
+    pairs, wide = turns.shape[3], turns.dtype.to_real()
+    is_whole = 2 * pairs == x.shape[3]
+    part = (x if is_whole else x[..., : 2 * pairs]).to(wide)
+    if interleaved:
+        # A copy, since a complex view needs even strides and offsets.
+        numbers = part.clone(memory_format=torch.contiguous_format).view(turns.dtype)
+        part = numbers.mul_(turns).view(wide)
+    else:
+        numbers = torch.complex(*part.split_with_sizes((pairs, pairs), 3)).mul_(turns)
+        part = torch.cat((numbers.real, numbers.imag), 3)
+    part = part.to(x.dtype)
+    return part if is_whole else torch.cat((part, x[..., 2 * pairs :]), 3)

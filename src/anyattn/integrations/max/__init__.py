@@ -41,12 +41,4 @@ def fused_attention(
             f"this integration needs MAX and Mojo ({error}); "
             'install them with: pip install "anyattn[max]"'
         ) from error
-    return add_attention(
-        {"q": q, "k": k, "v": v},
-        scale=scale,
-        causal=causal,
-        window=window,
-        layout=layout,
-        tiles=tiles,
-        via_host=via_host,
-    )
+    return add_attention({"q": q, "k": k, "v": v}, scale, causal, window, layout, tiles, via_host)

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from max.dtype import DType
 from max.graph import DeviceRef, Graph, StaticDim, TensorType, TensorValue, ops
+from mojo._package_root import get_package_root  # type: ignore[import-untyped]
 
-from anyattn._backends.cpu.c_library import library_for
-from anyattn._backends.protocol import Tiles
+from anyattn._backends.cpu.c_library import FUNCTIONS, Library, library_for
 from anyattn._core import checks, dtypes
 from anyattn._core.arrays import Form
-from anyattn._core.checks import Window
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._jit.loader import keep_forever, load
 from anyattn._jit.target import host_target
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 from anyattn._problem.validate import validate
-from anyattn.integrations.max._registry import register
 
 _OP = "anyattn_attention"
 _MOJO_PACKAGE = Path(__file__).with_name("_mojo")
@@ -27,28 +29,24 @@ _MOJO_PACKAGE = Path(__file__).with_name("_mojo")
 
 def add_attention(
     tensors: dict[str, Any],
-    *,
-    scale: float | None,
-    causal: bool,
-    window: Window | None,
+    scale: Any,
+    causal: Any,
+    window: Any,
     layout: str,
-    tiles: Tiles | None,
-    via_host: bool,
+    tiles: Any,
+    via_host: Any,
 ) -> Any:
     _check_placement(tensors, checks.flag("via_host", via_host))
-    q_form, k_form, v_form = _forms(tensors)
     problem = validate(
         Arguments(
-            q=q_form,
-            k=k_form,
-            v=v_form,
+            *_forms(tensors),
             scale=None if scale is None else checks.finite_number("scale", scale),
             causal=checks.flag("causal", causal),
             window=None if window is None else checks.window(window),
             layout=layout,
         )
     )
-    kernel = register(library_for(problem, tiles, host_target(), "attention"))
+    kernel = _register(library_for(problem, tiles, host_target(), "attention"))
     q, v, host = tensors["q"], tensors["v"], DeviceRef.CPU()
     _import_op(Graph.current)
     (out,) = ops.custom(
@@ -112,3 +110,27 @@ def _import_op(graph: Any) -> None:
     A subgraph shares its parent's kernels, and then only needs to be told of them.
     """
     graph._import_kernels([] if _OP in graph._kernel_library else [_MOJO_PACKAGE])
+
+
+_RUNTIME = "libKGENCompilerRTShared" + (".dylib" if sys.platform == "darwin" else ".so")
+
+
+class _Name(ctypes.Structure):
+    _fields_ = (("text", ctypes.c_char_p), ("length", ctypes.c_size_t))
+
+
+@cache
+def _register(library: Library) -> int:
+    """Loads the library for good into the globals of Mojo's runtime, and returns its number.
+
+    A graph holds only that number. An address would differ in each process, which would defeat
+    MAX's cache of compiled graphs and make a saved one dangerous.
+    """
+    symbols = [f"{library.prefix}_{name}" for name in FUNCTIONS]
+    addresses = list(load(library, host_target(), *symbols).values())
+    entries = keep_forever((ctypes.c_void_p * len(addresses))(*addresses))
+    name = keep_forever(f"anyattn {library.fingerprint}".encode())
+    insert = ctypes.CDLL(str(get_package_root() / "lib" / _RUNTIME)).KGEN_CompilerRT_InsertGlobal
+    insert.argtypes, insert.restype = (_Name, ctypes.c_void_p), None
+    insert(_Name(name, len(name)), entries)
+    return library.fingerprint

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from anyattn._api.paging import without_repeats
 from anyattn._call import host_arrays
 from anyattn._core import checks
 from anyattn._core.errors import InputError
-from anyattn.integrations.onnx import _scores
 
+_PRODUCT, _CAPPED, _MASKED, _WEIGHTS = range(4)
 _DOUBLE = 11
 _PRECISIONS = {1: "FLOAT", 10: "FLOAT16", _DOUBLE: "DOUBLE", 16: "BFLOAT16"}
 _INT64_MAX = 2**63 - 1
@@ -56,7 +57,7 @@ def attention(
         raise InputError(f"K must have Q's dtype, {q.dtype}; got {k.dtype}")
     mode = qk_matmul_output_mode
     if mode is not None:
-        mode = checks.whole_number("qk_matmul_output_mode", mode, 0, _scores.WEIGHTS)
+        mode = checks.whole_number("qk_matmul_output_mode", mode, 0, _WEIGHTS)
     joins_heads, dtype = q.ndim == 3, q.dtype
     q = _by_head("Q", q, "q_num_heads", q_num_heads)
     k = _by_head("K", k, "kv_num_heads", kv_num_heads)
@@ -91,7 +92,7 @@ def attention(
     }
     y = _attend(q, k, v, options, dtype, joins_heads)
     with np.errstate(all="ignore"):
-        scores = None if mode is None else _scores.scores_at(mode, q, k, options).astype(dtype)
+        scores = None if mode is None else _scores(mode, q, k, options).astype(dtype)
     return _like(Q, y), _like(Q, k), _like(Q, v), _like(Q, scores)
 
 
@@ -170,3 +171,45 @@ def _like(like: Any, result: NDArray[Any] | None) -> Any:
     if result is None or isinstance(like, np.ndarray):
         return result
     return host_arrays.result_like(like, result)
+
+
+def _scores(mode: int, q: NDArray[Any], k: NDArray[Any], options: dict[str, Any]) -> NDArray[Any]:
+    """`qk_matmul_output`, computed apart from Y. The core has checked the options already."""
+    wide = np.float64 if q.dtype == np.float64 else np.float32
+    scale, softcap = options["scale"], options["softcap"]
+    k = np.repeat(k.astype(wide), q.shape[1] // max(k.shape[1], 1), axis=1)
+    scores: NDArray[Any] = q.astype(wide) @ k.swapaxes(2, 3)
+    scores *= 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    if mode >= _CAPPED and softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    if mode >= _MASKED:
+        _apply_masks(scores, options)
+    if mode == _WEIGHTS:
+        row_max = scores.max(axis=3, keepdims=True, initial=-np.inf)
+        is_empty = row_max == -np.inf
+        np.exp(scores - np.where(is_empty, 0, row_max), out=scores)
+        scores /= np.where(is_empty, 1, scores.sum(axis=3, keepdims=True))
+    return scores
+
+
+def _apply_masks(scores: NDArray[Any], options: dict[str, Any]) -> None:
+    def hide(where: NDArray[Any], part: NDArray[Any] = scores) -> None:
+        np.copyto(part, -np.inf, where=where)
+
+    mask, (left, right) = options["mask"], options["window"]
+    if mask is not None:
+        covered = scores[..., : mask.shape[-1]] if mask.ndim else scores
+        if mask.dtype != bool:
+            covered += mask.astype(scores.dtype)
+        hide(~mask if mask.dtype == bool else mask == -np.inf, covered)
+        scores[..., covered.shape[3] :] = -np.inf
+    rows, keys = np.arange(scores.shape[2])[:, None], np.arange(scores.shape[3])
+    positions = rows + np.reshape(options["q_offset"], (-1, 1, 1, 1))
+    if options["causal"]:
+        hide(keys > positions)
+    if left is not None:
+        hide(keys < positions - left)
+    if right is not None:
+        hide(keys > positions + right)
+    if options["kv_lengths"] is not None:
+        hide(keys >= np.reshape(options["kv_lengths"], (-1, 1, 1, 1)))

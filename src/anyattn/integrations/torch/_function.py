@@ -10,7 +10,8 @@ from torch import Tensor
 from anyattn._api import attention, varlen_attention
 from anyattn._core.checks import flag
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn.integrations._tensors import check_dtypes, check_tensor
+from anyattn._frameworks.torch.tensors import check_tensor
+from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.torch import _broadcasting
 
 

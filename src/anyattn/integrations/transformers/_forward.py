@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
+from functools import cache
 from typing import Any
 
 import torch
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 from anyattn._api import attention
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._documents import separate, separate_in_layer
-from anyattn.integrations.transformers._keywords import check_keywords
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
 from anyattn.integrations.transformers._weights import are_collected, weights
 
@@ -56,7 +59,7 @@ def attention_forward(
     else:
         visibility = _without_mask(module, is_causal, queries, keys)
     has_dense_mask = attention_mask is not None and visibility.mask is attention_mask
-    check_keywords(module, keywords, has_dense_mask)
+    _check_keywords(module, keywords, has_dense_mask)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         visibility = separate(visibility, query, key, cu_seq_lens_q, cu_seq_lens_k)
     elif position_ids is not None:
@@ -110,3 +113,57 @@ def _without_mask(
             "with no mask to say how they line up; pass a 4-D attention_mask"
         )
     return Visibility(causal=True)
+
+
+_SELECTIONS = ("indices", "block_indices")
+_PAGING = ("block_table", "cache_seqlens", "k_cache", "v_cache")
+_ACCOUNTED_FOR = (
+    # Already expressed by the mask, the rotary embedding or the cache.
+    "sliding_window",
+    "cache_position",
+    # Follow from `cu_seq_lens_q` and `cu_seq_lens_k`.
+    "max_length_q",
+    "max_length_k",
+)
+
+
+def _check_keywords(module: Any, keywords: dict[str, Any], has_dense_mask: bool) -> None:
+    """Refuses the extra keywords that another attention function would have read.
+
+    Models hand all their keywords down to every layer, so any other one is meant for someone else.
+    """
+    layer: type = type(module)
+    for name, value in keywords.items():
+        if value is None or name in _ACCOUNTED_FOR:
+            continue
+        if name in _SELECTIONS:
+            # Sparse models write the keys that they select into a mask, as eager needs them to.
+            if not has_dense_mask:
+                raise _refusal(name, "sparse attention with no mask of its selection")
+        elif name in _PAGING or (name == "cache" and isinstance(value, PagedAttentionCache)):
+            raise _refusal(name, "the paged cache of continuous batching")
+        elif name in _read_by_eager(layer):
+            raise _refusal(name, "this model's own eager attention reads it")
+
+
+@cache
+def _read_by_eager(layer: type) -> frozenset[str]:
+    """Each model defines its eager function beside its layers."""
+    modules = (sys.modules.get(base.__module__) for base in layer.__mro__)
+    functions = [
+        getattr(module, "__dict__", {}).get("eager_attention_forward") for module in modules
+    ]
+    # The first five are the layer, q, k, v and the mask, under any names.
+    return frozenset(
+        name
+        for function in functions
+        if function is not None
+        for name in list(inspect.signature(function).parameters)[5:]
+    )
+
+
+def _refusal(keyword: str, feature: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"anyattn does not support `{keyword}` in transformers models ({feature}); "
+        'attn_implementation="eager" is the alternative'
+    )
