@@ -51,3 +51,11 @@ def test_a_lazily_negated_upstream_gradient():
     out = anyattn.attention(*tensors)
     expected = torch.autograd.grad(out, tensors, -upstream, retain_graph=True)
     assert all(map(torch.equal, torch.autograd.grad(out, tensors, upstream._neg_view()), expected))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@pytest.mark.parametrize("name", ["k_scale", "bias"])
+def test_a_number_that_is_not_finite_is_refused_as_in_inference(name, value):
+    anyattn.attention(*qkv(5, 9), **{name: 2.0})
+    with pytest.raises(anyattn.InputError, match=f"{name} must be a finite number"):
+        anyattn.attention(*qkv(5, 9), **{name: value})

@@ -7,6 +7,7 @@ operands give equal results. Only types are checked here; the call checks the va
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ Operands = dict[str, Any]
 """By name. Those that have their defaults may be absent."""
 
 _INT64_END = 2**63
+_LARGEST = sys.float_info.max
 _DTYPES = {dtype.name: tensors.own_dtype(dtype) for dtype in FLOATING}
 _OPTIONAL = tuple(DEFAULTS.items())
 _NO_ARGUMENTS = dict.fromkeys(OPTIONS) | DEFAULTS
@@ -147,6 +149,11 @@ def _is_array(value: Any, is_element: Callable[[Any], bool]) -> bool:
     return isinstance(value, Tensor) or is_element(value)
 
 
+def _is_floats(value: Any) -> bool:
+    """A lone number must be finite, which nothing would check once it is a tensor."""
+    return abs(value) <= _LARGEST if isinstance(value, float) else _is_array(value, _is_number)
+
+
 def _is_window(value: Any) -> bool:
     is_pair = isinstance(value, (list, tuple)) and len(value) == 2
     return is_pair and all(side is None or _is_int(side) for side in value)
@@ -161,7 +168,7 @@ def _integers(name: str, value: Any, q: Tensor) -> Operands:
 
 
 _ARRAY = _Carrier({"{}": "Tensor?"}, _is_tensor)
-_FLOATS = _Carrier({"{}": "Tensor?"}, lambda x: _is_array(x, _is_number), _floats)
+_FLOATS = _Carrier({"{}": "Tensor?"}, _is_floats, _floats)
 _INTEGERS = _Carrier({"{}": "Tensor?"}, lambda x: _is_array(x, _is_int), _integers)
 _TEXT = _Carrier({"{}": "str?"}, lambda x: isinstance(x, str))
 _BY_KIND = {
