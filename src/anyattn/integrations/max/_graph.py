@@ -46,7 +46,7 @@ def add_attention(
             layout=layout,
         )
     )
-    kernel = _register(library_for(problem, tiles, host_target(), "attention"))
+    kernel = register(library_for(problem, tiles, host_target(), "attention"))
     q, v, host = tensors["q"], tensors["v"], DeviceRef.CPU()
     _import_op(Graph.current)
     (out,) = ops.custom(
@@ -120,7 +120,7 @@ class _Name(ctypes.Structure):
 
 
 @cache
-def _register(library: Library) -> int:
+def register(library: Library) -> int:
     """Loads the library for good into the globals of Mojo's runtime, and returns its number.
 
     A graph holds only that number. An address would differ in each process, which would defeat
