@@ -24,5 +24,5 @@ def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
         return function(*arguments, **keywords)
 
     # Dynamo passes over a code object for good once it has seen it run without a tensor.
-    call.__code__ = call.__code__.replace()
+    call.__code__ = call.__code__.replace()  # type: ignore[attr-defined]
     return call
