@@ -35,7 +35,7 @@ class Kernel:
 
     def load_afresh(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loader, "_addresses", {})
+            patch.setattr(loader, "_libraries", {})
             assert loader.load(self.program, host_target(), "snippet")
 
 

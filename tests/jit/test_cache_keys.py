@@ -63,7 +63,7 @@ def test_processes_that_start_together_leave_one_kernel_for_the_next(tmp_path):
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(start, [True] * 3, range(3)))
-    assert len(os.listdir(tmp_path / "kernels")) == 1
+    assert len(os.listdir(tmp_path / "kernels")) == 2  # The native entry, and the kernel.
     start(False, 3)
 
 
