@@ -218,11 +218,11 @@ def _read_array(frame: Fields, python: Python, name: str, thing: Value) -> Value
     source = Variable(int(option.kind != Kind.TENSOR))
     view.put("dtype", 0)
     with when(~python.is_(thing, "none")):
-        source.set(_array_reader(option)(frame.address, view.address, thing))
+        source.set(array_reader(option)(frame.address, view.address, thing))
     return source.value
 
 
-def _array_reader(option: Option) -> Callable[[Value, Value, Value], Value]:
+def array_reader(option: Option) -> Callable[[Value, Value, Value], Value]:
     if option.kind in INTEGER_ARRAYS:
         return lambda *values: function("read_integers", _integers, *values)
     if option.takes_numbers:

@@ -48,7 +48,7 @@ class Frame:
 
     def __init__(self) -> None:
         functions = load(Binding(), host_target(), "read", "place", "launch", ENTRY)
-        self._memory = _aligned_bytes(FRAME.size)
+        self._memory = aligned_bytes(FRAME.size)
         self._memory.fill(0)
         self._address, self._worker = address_of(self._memory), functions[ENTRY]
         self._words, self._reals = (self._memory.data.cast(code) for code in "qd")
@@ -56,7 +56,7 @@ class Frame:
             cpython.builtin(name, functions[name], self._address)
             for name in ("read", "place", "launch")
         )
-        self.update(known=ctypes.addressof(_known()), **nap_fields())
+        self.update(known=ctypes.addressof(known_objects()), **nap_fields())
         self._grow(_SMALLEST_WORKSPACE)
 
     def __getitem__(self, field: str) -> int:
@@ -127,7 +127,7 @@ class Frame:
         return status >= 0
 
     def _grow(self, size: int) -> None:
-        self._workspace = _aligned_bytes(size)
+        self._workspace = aligned_bytes(size)
         self.update(workspace=address_of(self._workspace), workspace_size=size)
 
 
@@ -138,7 +138,7 @@ def raise_any_fault(arguments: Arguments, values: list[Any]) -> None:
             captures.raise_any_fault(arguments[place], values[place])
 
 
-def _aligned_bytes(size: int) -> Any:
+def aligned_bytes(size: int) -> Any:
     block = np.empty(size + ALIGNMENT, np.uint8)
     return block[-address_of(block) % ALIGNMENT :][:size]
 
@@ -164,7 +164,7 @@ def give_back(frame: Frame) -> None:
 
 
 @cache
-def _known() -> Any:
+def known_objects() -> Any:
     codes = DTYPE_CODES | {dtype.numpy: code for dtype, code in DTYPE_CODES.items()}
     objects = {text: sys.intern(text) for text in binding.TEXTS} | {
         "ndarray": np.ndarray,
@@ -183,4 +183,4 @@ def read_tensors_through(describe: int, tensor: type, parameter: type) -> None:
     """Lets `read` take objects of exactly these types. `describe` fills in their `DLTensor`."""
     addresses = {"describe_tensor": describe, "tensor": id(tensor), "parameter": id(parameter)}
     for name, address in addresses.items():
-        _known()[KNOWN.offsets[name] // 8] = address
+        known_objects()[KNOWN.offsets[name] // 8] = address

@@ -150,13 +150,13 @@ class _Rows:
         self._tokens, self._unpacked = job[f"{tensor}_shape2"], unpacked
         self._start = Variable(0)
         with when(self._is_packed):
-            require(_integer(self._offsets, 0, 0).equals(0), Status.REFUSED)
+            require(integer_at(self._offsets, 0, 0).equals(0), Status.REFUSED)
 
     def of(self, entry: Value) -> tuple[Value, Value]:
         """The first row and the number of rows. Entries must come in order."""
         start, count = self._start.value, Variable(self._unpacked)
         with when(self._is_packed):
-            stop = _integer(self._offsets, 0, entry + 1)
+            stop = integer_at(self._offsets, 0, entry + 1)
             require((stop >= start) & (stop <= self._tokens), Status.REFUSED)
             count.set(stop - start)
             self._start.set(stop)
@@ -171,12 +171,12 @@ def _per_batch(
 ) -> Value:
     number = Variable(default)
     with when(has(job, name)):
-        number.set(_integer(view_of(job, name), 0, entry))
+        number.set(integer_at(view_of(job, name), 0, entry))
         require((number.value >= limits[0]) & (number.value <= limits[1]), Status.REFUSED)
     return number.value
 
 
-def _integer(view: Fields, row: Index, column: Index) -> Value:
+def integer_at(view: Fields, row: Index, column: Index) -> Value:
     """An element of an int32 or int64 array."""
     address = view.data + (view.row * row + view.column * column)
     number = Variable(load(I32, address).to(I64))
@@ -200,7 +200,7 @@ def _copy_pages(job: Fields) -> None:
         sequence, pages = sequence_of(job, entry), Buffer(unused.value, I64)
         count = ceil_divide(sequence.length, page_size)
         with loop(0, count) as column:
-            page = _integer(view_of(job, "block_table"), entry, column)
+            page = integer_at(view_of(job, "block_table"), entry, column)
             require((page >= 0) & (page < page_count), Status.REFUSED)
             pages.put(column, page)
         sequence.put("pages", pages.address)

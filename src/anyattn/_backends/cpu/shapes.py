@@ -135,7 +135,7 @@ def _check_out(job: Fields) -> None:
     _holds(~overlaps_itself(out))
     for name in names_of(*ARRAYS):
         with when(has(job, name)):
-            _holds(function("lie_apart", _lie_apart, out.address, job.address_of(name)).differs(0))
+            _holds(function("lie_apart", lie_apart, out.address, job.address_of(name)).differs(0))
     # A function's tables are not among the views, and a bad index must leave `out` as it was.
     for name in FUNCTIONS:
         _holds(job[name].equals(0))
@@ -154,7 +154,7 @@ def overlaps_itself(view: Fields) -> Value:
     return reduce(operator.or_, overlaps) & reduce(operator.and_, has_elements)
 
 
-def _lie_apart(*addresses: Value) -> Value:
+def lie_apart(*addresses: Value) -> Value:
     extents = []
     for view in map(VIEW.at, addresses):
         start = stop = view.data.as_integer()
