@@ -11,7 +11,7 @@ from support import random_qkv
 import anyattn
 from anyattn._api import calls
 from anyattn._backends.dispatch import BACKENDS
-from anyattn._problem.options import DEFAULTS, Kind, names_of
+from anyattn._problem.options import DEFAULTS, Arguments, Kind, names_of
 
 QKV = random_qkv(4, 9)
 
@@ -65,7 +65,7 @@ def test_other_calls_have_the_keywords_and_defaults_of_attention():
 
 
 def test_each_keyword_reaches_its_own_row_of_the_option_table(monkeypatch):
-    monkeypatch.setattr(calls, "attend", lambda arguments: arguments._asdict())
+    monkeypatch.setattr(calls, "attend", lambda arguments: Arguments(*arguments)._asdict())
     names = {name: name for name in ("q", "k", "v", *anyattn.attention.__kwdefaults__)}
     assert anyattn.attention(**names) == DEFAULTS | names
 

@@ -156,13 +156,13 @@ def attention(
     Returns:
         An array of q's kind, or `(out, lse)`.
     """
-    # In the order of `Arguments`, whose own constructor takes twice as long.
-    return attend(tuple.__new__(Arguments, (
+    # In the order of `Arguments`, which a warm call has no time to construct.
+    return attend((
         q, k, v, mask, bias, sinks, alibi_slopes, q_scale, k_scale, v_scale,
         q_offset, q_lengths, kv_lengths, None, None, None, scale, softcap, dropout_p, seed,
         causal, window, score_mod, mask_mod, layout, out, return_lse, validate,
         out_dtype, backend, tiles,
-    )))  # fmt: skip
+    ))  # fmt: skip
 
 
 _KEYWORDS = {

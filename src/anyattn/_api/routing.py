@@ -12,17 +12,18 @@ from anyattn._frameworks.jax import tracing as jax_tracing
 from anyattn._problem.options import Arguments
 
 
-def attend(arguments: Arguments) -> Any:
+def attend(arguments: tuple[Any, ...]) -> Any:
+    """`arguments` are in the order of `Arguments`."""
     torch = modules.get("torch")
     if torch is not None:
         # torch.compile would rewrite the code below without seeing what the addresses point to.
         if torch.compiler.is_dynamo_compiling():
-            return _attend_while_compiling(arguments)
+            return _attend_while_compiling(Arguments(*arguments))
         if adapter("torch.tensors").is_watching():
-            return _attend_while_watched(arguments)
+            return _attend_while_watched(Arguments._make(arguments))
         # `_taker` would say so too, but only after the native entry had read the call in vain.
         if type(q := arguments[0]) is torch.Tensor and q.requires_grad and torch.is_grad_enabled():
-            return adapter("torch.routing").attend(arguments)
+            return adapter("torch.routing").attend(tuple.__new__(Arguments, arguments))
     return infer(arguments, arguments[0], _taker)
 
 

@@ -28,11 +28,14 @@ class Framework(Protocol):
     def allocate(self, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
         """A new contiguous array."""
 
-    def empty_like(self, array: Any) -> Any:
-        """A new contiguous array of its own kind. Needed if the native entry reads that kind."""
+    def allocator_like(self, array: Any) -> Callable[[Any], Any]:
+        """Makes a contiguous array like one that is contiguous if and only if this one is.
+
+        It is needed if the native entry reads this kind of array.
+        """
 
     def maker(self, dtype: DType, *, zeroed: bool = False) -> Callable[[tuple[int, ...]], Any]:
-        """Makes contiguous host arrays of its own kind from shapes. Needed as `empty_like` is."""
+        """Makes contiguous host arrays of its own kind from shapes. Needed as the above is."""
 
     def zeros(self, dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array: ...
 

@@ -27,6 +27,7 @@ Taker = Callable[[Arguments, list[Any]], ModuleType | None]
 """Is shown the arguments that need parsing, and gives the adapter that must have the call."""
 
 SETTINGS = slice(-len(names_of(Kind.SETTING)), None)
+_OUT = Arguments._fields.index("out")
 _MOST_STRUCTURES = 1024
 
 
@@ -42,38 +43,38 @@ class _Warm(NamedTuple):
 _warm: dict[tuple[Any, ...], _Warm] = dispatch.by_structure
 
 
-def infer(given: Arguments, like: Any, taker: Taker | None = None) -> Any:
-    """The results are of the same kind as `like`, which is q as the caller gave it."""
-    frame, arguments = take_frame(), given
-    structure, values = frame.read(given), None
+def infer(given: tuple[Any, ...], like: Any, taker: Taker | None = None) -> Any:
+    """`given` is in the order of `Arguments`. The results are of the kind that `like` is."""
+    frame = take_frame()
+    structure, arguments, values = frame.read(given), given, None
     if type(structure) is int and structure:
-        if taker and (adapter := taker(given, [given[it[0]] for it in parsers(structure)])):
+        arguments = tuple.__new__(Arguments, given)
+        if taker and (adapter := taker(arguments, [given[it[0]] for it in parsers(structure)])):
             give_back(frame)
-            return adapter.attend(given)
-        arguments = parsed(given, structure)
+            return adapter.attend(arguments)
+        arguments = parsed(arguments, structure)
         structure, values = frame.read_parsed(arguments)
     key = None if type(structure) is int else (structure, arguments[SETTINGS])
     warm = _warm.get(key)  # type: ignore[arg-type]
     if warm is None:
         give_back(frame)
-        return _infer_cold(arguments, like, given.out, key)
+        return _infer_cold(Arguments._make(arguments), like, given[_OUT], key)
 
     kernels, address, out_dtype, lse_dtype, empty_like = warm
-    out = lse = None
     if empty_like:
-        result = out = empty_like(like)
+        out, lse = empty_like(like), None
     else:
         framework, (out_shape, lse_shape) = framework_of("q", like), frame.result_shapes()
-        out = None if arguments.out else framework.allocate(out_dtype, out_shape)
+        out = None if arguments[_OUT] else framework.allocate(out_dtype, out_shape)
         lse = lse_dtype and framework.allocate(lse_dtype, lse_shape)
     threads = get_num_threads()
     status = frame.launch(address, threads, out, lse)
     if status and not frame.finish(status, kernels, (threads, out, lse), (arguments, values), like):
-        return _infer_cold(arguments, like, given.out, None)
+        return _infer_cold(Arguments._make(arguments), like, given[_OUT], None)
     give_back(frame)
     if values:
         raise_any_fault(arguments, values)
-    return result if empty_like else _finished(like, out, lse, given.out)
+    return out if empty_like else _finished(like, out, lse, given[_OUT])
 
 
 def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] | None) -> Any:
@@ -84,7 +85,7 @@ def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] 
         is_like_q = problem.out[:2] == problem.q[:2] and not (call.out or lse_dtype)
         empty_like = None
         if is_like_q and type(arguments.q) is not Array:
-            empty_like = framework_of("q", like).empty_like
+            empty_like = framework_of("q", like).allocator_like(like)
         remember(key, _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like))
     return run(call, like, out)
 

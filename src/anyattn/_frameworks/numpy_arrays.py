@@ -55,6 +55,10 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
     return new_array((form, address_of(array), array))
 
 
+def allocator_like(array: NDArray[Any]) -> Callable[[Any], Any]:
+    return empty_like
+
+
 def empty_like(array: NDArray[Any]) -> NDArray[Any]:
     return np.empty(array.shape, array.dtype)
 

@@ -7,7 +7,8 @@ as a C extension's, and needs no compiler.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -114,9 +115,10 @@ class Python:
             POINTER, self.known.PyBytes_FromStringAndSize, address, as_value(size, I64)
         )
 
-    def without_the_gil(self, work: Callable[[], None]) -> None:
+    @contextmanager
+    def without_the_gil(self) -> Iterator[None]:
         state = result_of(POINTER, self.known.PyEval_SaveThread)
-        work()
+        yield
         call(self.known.PyEval_RestoreThread, state)
 
 

@@ -19,6 +19,7 @@ from anyattn._backends.cpu.abi import (
     Status,
     element_size,
     has,
+    shape_of,
     view_of,
 )
 from anyattn._backends.cpu.mma import PAIRED_SCALES
@@ -30,7 +31,6 @@ from anyattn._jit import cpython
 from anyattn._jit.cpython import Python, define_builtin
 from anyattn._jit.flow import (
     Variable,
-    call,
     function,
     leave_with,
     loop,
@@ -40,6 +40,7 @@ from anyattn._jit.flow import (
     when,
 )
 from anyattn._jit.ir import (
+    I1,
     I8,
     I32,
     I64,
@@ -53,6 +54,7 @@ from anyattn._jit.ir import (
     select,
 )
 from anyattn._jit.memory import Buffer, Fields, Record, load
+from anyattn._jit.runtime import ready
 from anyattn._jit.runtime.team import SECONDS_WORTH_INTERRUPTING
 from anyattn._jit.runtime.worker import ENTRY, define_worker
 from anyattn._problem.options import (
@@ -69,13 +71,14 @@ from anyattn._problem.options import (
 TEXTS = ("cpu", "bhsd", "bshd", "requires_grad", "is_neg", "storage_offset")
 TYPES = ("ndarray", "array", "block", "dtype", "tiles", "tensor", "parameter")
 KNOWN = cpython.API + Record(
-    **dict.fromkeys((*TEXTS, *TYPES, "dtype_codes", "describe_tensor"), POINTER)
+    **dict.fromkeys((*TEXTS, *TYPES, "dtype_codes", "describe_tensor", "teams"), POINTER)
 )
 """The objects that the code knows. Those of PyTorch are null until a tensor has been seen."""
 
 ADJUSTMENT_WORDS = 24
 FRAME = JOB + Record(
     known=POINTER,
+    q_source=I64,
     # Set while autograd is the caller, so that tensors which need gradients are read too.
     in_autograd=I64,
     **dict.fromkeys(names_of(Kind.FLAG, Kind.LAYOUT), I64),
@@ -126,17 +129,19 @@ def _read(address: Value, arguments: Value) -> Value:
         units_share_gradients=0,
         right=select(frame.causal.differs(0), 0, frame.right),
     )
-    return _structure(frame, python, sources["q"])
+    frame.put("q_source", sources["q"])
+    return _structure(frame, python)
 
 
-def _structure(frame: Fields, python: Python, q_source: Value) -> Value:
+def _structure(frame: Fields, python: Python) -> Value:
     """All that a kernel, a tuning record or the allocation of the result may depend on.
 
     It says which options are given, so that a warm call never passes one that a plan would refuse.
     """
     size = absolute(frame.scale)
     small = [
-        q_source,
+        frame.q_source,
+        _is_dense(view_of(frame, "q"), frame.layout.differs(0)),
         frame.q_rank,
         *(_has_number(frame, name) for name in names_of(Kind.NUMBER)),
         (size >= PAIRED_SCALES[0]) & (size <= PAIRED_SCALES[1]),
@@ -158,6 +163,20 @@ def _structure(frame: Fields, python: Python, q_source: Value) -> Value:
     for index, byte in enumerate(small):
         Buffer(key, I8).put(I64.size * len(large) + index, byte.to(I8))
     return python.new_bytes(key, total)
+
+
+def _is_dense(view: Fields, is_bshd: Value) -> Value:
+    """Whether the array was contiguous as it was given."""
+    is_swapped = is_bshd & (view.rank > 2)
+    axes = [(view[name], length) for name, length in zip(AXES, shape_of(view), strict=True)]
+    axes[1:3] = [
+        (select(is_swapped, other[0], own[0]), select(is_swapped, other[1], own[1]))
+        for own, other in (axes[1:3], axes[2:0:-1])
+    ]
+    is_dense, size = constant(I1, 1), element_size(view)
+    for stride, length in reversed(axes):
+        is_dense, size = is_dense & (stride.equals(size) | length.equals(1)), size * length
+    return is_dense
 
 
 def _has_number(frame: Fields, name: str) -> Value:
@@ -185,7 +204,7 @@ def _structure_of(view: Fields) -> Value:
 
 
 def _launch(address: Value, kernels: Value, threads: Value, out: Value, lse: Value) -> Value:
-    """`launch(kernels, threads, out, lse)`: schedules the call, and runs it if it is small.
+    """`launch(kernels, threads, out, lse)`: schedules the call, and runs it if it is brief.
 
     Returns the threads that must still run it, or a `Status`. `out` is None if the frame has one.
     With a negative number of threads, it is only scheduled.
@@ -204,9 +223,15 @@ def _launch(address: Value, kernels: Value, threads: Value, out: Value, lse: Val
     count = python.integer(threads)[0]
     frame.put("threads", absolute(count))
     workers = schedule(address)
-    with when(workers.equals(1) & (count > 0) & (frame.seconds < SECONDS_WORTH_INTERRUPTING)):
-        python.without_the_gil(lambda: call(Value(POINTER, f"@{ENTRY}"), address))
-        leave_with(python.new_int(0))
+    # Only Python can tell whose array was borrowed, and so which threads suit it.
+    knows_team = workers.equals(1) | ((workers > 1) & frame.q_source.differs(BORROWED))
+    with when(knows_team & (count > 0) & (frame.seconds < SECONDS_WORTH_INTERRUPTING)):
+        job = (Value(POINTER, f"@{ENTRY}"), address, workers, frame.q_source.equals(TENSOR))
+        teams = python.known.teams
+        with python.without_the_gil():
+            has_run = ready.run_if_ready(teams, *job)
+        with when(has_run):
+            leave_with(python.new_int(0))
     return python.new_int(workers)
 
 

@@ -22,7 +22,7 @@ from anyattn._core.arrays import Array, address_of
 from anyattn._core.dtypes import DType
 from anyattn._jit import cpython
 from anyattn._jit.loader import keep_forever, load
-from anyattn._jit.runtime import team
+from anyattn._jit.runtime import ready, team
 from anyattn._jit.runtime.pool import nap_fields
 from anyattn._jit.runtime.worker import ENTRY
 from anyattn._jit.target import host_target
@@ -131,7 +131,7 @@ class Frame:
         self.update(workspace=address_of(self._workspace), workspace_size=size)
 
 
-def raise_any_fault(arguments: Arguments, values: list[Any]) -> None:
+def raise_any_fault(arguments: tuple[Any, ...], values: list[Any]) -> None:
     """Of a call that has run, with the objects that `read_parsed` gave."""
     for place in _FUNCTION_PLACES:
         if values[place] is not None:
@@ -174,7 +174,7 @@ def known_objects() -> Any:
         "tiles": Tiles,
         "dtype_codes": codes,
     }
-    values = dict.fromkeys(KNOWN.fields, 0) | cpython.api_values()
+    values = dict.fromkeys(KNOWN.fields, 0) | cpython.api_values() | {"teams": ready.ADDRESS}
     values |= {name: id(keep_forever(thing)) for name, thing in objects.items()}
     return keep_forever((ctypes.c_uint64 * len(values))(*values.values()))
 

@@ -77,10 +77,9 @@ def borrow(name: str, array: torch.Tensor) -> Array:
 
 def is_watching() -> bool:
     """Whether PyTorch is casting, tracing or transforming the operations of this thread."""
-    return bool(
-        _autocasts() or _dispatch_modes() or _jit_is_tracing() or _transforms()
-        or forward_ad._current_level >= 0
-    )  # fmt: skip
+    if _autocasts() or _dispatch_modes() or _jit_is_tracing() or _transforms():
+        return True
+    return forward_ad._current_level >= 0
 
 
 def needs_operator(q: Any, values: list[Any]) -> bool:
@@ -145,7 +144,10 @@ def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array
     return new_array((form, address, tensor))
 
 
-empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
+def allocator_like(array: torch.Tensor) -> Callable[[Any], Any]:
+    if array.is_contiguous():
+        return torch.empty_like
+    return partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def maker(dtype: DType, *, zeroed: bool = False) -> Callable[[tuple[int, ...]], Any]:

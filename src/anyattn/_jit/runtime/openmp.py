@@ -12,13 +12,15 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from anyattn._jit.runtime import ready
+
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 _PAUSE_SOFT = 1  # omp_pause_soft, which keeps the settings.
 
 
 def run(entry: int, job: int, workers: int) -> bool:
     """Runs `entry(job)` on PyTorch's threads, if it has enough. Says whether it did."""
-    global _has_borrowed
+    global _noted_team
     torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
     runtime = torch_threads and _runtime()
     if not runtime or not torch_threads:
@@ -27,7 +29,11 @@ def run(entry: int, job: int, workers: int) -> bool:
     team = torch_threads()
     if team < workers:
         return False
-    _has_borrowed = True
+    if team != _noted_team:
+        _noted_team = team
+        names = ("omp_get_max_threads", "GOMP_parallel")
+        addresses = {name: ctypes.cast(runtime[name], ctypes.c_void_p).value or 0 for name in names}
+        ready.note(**addresses, openmp_size=team)
     runtime.GOMP_parallel(entry, job, team, 0)
     return True
 
@@ -58,7 +64,7 @@ def _is_forked() -> bool:
 
 def _before_fork() -> None:
     """The next parallel region, ours or PyTorch's, starts the team again."""
-    if _has_borrowed and (runtime := _runtime()):
+    if _noted_team and (runtime := _runtime()):
         runtime.omp_pause_resource_all(_PAUSE_SOFT)
 
 
@@ -68,6 +74,8 @@ def _after_fork() -> None:
     _runtime.cache_clear()
 
 
-_forked_since_import = _has_borrowed = False
+_forked_since_import = False
+_noted_team = 0
+"""The size of the team that was last borrowed."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

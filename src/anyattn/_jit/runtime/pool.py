@@ -19,6 +19,7 @@ from anyattn._jit.ir import I32, I64, POINTER, Value, constant
 from anyattn._jit.loader import keep_forever, load
 from anyattn._jit.memory import Fields, Record
 from anyattn._jit.processor import pause
+from anyattn._jit.runtime import ready
 from anyattn._jit.runtime.threads import MAX_THREADS
 from anyattn._jit.runtime.worker import NAP_FIELDS, SPINS, wait_while
 from anyattn._jit.target import host_target
@@ -122,6 +123,7 @@ class _Pool:
     def __init__(self) -> None:
         self._serve, share = load(PoolProgram(), host_target(), "serve", "share").values()
         self._share = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_int64)(share)
+        self._share_address = share
         memory = keep_forever((c_int64 * ((POOL.size + HELPER.size * MAX_THREADS) // 8))())
         self._address = ctypes.addressof(memory)
         self._started = 0
@@ -137,6 +139,7 @@ class _Pool:
     def run(self, entry: int, job: int, workers: int) -> None:
         if self._started < workers - 1:
             self._grow(workers - 1)
+            ready.note(pool=self._address, share=self._share_address, helpers=self._started)
         self._share(self._address, entry, job, min(workers - 1, self._started))
 
     def _grow(self, helpers: int) -> None:

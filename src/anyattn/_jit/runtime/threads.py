@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from functools import cache
 from pathlib import Path
+from sys import modules
 
 from anyattn._core.checks import whole_number
 
@@ -31,9 +31,9 @@ def get_num_threads() -> int:
     chosen = _chosen or _from_environment()
     if chosen:
         return chosen
-    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
     # PyTorch starts from OMP_NUM_THREADS too, and its user may have changed that since.
-    return min(usable_processors(), torch_threads() if torch_threads else _openmp_threads())
+    wanted: int = getattr(modules.get("torch"), "get_num_threads", _openmp_threads)()
+    return wanted if wanted < (usable := usable_processors()) else usable
 
 
 @cache
