@@ -172,3 +172,14 @@ def test_a_batch_too_large_to_schedule_is_refused_even_if_it_is_empty():
         with pytest.raises(anyattn.UnsupportedError, match="batch entries"):
             anyattn.attention(vast, vast, vast)
         anyattn.attention(small, small, small)
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+def test_a_result_is_contiguous_whatever_the_strides_of_q(layout):
+    torch = require("torch")
+    q, k, v = map(torch.from_numpy, random_qkv(3, 3, batch=2, heads=3))
+    expected = anyattn.attention(q, k, v, layout=layout)
+    for order in [(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3)] * 3:
+        strided = q.permute(order).contiguous().permute(order)
+        out = anyattn.attention(strided, k, v, layout=layout)
+        assert out.is_contiguous() and torch.equal(out, expected)

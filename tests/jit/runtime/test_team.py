@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from optional import require
 from processes import linux_only, run_isolated
+from support import assert_matches_reference, random_qkv
 
 import anyattn
 from anyattn._jit.flow import loop, repeat
@@ -115,3 +116,25 @@ def test_threads_beyond_the_processors_do_not_keep_ctrl_c_waiting(monkeypatch):
     monkeypatch.setattr(team, "usable_processors", lambda: 2)
     monkeypatch.setattr(pool, "run", None)
     check_tally(64, seconds=20)
+
+
+def start_threads_without_python(kind):
+    inputs = random_qkv(1, 3000, heads=8)
+    expected = assert_matches_reference(*inputs)
+    if kind == "torch":
+        import torch
+
+        torch.set_num_threads(3)
+        inputs = [torch.from_numpy(array) for array in inputs]
+    anyattn.set_num_threads(3)
+    for call in range(6):
+        np.testing.assert_array_equal(anyattn.attention(*inputs), expected)
+        if call == 2:
+            team.run = None
+
+
+@linux_only
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_a_warm_call_starts_its_threads_from_generated_code(kind):
+    require(kind)
+    run_isolated(start_threads_without_python, kind)
