@@ -72,6 +72,13 @@ def test_pages_are_small_and_shuffled():
     assert (np.diff(workload.options["block_table"]) == 1).mean() < 0.25
 
 
+def test_a_shared_prefix_is_set_beside_copies_of_it():
+    workload = small("shared-prefix")
+    shared, copies = (np.unique(it.options["block_table"]) for it in (workload, workload.plain))
+    assert (len(shared), len(copies)) == (16 + 16 * 4, 16 * 20)
+    np.testing.assert_array_equal(workload.call()(), workload.plain.call()())
+
+
 def test_an_int8_cache_counts_its_own_bytes():
     workload = small("llama-decode-int8")
     assert workload.options["k_scale"].shape == (1, 8, 320, 1)

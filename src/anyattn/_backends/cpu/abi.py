@@ -6,12 +6,13 @@ A front end (Python's binding or the C interface) fills in a job's `CALL`. The s
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
 from anyattn._core import dtypes
-from anyattn._jit.flow import define
+from anyattn._jit.flow import Variable, define, loop
 from anyattn._jit.ir import F64, I64, POINTER, Index, Value
 from anyattn._jit.memory import Fields, Record
 from anyattn._jit.runtime.worker import HEADER, NAP_FIELDS, shared_counters
@@ -119,6 +120,15 @@ SEQUENCE = Record(
     row_units=I64,
     task_heads=I64,
     first_segment=I64,
+    # Sequences that share pages form a family, and only its leader has a `PLACE`. The leader's
+    # segments and units cover every member. Any other sequence leads a family of one.
+    next_member=I64,
+    members=I64,
+    most_splits=I64,
+    total_splits=I64,
+    # No member is known to share the keys from here on.
+    shared_stop=I64,
+    member_scratch_size=I64,
 )
 PLACE = Record(entry=I64, first_unit=I64)
 SEGMENT = Record(finished_units=I64, buffer=I64)
@@ -137,6 +147,7 @@ class Recipe(NamedTuple):
     most_split_rows: int = 0
     task_spans_splits: bool = False
     block_partial_size: int = 0
+    most_members: int = 1
 
 
 RECIPE = Record(
@@ -233,6 +244,15 @@ def element_size(view: Fields) -> Value:
 
 def sequence_of(job: Fields, entry: Value) -> Fields:
     return SEQUENCE.at(job.sequences + entry * SEQUENCE.size, fixed=job.is_fixed)
+
+
+@contextmanager
+def each_member(job: Fields, leader: Value) -> Iterator[Value]:
+    """Loops over the entries of a family, from its leader on."""
+    entry = Variable(leader)
+    with loop(0, sequence_of(job, leader).members):
+        yield entry.value
+        entry.set(sequence_of(job, entry.value).next_member)
 
 
 def recipe_of(sequence: Fields) -> Fields:

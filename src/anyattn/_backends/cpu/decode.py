@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from anyattn._backends.cpu.abi import Task, attention_job, define_kernel
+from anyattn._backends.cpu.abi import Task, attention_job, define_kernel, each_member
 from anyattn._backends.cpu.addressing import (
     HeadGroup,
     KeyRows,
@@ -50,13 +50,16 @@ from anyattn._jit.vectors import any_lane, lane_numbers, part, sum_each
 
 MAX_SLOTS = 128
 """The rows of one task, each group's rounded up to whole passes."""
+MOST_MEMBERS = 16
 _SPLIT_KEYS = 512
+_CHUNK_KEYS = 64
+"""Of shared pages, which must stay in the second-level cache beside every member's rows."""
 _UNROLL = 16
 
 
 @dataclass(frozen=True)
 class DecodeProgram:
-    """A unit of work is one split of the keys, for `task_heads` groups of heads."""
+    """A unit of work is one split of the keys, for `task_heads` groups of heads of a family."""
 
     spec: DecodeSpec
 
@@ -64,40 +67,44 @@ class DecodeProgram:
         define_kernel(self._attend, self._merge)
 
     def _attend(self, task: Task) -> None:
-        heads = Heads(self.spec, task.job, task.scratch, task.group)
-        heads.describe_rows()
-        heads.load_queries()
-        is_split = heads.group.sequence.splits > 1
+        family = Family(self.spec, task.job, task.scratch, task.group, task.partials)
+        with family.members_in(task.first_unit) as (heads, _):
+            heads.describe_rows()
+            heads.load_queries()
         with loop(task.first_unit, task.first_unit + task.unit_count) as split:
-            keys = heads.keys_of(split)
-            state = select(is_split, heads.partial(task.partials, split), heads.own_state)
-            # A hidden split never touches its partial, and so takes no memory.
-            with when(~is_split | heads.may_see(keys)):
-                _attend_split(heads, state, keys)
-        with when(~is_split):
+            with family.chunks_of(split) as chunk, family.members_in(split) as (heads, partials):
+                keys, is_split = heads.keys_of(split), heads.group.sequence.splits > 1
+                state = select(is_split, heads.partial(partials, split), heads.own_state)
+                # A hidden split never touches its partial, and so takes no memory.
+                with when(~is_split | heads.may_see(keys)):
+                    _attend_chunk(heads, state, keys, chunk)
+        with family.members_in(task.first_unit) as (heads, _):
+            with when(heads.group.sequence.splits.equals(1)):
+                heads.store_rows()
+
+    def _merge(self, job: Value, scratch: Value, group: Value, buffer: Value) -> None:
+        with Family(self.spec, job, scratch, group, buffer).members_in(1) as (heads, partials):
+            heads.describe_rows()
+
+            @contextmanager
+            def each_partial() -> Iterator[OnlineSoftmax]:
+                with loop(0, heads.group.sequence.splits) as split:
+                    with when(heads.may_see(heads.keys_of(split))):
+                        yield self.spec.softmax_at(heads.partial(partials, split))
+
+            self.spec.softmax_at(heads.own_state).merge(heads.slots, each_partial)
             heads.store_rows()
 
-    def _merge(self, job: Value, scratch: Value, group: Value, partials: Value) -> None:
-        heads = Heads(self.spec, job, scratch, group)
-        heads.describe_rows()
 
-        @contextmanager
-        def each_partial() -> Iterator[OnlineSoftmax]:
-            with loop(0, heads.group.sequence.splits) as split:
-                with when(heads.may_see(heads.keys_of(split))):
-                    yield self.spec.softmax_at(heads.partial(partials, split))
-
-        self.spec.softmax_at(heads.own_state).merge(heads.slots, each_partial)
-        heads.store_rows()
-
-
-def _attend_split(heads: Heads, state: Value, keys: KeyRange) -> None:
-    """A zero weight lets a hidden NaN through, so a result that is not finite is redone."""
+def _attend_chunk(heads: Heads, state: Value, keys: KeyRange, chunk: Chunk) -> None:
+    """A zero weight lets a hidden NaN through, so a split whose result is not finite is redone."""
     spec, softmax, size = heads.spec, heads.spec.softmax_at(state), heads.spec.block_kv
     careful = Variable(constant(I1, 0))
     with repeat() as attempts:
-        softmax.reset(heads.slots)
-        with loop(keys.start - keys.start % size, keys.stop, size) as tile:
+        with when(chunk.is_first | careful.value):
+            softmax.reset(heads.slots)
+        start = select(careful.value, keys.start, maximum(keys.start, chunk.start))
+        with loop(start - start % size, minimum(keys.stop, chunk.stop), size) as tile:
             seen = KeyRange(maximum(tile, keys.start), minimum(tile + size, keys.stop))
             verdict = heads.classify(seen)
             with when(verdict.shows_any):
@@ -107,6 +114,7 @@ def _attend_split(heads: Heads, state: Value, keys: KeyRange) -> None:
                     with loop(first, first + heads.head_slots, spec.pass_rows) as slot:
                         step = Pass(heads, state + slot * spec.state_size, head, slot, tile, *seen)
                         _attend_pass(step, ~verdict.shows_all, careful.value)
+        attempts.only_while(chunk.is_last)
         check = FiniteCheck(spec)
         with loop(0, heads.slots) as slot, loop(0, spec.value_vectors) as vector:
             check.watch(softmax.output.get(vector, slot))
@@ -170,6 +178,58 @@ class DecodeSpec(AttentionSpec):
     def softmax_at(self, address: Value) -> OnlineSoftmax:
         state = Grid(Buffer(address, self.vector), 1, STATISTICS + self.value_vectors)
         return OnlineSoftmax(self, state, self.value_vectors, keys_in_lanes=True)
+
+
+class Chunk(NamedTuple):
+    """Whole tiles of one split."""
+
+    start: Value
+    stop: Value
+    is_first: Value
+    is_last: Value
+
+
+class Family:
+    """Sequences that share pages take turns at a few keys, so only the first waits for memory.
+
+    Each member reads through its own block table, and takes the steps that it would take alone.
+    """
+
+    def __init__(
+        self, spec: DecodeSpec, job: Value, scratch: Value, group: Value, partials: Value
+    ) -> None:
+        self._spec, self._scratch, self._partials = spec, scratch, partials
+        self._leader = HeadGroup(spec, attention_job(job), group)
+
+    @contextmanager
+    def members_in(self, split: Index) -> Iterator[tuple[Heads, Value]]:
+        """Loops over the members that have this split, each with its partials."""
+        spec, leader, job = self._spec, self._leader, self._leader.job
+        if not spec.is_paged:
+            yield Heads(spec, job.address, self._scratch, leader.number), self._partials
+            return
+        scratch, partials = Variable(self._scratch), Variable(self._partials)
+        with each_member(job, leader.entry) as entry:
+            heads = Heads(spec, job.address, scratch.value, entry * job.kv_heads + leader.kv_head)
+            with when(heads.group.sequence.splits > split):
+                yield heads, partials.value
+            scratch.set(scratch.value + leader.sequence.member_scratch_size)
+            partials.set(heads.partial(partials.value, heads.group.sequence.splits))
+
+    @contextmanager
+    def chunks_of(self, split: Value) -> Iterator[Chunk]:
+        """Loops over a split. What is not shared is one chunk."""
+        spec, sequence = self._spec, self._leader.sequence
+        first = (sequence.first_split + split) * spec.split_keys
+        end, position = first + spec.split_keys, Variable(first)
+        with repeat() as chunks:
+            start, stop = position.value, end
+            if spec.is_paged:
+                shared = minimum(start + round_up(_CHUNK_KEYS, spec.block_kv), end)
+                stop = select(start < sequence.shared_stop, shared, end)
+            yield Chunk(start, stop, start.equals(first), stop.equals(end))
+            chunks.only_while(stop < end)
+            position.set(stop)
 
 
 class Heads:

@@ -168,6 +168,7 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
         most_split_rows=DECODE_ROWS,
         task_spans_splits=True,
         block_partial_size=pass_rows * spec.state_size,
+        most_members=decode.MOST_MEMBERS if spec.is_paged else 1,
     )
     program = decode.DecodeProgram(spec)
     return Choice("decode", program, recipe, Tiles(pass_rows, block_kv), rows, {})

@@ -22,6 +22,7 @@ from anyattn._backends.cpu.abi import (
     SLOTS,
     SPAN,
     Status,
+    each_member,
     element_size,
     has,
     open_job,
@@ -34,8 +35,10 @@ from anyattn._core.checks import UNBOUNDED
 from anyattn._jit.flow import Variable, call, function, leave_with, loop, repeat, require, when
 from anyattn._jit.ir import (
     F64,
+    I1,
     I32,
     I64,
+    POINTER,
     Index,
     Value,
     absolute,
@@ -48,7 +51,7 @@ from anyattn._jit.ir import (
     minimum,
     select,
 )
-from anyattn._jit.memory import CACHE_LINE, Buffer, Fields, clear, load
+from anyattn._jit.memory import CACHE_LINE, Buffer, Fields, Record, clear, load
 from anyattn._jit.processor import own_float_mode
 from anyattn._jit.runtime.worker import HEADER
 from anyattn._problem.options import MAX_OFFSET
@@ -60,6 +63,12 @@ _SECONDS_WORTH_A_THREAD = 8e-6
 _SECONDS_PER_MASK_BYTE = 1 / 20e9
 _UNITS_PER_THREAD = 4
 _ENTRY_BITS = 48
+_ENTRY_MASK = (1 << _ENTRY_BITS) - 1
+_FEWEST_SHARED_KEYS = 64
+_MOST_FAMILY_SPLITS = 1024
+"""Of all its members, whose partials wait for one merge."""
+_HASH_FACTOR = 0x61C8864680B583EB
+_LEADER = Record(tag=I64, place=POINTER)
 
 
 def schedule(job: Value) -> Value:
@@ -81,9 +90,12 @@ def _schedule(address: Value) -> Value:
     _locate_sequences(job, kernels)
     with when(has(job, "block_table")):
         _copy_pages(job)
-    head_units = _choose_recipes(job, kernels)
+    # The most heads that one unit may cover, if every thread is to have a few units.
+    spare_heads = _choose_recipes(job, kernels) * job.kv_heads // (job.threads * _UNITS_PER_THREAD)
+    with when(has(job, "block_table") & (job.order_size > 1) & (spare_heads > 1)):
+        _form_families(job, spare_heads)
     _sort(Buffer(job.order, I64), job.order_size, step=len(PLACE.fields))
-    needs = _divide(job, head_units)
+    needs = _divide(job, spare_heads)
     for name in MASKS:
         _reserve_spans(job, name)
 
@@ -221,16 +233,18 @@ def _choose_recipes(job: Fields, kernels: Fields) -> Value:
         with when((queries > 0) & (job.kv_heads > 0)):
             sequence.put("recipe", _recipe_for(job, queries))
             recipe, rows = recipe_of(sequence), queries * job.group
-            start = clamp(offset - job.left, 0, length)
-            stop = clamp(offset + queries + job.right, start, length)
+            start, stop = _keys_in_reach(job, sequence)
             may_split = rows <= recipe.most_split_rows
             first_split = select(may_split, start // recipe.split_keys, 0)
             splits = ceil_divide(stop, recipe.split_keys) - first_split
+            splits = select(may_split, maximum(splits, 1), 1)
             sequence.update(
                 first_split=first_split,
-                splits=select(may_split, maximum(splits, 1), 1),
+                splits=splits,
                 row_units=ceil_divide(rows, recipe.unit_rows),
             )
+            sequence.update(members=1, most_splits=splits, total_splits=splits)
+            sequence.update(next_member=entry, shared_stop=0)
             head_units.set(head_units.value + sequence.splits * sequence.row_units)
 
             scores = rows.to(F64) * minimum(stop - start, job.left + job.right + 1).to(F64)
@@ -251,6 +265,11 @@ def _choose_recipes(job: Fields, kernels: Fields) -> Value:
     return head_units.value
 
 
+def _keys_in_reach(job: Fields, sequence: Fields) -> tuple[Value, Value]:
+    start = clamp(sequence.offset - job.left, 0, sequence.length)
+    return start, clamp(sequence.offset + sequence.queries + job.right, start, sequence.length)
+
+
 def _recipe_for(job: Fields, queries: Value) -> Value:
     rows = queries * job.group
     # Each count up to 16 is a class of its own, and then each power of two.
@@ -264,6 +283,80 @@ def _recipe_for(job: Fields, queries: Value) -> Value:
         job.update(wanted_slot=slot, wanted_queries=queries)
         leave_with(Status.NO_RECIPE)
     return address
+
+
+def _form_families(job: Fields, spare_heads: Value) -> None:
+    """Joins sequences that share pages, and leaves only the leaders in the order.
+
+    A hash table finds the latest leader with the same page at the same key.
+    """
+    bits = bit_length(job.order_size) + 1
+    size = as_value(1, I64) << bits
+    table = _reserve(job, size * _LEADER.size)
+    _require_memory(job)
+    clear(table, size * _LEADER.size)
+    kept = Variable(job.order)
+    with loop(0, job.order_size) as index:
+        sort_key = PLACE.at(job.order + index * PLACE.size).entry
+        entry, has_joined = sort_key & _ENTRY_MASK, Variable(constant(I1, 0))
+        sequence = sequence_of(job, entry)
+        recipe, (start, stop) = recipe_of(sequence), _keys_in_reach(job, sequence)
+        with when((recipe.most_members > 1) & (stop - start >= _FEWEST_SHARED_KEYS)):
+            # The key is rounded up, so that windows which start near each other agree on it.
+            first = ceil_divide(start, recipe.split_keys) * recipe.split_keys
+            first = select(first + _FEWEST_SHARED_KEYS <= stop, first, start)
+            column = (first | (_FEWEST_SHARED_KEYS - 1)) * job.page_factor >> job.page_shift
+            page = Buffer(sequence.pages, I64).get(column)
+            kind = sequence.recipe.as_integer() + sequence.first_split
+            tag = (page * _HASH_FACTOR + kind) * _HASH_FACTOR
+            slot = Variable(tag >> (64 - bits))
+            with repeat() as search:
+                found = _LEADER.at(table + (slot.value & (size - 1)) * _LEADER.size)
+                search.only_while(found.place.differs(0) & found.tag.differs(tag))
+                slot.set(slot.value + 1)
+            with when(found.place.differs(0)):
+                has_joined.set(_join(job, PLACE.at(found.place), entry, column, spare_heads))
+            with when(~has_joined.value):
+                found.update(tag=tag, place=kept.value)
+        with when(~has_joined.value):
+            PLACE.at(kept.value).put("entry", sort_key)
+            kept.set(kept.value + PLACE.size)
+    job.put("order_size", (kept.value.as_integer() - job.order.as_integer()) // PLACE.size)
+
+
+def _join(job: Fields, place: Fields, entry: Value, column: Value, spare_heads: Value) -> Value:
+    """Adds an entry to a family if it fits, and shares the newest member's pages from `column`."""
+    leader, sequence = sequence_of(job, place.entry & _ENTRY_MASK), sequence_of(job, entry)
+    newest, recipe = sequence_of(job, leader.next_member), recipe_of(sequence)
+    columns = ceil_divide(minimum(sequence.length, newest.length), job.k_shape2)
+    end = Variable(column)
+    with repeat() as search:
+        search.only_while(end.value < columns)
+        own, other = (Buffer(it.pages, I64).get(end.value) for it in (sequence, newest))
+        search.only_while(own.equals(other))
+        end.set(end.value + 1)
+    shared_stop, (start, stop) = end.value * job.k_shape2, _keys_in_reach(job, sequence)
+    # Members may take the place of a unit's heads only if they read little else.
+    reads_little_else = 8 * (maximum(stop, newest.length) - shared_stop) <= stop - start
+    heads = select(reads_little_else, 1, _task_heads(job, recipe, spare_heads))
+    joins = (
+        (end.value > column)
+        & sequence.recipe.equals(leader.recipe)
+        & sequence.first_split.equals(leader.first_split)
+        & (leader.members < minimum(recipe.most_members, spare_heads // heads))
+        & (leader.total_splits + sequence.splits <= _MOST_FAMILY_SPLITS)
+    )
+    with when(joins):
+        sequence.put("next_member", leader.next_member)
+        leader.update(
+            next_member=entry,
+            members=leader.members + 1,
+            most_splits=maximum(leader.most_splits, sequence.splits),
+            total_splits=leader.total_splits + sequence.splits,
+            shared_stop=maximum(leader.shared_stop, shared_stop),
+        )
+        place.put("entry", place.entry & _ENTRY_MASK)  # It now sorts first.
+    return joins
 
 
 def _sort(words: Buffer, count: Value, step: int) -> None:
@@ -290,41 +383,42 @@ class _Needs(NamedTuple):
     scratch_size: Value
 
 
-def _divide(job: Fields, head_units: Value) -> _Needs:
+def _divide(job: Fields, spare_heads: Value) -> _Needs:
     """Numbers the units of all the sequences, in their order."""
-    # Heads that lie side by side are read together: picking one out halves the bandwidth.
-    side_by_side = job.k_head.differs(0) & (absolute(job.k_head) < absolute(job.k_row))
-    spare_heads = head_units * job.kv_heads // (job.threads * _UNITS_PER_THREAD)
-    most_heads = select(side_by_side, spare_heads, 1)
     units, segments, partials_size, scratch_size = (Variable(0) for _ in range(4))
     with loop(0, job.order_size) as index:
         place = PLACE.at(job.order + index * PLACE.size)
-        place.update(entry=place.entry & ((1 << _ENTRY_BITS) - 1), first_unit=units.value)
+        place.update(entry=place.entry & _ENTRY_MASK, first_unit=units.value)
         sequence = sequence_of(job, place.entry)
         recipe, rows = recipe_of(sequence), sequence.queries * job.group
-        heads = _largest_divisor(job.kv_heads, minimum(most_heads, recipe.most_task_heads))
-        sequence.update(task_heads=heads, first_segment=segments.value)
-        segment_units = sequence.splits * sequence.row_units
-        units.set(units.value + job.kv_heads // heads * segment_units)
+        heads = _task_heads(job, recipe, spare_heads // sequence.members)
+        with each_member(job, place.entry) as member:
+            sequence_of(job, member).put("task_heads", heads)
+        units.set(units.value + job.kv_heads // heads * sequence.most_splits * sequence.row_units)
 
         def blocks(unit_count: Index) -> Value:
             task_rows = minimum(recipe.unit_rows * unit_count, rows)
             return heads * ceil_divide(task_rows, recipe.block_rows)
 
         scratch = recipe.scratch_size + blocks(recipe.most_units) * recipe.block_scratch_size
-        scratch_size.set(maximum(scratch_size.value, scratch))
-        with when(sequence.splits > 1):
+        sequence.update(first_segment=segments.value, member_scratch_size=_aligned(scratch))
+        scratch_size.set(maximum(scratch_size.value, sequence.members * _aligned(scratch)))
+        with when(sequence.most_splits > 1):
             segments.set(segments.value + job.kv_heads // heads)
-            partials = segment_units * blocks(1) * recipe.block_partial_size
+            partials = sequence.total_splits * sequence.row_units * blocks(1)
+            partials = partials * recipe.block_partial_size
             partials_size.set(maximum(partials_size.value, partials))
     job.put("units", units.value)
     return _Needs(segments.value, partials_size.value, scratch_size.value)
 
 
-def _largest_divisor(number: Value, at_most: Value) -> Value:
-    divisor = Variable(clamp(at_most, 1, number))
+def _task_heads(job: Fields, recipe: Fields, at_most: Value) -> Value:
+    """Heads that lie side by side are read together: picking one out halves the bandwidth."""
+    side_by_side = job.k_head.differs(0) & (absolute(job.k_head) < absolute(job.k_row))
+    at_most = select(side_by_side, minimum(at_most, recipe.most_task_heads), 1)
+    divisor = Variable(clamp(at_most, 1, job.kv_heads))
     with repeat() as search:
-        search.only_while((number % divisor.value).differs(0))
+        search.only_while((job.kv_heads % divisor.value).differs(0))
         divisor.set(divisor.value - 1)
     return divisor.value
 

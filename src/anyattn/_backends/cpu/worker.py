@@ -50,7 +50,9 @@ def work(address: Value, scratch: Value) -> None:
 
     def end_of_claim(start: Value, wanted: Value) -> Value:
         """A claim that leaves its first run or segment ends with a whole one."""
-        most = _TASKS_PER_CLAIM * _Unit(job, start).recipe.most_units
+        unit = _Unit(job, start)
+        # A family's units are long, and come before all others.
+        most = select(unit.sequence.members > 1, 1, _TASKS_PER_CLAIM * unit.recipe.most_units)
         stop = start + select(in_order, 1, minimum(wanted, most))
         last = _Unit(job, stop - 1)
         for first, size in (last.run, last.segment):
@@ -79,7 +81,7 @@ class _Unit:
         place = PLACE.at(job.order + index * PLACE.size)
         self.job, self.sequence = job, sequence_of(job, place.entry)
         self.recipe = recipe_of(self.sequence)
-        size = self.sequence.splits * self.sequence.row_units
+        size = self.sequence.most_splits * self.sequence.row_units
         self.segment_number = (unit - place.first_unit) // size
         self.segment = (place.first_unit + self.segment_number * size, size)
         self.within_segment = unit - self.segment[0]
@@ -102,7 +104,7 @@ def _find_sequence(address: Value, unit: Value) -> Value:
 
 def _run_task(unit: _Unit, count: Value, following: _Unit, scratch: Value) -> None:
     """Split-KV: the splits of a segment share a buffer, and the last to finish merges them."""
-    job, is_split = unit.job, unit.sequence.splits > 1
+    job, is_split = unit.job, unit.sequence.most_splits > 1
     number = unit.sequence.first_segment + unit.segment_number
     segment, buffer = SEGMENT.at(job.segments + number * SEGMENT.size), Variable(0)
     with when(is_split):

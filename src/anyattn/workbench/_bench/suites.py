@@ -99,6 +99,14 @@ _VARIANTS = (
     _case("cost", "window-as-mask-mod", _LONG, window=(255, 0), variant="mask_mod", **_COST),
     _case("cost", "llama-decode-paged", _LLAMA_DECODE, variant="paged", **_COST),
     _case("cost", "llama-decode-int8", _LLAMA_DECODE, variant="int8", **_COST),
+    _case(
+        "sharing",
+        "shared-prefix",
+        (16, 32, 8, 1, 4096 + 64, 128),
+        dtype=BFLOAT16,
+        variant="shared-prefix",
+        **_COST,
+    ),
 )
 
 _ALONE: dict[str, Any] = {"rivals": (ONE_THREAD,)}

@@ -27,6 +27,7 @@ _PERIOD = 2_097_143
 _SOFTCAP = 30.0
 _DOCUMENTS = 8
 _PAGE_SIZE = 16
+_OWN_TOKENS = 64
 # Lengths of prompts and passages are roughly log-normal: mostly short, with a long tail.
 _MEDIAN_LENGTH = 100
 _LOG_LENGTH_DEVIATION = 1.0
@@ -217,6 +218,17 @@ def _paged(plain: Workload) -> Workload:
     )
 
 
+def _shared_prefix(plain: Workload) -> Workload:
+    """All but the last tokens are the first sequence's. The plain call has copies of them."""
+    shared = max(plain.k.shape[2] - _OWN_TOKENS, 0) // _PAGE_SIZE
+    for array in (plain.k, plain.v):
+        array[1:, :, : shared * _PAGE_SIZE] = array[:1, :, : shared * _PAGE_SIZE]
+    copies = _paged(plain)
+    table = copies.options["block_table"].copy()
+    table[1:, :shared] = table[0, :shared]
+    return _beside(copies, "separate copies").with_options(block_table=table)
+
+
 def _int8_cache(plain: Workload) -> Workload:
     (k, k_scale), (v, v_scale) = quantise(plain.k, "int8"), quantise(plain.v, "int8")
     narrow = replace(_beside(plain, "float32"), k=aligned(k), v=aligned(v))
@@ -231,6 +243,7 @@ VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "packed": _packed,
     "mask_mod": _window_as_mask_mod,
     "paged": _paged,
+    "shared-prefix": _shared_prefix,
     "int8": _int8_cache,
     "new-shapes": lambda plain: replace(
         plain, views="new", plain=replace(plain, views="repeated", form="repeated shapes")
