@@ -48,7 +48,7 @@ def paged(padded, lengths, table, pages, page_size):
 
 @dataclass(frozen=True)
 class Ragged:
-    """A scale in `options` is a number, `(H, 1, 1)` for each head or `(B, H, S, 1)` by token."""
+    """A scale in `options` is a number, `(H, 1, 1)`, `(H, 1, D)` or `(B, H, S, 1)` by token."""
 
     q: np.ndarray
     k: np.ndarray

@@ -109,13 +109,24 @@ def at_positions(function, positions):
     return partial(function, q_pos=positions) if takes_them else function
 
 
-def visible_keys(shape, *, causal=False, window=None, mask=None, mask_mod=None, **placing):
+def listed_keys(shape, kv_indices):
+    """Which keys are in each query's list, for scores of shape `(B, H, Sq, Sk)`."""
+    lists = np.array(kv_indices, ndmin=4)
+    listed = (lists[..., None] == np.arange(shape[3])).any(axis=3)
+    return listed.repeat(shape[1] // max(lists.shape[1], 1), axis=1)
+
+
+def visible_keys(
+    shape, *, causal=False, window=None, mask=None, mask_mod=None, kv_indices=None, **placing
+):
     """Which keys each query sees, for scores of shape `(B, H, Sq, Sk)`."""
     ahead, kv_lengths = keys_ahead(shape, **placing), placing.get("kv_lengths")
     left, right = window or (None, None)
     visible = np.ones(shape, bool) & rows_in_use(shape, placing.get("q_lengths"))
     if kv_lengths is not None:
         visible &= np.arange(shape[3]) < np.reshape(kv_lengths, (-1, 1, 1, 1))
+    if kv_indices is not None:
+        visible &= listed_keys(shape, kv_indices)
     if causal:
         visible &= ahead <= 0
     if left is not None:

@@ -16,9 +16,10 @@ from anyattn._problem.options import DEFAULTS, Arguments, Kind, names_of
 QKV = random_qkv(4, 9)
 
 KEYWORDS = [
-    "scale", "causal", "window", "q_offset", "mask", "kv_lengths", "q_lengths", "mask_mod",
-    "softcap", "alibi_slopes", "bias", "score_mod", "sinks", "q_scale", "k_scale", "v_scale",
-    "dropout_p", "seed", "layout", "out", "out_dtype", "return_lse", "backend", "tiles", "validate",
+    "scale", "causal", "window", "q_offset", "mask", "kv_lengths", "q_lengths", "kv_indices",
+    "mask_mod", "softcap", "alibi_slopes", "bias", "score_mod", "sinks", "q_scale", "k_scale",
+    "v_scale", "dropout_p", "seed", "layout", "out", "out_dtype", "return_lse", "backend", "tiles",
+    "validate",
 ]  # fmt: skip
 
 

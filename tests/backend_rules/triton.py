@@ -74,7 +74,7 @@ def _set_up(monkeypatch):
 
 def _tiles(plan):
     _, spec, grid = plan.choice
-    return grid.lanes * grid.blocks * (2 + plan.problem.keys // spec.block_kv)
+    return grid.lanes * grid.blocks * (2 + plan.problem.listed_keys // spec.block_kv)
 
 
 def speed_up_interpreter(monkeypatch):
@@ -99,7 +99,7 @@ def speed_up_interpreter(monkeypatch):
 
 RULES = Rules(
     "triton",
-    lacks="float64|head sizes above 256|misaligned arrays",
+    lacks="float64|head sizes above 256|misaligned arrays|gradients with a per-channel ._scale",
     not_promised={
         "test_16_bit_results_are_rounded_to_nearest": "matrix instructions take 16-bit weights",
     },

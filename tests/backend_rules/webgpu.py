@@ -38,7 +38,8 @@ def _mflop(plan):
 
 RULES = Rules(
     "webgpu",
-    lacks="gradients|float64|head sizes above 256|integers that may pass 32 bits .*",
+    lacks="gradients|float64|head sizes above 256|kv_indices|a per-channel ._scale"
+    "|integers that may pass 32 bits .*",
     runs_every_test=False,
     set_up=_set_up,
 )

@@ -60,6 +60,7 @@ SAMPLES = {
     Kind.SCALE: 2.0,
     Kind.PER_HEAD: np.ones(QKV[0].shape[1], np.float32),
     Kind.PER_BATCH: 4,
+    Kind.INDICES: np.arange(3),
     Kind.NUMBER: 0.5,
     Kind.FLAG: True,
 }

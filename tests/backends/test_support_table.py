@@ -32,17 +32,21 @@ def features():
     floats = ("float64", "float32", "float16", "bfloat16")
     packed = {"cu_seqlens_q": [0, 4], "cu_seqlens_k": [0, 4]}
     pages = {"block_table": [[0]], "kv_lengths": 4}
+    channels = dict.fromkeys(("k_scale", "v_scale"), np.ones(8))
     problems = {
         **{name: problem(name) for name in floats},
         **{f"{dtype} storage": problem(dtype.numpy) for dtype in QUANTISED},
         **{f"Head size {size}": problem(size=size) for size in (72, 256, 1024, 2048)},
         "V with its own head size": problem(v=np.zeros((1, 2, 4, 3), np.float32)),
         "Grouped heads (GQA, MQA)": problem(kv_heads=1),
+        "Per-channel `k_scale` and `v_scale`": problem(**channels),
         "`varlen_attention`": problem(**packed),
         "`paged_attention`": problem(**pages),
         "Gradients": problem(training=True),
         "Gradients of `varlen_attention`": problem(training=True, **packed),
         "Gradients through pages": problem(training=True, **pages),
+        "Gradients with `kv_indices`": problem(training=True, kv_indices=[0]),
+        "Gradients with per-channel scales": problem(training=True, **channels),
         "Gradients with quantised storage": problem("int8", training=True),
     }
     backends = BACKENDS.values()

@@ -21,6 +21,7 @@ REFERENCE = ("--backend", "reference")
         ({"attn_bias": BIAS, "attention_mask": KEEP}, {"bias": BIAS, "mask": KEEP}),
         ({"attn_bias": KEEP}, {"mask": KEEP}),
         ({"causal": True}, {"causal": True}),
+        ({"kv_indices": [6, -1, 2]}, {"kv_indices": [2, 6]}),
         ({"is_causal": 0, "dropout_p": 0.0, "softcap": 0.0, "window_size": (-1, -1)}, {}),
         ({"is_causal": [1], "q_offset": 0}, {"causal": True, "q_offset": 0}),
         ({"window_size": (1, -1), "start_pos": [1, 3]}, {"window": (1, None), "q_offset": [1, 3]}),

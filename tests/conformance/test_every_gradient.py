@@ -12,7 +12,7 @@ pytestmark = pytest.mark.every_case
 
 BATCH, HEADS, QUERIES, KEYS = 2, 4, 21, 70
 TRAINED = [name for name, it in all_rules().items() if not it.refuses("gradients")]
-NOT_IN_TRAINING = {"out", "validate"}
+NOT_IN_TRAINING = {"out", "validate", "kv_indices"}
 
 
 @pytest.fixture(params=TRAINED)

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     out_dtype: str | None = None
     head_sizes: tuple = (8, 8)
     kernels: tuple = ("decode", "prefill")
+    per_channel: bool = False
 
 
 CALLS = {
@@ -63,6 +64,19 @@ CALLS = {
     "odd head sizes": Call(
         "bhsd", "float8_e5m2", "float8_e4m3fnuz", "float8_e4m3fn", SCALES,
         mask="float64", bias="bfloat16", head_sizes=(5, 33), kernels=("decode",),
+    ),
+    "listed keys": Call(
+        "bhsd", "float32", "int8", "float32",
+        f"kv_indices {POSITIONS} {SCORES} {SCALES} dropout_p", mask="bool", bias="float32",
+        kernels=("decode",),
+    ),
+    "listed keys in pages": Call(
+        "packed and paged", "float16", "float16", "float16", "kv_indices causal",
+        kernels=("decode",),
+    ),
+    "scales for each channel": Call(
+        "paged", "float32", "int8", "float8_e4m3fn", f"causal {SCALES}", head_sizes=(20, 12),
+        per_channel=True,
     ),
 }  # fmt: skip
 every_call = pytest.mark.parametrize(
@@ -112,6 +126,7 @@ def batch_of(call, kernel):
         stored = normal(shape, getattr(call, name), seed)
         if f"{name}_scale" in call.options:
             grain = (HEADS, 1, 1) if name == "q" else (*shape[:3], 1)
+            grain = (KV_HEADS, 1, shape[3]) if call.per_channel and name != "q" else grain
             stored, scales[f"{name}_scale"] = random_stored(shape, stored.dtype.name, grain, seed)
         arrays.append(stored)
     relative = anyattn.table(normal((HEADS, 9)))
@@ -120,6 +135,7 @@ def batch_of(call, kernel):
         "window": (30, 2),
         "q_offset": [40, 24],
         "q_lengths": [length * 3 // 4 for length in q_lengths],
+        "kv_indices": np.random.default_rng(0).integers(-1, keys, (batch, KV_HEADS, queries, 40)),
         "scale": 0.45,
         "softcap": 2.5,
         "alibi_slopes": np.abs(normal((batch, HEADS))) / 20,
@@ -157,8 +173,15 @@ def lacks(backend, what):
 def test_calls(backend, name, kernel):
     call = CALLS[name]
     batch = batch_of(call, kernel).using(backend=backend)
+    if "kv_indices" in call.options and lacks(backend, "kv_indices"):
+        with pytest.raises(pytest.xfail.Exception, match="lacks kv_indices"):
+            anyattn.attention(batch.q, batch.q, batch.q, kv_indices=[0], backend=backend)
+        return
     batch = without(batch, *(it for it in batch.options if lacks(backend, it.removesuffix("_p"))))
-    if call.layout == "varlen":
+    if call.per_channel and lacks(backend, "a per-channel k_scale"):
+        with pytest.raises(pytest.xfail.Exception, match="lacks a per-channel k_scale"):
+            batch.check_paged(16)
+    elif call.layout == "varlen":
         batch.check_varlen()
     elif "paged" in call.layout:
         batch.check_paged(16, packed_q=call.layout != "paged")
@@ -184,6 +207,8 @@ def test_a_back_end_that_ignored_an_option_would_fail(name, kernel):
 def test_every_option_of_the_package_is_in_a_call(kernel):
     calls = (call for call in CALLS.values() if kernel in call.kernels)
     used = {name for call in calls for name in batch_of(call, kernel).options}
+    if kernel == "prefill":  # One kernel attends listed keys, for any number of queries.
+        used.add("kv_indices")
     assert used | ALWAYS == set(anyattn.attention.__kwdefaults__)
 
 

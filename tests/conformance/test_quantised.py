@@ -12,6 +12,8 @@ from support import (
     relative_error,
 )
 
+import anyattn
+
 KEYS = 600
 
 
@@ -151,3 +153,26 @@ def test_three_scalar_scales_around_a_4096_square(attend):
         weights = np.exp(0.125 * float(q_scale) * float(k_scale) * scores)
         exact = float(v_scale) * (weights / weights.sum(1, keepdims=True)) @ real_values(v[0, 0])
         assert relative_error(out[0, 0, rows], exact) <= 3e-6
+
+
+@pytest.mark.parametrize("names", ["kv", "k", "v"])
+def test_scales_for_each_channel(check, queries, names):
+    """A per-token call comes first, whose kernel must not be taken for this one."""
+    call = stored_call(queries, ["float32", "int8", "int8"], head_size=35, keys=70)
+    check(**call)
+    for seed, name in enumerate(names):
+        call[f"{name}_scale"] = normal((2, 2, 1, 35), seed=seed) / 30
+    check(**call, causal=True, kv_lengths=[70, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("k_scale", (9, 8), "must have 1 along the tokens"),
+        ("v_scale", (4,), "v's shape with a last axis of 1"),
+        ("q_scale", (8,), "q's shape with a last axis of 1"),
+    ],
+)
+def test_other_scales_along_the_channels_are_refused(name, shape, message):
+    with pytest.raises(anyattn.InputError, match=message):
+        anyattn.attention(*random_qkv(2, 9), **{name: np.ones(shape)})

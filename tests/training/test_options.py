@@ -57,6 +57,12 @@ def test_scales_for_each_token(check):
     check(q, k, v, q_scale=scales[0], k_scale=scales[1], v_scale=scales[2], causal=True)
 
 
+def test_scales_for_each_channel(check):
+    q, k, v = inputs()
+    k_scale, v_scale = (torch.rand(x.shape[1], 1, x.shape[3]) + 0.3 for x in (k, v))
+    check(q, k, v, k_scale=k_scale, v_scale=v_scale, causal=True)
+
+
 @pytest.mark.parametrize("hidden", [0.3, 0.99, 1.0])
 @pytest.mark.parametrize("shape", [SCORES, (2, 1, 1, 133), (101, 133)], ids=str)
 def test_boolean_masks(check, shape, hidden):

@@ -29,6 +29,7 @@ Integers: TypeAlias = int | Sequence[int] | AnyArray
 Floats: TypeAlias = float | Sequence[Any] | AnyArray
 Offsets: TypeAlias = Sequence[int] | AnyArray
 BlockTable: TypeAlias = Sequence[Sequence[int]] | AnyArray
+Indices: TypeAlias = Sequence[Any] | AnyArray
 Layout: TypeAlias = Literal["bhsd", "bshd"] | str
 DTypeLike: TypeAlias = str | object
 """A name, or a dtype of NumPy, PyTorch, JAX or MLX."""
@@ -51,6 +52,7 @@ class PagedOptions(TypedDict, total=False):
     q_offset: Integers | None
     mask: AnyArray | None
     q_lengths: Integers | None
+    kv_indices: Indices | None
     mask_mod: MaskMod | None
     alibi_slopes: Floats | None
     bias: Floats | None
@@ -97,6 +99,7 @@ def attention(
     mask: AnyArray | None = None,
     kv_lengths: Integers | None = None,
     q_lengths: Integers | None = None,
+    kv_indices: Indices | None = None,
     mask_mod: MaskMod | None = None,
     softcap: float | None = None,
     alibi_slopes: Floats | None = None,
@@ -131,6 +134,8 @@ def attention(
         mask: Broadcasts to `(B, H, Sq, Sk)`. True keeps a key; floats are added to the scores.
         kv_lengths: The number of keys in use in each batch entry.
         q_lengths: The same for the queries. Later rows give zeros and have no gradient.
+        kv_indices: Broadcasts to `(B, Hkv, Sq, K)`. Each query sees only the keys listed for it,
+            each once, and -1 is an unused entry. Cost follows K, not Sk. It has no backward pass.
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)` is true for the keys to keep. `q_idx` is the
             row; a keyword-only parameter `q_pos`, here or in `score_mod`, gets the position.
         softcap: Bounds the scores as `softcap * tanh(score / softcap)`.
@@ -139,7 +144,8 @@ def attention(
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` gives the score to use.
         sinks: `(H,)`; one more logit for each head, whose value is zero.
         q_scale, k_scale, v_scale: The real value is the stored one times this: a number, or an
-            array that broadcasts to the tensor with a last axis of 1.
+            array that broadcasts to the tensor with a last axis of 1. Those of k and v may
+            instead be per channel, with the tensor's last axis and 1 along the tokens.
         dropout_p: The chance that a weight is dropped; the others grow by `1 / (1 - dropout_p)`.
         seed: Fixes dropout's pattern. The default is drawn from the generator of q's framework.
             Under a JAX transformation there is none, so pass a key or an integer.
@@ -159,8 +165,8 @@ def attention(
     # In the order of `Arguments`, which a warm call has no time to construct.
     return attend((
         q, k, v, mask, bias, sinks, alibi_slopes, q_scale, k_scale, v_scale,
-        q_offset, q_lengths, kv_lengths, None, None, None, scale, softcap, dropout_p, seed,
-        causal, window, score_mod, mask_mod, layout, out, return_lse, validate,
+        q_offset, q_lengths, kv_lengths, None, None, None, kv_indices, scale, softcap, dropout_p,
+        seed, causal, window, score_mod, mask_mod, layout, out, return_lse, validate,
         out_dtype, backend, tiles,
     ))  # fmt: skip
 

@@ -212,6 +212,8 @@ def why_not_differentiable(problem: Problem) -> str | None:
         return None
     if problem.is_paged:
         return "gradients through pages"
+    if problem.is_indexed:
+        return "gradients with kv_indices"
     for name, form in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
         if form.dtype not in FLOATING:
             return f"gradients with quantised storage ({name} is {form.dtype})"

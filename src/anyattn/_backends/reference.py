@@ -55,7 +55,7 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
 
 BACKEND = Backend(
     name="reference",
-    options=COMMON_OPTIONS | {"score_mod", "dropout_p"},
+    options=COMMON_OPTIONS | {"score_mod", "dropout_p", "kv_indices"},
     beyond_limits=why_not_differentiable,
     plan=plan,
     inspect=inspect,
@@ -209,6 +209,9 @@ class ReferencePlan:
             visible &= j >= p - left
         if right is not None:
             visible &= j <= p + right
+        if inputs.kv_indices:
+            lists = inputs.kv_indices.to_numpy(problem.options.kv_indices)[b, h // problem.group]
+            visible &= np.array([np.isin(j[0], lists[row]) for row in i[:, 0]])
         for name, form in problem.masks.items():
             mask = getattr(inputs, name).to_numpy(form)[b, h, i[:, 0], : j.size]
             if mask.dtype == np.bool_:

@@ -19,7 +19,8 @@ def why_too_wide(problem: Problem) -> str | None:
 
 
 def why_too_long(problem: Problem) -> str | None:
-    if max(problem.q.shape[2] * problem.group, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
+    keys = max(problem.keys, problem.listed_keys, problem.k.shape[2])
+    if max(problem.q.shape[2] * problem.group, keys) > MAX_LENGTH:
         return f"more than {MAX_LENGTH:,} keys, or queries in a group of heads"
     return None
 

@@ -16,7 +16,7 @@ from anyattn._backends.protocol import Tiles
 from anyattn._call.adapters import framework_of, parse_dtype
 from anyattn._core import checks
 from anyattn._core.arrays import Array
-from anyattn._core.dtypes import FLOAT32, FLOAT64, DType
+from anyattn._core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._expr.nodes import Function
 from anyattn._expr.promotion import rules_of
@@ -154,6 +154,22 @@ def _integers(name: str, value: Any, q: Any) -> Any:
     return values.astype(np.int64, copy=False) if fits and not isinstance(value, bool) else value
 
 
+def _indices(name: str, value: Any, q: Any) -> Array:
+    """An array in place. Lists, and other integers than kernels read, become int64."""
+    if type(value) is Array or hasattr(value, "__dlpack__"):
+        array = borrow(name, value)
+        dtype, _, _, device = array.form
+        if dtype in (INT32, INT64) or dtype.kind != "int" or device != "cpu":
+            return array
+        value = array.to_numpy()
+    values = checks.copied(value)
+    if values.size and (values.dtype.kind not in "iu" or int(values.max()) >> 63 > 0):
+        raise InputError(
+            f"{name} must hold 64-bit integers, in rows of one length; got {checks.shown(value)}"
+        )
+    return borrow(name, values.astype(np.int64, copy=False))
+
+
 def _out(name: str, value: Any, q: Any) -> Array:
     if type(value) is Array:
         return value
@@ -170,6 +186,7 @@ def _tiles(name: str, value: Any, q: Any) -> Tiles:
 _PARSERS: dict[Kind, _Parser] = {
     **dict.fromkeys((Kind.TENSOR, *FLOAT_ARRAYS), _array),
     **dict.fromkeys(INTEGER_ARRAYS, _integers),
+    Kind.INDICES: _indices,
     Kind.NUMBER: lambda name, value, q: bounded_number(name, value),
     Kind.FLAG: lambda name, value, q: checks.flag(name, value),
     Kind.WINDOW: lambda name, value, q: checks.window(value),

@@ -60,6 +60,8 @@ def prepare_call(arguments: Arguments, *, training: bool = False) -> Call:
         if problem.ragged and checks:
             sequences.check_places(problem, inputs)
         sequences.check_alignment(problem, inputs)
+    if checks and (indices := inputs.kv_indices):
+        sequences.check_indices(problem, _distinct_on_host("kv_indices", indices))
     for name in FUNCTIONS:
         if function := getattr(inputs, name):
             _check_tables(name, function.tables, device)
@@ -72,6 +74,12 @@ def prepare_call(arguments: Arguments, *, training: bool = False) -> Call:
 def _fetched(name: str, value: Any) -> Any:
     values = value if type(value) is int else on_host(name, value)
     return values if name in _PER_BATCH else sequences.checked_table(name, values)
+
+
+def _distinct_on_host(name: str, array: Array) -> Any:
+    if array.form.device == "cpu":
+        return array.to_numpy(array.form.without_repeats())
+    return on_host(name, array.owner[tuple(map(slice, array.form.without_repeats().shape))])
 
 
 def _unchecked(name: str, value: Any, device: str) -> Any:

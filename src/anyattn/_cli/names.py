@@ -33,6 +33,7 @@ SPELLINGS = {
     "q_lengths": "q_lens q_len query_lengths query_lens query_seq_lengths q_seqlens seqused_q",
     "kv_lengths": "kv_lens kv_len k_lengths key_lengths key_value_seq_lengths kv_seqlens seqused_k "
     "cache_seqlens nonpad_kv_seqlen seq_lens lengths",
+    "kv_indices": "",
     "softcap": "logit_cap logit_softcap logits_soft_cap attn_logit_softcapping",
     "alibi_slopes": "slopes",
     "sinks": "sink attn_sinks attention_sinks attention_sink learnable_sink s_aux",

@@ -20,9 +20,9 @@ from anyattn._core.dtypes import DType, sum_dtype
 from anyattn._problem.options import (
     COMPUTED_WITH,
     DEFAULTS,
-    FLOAT_ARRAYS,
     INTEGER_ARRAYS,
     OPTIONS,
+    READ_IN_PLACE,
     Arguments,
     Kind,
 )
@@ -33,7 +33,7 @@ def _shape(integers: Any) -> Any:
 
 
 _IN_A_REQUEST: dict[Kind, Callable[[Any], Any]] = {
-    **dict.fromkeys((Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS), attrgetter("form")),
+    **dict.fromkeys((Kind.TENSOR, Kind.OUT, *READ_IN_PLACE), attrgetter("form")),
     **dict.fromkeys((Kind.OFFSETS, Kind.PAGE_TABLE), _shape),
     **dict.fromkeys((Kind.PER_BATCH, Kind.NUMBER), lambda value: True),
     Kind.FUNCTION: attrgetter("expression"),
@@ -103,13 +103,18 @@ class Problem:
 
     @cached_property
     def forms(self) -> dict[str, Form]:
-        """Of q, k, v and every other array of floats or flags that it reads."""
-        return {"q": self.q, "k": self.k, "v": self.v, **self.used(*FLOAT_ARRAYS)}
+        """Of q, k, v and every other array that it reads in place."""
+        return {"q": self.q, "k": self.k, "v": self.v, **self.used(*READ_IN_PLACE)}
 
     @cached_property
     def masks(self) -> dict[str, Form]:
         """The dense arrays that are added to the scores or hide them."""
         return self.used(Kind.SCORES)
+
+    @cached_property
+    def channel_scales(self) -> dict[str, Form]:
+        """The scales that have a number for each channel, and so none for each token."""
+        return {name: form for name, form in self.used(Kind.SCALE).items() if form.shape[3] > 1}
 
     @cached_property
     def integers(self) -> tuple[str, ...]:
@@ -119,12 +124,21 @@ class Problem:
     @cached_property
     def is_plain(self) -> bool:
         """Whether only positions and `mask` act on its scores."""
-        others = self.used(*FLOAT_ARRAYS, Kind.NUMBER, Kind.FUNCTION)
+        others = self.used(*READ_IN_PLACE, Kind.NUMBER, Kind.FUNCTION)
         return others.keys() <= {"scale", "mask"}
 
     @property
     def is_paged(self) -> bool:
         return self.options.block_table is not None
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.options.kv_indices is not None
+
+    @property
+    def listed_keys(self) -> int:
+        """The entries of each query's `kv_indices`, or else all the keys."""
+        return int(self.options.kv_indices.shape[3]) if self.is_indexed else self.keys
 
     @property
     def heads(self) -> int:

@@ -23,7 +23,7 @@ class Kind(Enum):
     SCORES = auto()
     """Broadcasts to `(B, H, Sq, Sk)`."""
     SCALE = auto()
-    """Broadcasts to the tensor that it is `of`, with a last axis of 1."""
+    """Broadcasts to the tensor that it is `of`, with a last axis of 1, or else `per_channel`."""
     PER_HEAD = auto()
     """Floats, `(H,)` or `(B, H)`."""
     PER_BATCH = auto()
@@ -32,6 +32,8 @@ class Kind(Enum):
     """B + 1 integers: where each packed sequence starts, and then the total."""
     PAGE_TABLE = auto()
     """Integers, `(B, max_pages)`."""
+    INDICES = auto()
+    """Numbers of keys, or -1. Broadcasts to `(B, Hkv, Sq, K)`."""
     NUMBER = auto()
     FLAG = auto()
     WINDOW = auto()
@@ -44,8 +46,10 @@ class Kind(Enum):
 
 
 FLOAT_ARRAYS = (Kind.SCORES, Kind.SCALE, Kind.PER_HEAD)
+READ_IN_PLACE = (*FLOAT_ARRAYS, Kind.INDICES)
+"""These may be large, so they stay where they are. `INTEGER_ARRAYS` are copied to the host."""
 INTEGER_ARRAYS = (Kind.PER_BATCH, Kind.OFFSETS, Kind.PAGE_TABLE)
-ARRAYS = (Kind.TENSOR, *FLOAT_ARRAYS, *INTEGER_ARRAYS)
+ARRAYS = (Kind.TENSOR, *READ_IN_PLACE, *INTEGER_ARRAYS)
 
 
 class Option(NamedTuple):
@@ -55,6 +59,8 @@ class Option(NamedTuple):
     """Whether a number or a list may stand for an array of floats."""
     of: str = ""
     """The tensor that it scales, or whose tokens it counts."""
+    per_channel: bool = False
+    """Whether a scale may have its tensor's last axis, if it has 1 along the tokens."""
     within: tuple[float, float] = (-sys.float_info.max, sys.float_info.max)
 
 
@@ -72,14 +78,15 @@ class Arguments(NamedTuple):
     sinks: Annotated[Any, Option(Kind.PER_HEAD, gradient=True, takes_numbers=True)] = None
     alibi_slopes: Annotated[Any, Option(Kind.PER_HEAD, takes_numbers=True)] = None
     q_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="q")] = None
-    k_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="k")] = None
-    v_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="v")] = None
+    k_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="k", per_channel=True)] = None
+    v_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="v", per_channel=True)] = None
     q_offset: Annotated[Any, Option(Kind.PER_BATCH)] = None
     q_lengths: Annotated[Any, Option(Kind.PER_BATCH, of="q")] = None
     kv_lengths: Annotated[Any, Option(Kind.PER_BATCH, of="k")] = None
     cu_seqlens_q: Annotated[Any, Option(Kind.OFFSETS)] = None
     cu_seqlens_k: Annotated[Any, Option(Kind.OFFSETS)] = None
     block_table: Annotated[Any, Option(Kind.PAGE_TABLE)] = None
+    kv_indices: Annotated[Any, Option(Kind.INDICES)] = None
     scale: Annotated[Any, Option(Kind.NUMBER)] = None
     softcap: Annotated[Any, Option(Kind.NUMBER, within=(1e-30, 1e30))] = None
     dropout_p: Annotated[Any, Option(Kind.NUMBER, within=(0, 1))] = 0.0

@@ -118,11 +118,11 @@ def check_places(problem: Problem, inputs: Arguments) -> None:
             _check_within(name, used, bounds[1:] - bounds[:-1], tokens)
     if problem.is_paged:
         _check_pages(problem, inputs.block_table, inputs.kv_lengths)
-    if problem.masks:
+    if by_row := problem.used(Kind.SCORES, Kind.INDICES):
         needed = tuple(int(it(problem, inputs).max(initial=0)) for it in (rows_of, keys_of))
         if needed[0] > problem.queries or needed[1] > problem.keys:
             raise InputError(
-                f"{' and '.join(problem.masks)} must cover the longest sequence, (Sq, Sk) = "
+                f"{' and '.join(by_row)} must cover the longest sequence, (Sq, Sk) = "
                 f"{needed}; got {(problem.queries, problem.keys)}"
             )
 
@@ -147,6 +147,17 @@ def _check_pages(problem: Problem, table: Integers, lengths: Integers) -> None:
                 f"block_table[{entry}, {column}] must be the number of one of the {pages} pages, "
                 f"counted from 0; got {table[entry, column]}"
             )
+
+
+def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
+    """An index past `kv_lengths` is no fault: that rule hides it, as any other may."""
+    keys = problem.k.shape[2] * (problem.options.block_table[1] if problem.is_paged else 1)
+    if indices.size and (indices.min() < -1 or int(indices.max()) >= keys):
+        place = np.argwhere((indices < -1) | (indices.astype(np.int64) >= keys))[0].tolist()
+        raise InputError(
+            f"kv_indices{place or ''} must be the number of one of the {keys} keys, counted from "
+            f"0, or -1 for an unused entry; got {indices[tuple(place)]}"
+        )
 
 
 def check_alignment(problem: Problem, inputs: Arguments) -> None:

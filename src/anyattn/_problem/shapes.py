@@ -24,7 +24,9 @@ def broadcast(name: str, form: Form, axes: str, target: tuple[int, ...]) -> Form
     return Form(form.dtype, target, strides, form.device)
 
 
-def broadcast_to_scores(name: str, form: Form, scores: tuple[int, ...], *, cut: bool) -> Form:
+def broadcast_to_scores(
+    name: str, form: Form, scores: tuple[int, ...], *, cut: bool, axes: str = "(B, H, Sq, Sk)"
+) -> Form:
     """With `cut`, the array may have more queries and keys than the scores."""
     if cut:
         last = form.shape[-2:]
@@ -33,4 +35,4 @@ def broadcast_to_scores(name: str, form: Form, scores: tuple[int, ...], *, cut: 
             for n, most in zip(last, scores[4 - len(last) :], strict=True)
         )
         form = form._replace(shape=form.shape[:-2] + kept)
-    return broadcast(name, form, "(B, H, Sq, Sk)", scores)
+    return broadcast(name, form, axes, scores)

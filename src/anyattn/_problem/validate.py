@@ -12,13 +12,23 @@ from anyattn._core.dtypes import (
     FLOAT32,
     FLOATING,
     FLOATING_NAMES,
+    INT32,
+    INT64,
     QUANTISED,
     DType,
     sum_dtype,
 )
 from anyattn._core.errors import InputError
 from anyattn._problem.model import Problem, Ragged
-from anyattn._problem.options import FLOAT_ARRAYS, FUNCTIONS, OPTIONS, Arguments, Kind, names_of
+from anyattn._problem.options import (
+    FLOAT_ARRAYS,
+    FUNCTIONS,
+    OPTIONS,
+    READ_IN_PLACE,
+    Arguments,
+    Kind,
+    names_of,
+)
 from anyattn._problem.shapes import as_bhsd, broadcast, broadcast_to_scores
 
 _AXES = {"bhsd": "(B, H, S, D), (H, S, D) or (S, D)", "bshd": "(B, S, H, D), (S, H, D) or (S, D)"}
@@ -36,6 +46,11 @@ def validate(request: Arguments, training: bool = False) -> Problem:
     batch, queries, keys = _sizes(request, ragged, q, k)
     scores = (batch, q.shape[1], queries, keys)
     forms = {name: _shaped(request, name, scores) for name in _given(request, *FLOAT_ARRAYS)}
+    for name, form in _given(request, Kind.INDICES).items():
+        lists = (batch, k.shape[1], queries, (1, *form.shape)[-1])
+        forms[name] = broadcast_to_scores(
+            name, form, lists, cut=ragged is not None, axes="(B, Hkv, Sq, K)"
+        )
     return Problem(
         q=q,
         k=k,
@@ -76,9 +91,7 @@ def _shaped(request: Arguments, name: str, scores: tuple[int, ...]) -> Form:
     if option.kind == Kind.SCORES:
         return broadcast_to_scores(name, form, scores, cut=_is_ragged(request))
     if option.kind == Kind.SCALE:
-        target = (*getattr(request, option.of).shape[:-1], 1)
-        axes = f"{option.of}'s shape with a last axis of 1"
-        return as_bhsd(broadcast(name, form, axes, target), _layout(request, option.of))
+        return _shaped_scale(request, name)
     assert option.kind == Kind.PER_HEAD
     if form.shape[-1:] != scores[1:2]:
         raise InputError(
@@ -86,6 +99,25 @@ def _shaped(request: Arguments, name: str, scores: tuple[int, ...]) -> Form:
             f"shaped (H,) or (B, H); got shape {form.shape}"
         )
     return broadcast(name, form, "(B, H)", scores[:2])
+
+
+def _shaped_scale(request: Arguments, name: str) -> Form:
+    form, option = getattr(request, name), OPTIONS[name]
+    *rows, channels = getattr(request, option.of).shape
+    layout = _layout(request, option.of)
+    if not (option.per_channel and channels > 1 and form.shape[-1:] == (channels,)):
+        axes = f"{option.of}'s shape with a last axis of 1"
+        return as_bhsd(broadcast(name, form, axes, (*rows, 1)), layout)
+    shaped = broadcast(name, form, f"{option.of}'s shape", (*rows, channels))
+    given = (1,) * (len(shaped.shape) - len(form.shape)) + form.shape
+    pages, _, tokens, _ = as_bhsd(shaped._replace(shape=given), layout).shape
+    if tokens != 1 or (pages != 1 and request.block_table is not None):
+        raise InputError(
+            f"{name} has a number for each channel, so it must have 1 along the tokens"
+            f"{' and the pages' * (request.block_table is not None)}; got shape {form.shape} "
+            f"for {option.of} {shaped.shape}"
+        )
+    return as_bhsd(shaped, layout)
 
 
 def _is_ragged(request: Arguments) -> bool:
@@ -128,10 +160,10 @@ def _sizes(request: Arguments, ragged: Ragged | None, q: Form, k: Form) -> tuple
     pages = ragged.pages_per_sequence
     queries, keys = q.shape[2], k.shape[2] * (1 if pages is None else pages)
     # A mask need only cover the longest sequence, which is checked with the lengths.
-    for form in _given(request, Kind.SCORES).values():
+    for name, form in _given(request, Kind.SCORES, Kind.INDICES).items():
         rows, columns = (1, 1, *form.shape)[-2:]
         queries = queries if rows == 1 or not ragged.packed_queries else min(queries, rows)
-        keys = keys if columns == 1 else min(keys, columns)
+        keys = keys if columns == 1 or OPTIONS[name].kind == Kind.INDICES else min(keys, columns)
     return ragged.sequences, queries, keys
 
 
@@ -177,15 +209,21 @@ def _check_dtypes(request: Arguments) -> None:
     for name, form in _given(request, *FLOAT_ARRAYS).items():
         if name != "mask" and form.dtype not in FLOATING:
             raise InputError(f"{name} must be {FLOATING_NAMES}, got dtype {form.dtype}")
+    for name, form in _given(request, Kind.INDICES).items():
+        if form.dtype not in (INT32, INT64):
+            raise InputError(
+                f"{name} must hold integers, as int32 or int64; got dtype {form.dtype}"
+            )
     if request.out_dtype and request.out_dtype not in FLOATING:
         raise InputError(f"out_dtype must be {FLOATING_NAMES}, got {request.out_dtype}")
 
 
 def _check_devices(request: Arguments) -> None:
-    for name, form in _given(request, Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS).items():
+    for name, form in _given(request, Kind.TENSOR, Kind.OUT, *READ_IN_PLACE).items():
         # Numbers and lists become small host arrays, which a back end copies to its device.
-        is_small = OPTIONS[name].takes_numbers and OPTIONS[name].kind != Kind.SCORES
-        if form.device != request.q.device and not (is_small and form.device == "cpu"):
+        kind = OPTIONS[name].kind
+        is_copied = kind == Kind.INDICES or (OPTIONS[name].takes_numbers and kind != Kind.SCORES)
+        if form.device != request.q.device and not (is_copied and form.device == "cpu"):
             raise InputError(
                 f"{name} is on device {form.device} and q on {request.q.device}; move them to one"
             )

@@ -53,13 +53,17 @@ def flops(problem: Problem, inputs: Arguments) -> int:
 
 def bytes_moved(problem: Problem) -> int:
     """The size of the inputs and the output, each element counted once."""
-    forms = [form.without_repeats() for form in (*problem.forms.values(), problem.out)]
-    return sum(math.prod(form.shape) * form.dtype.size for form in forms)
+    forms = {name: it.without_repeats() for name, it in problem.forms.items()}
+    forms["out"] = problem.out
+    sizes = {name: math.prod(form.shape) * form.dtype.size for name, form in forms.items()}
+    if problem.is_indexed and (listed := problem.queries * problem.listed_keys) < problem.keys:
+        sizes |= {name: sizes[name] * listed // problem.keys for name in "kv"}
+    return sum(sizes.values())
 
 
 def without_masks(inputs: Arguments) -> Arguments:
     """For a count by positions alone, where the masks are on a device."""
-    return inputs._replace(**dict.fromkeys(names_of(Kind.SCORES, Kind.FUNCTION)))
+    return inputs._replace(**dict.fromkeys(names_of(Kind.SCORES, Kind.INDICES, Kind.FUNCTION)))
 
 
 def hidden_share(problem: Problem, inputs: Arguments, block_queries: int, block_keys: int) -> float:
@@ -90,7 +94,7 @@ def _visible_per_block(
         if (mask := getattr(inputs, name))
     ]
     mask_mod = inputs.mask_mod
-    has_holes = bool(masks or mask_mod)
+    has_holes = bool(masks or mask_mod or inputs.kv_indices)
     per_query = problem.heads * problem.keys if has_holes else len(edges)
     step = max(1, _SCORES_AT_ONCE // (per_query * block_queries)) * block_queries
     for first in range(0, problem.queries, step):
@@ -101,6 +105,11 @@ def _visible_per_block(
             visible = ((keys >= start) & (keys < stop))[None]
             for part in (mask[:, rows] for mask in masks):
                 visible = visible & (part if part.dtype == BOOL.numpy else part != -np.inf)
+            if inputs.kv_indices:
+                lists = inputs.kv_indices.to_numpy(problem.options.kv_indices)[entry, :, rows]
+                listed = np.zeros((*lists.shape[:2], problem.keys + 1), bool)  # One more, for -1.
+                np.put_along_axis(listed, lists, True, axis=2)
+                visible = visible & listed[..., :-1].repeat(problem.group, axis=0)
             if mask_mod:
                 heads, queries = np.ogrid[: problem.heads, rows]
                 leaves = {"b": entry, "h": heads[..., None], "q": queries[..., None], "kv": keys}

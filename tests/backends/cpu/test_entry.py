@@ -34,8 +34,12 @@ def draw_call(rng):
         if rng.random() < 0.3 or (name == "kv_lengths" and "paged" in kind):
             integers[name] = rng.integers(0, most + 1, batch if rng.random() < 0.8 else ())
     scores = (batch, heads, queries, keys)
+    if rng.random() < 0.3:
+        lists = [n if rng.random() < 0.7 else 1 for n in (batch, kv_heads, queries, 2)]
+        integers["kv_indices"] = rng.integers(-1, keys, lists[rng.integers(3) :])
     optional = {"mask": scores, "bias": scores[2:], "sinks": (heads,), "alibi_slopes": scores[:2]}
     optional |= {"q_scale": (*q[:-1], 1), "k_scale": (*k[1:-1], 1), "out": q}
+    optional["v_scale"] = (*(n if rng.random() < 0.3 else 1 for n in k[:-1]), 2)
     shapes = {"q": q, "k": k, "v": k} | {n: s for n, s in optional.items() if rng.random() < 0.2}
     shapes |= {name: np.shape(values) for name, values in integers.items()}
     for name in rng.choice(list(shapes), rng.integers(0, 3)):
@@ -99,10 +103,11 @@ def options_for(queries, keys, seed):
         {"softcap": 2.0 + seed, "alibi_slopes": normal(2, seed=seed), "return_lse": True},
         {"mask": random_mask((queries, keys), seed=seed), "q_lengths": queries - 1},
         {"mask_mod": anyattn.masks.sliding_window(seed + 1), "out_dtype": "float16"},
+        {"kv_indices": np.arange(-1, keys, seed + 1), "v_scale": normal((2, 1, 8), seed=seed)},
     ]
 
 
-@pytest.mark.parametrize("number", range(5))
+@pytest.mark.parametrize("number", range(6))
 def test_new_shapes_strides_and_values_need_no_validation_in_python(number, forbid_validation):
     for seed, (queries, keys) in enumerate([(2, 9), (3, 700), (40, 41), (2, 33)]):
         q, k, v = random_qkv(queries, 2 * keys, batch=2, heads=2, seed=seed)

@@ -86,6 +86,28 @@ def pages_of_other_sequences(queries):
     assert_accurate(anyattn.paged_attention(q, k, v, table, [length]), exact)
 
 
+def keys_that_no_list_names(queries):
+    for side in SIDES:
+        q, k, v = (guarded(x, "before") for x in random_qkv(queries, 4096))
+        lists = np.random.default_rng(0).integers(0, 2048, (queries, 1101))
+        lists = np.where(lists < 1024, lists, lists + 2048)
+        lists[:, :3], lists[0, 20:] = (0, -1, 4095), -1
+        options = {"kv_indices": lists, "k_scale": normal(8), "v_scale": normal(8, "float16")}
+        exact, _ = exact_attention(q, k, v, **options)
+        forbid(k[0, 0, 1024:3072])
+        forbid(v[0, 0, 1024:3072])
+        assert_accurate(anyattn.attention(q, k, v, **all_guarded(options, side)), exact)
+
+
+def odd_sizes_with_lists_and_channel_scales(queries):
+    for side in SIDES:
+        batch = loaded([queries], [37], side)
+        batch = batch.using(k_scale=normal((1, 1, 5)) / 30, v_scale=normal((1, 1, 3), "float16"))
+        for it in (batch, batch.using(kv_indices=np.arange(36, -2, -1, np.int32))):
+            call = {"q": it.q, "k": it.k, "v": it.v, **it.options}
+            assert_accurate(anyattn.attention(**all_guarded(call, side)), it.exact()[0])
+
+
 def a_table_that_hidden_keys_would_overrun(queries):
     arrays, options = random_qkv(queries, 200), {"window": (2, 0), "q_offset": 0}
     exact, _ = exact_attention(
@@ -122,6 +144,8 @@ def blocks_that_a_mask_mod_hides(queries):
         packed_arrays,
         a_pool_with_no_spare_page,
         pages_of_other_sequences,
+        keys_that_no_list_names,
+        odd_sizes_with_lists_and_channel_scales,
         a_table_that_hidden_keys_would_overrun,
         blocks_that_a_mask_mod_hides,
     ],

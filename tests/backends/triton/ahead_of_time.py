@@ -44,10 +44,12 @@ def reports(case):
     """A case is target-dtype-head size-kind, and a kind may end in "+training"."""
     target, dtype, head_size, kind = case.split("-")
     kind, _, training = kind.partition("+")
-    queries = {"decode": 1, "options": 16}.get(kind, 4096)
+    queries = {"decode": 1, "options": 16, "listed": 3}.get(kind, 4096)
     q = torch.empty(2, 32, queries, int(head_size), dtype=getattr(torch, dtype))
     k = q.new_empty(2, 8, 4096, int(head_size))
     extras = every_option(q, k) if kind == "options" else {}
+    if kind == "listed":
+        extras = {"kv_indices": torch.arange(600), "v_scale": torch.ones(int(head_size))}
     arguments = Arguments(q, k, k, backend="reference", causal=True, **extras)
     problem, _, inputs, _ = prepare_call(arguments, training=bool(training))
     if not extras:

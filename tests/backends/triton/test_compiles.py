@@ -28,6 +28,7 @@ PREFILL = [
 ]
 OTHERS = [
     "sm_80-float16-128-decode",
+    "sm_80-float16-16-listed",
     "sm_80-float16-16-options",
     "sm_80-float16-16-options+training",
 ]
@@ -45,7 +46,8 @@ def reports():
 @pytest.mark.parametrize("case", PREFILL + OTHERS)
 def test_kernels_use_matrix_instructions_and_fit_as_planned(reports, case):
     target = case.split("-")[0]
-    kernels = [it for it in reports[case] if not it["kernel"].startswith(("block_mask", "fill"))]
+    others = ("block_mask", "fill", "join")
+    kernels = [it for it in reports[case] if not it["kernel"].startswith(others)]
     assert kernels
     for kernel in kernels:
         assert MATRIX_INSTRUCTIONS[target] in kernel["plan"]["instructions"]

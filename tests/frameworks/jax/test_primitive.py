@@ -51,6 +51,12 @@ def test_every_option_may_be_traced():
     assert_close(jax.jit(attention)(**call), exact_attention(**call))
 
 
+def test_kv_indices_may_be_traced_and_mapped():
+    call = qkv(queries=2) | {"kv_indices": np.int32([[[[3, 69, -1]]], [[[0, 5, 5]]]])}
+    for function in (jax.jit(attention), jax.vmap(attention)):
+        assert_close(function(**call), exact_attention(**call))
+
+
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda function: function])
 def test_gradients(wrap):
     arrays, options = learned_options(), {"causal": True, "kv_lengths": np.array([70, 20])}

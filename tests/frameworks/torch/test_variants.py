@@ -111,3 +111,22 @@ def test_packed_and_paged_tensors(layout, compiled):
     out, lse = (torch.compile(layer, backend="eager") if compiled else layer)(**as_tensors(call))
     for tensor, expected in zip((out, lse), function(**call), strict=True):
         assert torch.equal(tensor, torch.tensor(expected))
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "torch.compile"])
+def test_kv_indices_from_a_top_k(compiled):
+    def layer(q, k, v):
+        return anyattn.attention(q, k, v, kv_indices=(q @ k.mT).topk(3).indices)
+
+    q, k, v = map(torch.from_numpy, QKV)
+    run = torch.compile(layer, backend="eager", fullgraph=True) if compiled else layer
+    lists = np.argsort(QKV[0] @ QKV[1].swapaxes(2, 3))[..., -3:]
+    assert_accurate(run(q, k, v).numpy(), exact_attention(*QKV, kv_indices=lists)[0])
+
+
+def test_kv_indices_have_no_backward_pass():
+    q, k, v = map(torch.from_numpy, QKV)
+    for lists in ([[1, 2]], torch.tensor([1, 2])):
+        anyattn.attention(q, k, v, kv_indices=lists)
+        with pytest.raises(anyattn.UnsupportedError, match="gradients with kv_indices"):
+            anyattn.attention(q.clone().requires_grad_(), k, v, kv_indices=lists)

@@ -53,6 +53,12 @@ def test_packed_lengths_are_mixed_and_only_their_own_scores_count():
     assert workload.flops_and_bytes() == (4 * 8 * 64 * (lengths**2).sum(), 4 * workload.q.nbytes)
 
 
+def test_only_the_chosen_keys_count():
+    workload = make_workload(replace(CASES["chosen-keys"], keys=4096, head_size=2, value_size=2))
+    ours, every_key = workload.flops_and_bytes(), workload.plain.flops_and_bytes()
+    assert 2 * ours[0] == every_key[0] and ours[1] < 0.7 * every_key[1]
+
+
 def test_there_are_eight_uneven_documents_and_only_their_own_scores_count():
     workload = small("documents")
     lengths = np.bincount(workload.document_ids)

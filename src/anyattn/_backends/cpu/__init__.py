@@ -21,7 +21,7 @@ MAX_HEAD_SIZE = 1024
 def beyond_limits(problem: Problem) -> str | None:
     if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
         return f"head sizes above {MAX_HEAD_SIZE}"
-    if max(problem.queries, problem.keys, problem.k.shape[2]) > MAX_LENGTH:
+    if max(problem.queries, problem.keys, problem.listed_keys, problem.k.shape[2]) > MAX_LENGTH:
         return f"more than {MAX_LENGTH:,} queries or keys"
     if problem.batch > MAX_LENGTH:
         return f"more than {MAX_LENGTH:,} batch entries"
@@ -44,7 +44,7 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
 
 BACKEND = Backend(
     name="cpu",
-    options=COMMON_OPTIONS | {"score_mod", "dropout_p"},
+    options=COMMON_OPTIONS | {"score_mod", "dropout_p", "kv_indices"},
     beyond_limits=beyond_limits,
     plan=plan,
     inspect=inspect,

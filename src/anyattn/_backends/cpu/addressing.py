@@ -50,8 +50,20 @@ class LocatedRows(NamedTuple):
         return self.addresses.get(key) + self.shift
 
 
-KeyRows = StridedRows | PagedRows | LocatedRows
+class IndexedRows(NamedTuple):
+    """The rows of the keys in a list, by their places there."""
+
+    rows: KeyRows
+    keys: Buffer
+
+    def at(self, place: Value) -> Value:
+        return self.rows.at(self.keys.get(place).to(I64))
+
+
+KeyRows = StridedRows | PagedRows | LocatedRows | IndexedRows
 """The rows of K, V or one of their scales for one head."""
+Scaling = Callable[[Value, Index, int], Value]
+"""Takes some values of a row, the column of the first, and their count."""
 
 
 class HeadGroup:
@@ -89,13 +101,25 @@ class HeadGroup:
         first = row_address(job, tensor, self.entry, self.kv_head, self.sequence.k_start)
         return StridedRows(first, job[f"{tensor}_row"])
 
-    def scaling(self, tensor: str, key: Value) -> Callable[[Value], Value]:
+    def scaling(self, tensor: str, key: Value) -> Scaling:
         """Turns the stored values in a row of K or V into real ones."""
         dtype = self.spec.scale_of(tensor)
         if dtype is None:
-            return lambda values: values
+            return self.channel_scaling(tensor, self.channels)
         scale = read_number(self.spec, self.key_rows(f"{tensor}_scale").at(key), dtype)
-        return lambda values: values * scale
+        return lambda values, column, count: values * scale
+
+    def channel_scaling(self, tensor: str, row_of: Callable[[str], Value]) -> Scaling:
+        """Applies a scale of K or V if it is per channel. `row_of` finds it by its name."""
+        access, name = self.spec.channels_of(tensor), f"{tensor}_scale"
+        if access is None:
+            return lambda values, column, count: values
+        scales, row = Columns(self.job, name, access), row_of(name)
+        return lambda values, column, count: values * scales.read(row, column, count, values.type)
+
+    def channels(self, name: str) -> Value:
+        """This head's row of a per-channel scale."""
+        return row_address(self.job, name, self.entry, self.kv_head, 0)
 
     def columns(self, tensor: str) -> Columns:
         return Columns(self.job, tensor, getattr(self.spec, tensor))
@@ -105,6 +129,8 @@ class HeadGroup:
 
     def query_row(self, tensor: str, head: Value, query: Value) -> Value:
         """Masks are never packed: their rows count from the sequence's start."""
+        if tensor in dict(self.spec.channel_scales):
+            return self.channels(tensor)
         is_mask = tensor.removeprefix("grad_").startswith(MASKS)
         row = query if is_mask else query + self.sequence.q_start
         return row_address(self.job, tensor, self.entry, head, row)

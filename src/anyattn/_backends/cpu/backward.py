@@ -327,9 +327,10 @@ def _add_grad_kv(tile: GradientTile, start: Value, stop: Value) -> None:
         for tensor, sums in (("k", tile.grad_k), ("v", tile.grad_v)):
             columns = Columns(group.job, f"grad_{tensor}", spec.sums)
             row = group.key_rows(f"grad_{tensor}").at(key)
-            scale = finite_or_zero(group.scaling(tensor, key)(constant(spec.scalar, 1)))
+            scaled = group.scaling(tensor, key)
 
             def add(column: Value, count: int) -> None:
+                scale = finite_or_zero(scaled(constant(spec.vector, 1), column, count))
                 share = sums.get(key - start, column, spec.lanes) * scale
                 old = columns.read(row, column, count, spec.vector)
                 columns.write(row, column, count, old + share)

@@ -59,10 +59,10 @@ from anyattn._jit.runtime.team import SECONDS_WORTH_INTERRUPTING
 from anyattn._jit.runtime.worker import ENTRY, define_worker
 from anyattn._problem.options import (
     DEFAULTS,
-    FLOAT_ARRAYS,
     FUNCTIONS,
     INTEGER_ARRAYS,
     OPTIONS,
+    READ_IN_PLACE,
     Kind,
     Option,
     names_of,
@@ -147,8 +147,9 @@ def _structure(frame: Fields, python: Python) -> Value:
         (size >= PAIRED_SCALES[0]) & (size <= PAIRED_SCALES[1]),
         *(frame[name] for name in names_of(Kind.FLAG, Kind.LAYOUT)),
         *(has(frame, name) for name in names_of(*INTEGER_ARRAYS)),
+        *(has(frame, name) & (view_of(frame, name).shape3 > 1) for name in names_of(Kind.SCALE)),
     ]
-    for name in names_of(Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS):
+    for name in names_of(Kind.TENSOR, Kind.OUT, *READ_IN_PLACE):
         small.append(select(has(frame, name), _structure_of(view_of(frame, name)), 0))
     large = [frame.q_shape3, frame.v_shape3, frame.group]
     for name in FUNCTIONS:
@@ -248,7 +249,7 @@ def _read_array(frame: Fields, python: Python, name: str, thing: Value) -> Value
 
 
 def array_reader(option: Option) -> Callable[[Value, Value, Value], Value]:
-    if option.kind in INTEGER_ARRAYS:
+    if option.kind in (*INTEGER_ARRAYS, Kind.INDICES):
         return lambda *values: function("read_integers", _integers, *values)
     if option.takes_numbers:
         return lambda *values: function("read_floats", _floats, *values)
@@ -346,7 +347,7 @@ def _read_setting(frame: Fields, python: Python, name: str, thing: Value) -> Val
 
 
 _READERS: dict[Kind, Callable[[Fields, Python, str, Value], Value]] = {
-    **dict.fromkeys((Kind.TENSOR, Kind.OUT, *FLOAT_ARRAYS, *INTEGER_ARRAYS), _read_array),
+    **dict.fromkeys((Kind.TENSOR, Kind.OUT, *READ_IN_PLACE, *INTEGER_ARRAYS), _read_array),
     Kind.NUMBER: _read_number,
     Kind.SEED: _read_seed,
     Kind.FUNCTION: _read_function,

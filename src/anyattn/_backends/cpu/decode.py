@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from anyattn._backends.cpu.abi import Task, attention_job, define_kernel, each_member
+from anyattn._backends.cpu.abi import DROPOUT, Task, attention_job, define_kernel, each_member
 from anyattn._backends.cpu.addressing import (
     HeadGroup,
     KeyRows,
@@ -45,8 +45,9 @@ from anyattn._jit.ir import (
     minimum,
     select,
 )
-from anyattn._jit.memory import Arena, Buffer, Grid, round_up, store
+from anyattn._jit.memory import Arena, Buffer, Fields, Grid, round_up, store
 from anyattn._jit.vectors import any_lane, lane_numbers, part, sum_each
+from anyattn._problem.dropout import score_hash
 
 MAX_SLOTS = 128
 """The rows of one task, each group's rounded up to whole passes."""
@@ -77,7 +78,7 @@ class DecodeProgram:
                 state = select(is_split, heads.partial(partials, split), heads.own_state)
                 # A hidden split never touches its partial, and so takes no memory.
                 with when(~is_split | heads.may_see(keys)):
-                    _attend_chunk(heads, state, keys, chunk)
+                    attend_chunk(heads, state, keys, chunk)
         with family.members_in(task.first_unit) as (heads, _):
             with when(heads.group.sequence.splits.equals(1)):
                 heads.store_rows()
@@ -96,7 +97,7 @@ class DecodeProgram:
             heads.store_rows()
 
 
-def _attend_chunk(heads: Heads, state: Value, keys: KeyRange, chunk: Chunk) -> None:
+def attend_chunk(heads: Heads, state: Value, keys: KeyRange, chunk: Chunk) -> None:
     """A zero weight lets a hidden NaN through, so a split whose result is not finite is redone."""
     spec, softmax, size = heads.spec, heads.spec.softmax_at(state), heads.spec.block_kv
     careful = Variable(constant(I1, 0))
@@ -145,6 +146,8 @@ def _attend_pass(step: Pass, needs_mask_mod: Value, careful: Value) -> None:
         if spec.score_mod:
             _apply_score_mod(step)
         _weigh_scores(step)
+        if spec.dropout:
+            _drop_weights(step)
         if spec.scale_of("v"):
             _scale_weights(step)
         with when(~careful):
@@ -237,7 +240,7 @@ class Heads:
 
     def __init__(self, spec: DecodeSpec, job: Value, scratch: Value, group: Value) -> None:
         self.spec, self.state = spec, (job, scratch, group)
-        self.group = HeadGroup(spec, attention_job(job), group)
+        self.group = self.group_at(attention_job(job), group)
         self.count = self.group.sequence.task_heads
         self.head_slots = ceil_divide(self.group.rows, spec.pass_rows) * spec.pass_rows
         self.slots = self.head_slots * self.count
@@ -251,9 +254,8 @@ class Heads:
         self.addends = arena.grid(spec.scalar, spec.pass_rows, pitch)
         self.scales = arena.buffer(spec.scalar, pitch)
         tensors = ("k", "v", *(name for name, _ in spec.scales if name != "q_scale"))
-        self.located = {
-            name: arena.buffer(POINTER, 2 * spec.block_kv + 1) for name in tensors if spec.is_paged
-        }
+        scattered = tensors if spec.is_paged or spec.kv_indices else ()
+        self.located = {name: arena.buffer(POINTER, 2 * spec.block_kv + 1) for name in scattered}
         # The rest grows with the slots: the queries, and then the softmax of all the keys.
         self.queries = arena.grid(spec.scalar, 0, round_up(spec.key_words, spec.lanes))
         self.own_state = self.queries.from_row(self.slots).buffer.address
@@ -261,6 +263,24 @@ class Heads:
 
     def rebuilt(self, *state: Value) -> Heads:
         return Heads(self.spec, *state)
+
+    def group_at(self, job: Fields, number: Value) -> HeadGroup:
+        return HeadGroup(self.spec, job, number)
+
+    # The kernel walks keys by their places. Only with `kv_indices` do positions differ from those.
+
+    def positions_from(self, place: Value) -> Value:
+        """A vector of them."""
+        return lane_numbers(I32.vector(self.spec.lanes)) + place.to(I32)
+
+    def span_of(self, places: KeyRange) -> KeyRange:
+        """From the position of the first, to past that of the last."""
+        return places
+
+    @contextmanager
+    def runs_of(self, places: KeyRange) -> Iterator[tuple[Value, KeyRange]]:
+        """Loops over runs of neighbouring keys: the place of the first, and their positions."""
+        yield places.start, places
 
     def keys_of(self, split: Value) -> KeyRange:
         start = (self.group.sequence.first_split + split) * self.spec.split_keys
@@ -280,7 +300,7 @@ class Heads:
 
     def locate_keys(self, tile: Value) -> None:
         """Reads the block table once for all the passes: for this tile, the next, and one key."""
-        if self.spec.is_paged:
+        if self.located:
             rows = {tensor: self.group.key_rows(tensor) for tensor in self.located}
             last = self.group.length - 1
             with loop(0, 2 * self.spec.block_kv + 1) as at:
@@ -300,10 +320,12 @@ class Heads:
         with loop(0, self.slots) as slot:
             row = self.rows.address("q", slot)
             scale = self.rows.with_query_scale(slot, score_scale(spec, self.group.job))
+            # The scales of K's channels fold into q, and those of V's into the output.
+            folded = self.group.channel_scaling("k", partial(self.rows.address, slot=slot))
 
             def pack(column: Value, count: int) -> None:
                 operands = mma.scale_queries(q.operands(row, column, count, spec), scale)
-                self.queries.put(slot, column // mma.depth, operands)
+                self.queries.put(slot, column // mma.depth, folded(operands, column, count))
 
             in_runs(0, spec.head_size, spec.lanes * mma.depth, pack)
 
@@ -315,11 +337,15 @@ class Heads:
             with loop(first, first + self.group.rows) as slot:
                 sink = spec.sinks and read_number(spec, rows.address("sinks", slot), spec.sinks)
                 row, address = softmax.finish(slot, sink), rows.address("out", slot)
+                folded = self.group.channel_scaling("v", partial(rows.address, slot=slot))
 
                 def write(column: Value, count: int) -> None:
                     # Adding zero turns -0 into 0, as a merge does.
                     sums = softmax.output.get(column // spec.lanes, slot) + 0
-                    out.write(address, column, count, sums * row.normaliser)
+                    real = folded(sums * row.normaliser, column, count)
+                    if spec.channels_of("v"):  # A row that saw no key is zero, whatever the scale.
+                        real = select(row.normaliser.equals(0), sums * 0, real)
+                    out.write(address, column, count, real)
 
                 in_runs(0, spec.value_size, spec.lanes, write)
                 with when(self.group.job.lse.differs(0)):
@@ -363,13 +389,13 @@ class Pass(NamedTuple):
         return (self.start - self.tile) & -self.spec.lanes, self.stop - self.tile, self.spec.lanes
 
     def keys_at(self, column: Value) -> Value:
-        return lane_numbers(I32.vector(self.spec.lanes)) + (self.tile + column).to(I32)
+        return self.heads.positions_from(self.tile + column)
 
     def range_of(self, row: Index) -> tuple[Value, Value]:
         """The keys of this pass that a row's range covers."""
         rows, slot = self.heads.rows, self.first_slot + row
-        start = maximum(rows.starts.get(slot), self.start.to(I32))
-        return start, minimum(rows.stops.get(slot), self.stop.to(I32))
+        start, stop = (end.to(I32) for end in self.heads.span_of(KeyRange(self.start, self.stop)))
+        return maximum(rows.starts.get(slot), start), minimum(rows.stops.get(slot), stop)
 
     def key_rows(self, tensor: str) -> KeyRows:
         group = self.heads.group
@@ -506,8 +532,9 @@ def _read_masks(step: Pass) -> Value:
     shows = Variable(constant(I1.vector(spec.lanes), 0))
     with loop(0, spec.pass_rows) as row:
         row_of = partial(heads.rows.address, slot=step.first_slot + row)
-        addends = heads.addends.from_row(row).from_column(-step.tile).buffer
-        widen_masks(spec, heads.group.job, row_of, (step.start, step.stop), addends, shows)
+        with heads.runs_of(KeyRange(step.start, step.stop)) as (place, keys):
+            addends = heads.addends.from_row(row).from_column(place - step.tile - keys.start)
+            widen_masks(spec, heads.group.job, row_of, keys, addends.buffer, shows)
     return any_lane(shows.value)
 
 
@@ -560,6 +587,19 @@ def _evaluate(
                 grid.put(row, column, new(of_row.given({"kv": keys}), old, keys, row))
 
     evaluating(getattr(spec, name), group.job[name], spec.vector, run)
+
+
+@outlined
+def _drop_weights(step: Pass) -> None:
+    """Only with `kv_indices`: any other call with dropout takes the prefill kernel."""
+    dropout, rows = DROPOUT.at(step.heads.group.job.dropout), step.heads.rows
+
+    def dropped(old: Value, row: int, column: Value) -> Value:
+        low, high = (half.get(step.first_slot + row) for half in rows.dropout_keys)
+        is_kept = score_hash(low, high, step.keys_at(column)) >= dropout.threshold.to(I32)
+        return select(is_kept, old * dropout.gain.to(step.spec.scalar), 0)
+
+    step.change(step.heads.weights, dropped)
 
 
 @outlined

@@ -70,6 +70,7 @@ class CpuPlan:
             size = choice.recipe.split_keys
             details["key splits"] = f"{max(1, -(-problem.keys // size))} of {size} keys"
         skip_queries = max(1, choice.skip_rows // self.structure.group)
+        block = (1, 1) if problem.is_indexed else (skip_queries, spec.block_kv)
         return Explanation(
             backend="cpu",
             kernel=choice.kernel,
@@ -77,7 +78,7 @@ class CpuPlan:
             threads=max(self.scheduled(inputs)["workers"], 1),
             tiles=choice.tiles,
             vector_widths={name: form.vector_width(spec.lanes) for name, form in tensors.items()},
-            skipped=hidden_share(problem, inputs, skip_queries, spec.block_kv),
+            skipped=hidden_share(problem, inputs, *block),
             details=details,
             record=tuned.record if tuned else None,
         )
@@ -109,6 +110,6 @@ def _launch(
     launch = (get_num_threads(), out, lse)
     status = frame.launch(kernels.address, *launch)
     if status and not frame.finish(status, kernels, launch, (values, placed), inputs.q.owner):
-        raise InputError("a length, an offset or a page number changed during the call")
+        raise InputError("a length, an offset, a page number or an index changed during the call")
     entry.give_back(frame)
     entry.raise_any_fault(inputs, values)

@@ -65,8 +65,8 @@ def _choice(problem: Problem, tiles: Tiles, target: Target) -> planner.Choice:
     if problem.training:
         like_out = planner.access_of(problem.out)
         upstream = planner.Upstream(like_out, like_out, None, (), False)
-    rows = problem.queries * problem.group
-    return planner.choose(planner.spec_of(problem, target), rows, tiles, target, upstream)
+    spec = planner.spec_of(problem, target)
+    return planner.choose(spec, problem.queries, problem.group, tiles, target, upstream)
 
 
 def blocks_in(assembly: str) -> Iterator[Block]:

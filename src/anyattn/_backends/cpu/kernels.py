@@ -53,7 +53,7 @@ class Structure(NamedTuple):
         tiles = tuned.tiles if tuned else self.tiles
         if has_few_heads:
             tiles = Tiles(None, tiles.block_kv)
-        return planner.choose(self.spec, queries * self.group, tiles, self.target, self.upstream)
+        return planner.choose(self.spec, queries, self.group, tiles, self.target, self.upstream)
 
     def header(self) -> dict[str, float]:
         """The numbers of `abi.KERNELS`. The times are upper estimates, which know of no mask."""

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from anyattn._backends.cpu import backward, decode, prefill
-from anyattn._backends.cpu.abi import DECODE_ROWS, SCALES, Recipe
+from anyattn._backends.cpu import backward, decode, indexed, indices, prefill
+from anyattn._backends.cpu.abi import DECODE_ROWS, Recipe
 from anyattn._backends.cpu.mma import FMA, choose_mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile
@@ -21,6 +21,7 @@ from anyattn._jit.ir import I64, POINTER, constant, new_module
 from anyattn._jit.memory import round_up
 from anyattn._jit.target import Target
 from anyattn._problem.model import Problem
+from anyattn._problem.options import Kind
 from anyattn._problem.scores import adjustment_expression
 
 _MOST_BYTES_PER_KEY = 4096
@@ -35,7 +36,12 @@ _NOWHERE = (constant(POINTER, 0), constant(POINTER, 0), constant(I64, 0))
 
 class Choice(NamedTuple):
     kernel: str
-    program: prefill.PrefillProgram | decode.DecodeProgram | backward.BackwardProgram
+    program: (
+        prefill.PrefillProgram
+        | decode.DecodeProgram
+        | indexed.IndexedProgram
+        | backward.BackwardProgram
+    )
     recipe: Recipe
     tiles: Tiles
     skip_rows: int
@@ -65,13 +71,21 @@ class Upstream(NamedTuple):
 
 
 def choose(
-    spec: AttentionSpec, rows: int, tiles: Tiles, target: Target, upstream: Upstream | None = None
+    spec: AttentionSpec,
+    queries: int,
+    group: int,
+    tiles: Tiles,
+    target: Target,
+    upstream: Upstream | None = None,
 ) -> Choice:
-    """For a sequence whose queries times the heads of a group make this many rows."""
+    """For a sequence of this many queries, with `group` query heads for each KV head."""
+    rows = queries * group
     # Laying memory out emits code, which is thrown away.
     with new_module(target):
         if upstream:
             return _backward(spec, tiles, target, upstream)
+        if spec.kv_indices:
+            return _indexed(spec, tiles, target, max(group, 1))
         # Backward must find the very scores whose maxima were saved, and those are prefill's.
         decodes = rows < DECODE_ROWS and not (spec.saves_stats or spec.dropout)
         return (_decode if decodes else _prefill)(spec, tiles, target, max(rows, 1))
@@ -139,7 +153,9 @@ def _strips_of_a_task(strip: Strip, target: Target, most: int) -> int:
     return max(4, min(_BLOCK_BYTES[target.name] // strip.arena.size, most))
 
 
-def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
+def _decode_spec(
+    common: AttentionSpec, tiles: Tiles, target: Target, rows: int
+) -> decode.DecodeSpec:
     passes = -(-rows // min(tiles.block_q or 4, 4))
     pass_rows = -(-rows // passes)
     # Powers of two, so that the sums of a register tile reduce to whole runs of scores.
@@ -147,13 +163,17 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
     row_bytes = max(common.head_size, common.value_size) * common.k.dtype.size
     fitting = _power_of_two_within(_DECODE_TILE_BYTES // row_bytes)
     block_kv = tiles.block_kv or min(64, max(2 * common.lanes, fitting))
-    spec = decode.DecodeSpec(
+    return decode.DecodeSpec(
         **vars(replace(common, block_kv=block_kv)),
         pass_rows=pass_rows,
         pass_keys=min(across, 4),
         pass_vectors=across,
     )
-    heads = decode.Heads(spec, *_NOWHERE)
+
+
+def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
+    spec = _decode_spec(common, tiles, target, rows)
+    heads, pass_rows, block_kv = decode.Heads(spec, *_NOWHERE), spec.pass_rows, spec.block_kv
     recipe = Recipe(
         unit_rows=DECODE_ROWS,
         block_rows=pass_rows,
@@ -174,20 +194,42 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
     return Choice("decode", program, recipe, Tiles(pass_rows, block_kv), rows, {})
 
 
+def _indexed(common: AttentionSpec, tiles: Tiles, target: Target, group: int) -> Choice:
+    """A large group is cut into equal parts, each of which gathers the query's keys for itself."""
+    rows = max(n for n in range(1, indexed.MOST_ROWS + 1) if group % n == 0)
+    spec = indexed.IndexedSpec(**vars(_decode_spec(common, tiles, target, rows)), rows=rows)
+    heads, slots = decode.Heads(spec, *_NOWHERE), round_up(rows, spec.pass_rows)
+    recipe = Recipe(
+        unit_rows=rows,
+        block_rows=rows,
+        most_units=indices.MOST_SPLITS,
+        scratch_size=heads.arena.size + slots * heads.slot_size,
+        block_scratch_size=0,
+        split_keys=spec.split_keys,
+        most_split_rows=prefill.MOST_SPLIT_ROWS,
+        task_spans_splits=True,
+        block_partial_size=slots * spec.state_size,
+    )
+    program = indexed.IndexedProgram(spec)
+    return Choice("indexed", program, recipe, Tiles(spec.pass_rows, spec.block_kv), rows, {})
+
+
 def _power_of_two_within(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
 
 
 def spec_of(problem: Problem, target: Target) -> AttentionSpec:
     """What all the problem's kernels share. Each chooses its own `block_kv`."""
-    options = problem.options
+    options, channels = problem.options, problem.channel_scales
+    scales = {name: form for name, form in problem.used(Kind.SCALE).items() if name not in channels}
     return AttentionSpec(
         q=access_of(problem.q),
         k=access_of(problem.k),
         v=access_of(problem.v),
         out=access_of(problem.out),
         masks=tuple((name, access_of(form)) for name, form in problem.masks.items()),
-        scales=tuple((name, form.dtype) for name in SCALES if (form := getattr(options, name))),
+        scales=tuple((name, form.dtype) for name, form in scales.items()),
+        channel_scales=tuple((name, access_of(form)) for name, form in channels.items()),
         sinks=options.sinks and options.sinks.dtype,
         adjustment=adjustment_expression(problem),
         score_mod=options.score_mod,
@@ -195,6 +237,7 @@ def spec_of(problem: Problem, target: Target) -> AttentionSpec:
         dropout=bool(options.dropout_p),
         saves_stats=problem.training,
         is_paged=problem.is_paged,
+        kv_indices=options.kv_indices and options.kv_indices.dtype,
         mma=choose_mma(problem, target),
         head_size=problem.head_size,
         value_size=problem.value_size,

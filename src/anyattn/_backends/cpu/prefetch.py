@@ -93,6 +93,7 @@ class LinePrefetcher:
     ) -> None:
         self._key, self._last = Variable(first), last
         self._tensors = [(group.columns(it), key_rows(it), group.size_of(it)) for it in "kv"]
+        self._is_scattered = bool(group.spec.kv_indices)
 
     def take(self, keys: int) -> list[Value]:
         """The cache lines of the next rows, for `fetch_share`."""
@@ -104,6 +105,8 @@ class LinePrefetcher:
                 columns.lines(rows.at(key) + (CACHE_LINE - 1), size)
                 for columns, rows, size in self._tensors
             ]
+            if self._is_scattered:
+                lines += [rows.at(key) for _, rows, _ in self._tensors]
             lines += [line for line in chain(*zip_longest(*streams)) if line is not None]
             self._key.set(minimum(key + 1, self._last))
         return lines

@@ -133,7 +133,7 @@ def _add_lost_values(strip: Strip, start: Value, stop: Value) -> None:
     spec, group, output = strip.spec, strip.group, strip.softmax.output
     v, rows = group.columns("v"), group.key_rows("v")
     with loop(start, stop) as key, loop(0, spec.value_size) as column:
-        value = group.scaling("v", key)(v.read(rows.at(key), column, 1, spec.scalar))
+        value = group.scaling("v", key)(v.read(rows.at(key), column, 1, spec.scalar), column, 1)
         with when(~(absolute(value) < math.inf)), loop(0, strip.width) as vector:
             sees = strip.tile.scores.get(key - start, vector).differs(-math.inf)
             sums = output.get(column, vector)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from anyattn._backends.cpu import indices
 from anyattn._backends.cpu.abi import (
     AXES,
     DECODE_ROWS,
@@ -90,6 +91,8 @@ def _schedule(address: Value) -> Value:
     _locate_sequences(job, kernels)
     with when(has(job, "block_table")):
         _copy_pages(job)
+    with when(has(job, "kv_indices")):
+        require(indices.are_in_range(job), Status.REFUSED)
     # The most heads that one unit may cover, if every thread is to have a few units.
     spare_heads = _choose_recipes(job, kernels) * job.kv_heads // (job.threads * _UNITS_PER_THREAD)
     with when(has(job, "block_table") & (job.order_size > 1) & (spare_heads > 1)):
@@ -234,9 +237,13 @@ def _choose_recipes(job: Fields, kernels: Fields) -> Value:
             sequence.put("recipe", _recipe_for(job, queries))
             recipe, rows = recipe_of(sequence), queries * job.group
             start, stop = _keys_in_reach(job, sequence)
+            with_lists, seen = has(job, "kv_indices"), minimum(stop - start, indices.listed(job))
+            # A list is walked by its places, and each query has its own.
+            start, stop = select(with_lists, 0, start), select(with_lists, seen, stop)
             may_split = rows <= recipe.most_split_rows
             first_split = select(may_split, start // recipe.split_keys, 0)
             splits = ceil_divide(stop, recipe.split_keys) - first_split
+            splits = select(with_lists, minimum(splits, indices.MOST_SPLITS), splits)
             splits = select(may_split, maximum(splits, 1), 1)
             sequence.update(
                 first_split=first_split,
@@ -248,7 +255,7 @@ def _choose_recipes(job: Fields, kernels: Fields) -> Value:
             head_units.set(head_units.value + sequence.splits * sequence.row_units)
 
             scores = rows.to(F64) * minimum(stop - start, job.left + job.right + 1).to(F64)
-            moved = (rows + stop - start).to(F64)
+            moved = (rows + select(with_lists, queries, 1) * (stop - start)).to(F64)
             seconds = scores * kernels.seconds_per_score + moved * kernels.seconds_per_row
             # Sequences within a factor of two of each other keep their order.
             lightness = 0x7FF - (seconds.reinterpreted(I64) >> 52)
@@ -401,6 +408,7 @@ def _divide(job: Fields, spare_heads: Value) -> _Needs:
             return heads * ceil_divide(task_rows, recipe.block_rows)
 
         scratch = recipe.scratch_size + blocks(recipe.most_units) * recipe.block_scratch_size
+        scratch = scratch + indices.scratch_size(job)
         sequence.update(first_segment=segments.value, member_scratch_size=_aligned(scratch))
         scratch_size.set(maximum(scratch_size.value, sequence.members * _aligned(scratch)))
         with when(sequence.most_splits > 1):

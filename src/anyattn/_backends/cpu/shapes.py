@@ -34,10 +34,10 @@ def check(job: Fields) -> Index:
     _holds((job.q_rank >= 2) & (~is_packed | job.q_rank.equals(3)))
     kv_rank = select(is_paged, 4, job.q_rank)
     _holds(job.k_rank.equals(kv_rank) & job.v_rank.equals(kv_rank))
-    _order_axes(job, is_ragged)
+    _order_axes(job, is_paged, is_ragged)
     _check_tensors(job, is_ragged)
     _check_batch(job, is_paged, is_packed, is_ragged)
-    _check_masks(job, is_packed, is_ragged)
+    _check_masks_and_indices(job, is_packed, is_ragged)
     _holds(reduce(maximum, (job.batch, job.queries, job.keys, job.k_shape2)) <= MAX_LENGTH)
     for name in names_of(Kind.PER_HEAD):
         view = view_of(job, name)
@@ -64,7 +64,7 @@ def _stretches(length: Value, full: Index) -> Value:
     return length.equals(1) | length.equals(full)
 
 
-def _order_axes(job: Fields, is_ragged: Value) -> None:
+def _order_axes(job: Fields, is_paged: Value, is_ragged: Value) -> None:
     """A scale is checked against its tensor as given, and then takes the same order."""
     is_bshd = {"q": job.layout.differs(0)} | dict.fromkeys("kv", job.layout.differs(0) | is_ragged)
     for name in SCALES:
@@ -72,11 +72,15 @@ def _order_axes(job: Fields, is_ragged: Value) -> None:
         with when(has(job, name)):
             tensor = view_of(job, of)
             _holds(scale.rank <= tensor.rank)
-            _holds(scale.shape3.equals(1))
             for length, full in zip(shape_of(scale), shape_of(tensor)[:3], strict=False):
                 _holds(_stretches(length, full))
             scale.put("rank", tensor.rank)
             to_bhsd(scale, is_bshd[of])
+            fits = scale.shape3.equals(1)
+            if OPTIONS[name].per_channel:
+                has_tokens = scale.shape2.differs(1) | (is_paged & scale.shape0.differs(1))
+                fits = fits | (scale.shape3.equals(tensor.shape3) & ~has_tokens)
+            _holds(fits)
     for name in is_bshd:
         to_bhsd(view_of(job, name), is_bshd[name])
 
@@ -108,15 +112,20 @@ def _check_batch(job: Fields, is_paged: Value, is_packed: Value, is_ragged: Valu
         _holds(~has(job, name) | (view.rank.equals(1) & view.shape3.equals(job.batch + 1)))
 
 
-def _check_masks(job: Fields, is_packed: Value, is_ragged: Value) -> None:
-    """In a ragged batch, a mask need only cover the longest sequence, and may be longer."""
-    for name in MASKS:
+def _check_masks_and_indices(job: Fields, is_packed: Value, is_ragged: Value) -> None:
+    """In a ragged batch, they need only cover the longest sequence, and may be longer."""
+    for name in (*MASKS, "kv_indices"):
         _, _, rows, columns = shape_of(view_of(job, name))
         with when(has(job, name) & is_ragged):
             with when(is_packed & rows.differs(1)):
                 job.put("queries", minimum(job.queries, rows))
-            with when(columns.differs(1)):
-                job.put("keys", minimum(job.keys, columns))
+            if name in MASKS:
+                job.put("keys", select(columns.equals(1), job.keys, minimum(job.keys, columns)))
+    with when(has(job, "kv_indices")):
+        entries, heads, rows, listed = shape_of(view_of(job, "kv_indices"))
+        _holds(_stretches(entries, job.batch) & _stretches(heads, job.k_shape1))
+        _holds(_stretches(rows, job.queries) | (is_ragged & (rows > job.queries)))
+        _holds(listed <= MAX_LENGTH)
     for name in MASKS:
         view, scores = view_of(job, name), (job.batch, job.q_shape1, job.queries, job.keys)
         with when(has(job, name)):

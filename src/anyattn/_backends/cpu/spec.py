@@ -29,7 +29,8 @@ class AttentionSpec:
     masks: tuple[tuple[str, Access], ...]
     """The mask and the bias, by name, if present."""
     scales: tuple[tuple[str, DType], ...]
-    """The types of q_scale, k_scale and v_scale, by name, if present."""
+    """The types of q_scale, k_scale and v_scale, by name, if present and not per channel."""
+    channel_scales: tuple[tuple[str, Access], ...]
     sinks: DType | None
     adjustment: Expression | None
     score_mod: Expression | None
@@ -37,6 +38,7 @@ class AttentionSpec:
     dropout: bool
     saves_stats: bool
     is_paged: bool
+    kv_indices: DType | None
     mma: Mma
     head_size: int
     value_size: int
@@ -75,9 +77,13 @@ class AttentionSpec:
             "q",
             "out",
             "lse",
-            *dict(self.masks),
+            *dict(self.masks + self.channel_scales),
             *(name for name in optional if optional[name]),
         ]
 
     def scale_of(self, tensor: str) -> DType | None:
         return dict(self.scales).get(f"{tensor}_scale")
+
+    def channels_of(self, tensor: str) -> Access | None:
+        """Of the tensor's scale, if that has a number for each channel."""
+        return dict(self.channel_scales).get(f"{tensor}_scale")

@@ -52,7 +52,8 @@ class StripSpec(AttentionSpec):
         """Whether K needs no panel, since its product can take it as it lies."""
         is_operand = self.k.dtype == (self.mma.operand or sum_dtype(self.q.dtype))
         fills_lanes = self.head_size % self.mma.depth == 0
-        return is_operand and fills_lanes and self.k.contiguous and not self.scale_of("k")
+        is_scaled = self.scale_of("k") or self.channels_of("k")
+        return is_operand and fills_lanes and self.k.contiguous and not is_scaled
 
     @property
     def overrun(self) -> int:

@@ -145,7 +145,7 @@ def _pack(
         def copy(first: Value, count: int) -> None:
             for at in range(0, count, width):
                 part = (first + at, min(width, count - at))
-                values = [treat(scaled(read(row, *part))) for row, scaled in sources]
+                values = [treat(scaled(read(row, *part), *part)) for row, scaled in sources]
                 packed = values[0] if tensor == "k" else mma.pack_keys(*values)
                 panel.put(0, first // per_lane + at // per_lane, packed)
 

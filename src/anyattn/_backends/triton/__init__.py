@@ -73,6 +73,8 @@ def beyond_limits(problem: Problem) -> str | None:
     for form in (*problem.forms.values(), problem.out):
         if any(stride % form.dtype.size for stride in form.strides):
             return "misaligned arrays"
+    if problem.training and problem.channel_scales:
+        return f"gradients with a per-channel {next(iter(problem.channel_scales))}"
     return why_not_differentiable(problem)
 
 
@@ -102,7 +104,7 @@ def _status() -> str:
 
 BACKEND = Backend(
     name="triton",
-    options=COMMON_OPTIONS | {"score_mod", "dropout_p"},
+    options=COMMON_OPTIONS | {"score_mod", "dropout_p", "kv_indices"},
     beyond_limits=beyond_limits,
     plan=plan,
     inspect=inspect,

@@ -63,11 +63,16 @@ def choose(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice:
     queries = mean_queries(problem)
     # Folding reads K and V once for a group, which pays whenever a head alone leaves rows spare.
     fold = max(problem.group, 1) if packed or queries < _LARGEST_BLOCK else 1
-    shape = _forward_shape(problem, queries * fold, gpu)
-    shape = with_tiles(shape, tiles, problem, gpu)
-    grid = grid_of(problem, problem.heads // fold, problem.q.shape[2] * fold, shape.block_q, packed)
-    grid = grid._replace(splits=_splits(problem, grid, queries * fold, gpu))
-    return Choice(shape, spec_of(problem, shape, fold, grid.splits > 1), grid)
+    rows = min(problem.group, _MOST_DECODE_ROWS) if problem.is_indexed else queries * fold
+    shape = with_tiles(_forward_shape(problem, rows, gpu), tiles, problem, gpu)
+    if problem.is_indexed:  # Only the heads of one query share their keys.
+        fold = max(n for n in range(1, shape.block_q + 1) if max(problem.group, 1) % n == 0)
+        shape = shape._replace(block_q=block_for(fold), descriptors=False)
+    spec = spec_of(problem, shape, fold, False)
+    tokens = problem.q.shape[2]
+    grid = grid_of(problem, problem.heads // fold, tokens * fold, spec.block_rows, packed)
+    grid = grid._replace(splits=_splits(problem, grid, rows, gpu))
+    return Choice(shape, spec._replace(split=grid.splits > 1), grid)
 
 
 def choose_backward(problem: Problem, tiles: Tiles, gpu: Gpu) -> tuple[Choice, Choice]:
@@ -95,6 +100,7 @@ def has_block_mask(problem: Problem) -> bool:
     return (
         bool(problem.options.mask or problem.options.mask_mod)
         and problem.keys >= _FEWEST_KEYS_FOR_A_BLOCK_MASK
+        and not problem.is_indexed
     )
 
 
@@ -122,6 +128,7 @@ def sizes_of(problem: Problem) -> Sizes:
     return Sizes(
         problem.batch, heads, problem.group, problem.queries, keys,
         q_entries, q_tokens, k_entries, k_tokens, Wide(left), Wide(right), float(problem.scale),
+        problem.listed_keys,
     )  # fmt: skip
 
 
@@ -144,6 +151,7 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
         score_operands=score_operands(problem).name,
         value_operands=value_operands(problem).name,
         fold=fold,
+        block_rows=fold if problem.is_indexed else shape.block_q,
         page_size=problem.k.shape[2] if problem.is_paged else 0,
         bounds_left=left < UNBOUNDED,
         bounds_right=right < UNBOUNDED,
@@ -152,6 +160,8 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
         ),
         empties_rows=problem.training and bool(is_masked or problem.queries > problem.keys),
         raw_scores=not changes_scores and 1e-30 <= problem.scale <= 1e30,
+        k_scale_by_channel="k_scale" in problem.channel_scales,
+        v_scale_by_channel="v_scale" in problem.channel_scales,
         v_scale_by_key=bool(
             v_scale and (v_scale.strides[2] or (problem.is_paged and v_scale.strides[0]))
         ),
@@ -160,6 +170,9 @@ def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
 
 
 def score_operands(problem: Problem) -> DType:
+    """The scales of K's channels fold into q, which 16 bits would then round."""
+    if "k_scale" in problem.channel_scales:
+        return FLOAT32
     return _holding(problem.q.dtype, problem.k.dtype)
 
 
@@ -232,7 +245,7 @@ def _splits(problem: Problem, grid: Grid, rows: int, gpu: Gpu) -> int:
         return 1
     wanted = gpu.multiprocessors * (_DECODE_PROGRAMS if rows <= _MOST_DECODE_ROWS else 1)
     left, right = reach(problem)
-    keys = min(problem.keys, left + right + problem.queries)
+    keys = min(problem.listed_keys, left + right + problem.queries)
     programs = max(grid.lanes * grid.blocks, 1)
     return max(1, min(wanted // programs, keys // _FEWEST_KEYS_IN_A_SPLIT, MOST_SPLITS))
 

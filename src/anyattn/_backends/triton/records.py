@@ -50,6 +50,8 @@ class Arrays(NamedTuple):
     cu_seqlens_q: View | None = None
     cu_seqlens_k: View | None = None
     block_table: View | None = None
+    kv_indices: View | None = None
+    """Each list sorted, so that repeats lie side by side."""
     adjustment: tuple[Any, ...] | None = None
     """Like the next two, the values that an expression captured."""
     score_mod: tuple[Any, ...] | None = None
@@ -92,6 +94,7 @@ class Sizes(NamedTuple):
     left: Wide
     right: Wide
     scale: float
+    listed_keys: int
 
 
 class Grid(NamedTuple):
@@ -116,6 +119,8 @@ class Spec(NamedTuple):
     value_operands: str
     fold: int
     """Query heads that share a block's rows."""
+    block_rows: int
+    """The rows from one block to the next: `block_q`, or with `kv_indices` one query's `fold`."""
     page_size: int
     bounds_left: bool
     bounds_right: bool
@@ -125,6 +130,8 @@ class Spec(NamedTuple):
     """In training, whether masks or a surplus of queries can leave a row no key."""
     raw_scores: bool
     """Nothing but a positive scale acts on the scores, so it can wait for the exponent."""
+    k_scale_by_channel: bool
+    v_scale_by_channel: bool
     v_scale_by_key: bool
     split: bool
     adjustment: Any = None

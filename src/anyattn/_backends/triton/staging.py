@@ -44,8 +44,10 @@ class Stage:
         views: dict[str, Any] = {
             name: self.view(getattr(inputs, name), form)
             for name, form in problem.forms.items()
-            if name != "alibi_slopes"  # The adjustment captures them.
+            if name not in ("alibi_slopes", "kv_indices")  # The adjustment captures the slopes.
         }
+        if problem.is_indexed:
+            views["kv_indices"] = self._sorted(inputs.kv_indices, problem.options.kv_indices)
         for name in problem.integers:
             values = getattr(inputs, name)
             views[name] = self.view(values) if type(values) is Array else self._uploaded(values)
@@ -78,6 +80,20 @@ class Stage:
         for bounded, fault in self._faults:
             if slot := int(fault.item()):
                 raise index_error(bounded.function, slot - 1)
+
+    def _sorted(self, indices: Array, form: Form) -> View:
+        distinct = form.without_repeats()
+        if 0 in form.shape:
+            return self.view(indices, form)
+        if form.device == "cpu":
+            self._refuse_capture("lists or host arrays; pass CUDA tensors and validate=False")
+            lists = torch.from_numpy(indices.to_numpy(distinct).copy()).to(self._device)
+        else:
+            lists = indices.owner.as_strided(distinct.shape, _element_strides(distinct))
+        lists = lists.sort().values.expand(form.shape)
+        self._temporaries.append(lists)
+        strides = tuple(step * (n > 1) for n, step in zip(form.shape, lists.stride(), strict=True))
+        return View(lists.data_ptr(), strides, _CODES[form.dtype.name])
 
     def _captures(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -17,6 +17,8 @@ def beyond_limits(problem: Problem) -> str | None:
         return "gradients"
     if beyond := why_too_wide(problem) or why_too_long(problem):
         return beyond
+    if problem.channel_scales:
+        return f"a per-channel {next(iter(problem.channel_scales))}"
     for name in ("score_mod", "mask_mod"):
         expression = getattr(problem.options, name)
         if expression and any(

@@ -19,10 +19,10 @@ from anyattn._frameworks.jax import functions
 from anyattn._frameworks.jax.arrays import as_jax, is_traced
 from anyattn._frameworks.jax.tracing import has_tracers, seed_needed
 from anyattn._problem.options import (
-    FLOAT_ARRAYS,
     FUNCTIONS,
     INTEGER_ARRAYS,
     OPTIONS,
+    READ_IN_PLACE,
     Arguments,
     Kind,
     names_of,
@@ -75,6 +75,8 @@ class Recipe(NamedTuple):
                 # If any lengths suit the other arguments, even ones do.
                 arrays[name] = np.arange(len(bounds)) * sum(tensor.shape[:1])
                 arrays[name] //= max(len(bounds) - 1, 1)
+        if "kv_indices" in arrays and arrays["kv_indices"].dtype.kind in "iu":
+            arrays["kv_indices"] = np.broadcast_to(np.int32(-1), arrays["kv_indices"].shape)
         arguments = self.as_call(arrays)
         return prepare_call(
             arguments._replace(return_lse=True) if training else arguments, training=training
@@ -99,7 +101,7 @@ def _with_tables(function: Function, arrays: Operands) -> Function:
 def split(arguments: Arguments) -> tuple[Recipe, Operands]:
     given = arguments._asdict()
     operands = {name: _operand(name, given.pop(name)) for name in names_of(Kind.TENSOR)}
-    for name in names_of(*FLOAT_ARRAYS, *INTEGER_ARRAYS):
+    for name in names_of(*READ_IN_PLACE, *INTEGER_ARRAYS):
         value = given.get(name)
         if isinstance(value, (list, tuple)) or hasattr(value, "__dlpack__"):
             operands[name], given[name] = _operand(name, value), None
@@ -141,7 +143,8 @@ def _operand(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array):
         return as_jax(name, value)
     option = OPTIONS[name]
-    if isinstance(value, (list, tuple)) and (option.takes_numbers or option.kind in INTEGER_ARRAYS):
+    takes_lists = option.takes_numbers or option.kind in (*INTEGER_ARRAYS, Kind.INDICES)
+    if isinstance(value, (list, tuple)) and takes_lists:
         return jnp.asarray(value) if has_tracers(value) else as_jax(name, checks.copied(value))
     array = borrow(name, value)
     if option.kind == Kind.SCORES and isinstance(value, np.ndarray):  # JAX has no zero strides.

@@ -31,7 +31,7 @@ Axes = tuple[int | None, ...]
 """The axis of each operand that one `vmap` runs along. In the results it is the first."""
 
 _RANKS_WITH_BATCH = {
-    **dict.fromkeys(names_of(Kind.TENSOR, Kind.SCORES, Kind.SCALE), 4),
+    **dict.fromkeys(names_of(Kind.TENSOR, Kind.SCORES, Kind.SCALE, Kind.INDICES), 4),
     **dict.fromkeys(("out", "grad_out", "stats"), 4),
     **dict.fromkeys(("lse", "grad_lse"), 3),
     **dict.fromkeys(names_of(Kind.PER_HEAD), 2),

@@ -27,10 +27,10 @@ from anyattn._problem.options import (
     ARRAYS,
     DEFAULTS,
     DIFFERENTIABLE,
-    FLOAT_ARRAYS,
     FUNCTIONS,
     INTEGER_ARRAYS,
     OPTIONS,
+    READ_IN_PLACE,
     Arguments,
     Kind,
     names_of,
@@ -173,7 +173,7 @@ _INTEGERS = _Carrier({"{}": "Tensor?"}, lambda x: _is_array(x, _is_int), _intege
 _TEXT = _Carrier({"{}": "str?"}, lambda x: isinstance(x, str))
 _BY_KIND = {
     Kind.TENSOR: _Carrier({"{}": "Tensor"}, lambda x: isinstance(x, Tensor) and 2 <= x.dim() <= 4),
-    **dict.fromkeys(FLOAT_ARRAYS, _ARRAY),
+    **dict.fromkeys(READ_IN_PLACE, _ARRAY),
     **dict.fromkeys(INTEGER_ARRAYS, _INTEGERS),
     Kind.NUMBER: _Carrier({"{}": "float?"}, _is_number),
     Kind.FLAG: _Carrier({"{}": "bool?"}, lambda x: isinstance(x, bool)),
@@ -267,7 +267,7 @@ _FIXED_ORDER = (
     "q_offset", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k", "block_table", "seed", "tables",
     "functions", "scale", "softcap", "dropout_p", "causal", "window_left", "window_right", "layout",
     "out_dtype", "backend", "block_q", "block_kv", "return_lse", "validate", "keep_stats",
-    "q_lengths",
+    "q_lengths", "kv_indices",
 )  # fmt: skip
 _TYPES = {
     name.format(option): type if DEFAULTS.get(option) is None else type.removesuffix("?")

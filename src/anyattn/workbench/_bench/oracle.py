@@ -23,7 +23,7 @@ _MOST_PLACES = 64
 _MOST_HEADS = 1024
 _MOST_WIDENED = 1 << 25
 """Elements of K and V that the rows spread over the heads may cost."""
-_OPTIONS_OF_ANY_ROW = {"causal", "window", "mask", "softcap", "alibi_slopes", *SCALES}
+_OPTIONS_OF_ANY_ROW = {"causal", "window", "mask", "kv_indices", "softcap", "alibi_slopes", *SCALES}
 
 _Place = tuple[slice, slice, slice]
 
@@ -179,6 +179,8 @@ def _part(workload: Workload, place: _Place) -> Workload:
     options = {**workload.options, "q_offset": k.shape[2] - q.shape[2] + rows.start}
     if "mask" in options:
         options["mask"] = np.broadcast_to(options["mask"], (*q.shape[:3], k.shape[2]))[place]
+    if "kv_indices" in options:
+        options["kv_indices"] = options["kv_indices"][(*kv_place, rows)]
     if "alibi_slopes" in options:
         options["alibi_slopes"] = options["alibi_slopes"][head]
     for name, where in zip(SCALES, (place, kv_place, kv_place), strict=True):

@@ -88,6 +88,7 @@ _LLAMA_DECODE = (1, 32, 8, 1, 8192, 128)
 _FLEX: dict[str, Any] = {"causal": True, "rivals": (FLEX_ATTENTION,)}
 _LOOP: dict[str, Any] = {"variant": "packed", "rivals": (PYTORCH,)}
 _COST: dict[str, Any] = {"rivals": (PLAIN,)}
+_CHOSEN: dict[str, Any] = {"variant": "chosen-keys", **_COST}
 
 _VARIANTS = (
     _case("flex", "softcap", _LONG, variant="softcap", **_FLEX),
@@ -96,6 +97,8 @@ _VARIANTS = (
     _case("flex", "documents", _LONG, variant="documents", **_FLEX),
     _case("packed", "varlen", _LONG, **_LOOP),
     _case("packed", "varlen-causal", _LONG, causal=True, **_LOOP),
+    _case("indexed", "chosen-keys", (1, 32, 8, 1, 32768, 128), **_CHOSEN),
+    _case("indexed", "chosen-keys-mqa", (1, 128, 1, 1, 32768, 576), **_CHOSEN),
     _case("cost", "window-as-mask-mod", _LONG, window=(255, 0), variant="mask_mod", **_COST),
     _case("cost", "llama-decode-paged", _LLAMA_DECODE, variant="paged", **_COST),
     _case("cost", "llama-decode-int8", _LLAMA_DECODE, variant="int8", **_COST),

@@ -26,6 +26,7 @@ _CACHE_LINE = 64
 _PERIOD = 2_097_143
 _SOFTCAP = 30.0
 _DOCUMENTS = 8
+_CHOSEN_KEYS = 2048
 _PAGE_SIZE = 16
 _OWN_TOKENS = 64
 # Lengths of prompts and passages are roughly log-normal: mostly short, with a long tail.
@@ -229,6 +230,14 @@ def _shared_prefix(plain: Workload) -> Workload:
     return _beside(copies, "separate copies").with_options(block_table=table)
 
 
+def _chosen_keys(plain: Workload) -> Workload:
+    """Scattered keys in no order, as a top-k leaves them, and others for each KV head."""
+    (batch, kv_heads, keys, _), queries = plain.k.shape, plain.q.shape[2]
+    every_key = np.broadcast_to(np.arange(keys, dtype=np.int32), (batch, kv_heads, queries, keys))
+    lists = np.random.default_rng(0).permuted(every_key, axis=3)[..., :_CHOSEN_KEYS]
+    return _beside(plain, "every key").with_options(kv_indices=aligned(lists))
+
+
 def _int8_cache(plain: Workload) -> Workload:
     (k, k_scale), (v, v_scale) = quantise(plain.k, "int8"), quantise(plain.v, "int8")
     narrow = replace(_beside(plain, "float32"), k=aligned(k), v=aligned(v))
@@ -245,6 +254,7 @@ VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "paged": _paged,
     "shared-prefix": _shared_prefix,
     "int8": _int8_cache,
+    "chosen-keys": _chosen_keys,
     "new-shapes": lambda plain: replace(
         plain, views="new", plain=replace(plain, views="repeated", form="repeated shapes")
     ),

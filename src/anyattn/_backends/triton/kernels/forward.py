@@ -2,7 +2,8 @@
 
 A row keeps `row_max`, its largest score so far, `row_sum`, the sum of `exp(score - row_max)`, and
 the sums of those weights times the values. Decoding folds a group's heads into the rows and splits
-the keys among programs (split-KV), whose results `join_splits` merges.
+the keys among programs (split-KV), whose results `join_splits` merges. With `kv_indices`, a block
+holds the heads of one query, and its tiles are gathered from that query's list.
 """
 
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from anyattn._backends.triton.kernels.elements import (
     store_rows,
 )
 from anyattn._backends.triton.kernels.positions import (
+    Walk,
     block_at,
     block_count,
     block_of_rows,
@@ -37,9 +39,11 @@ from anyattn._backends.triton.kernels.positions import (
     find_rows,
     find_sequence,
     in_reach,
+    listed_keys,
     share_of,
 )
 from anyattn._backends.triton.kernels.scores import (
+    channel_scales,
     final_scores,
     is_kept,
     key_scales,
@@ -62,7 +66,10 @@ def attend_tile(
     row_max, row_sum, sums, rows, first, arrays, k_tiles, v_tiles, sizes, spec, sequence,
     full: tl.constexpr,
 ):  # fmt: skip
-    j = first + tl.arange(0, spec.block_kv)[None, :]
+    if arrays.kv_indices is not None:
+        j = first[None, :]
+    else:
+        j = first + tl.arange(0, spec.block_kv)[None, :]
     k = load_keys(
         arrays.k, k_tiles, arrays, sizes, spec, sequence, rows.kv_head, first,
         spec.head_size, spec.head_block, spec.score_operands, full,
@@ -73,7 +80,7 @@ def attend_tile(
     else:
         to_base_2 = LOG2_E
         scores *= rows.scale
-        if arrays.k_scale is not None:
+        if arrays.k_scale is not None and not spec.k_scale_by_channel:
             scores *= key_scales(arrays.k_scale, arrays, sizes, spec, sequence, rows.kv_head, j)
     if full:
         present = tl.full((1, 1), 1, tl.int1)
@@ -119,10 +126,10 @@ def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
     """If the keys are split, `out` and `stats` have a run of batch entries for each split."""
     b, head, block = find_block(
         grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads // spec.fold,
-        spec.fold, spec.block_q, True,
+        spec.fold, spec.block_rows, True,
     )  # fmt: skip
     sequence = find_sequence(arrays, sizes, b)
-    if block < 0 or block * spec.block_q >= sequence.queries * spec.fold:
+    if block < 0 or block * spec.block_rows >= sequence.queries * spec.fold:
         return
     h, i, live, blocks = block_of_rows(spec, sequence, head, block)
     kv_head, token = head * spec.fold // sizes.group, sequence.q_start + i
@@ -130,25 +137,39 @@ def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
     q_rows = row_at(arrays.q, sequence.q_entry, h, token)
     q = load_rows(arrays.q, q_rows, always, spec.head_size, spec.head_block)
     scale = row_scales(arrays, sizes, sequence, h, i, always)
-    rows = Rows(operand(q, spec.score_operands), scale, h, kv_head, i)
+    q = operand(q, spec.score_operands)
+    if spec.k_scale_by_channel:
+        q *= channel_scales(arrays.k_scale, sequence, kv_head, spec.head_size, spec.head_block)
+    rows = Rows(q, scale, h, kv_head, i)
 
     part = tl.program_id(1)
+    if arrays.kv_indices is not None:
+        blocks = Walk(part * 0, part * 0, part * 0, tl.cdiv(sizes.listed_keys, spec.block_kv))
     if spec.split:
         blocks = share_of(blocks, part, grid.splits)
     # Finite, so that a hidden score minus the maximum is -inf and never NaN.
     row_max = tl.full((spec.block_q,), -LARGEST, tl.float32)
     row_sum = tl.zeros((spec.block_q,), tl.float32)
     sums = tl.zeros((spec.block_q, spec.value_block), tl.float32)
-    record = record_of_rows(arrays, spec, sequence, block)
-    for kind in tl.static_range(FULL, PARTIAL + 1):
-        runs = find_runs(arrays.block_mask, record, head, blocks, kind)
-        for run in range(runs.length):
-            own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
-            for step in range(block_count(own, kind == FULL)):
-                row_max, row_sum, sums = attend_tile(
-                    row_max, row_sum, sums, rows, block_at(own, step, kind == FULL) * spec.block_kv,
-                    arrays, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
-                )  # fmt: skip
+    if arrays.kv_indices is not None:
+        for tile in range(blocks.start, blocks.stop):
+            first = tile * spec.block_kv
+            keys = listed_keys(arrays.kv_indices, sizes, spec, sequence, kv_head, block, first)
+            row_max, row_sum, sums = attend_tile(
+                row_max, row_sum, sums, rows, keys, arrays, None, None, sizes, spec, sequence, False
+            )
+    else:
+        record = record_of_rows(arrays, spec, sequence, block)
+        for kind in tl.static_range(FULL, PARTIAL + 1):
+            runs = find_runs(arrays.block_mask, record, head, blocks, kind)
+            for run in range(runs.length):
+                own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
+                for step in range(block_count(own, kind == FULL)):
+                    row_max, row_sum, sums = attend_tile(
+                        row_max, row_sum, sums, rows,
+                        block_at(own, step, kind == FULL) * spec.block_kv,
+                        arrays, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
+                    )  # fmt: skip
 
     row_max, row_sum = row_max[:, None], row_sum[:, None]
     if arrays.dropout is not None:
@@ -156,7 +177,9 @@ def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
     raw_max = row_max
     if spec.raw_scores:
         row_max = tl.where(row_sum == 0, -LARGEST, row_max * sizes.scale)
-    if arrays.v_scale is not None and not spec.v_scale_by_key:
+    if spec.v_scale_by_channel:
+        sums *= channel_scales(arrays.v_scale, sequence, kv_head, spec.value_size, spec.value_block)
+    elif arrays.v_scale is not None and not spec.v_scale_by_key:
         sums *= load_float32(row_at(arrays.v_scale, sequence.k_entry, kv_head, i * 0), always)
     if arrays.sinks is not None:
         sink = tl.where(part == 0, sink_of(arrays.sinks, b, h, i), float("-inf"))
@@ -198,13 +221,13 @@ def fill_padding(arrays, out, lse, stats, sizes, grid, spec):
     """The results of the rows past `q_lengths`, which no other kernel attends."""
     b, head, block = find_block(
         grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads // spec.fold,
-        spec.fold, spec.block_q, True,
+        spec.fold, spec.block_rows, True,
     )  # fmt: skip
     entry, start, rows = find_rows(arrays, sizes, b)
     queries = find_sequence(arrays, sizes, b).queries
-    if block < 0 or (block + 1) * spec.block_q <= queries * spec.fold:
+    if block < 0 or (block + 1) * spec.block_rows <= queries * spec.fold:
         return
-    row = block * spec.block_q + tl.arange(0, spec.block_q)[:, None]
+    row = block * spec.block_rows + tl.arange(0, spec.block_q)[:, None]
     h, i = head * spec.fold + row % spec.fold, row // spec.fold
     is_padding = (i >= queries) & (i < rows)
     zeros = tl.zeros((spec.block_q, spec.value_block), tl.float32)

@@ -119,7 +119,9 @@ def walk(first, last, low, high, length, block: tl.constexpr):
 @triton.jit
 def block_of_rows(spec, sequence, head, block):
     """Each row's head and position, whether it exists, and the blocks of keys that they meet."""
-    first, count = block * spec.block_q, sequence.queries * spec.fold
+    first, count = block * spec.block_rows, sequence.queries * spec.fold
+    if spec.block_rows < spec.block_q:
+        count = tl.minimum(count, first + spec.block_rows)
     row = first + tl.arange(0, spec.block_q)[:, None]
     # Spare rows repeat the last one, so that only the stores need to leave them out.
     live, row = row < count, tl.minimum(row, count - 1)
@@ -172,6 +174,18 @@ def in_reach(spec, sequence, i, j):
     if spec.bounds_left:
         visible = visible & (j >= i + sequence.low)
     return visible
+
+
+@triton.jit
+def listed_keys(view, sizes, spec, sequence, head, i, first):
+    """A tile of query i's sorted list. Repeats and keys out of reach become one past the end."""
+    place = first + tl.arange(0, spec.block_kv)
+    addresses = row_at(view, sequence.b, head, i) + place.to(tl.int64) * view.strides[3]
+    present = place < sizes.listed_keys
+    key = tl.load(addresses, present, -1)
+    is_new = key != tl.load(addresses - view.strides[3], present & (place > 0), -1)
+    j = clamp(key, -1, sequence.keys).to(tl.int32)
+    return tl.where(is_new & (j >= 0) & in_reach(spec, sequence, i, j), j, sequence.keys)
 
 
 @triton.jit

@@ -19,14 +19,20 @@ def load_keys(
     view, descriptor, arrays, sizes, spec, sequence, head, first,
     size: tl.constexpr, block: tl.constexpr, dtype: tl.constexpr, full: tl.constexpr,
 ):  # fmt: skip
-    """A tile of k or v. What lies past the sequence's keys reads as zero."""
+    """A tile of k or v. What lies past the sequence's keys reads as zero.
+
+    With `kv_indices`, `first` holds all the tile's keys.
+    """
     if descriptor is not None and (
         full or (arrays.kv_lengths is None and arrays.cu_seqlens_k is None)
     ):
         tile = descriptor.load([sequence.k_entry, head, sequence.k_start + first, 0])
         tile = tile.reshape(spec.block_kv, block)
     else:
-        j = first + tl.arange(0, spec.block_kv)[:, None]
+        if arrays.kv_indices is not None:
+            j = first[:, None]
+        else:
+            j = first + tl.arange(0, spec.block_kv)[:, None]
         present = tl.full((1, 1), 1, tl.int1) if full else j < sequence.keys
         rows = key_rows(view, arrays, sizes, spec, sequence, head, j, present)
         tile = load_rows(view, rows, present, size, block)
@@ -37,6 +43,14 @@ def load_keys(
 def key_scales(view, arrays, sizes, spec, sequence, head, j):
     present = j < sequence.keys
     return load_float32(key_rows(view, arrays, sizes, spec, sequence, head, j, present), present)
+
+
+@triton.jit
+def channel_scales(view, sequence, head, size: tl.constexpr, block: tl.constexpr):
+    """A row of them, with zeros from `size` on."""
+    columns = tl.arange(0, block)[None, :]
+    row = row_at(view, sequence.k_entry, head, 0)
+    return load_float32(row + columns.to(tl.int64) * view.strides[3], columns < size)
 
 
 @triton.jit
