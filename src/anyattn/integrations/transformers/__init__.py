@@ -2,7 +2,23 @@
 
 from __future__ import annotations
 
-__all__ = ["register"]
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from anyattn.integrations.transformers._cache import Cache
+else:
+
+    def __getattr__(name):
+        """`Cache` derives from a class of transformers, which is slow to import."""
+        if name != "Cache":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        register()
+        from anyattn.integrations.transformers._cache import Cache
+
+        return Cache
+
+
+__all__ = ["Cache", "register"]
 
 
 def register() -> None:
@@ -12,6 +28,8 @@ def register() -> None:
         import torch  # noqa: F401
         from transformers import AttentionInterface, AttentionMaskInterface
 
+        from anyattn.integrations.transformers._batching import watch_batching
+        from anyattn.integrations.transformers._cache import watch_generation
         from anyattn.integrations.transformers._documents import watch_masks
         from anyattn.integrations.transformers._forward import attention_forward
         from anyattn.integrations.transformers._masks import create_mask
@@ -28,3 +46,5 @@ def register() -> None:
     AttentionInterface.register(NAME, attention_forward)
     watch_models()
     watch_masks()
+    watch_generation()
+    watch_batching()

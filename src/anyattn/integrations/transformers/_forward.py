@@ -14,6 +14,7 @@ from anyattn._api import attention
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._documents import separate, separate_in_layer
+from anyattn.integrations.transformers._stored import operands
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
 from anyattn.integrations.transformers._weights import are_collected, weights
 
@@ -46,6 +47,12 @@ def attention_forward(
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise UnsupportedError("torch.jit.trace cannot record anyattn's kernels")
 
+    if (requests := keywords.get("anyattn_requests")) is not None:  # Continuous batching.
+        _check_keywords(module, keywords, False)
+        refused = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
+        options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
+        return requests.attend(query, key, value, refused, **options), None
+
     query_batch, heads, queries, _ = query.shape
     batch, _, keys, _ = key.shape
     if query_batch == 1 and batch != 1:
@@ -71,10 +78,13 @@ def attention_forward(
         )
     mask, causal, window, q_offset, mask_mod, *_ = visibility
 
+    k, v, k_scale, v_scale = operands(key, value)
     out: Any = attention(
         query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
+        k,
+        v,
+        k_scale=k_scale,
+        v_scale=v_scale,
         scale=scaling,
         causal=causal,
         window=window,
