@@ -22,6 +22,7 @@ nav:
   - Guides:
       - index.md
       - masks.md
+      - serving.md
       - kv-cache.md
       - training.md
       - distributed.md
