@@ -7,6 +7,7 @@ from support import assert_accurate, exact_attention, normal
 
 import anyattn
 from anyattn import InputError
+from anyattn._api import paging
 from anyattn._api.paging import append_to_pages
 from anyattn._api.quantising import quantise
 
@@ -82,15 +83,16 @@ def test_heads_may_share_a_slots_scale():
         np.array([[0.01], [-0.5]], np.float32),
         np.linspace(0.005, 0.05, 6).reshape(6, 1, 1, 1),
         np.broadcast_to(np.float32(0.01), (*SLOTS, 1)),
+        np.linspace(0.005, 0.05, 16, dtype=np.float32).reshape(2, 8),
     ],
-    ids=["number", "no-axes", "head", "page", "broadcast"],
+    ids=["number", "no-axes", "head", "page", "broadcast", "channel"],
 )
 def test_coarser_scales_are_only_read_and_values_saturate(scale):
     given = arguments("int8", k_scale=scale, v_scale=1)
     before = np.array(scale)
     append_to_pages(**given)
     np.testing.assert_equal(scale, before)
-    ratios = given["k"] / np.broadcast_to(scale, (*SLOTS, 1))[[[4, 1, 1], [2] * 3], 0].swapaxes(
+    ratios = given["k"] / np.broadcast_to(scale, (*SLOTS, 8))[[[4, 1, 1], [2] * 3], 0].swapaxes(
         1, 2
     )
     assert np.abs(ratios).max() > 128
@@ -177,6 +179,26 @@ def test_k_and_v_may_be_slices_of_one_cache_in_any_order_of_axes():
     np.testing.assert_equal(written(cache[:, 1, ..., :5]), given["v"])
 
 
+def test_new_tokens_may_be_views_of_the_slots_that_they_move_along():
+    pages = normal((2, 1, 9, 2, 8))
+    expected = pages.copy()
+    for _ in range(2):
+        expected[:, :, 1:] = expected[::-1, :, :8].copy()
+        append_to_pages(*pages, *pages[::-1, :, :8], np.zeros((1, 1), int), 1, layout="bshd")
+        np.testing.assert_equal(pages, expected)
+
+
+def test_a_warm_call_is_not_checked_in_python(monkeypatch):
+    cache = np.full((6, 2, 4, 2, 8), UNTOUCHED, np.float32)
+    given = arguments(k_pages=cache[:, 0], v_pages=cache[:, 1, ..., :5])
+    append_to_pages(**given)
+    monkeypatch.delattr(paging, "_check_and_append")
+    given["v"] = -given["v"]
+    lengths = append_to_pages(**given)
+    assert (lengths.tolist(), lengths.dtype) == ([6, 3], np.int32)
+    np.testing.assert_equal(written(given["v_pages"]), given["v"])
+
+
 def test_no_new_tokens():
     given = arguments(k=np.ones((2, 2, 0, 8)), v=np.ones((2, 2, 0, 5)), kv_lengths=[12, 0])
     assert append_to_pages(**given).tolist() == [12, 0]
@@ -209,12 +231,14 @@ def test_torch():
     torch = require("torch")
     given = arguments("int8", **per_token_scales())
     tensors = {name: torch.tensor(array) for name, array in given.items()}
-    version = tensors["k_pages"]._version
-    lengths = append_to_pages(**tensors)
     append_to_pages(**given)
+    append_to_pages(**copy.deepcopy(tensors))
+    versions = {name: tensor._version for name, tensor in tensors.items()}
+    lengths = append_to_pages(**tensors)
     assert (lengths.tolist(), lengths.dtype) == ([6, 3], torch.int32)
     np.testing.assert_equal({name: tensor.numpy() for name, tensor in tensors.items()}, given)
-    assert tensors["k_pages"]._version > version
+    changed = {name for name, tensor in tensors.items() if tensor._version > versions[name]}
+    assert changed == {"k_pages", "v_pages", "k_scale", "v_scale"}
 
 
 def read_only(array):
@@ -269,6 +293,10 @@ WITH_NAN = np.where(np.arange(5) == 4, np.nan, normal((2, 2, 3, 5)))
         ({"v_scale": 0}, "not zero"),
         ({"v_scale": np.array([[1], [np.nan]])}, "must be finite"),
         ({"v_scale": np.ones(2)}, "must broadcast"),
+        ({"v_scale": np.ones((*SLOTS, 5))}, "for each channel"),
+        ({"v_scale": np.array([1, 1, 1, 1, 0.0])}, "not zero"),
+        ({"v_pages": None, "v": None}, "v_pages must be a NumPy array"),
+        ({"block_table": None}, "block_table must hold integers"),
         ({"v_scale": np.ones((*SLOTS, 1), np.float16)}, "to be filled in"),
         ({"v_scale": read_only(np.ones((*SLOTS, 1)))}, "v_scale is read-only"),
         ({"v_scale": 1.0, "v": WITH_NAN}, "v holds a NaN"),
@@ -276,6 +304,10 @@ WITH_NAN = np.where(np.arange(5) == 4, np.nan, normal((2, 2, 3, 5)))
 )
 def test_a_bad_call_writes_nothing(changes, cause):
     given = arguments("int8", **{**per_token_scales(), **changes})
+    # Generated code is the first to see a call on arrays, once its structure is known.
+    append_to_pages(**arguments("int8", **per_token_scales()))
+    append_to_pages(**arguments("int8", **per_token_scales(), **PACKED, cu_seqlens=[0, 2, 5]))
+    given = {name: np.array(it) if type(it) is list else it for name, it in given.items()}
     before = copy.deepcopy(given)
     with pytest.raises(InputError, match=cause):
         append_to_pages(**given)

@@ -52,6 +52,11 @@ def test_int32_keeps_its_precision_and_never_wraps(source, error):
         ((5, 3, 4), "head", "bshd", (1, 3, 1)),
         ((5, 4), "head", "bshd", (1, 1)),
         ((2, 3, 5, 4), "tensor", "bhsd", (1, 1, 1, 1)),
+        ((2, 3, 5, 4), "channel", "bhsd", (2, 3, 1, 4)),
+        ((2, 5, 3, 4), "channel", "bshd", (2, 1, 3, 4)),
+        ((5, 4), "channel", "bhsd", (1, 4)),
+        ((1, 3, 1, 4), "tensor", "bhsd", (1, 1, 1, 1)),
+        ((2, 5, 3, 4), "head", "bhsd", (2, 5, 1, 1)),
         ((2, 3, 0, 4), "head", "bhsd", (2, 3, 1, 1)),
     ],
 )
@@ -60,6 +65,9 @@ def test_what_shares_a_scale(shape, per, layout, scale_shape):
     stored, scale = quantise(x, "int8", per=per, layout=layout)
     assert (stored.shape, scale.shape) == (shape, scale_shape)
     assert (np.abs(real(stored, scale) - x) <= 0.5001 * scale).all()
+    if x.size:
+        shared = tuple(axis for axis, length in enumerate(scale_shape) if length == 1)
+        np.testing.assert_allclose(scale, np.abs(x).max(shared, keepdims=True) / 127, 1e-7)
 
 
 @every_dtype
@@ -92,7 +100,7 @@ def test_a_value_that_is_not_finite_marks_its_token_or_is_refused(dtype, bad):
     stored, scale = quantise(x, dtype)
     assert not stored[0].astype(np.float64).any()
     np.testing.assert_allclose(real(stored, scale), [[np.nan, np.nan], [1, -1]], rtol=1e-6)
-    for per in ("head", "tensor"):
+    for per in ("channel", "head", "tensor"):
         with pytest.raises(InputError, match="a scale for each token"):
             quantise(x, dtype, per=per)
 
@@ -144,7 +152,7 @@ def test_torch(dtype):
         ({"x": np.ones(3)}, "2 to 4 axes"),
         ({"dtype": "float16"}, "int8, int32, float8_e4m3fn"),
         ({"dtype": "fp8"}, "dtype must be"),
-        ({"per": "channel"}, "per must be"),
+        ({"per": "page"}, "per must be"),
         ({"layout": "sbhd"}, "layout must be"),
     ],
 )

@@ -10,6 +10,7 @@ import anyattn
 
 torch = require("torch")
 flash = anyattn.integrations.flash_attn
+_kvcache = flash._kvcache
 
 SLOPES = torch.tensor([0.1, 0.05, 0.02, 0.01])
 OPTIONS = [
@@ -196,6 +197,39 @@ def test_kvcache(options, meaning, placement, new, interleaved, leftpad):
     assert options["cache_seqlens"].tolist() == ends
 
 
+@pytest.mark.parametrize(
+    ("dtype", "interleaved", "causal"),
+    [(torch.float32, True, True), (torch.bfloat16, False, False), (torch.float32, None, True)],
+)
+def test_the_cold_the_warm_and_the_gpus_way_agree(dtype, interleaved, causal, monkeypatch):
+    """The heads are wider than a vector, and two sequences share slots."""
+    q, (k, v) = torch.randn(3, 2, 4, 88, dtype=dtype), torch.randn(2, 3, 4, 2, 88, dtype=dtype)
+    memory, angles = torch.randn(2, 2, 16, 2, 88, dtype=dtype), torch.randn(16, 41)
+    lengths, rows = torch.tensor([0, 9, 2]), torch.tensor([1, 0, 1])
+
+    tables = (None, None) if interleaved is None else (angles.cos(), angles.sin())
+
+    def step():
+        caches = memory.clone()
+        out = flash.flash_attn_with_kvcache(
+            q, *caches, k, v, *tables, lengths, rows,
+            causal=causal, rotary_interleaved=interleaved is not False,
+        )  # fmt: skip
+        return out, caches
+
+    def with_torch(q, k_cache, v_cache, k, v, table, lengths, rotary):
+        slots = _kvcache._new_slots(table, lengths, 4, 2, 16)
+        return _kvcache._append_with_torch(q, k_cache, v_cache, k, v, slots, lengths, rotary)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_kvcache, "_warm_step", lambda *_: None)
+        cold = step()
+        patch.setattr(_kvcache, "_append_on_host", with_torch)
+        torch.testing.assert_close(step(), cold)
+    monkeypatch.delattr(_kvcache, "_checked_step")
+    torch.testing.assert_close(step(), cold, rtol=0, atol=0)
+
+
 def test_a_cache_may_hold_fewer_keys_than_there_are_queries():
     q, (k, v) = torch.randn(1, 5, 4, 8), torch.randn(2, 1, 16, 2, 8)
     expected = flash.flash_attn_func(q, k[:, :3], v[:, :3], causal=True)
@@ -212,6 +246,11 @@ def test_kvcache_is_full_by_default_and_has_no_gradient():
     q, (k, v) = torch.randn(2, 1, 4, 8, requires_grad=True), torch.randn(2, 2, 40, 2, 8)
     out = flash.flash_attn_with_kvcache(q, k, v)
     assert not out.requires_grad
+    for _ in range(2):
+        last = k[:, 39:].clone(), v[:, 39:].clone()
+        appended = flash.flash_attn_with_kvcache(q, k, v, *last, cache_seqlens=39)
+        assert torch.equal(appended, out) and not appended.requires_grad
+    assert torch.is_grad_enabled()
     torch.testing.assert_close(out, flash.flash_attn_func(q.detach(), k, v))
     assert torch.equal(out, flash.flash_attn_with_kvcache(q, k, v, cache_seqlens=40))
 
@@ -229,6 +268,7 @@ def test_kvcache_is_full_by_default_and_has_no_gradient():
         ({"cache_leftpad": torch.tensor([0, 6])}, r"cache_leftpad\[1\]"),
         ({"block_table": torch.tensor([[0], [2]])}, r"block_table\[1, 0\]"),
         ({"block_table": [[0, 0], [7, 1]], "cache_seqlens": 16}, r"block_table\[1, 0\]"),
+        ({"block_table": torch.tensor([[0, 0], [7, 1]]), "cache_seqlens": 16}, r"table\[1, 0\]"),
         ({"block_table": [[0], [1]], "cache_batch_idx": [0, 1]}, "cannot be used with"),
         ({"rotary_cos": ANGLES}, "rotary_sin must be"),
         (dict.fromkeys(ROTARY, ANGLES[:7]), "position 7"),
@@ -244,6 +284,9 @@ def test_kvcache_is_full_by_default_and_has_no_gradient():
     ],
 )
 def test_a_refused_append_writes_nothing(changes, cause):
+    for rotary in ({}, ROTARY):  # Generated code is then the first to see the call.
+        tokens, caches = torch.ones(2, 3, 2, 8), torch.zeros(2, 2, 16, 2, 8)
+        flash.flash_attn_with_kvcache(tokens, *caches, tokens, tokens, cache_seqlens=5, **rotary)
     arguments = {name: torch.ones(2, 3, 2, 8) for name in "qkv"} | {"cache_seqlens": 5}
     arguments |= {name: torch.zeros(2, 16, 2, 8) for name in ("k_cache", "v_cache")} | changes
     with pytest.raises(anyattn.InputError, match=cause):

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anyattn._api import quantising
-from anyattn._call import host_arrays
+from anyattn._backends.cpu.slots import Appended, Purpose
+from anyattn._call import appending, host_arrays
+from anyattn._call.adapters import framework_of
 from anyattn._core import checks
 from anyattn._core.arrays import share_memory
 from anyattn._core.dtypes import FLOATING, QUANTISED, dtype_of
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import uncompiled
 
-Slots = tuple[NDArray[np.int64], NDArray[np.int64]]
-"""The page of each new token, and its place in that page."""
-
-
-class _Write(NamedTuple):
-    name: str
-    target: NDArray[Any]
-    rows: NDArray[Any]
+_PAGES = int(Purpose.PAGES)
+_NO_ROTARY = (None, None, None, None, False, False)
 
 
 @uncompiled
@@ -55,37 +50,70 @@ def append_to_pages(
         layout: "bhsd", or "bshd" for `(B, S, Hkv, D)`.
         k_scale, v_scale: What `paged_attention` is given. An array with an entry for each slot,
             `(pages, page_size, Hkv or 1, 1)`, is filled in, as by `quantise`. A number or a
-            coarser array is only read, and values beyond its range saturate. Integer pages need
-            one or the other.
+            coarser array is only read, and values beyond its range saturate. So is a scale for
+            each channel, `(pages or 1, 1, Hkv or 1, D)`. Integer pages need one of these.
 
     Returns:
         The new lengths: an array like `kv_lengths`, or a NumPy array if that was not one.
     """
-    k_target, v_target = _pages("k_pages", k_pages), _pages("v_pages", v_pages)
-    if k_target.shape[:3] != v_target.shape[:3]:
+    # The fields of an `Appended`, which takes ten times as long to make.
+    given = (_PAGES, k_pages, v_pages, k, v, block_table, kv_lengths, layout, cu_seqlens)
+    arguments = (*given, k_scale, v_scale, *_NO_ROTARY)
+    frame = appending.warm(arguments)
+    if frame and (type(kv_lengths) is int or kv_lengths.ndim):
+        if type(kv_lengths) is int:
+            new_lengths = np.empty(frame.batch, np.int64)
+        else:
+            new_lengths = framework_of("kv_lengths", kv_lengths).allocator_like(kv_lengths)(
+                kv_lengths
+            )
+        if frame.accepts(new_lengths):
+            frame.write(arguments)
+            return new_lengths
+    return _check_and_append(Appended(*arguments))
+
+
+def _check_and_append(given: Appended) -> Any:
+    pages = {name: _pages(name, getattr(given, name)) for name in ("k_pages", "v_pages")}
+    k_pages, v_pages = pages.values()
+    if k_pages.shape[:3] != v_pages.shape[:3]:
         raise InputError(
             "k_pages and v_pages must agree in pages, page size and heads; "
-            f"got shapes {k_target.shape} and {v_target.shape}"
+            f"got shapes {k_pages.shape} and {v_pages.shape}"
         )
-    table = host_arrays.integers("block_table", block_table)
+    table = host_arrays.integers("block_table", given.block_table)
     if table.ndim != 2:
         raise InputError(f"block_table must be (B, max_pages), got shape {table.shape}")
-    k_rows, v_rows, counts = _new_tokens(k, v, len(table), cu_seqlens, layout)
-    pages, page_size = k_target.shape[:2]
-    given_lengths = host_arrays.integers("kv_lengths", kv_lengths)
-    capacity = table.shape[1] * page_size
+    k, v, offsets = _new_tokens(given.k, given.v, len(table), given.cu_seqlens, given.layout)
+    given_lengths = host_arrays.integers("kv_lengths", given.lengths)
+    capacity = table.shape[1] * k_pages.shape[1]
     lengths = checks.per_batch("kv_lengths", given_lengths, len(table), 0, capacity)
-    slots = new_slots(table, lengths, counts, pages, page_size)
-    _check_ownership(table, lengths, counts, slots, pages, page_size)
-    writes = [
-        *_writes("k", k_target, k_rows, k_scale, slots),
-        *_writes("v", v_target, v_rows, v_scale, slots),
-    ]
-    _check_separate(writes)
-    new_lengths = _like_lengths(kv_lengths, given_lengths.dtype, lengths + counts)
-    for write in writes:
-        write.target[slots] = write.rows
-    return new_lengths
+
+    written, read = dict(pages), {"k": k, "v": v}
+    numbers: dict[str, float] = {}
+    for name, rows in (("k", k), ("v", v)):
+        target, scale_name = pages[f"{name}_pages"], f"{name}_scale"
+        scale = getattr(given, scale_name)
+        _check_rows(name, rows, target, scale)
+        if host_arrays.is_array(scale):
+            scales, is_filled_in = _scales(scale_name, scale, target.shape)
+            (written if is_filled_in else read)[scale_name] = scales
+        elif scale is not None:
+            numbers[scale_name] = checks.finite_number(scale_name, scale)
+    for (name, first), (other, second) in itertools.combinations(written.items(), 2):
+        if share_memory(first, second):
+            raise InputError(f"{name} overlaps {other} in memory; pass separate arrays")
+    read = {name: appending.apart(array, [*written.values()]) for name, array in read.items()}
+
+    places = {"block_table": table.astype(np.int64), "lengths": lengths, "cu_seqlens": offsets}
+    changes: dict[str, Any] = {**written, **read, **numbers, **places, "layout": "bshd"}
+    call = given._replace(**changes)
+    frame, new_lengths = appending.checked(call, given.k_pages), np.empty_like(lengths)
+    if not frame.accepts(new_lengths):
+        raise frame.error(call._replace(block_table=table))
+    result = _like_lengths(given.lengths, given_lengths.dtype, new_lengths)
+    frame.write(call)
+    return result
 
 
 def _pages(name: str, array: Any) -> NDArray[Any]:
@@ -109,8 +137,8 @@ def check_own_slots(name: str, pages: NDArray[Any]) -> None:
 
 def _new_tokens(
     k: Any, v: Any, batch: int, cu_seqlens: Any, layout: Any
-) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.int64]]:
-    """k and v as `(tokens, Hkv, D)`, and each sequence's number of those tokens."""
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.int64] | None]:
+    """k and v with their heads after their tokens, and the offsets if they are packed."""
     if str(layout) not in ("bhsd", "bshd"):
         raise InputError(f'layout must be "bhsd" or "bshd", got {checks.shown(layout)}')
     k, v = host_arrays.floats("k", k), host_arrays.floats("v", v)
@@ -119,7 +147,7 @@ def _new_tokens(
     if cu_seqlens is not None:
         if k.ndim != 3:
             raise InputError(f"with cu_seqlens, k must be (tokens, Hkv, D); got shape {k.shape}")
-        return k, v, _counts(cu_seqlens, batch, len(k))
+        return k, v, _offsets(cu_seqlens, batch, len(k))
     if k.ndim != 4 or len(k) != batch:
         raise InputError(
             f"k must have 4 axes and block_table's batch size of {batch}, or be (tokens, Hkv, D) "
@@ -127,12 +155,10 @@ def _new_tokens(
         )
     if layout == "bhsd":
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    each = k.shape[1]
-    k, v = (array.reshape(batch * each, *array.shape[2:]) for array in (k, v))
-    return k, v, np.full(batch, each, np.int64)
+    return k, v, None
 
 
-def _counts(cu_seqlens: Any, batch: int, tokens: int) -> NDArray[np.int64]:
+def _offsets(cu_seqlens: Any, batch: int, tokens: int) -> NDArray[np.int64]:
     offsets = host_arrays.integers("cu_seqlens", cu_seqlens)
     if offsets.shape != (batch + 1,):
         raise InputError(
@@ -144,169 +170,50 @@ def _counts(cu_seqlens: Any, batch: int, tokens: int) -> NDArray[np.int64]:
             f"cu_seqlens must run from 0 to k's {tokens} tokens and never decrease, "
             f"got {checks.shown(offsets.tolist())}"
         )
-    return np.diff(offsets).astype(np.int64)
+    return offsets.astype(np.int64)
 
 
-def new_slots(
-    table: NDArray[Any],
-    lengths: NDArray[np.int64],
-    counts: NDArray[np.int64],
-    pages: int,
-    page_size: int,
-) -> Slots:
-    for full in np.flatnonzero(lengths + counts > table.shape[1] * page_size):
+def _check_rows(name: str, rows: NDArray[Any], pages: NDArray[Any], scale: Any) -> None:
+    if rows.shape[-2:] != pages.shape[2:]:
         raise InputError(
-            f"sequence {full} would have {lengths[full] + counts[full]} tokens, but block_table "
-            f"has room for {table.shape[1]} pages of {page_size}; pass a wider table"
+            f"{name} must have the heads and head size of {name}_pages, {pages.shape[2:]}; "
+            f"got {rows.shape[-2:]}. Is layout right?"
         )
-    sequences = np.repeat(np.arange(len(table)), counts)
-    starts = np.cumsum(counts) - counts
-    columns, places = np.divmod(
-        np.arange(len(sequences)) + (lengths - starts)[sequences], page_size
-    )
-    numbers = table[sequences, columns]
-    for token in np.flatnonzero((numbers < 0) | (numbers >= pages)):
+    if scale is None and (storage := dtype_of(pages.dtype)).kind == "int":
         raise InputError(
-            f"block_table[{sequences[token]}, {columns[token]}] must be a page number "
-            f"from 0 to {pages - 1}, got {numbers[token]}"
-        )
-    return numbers.astype(np.int64), places
-
-
-def _check_ownership(
-    table: NDArray[Any],
-    lengths: NDArray[np.int64],
-    counts: NDArray[np.int64],
-    slots: Slots,
-    pages: int,
-    page_size: int,
-) -> None:
-    """Refuses a slot that is written twice, or is another sequence's. One may reuse its own."""
-    numbers, places = slots
-    written = numbers * page_size + places
-    order = written.argsort()
-    written = written[order]
-    for slot in written[1:][written[1:] == written[:-1]]:
-        raise InputError(
-            f"block_table sends two new tokens to slot {slot % page_size} of page "
-            f"{slot // page_size}; copy a shared page before appending to it"
-        )
-    if len(table) < 2 or not len(numbers):
-        return
-    # One pass over the table finds the few entries in use that name a written page.
-    is_written = np.zeros(pages, bool)
-    is_written[numbers] = True
-    first_keys = np.arange(0, lengths.max(), page_size)
-    in_use = table[:, : len(first_keys)].astype(np.intp, copy=False)
-    entries = np.flatnonzero(is_written.take(in_use, mode="clip"))
-    holders, columns = np.divmod(entries, len(first_keys))
-    held, live = in_use[holders, columns], lengths[holders] - first_keys[columns]
-    real = (live > 0) & (held >= 0) & (held < pages)
-    holders, held, live = holders[real], held[real], np.minimum(live[real], page_size)
-
-    # In order of their slots, the new tokens on an entry's live slots are a run [start, stop).
-    writers = np.repeat(np.arange(len(table)), counts)[order]
-    starts, stops = written.searchsorted([held * page_size, held * page_size + live])
-    for entry in np.flatnonzero(stops > starts):
-        run = slice(starts[entry], stops[entry])
-        for token in run.start + np.flatnonzero(writers[run] != holders[entry]):
-            raise InputError(
-                f"block_table sends a new token of sequence {writers[token]} to slot "
-                f"{places[order[token]]} of page {held[entry]}, which holds a token of sequence "
-                f"{holders[entry]}; assign a free page, or copy a shared one before appending to it"
-            )
-
-
-def _writes(
-    name: str, pages: NDArray[Any], rows: NDArray[Any], scale: Any, slots: Slots
-) -> list[_Write]:
-    """Copies of what goes into one tensor's pages, and into its scales if they are filled in."""
-    pages_name, scale_name, storage = f"{name}_pages", f"{name}_scale", dtype_of(pages.dtype)
-    if rows.shape[1:] != pages.shape[2:]:
-        raise InputError(
-            f"{name} must have the heads and head size of {pages_name}, {pages.shape[2:]}; "
-            f"got {rows.shape[1:]}. Is layout right?"
-        )
-    if scale is None and storage.kind == "int":
-        raise InputError(
-            f"{pages_name} is {storage}, so {scale_name} is needed: a number, or a float32 array "
+            f"{name}_pages is {storage}, so {name}_scale is needed: a number, or a float32 array "
             f"of shape {(*pages.shape[:3], 1)} to fill in"
         )
-    scales = _scales(scale_name, scale, pages.shape)
-    writes = []
-    is_filled_in = host_arrays.is_array(scale) and scales.shape[:2] == pages.shape[:2]
-    if scale is None or (is_filled_in and storage in FLOATING):
-        _check_range(name, rows, pages.dtype)
-    if is_filled_in:
-        writes.append(_fill_scales(scale_name, scale, rows, pages))
-        row_scales = writes[0].rows
-    else:
-        row_scales = np.broadcast_to(scales, (*pages.shape[:3], 1))[slots].astype(np.float64)
-        if not (np.isfinite(row_scales) & (row_scales != 0)).all():
-            raise InputError(f"{scale_name} must be finite and not zero where tokens are written")
-        if storage in QUANTISED:
-            quantising.check_finite(name, rows)
-    with np.errstate(all="ignore"):
-        if storage in QUANTISED:
-            stored = quantising.encode(rows, row_scales, storage)
-        elif scale is None:
-            stored = rows.astype(pages.dtype)
-        else:
-            ratios, largest = rows / row_scales, quantising.largest_of(storage)
-            saturated = np.where(np.isfinite(rows), ratios.clip(-largest, largest), ratios)
-            stored = saturated.astype(pages.dtype)
-    return [*writes, _Write(pages_name, pages, stored)]
 
 
-def _check_range(name: str, rows: NDArray[Any], dtype: np.dtype[Any]) -> None:
-    if rows.dtype == dtype:
-        return
-    with np.errstate(all="ignore"):
-        overflows = np.isfinite(rows) & ~np.isfinite(rows.astype(dtype))
-    if overflows.any():
+def _scales(name: str, scale: Any, pages: tuple[int, ...]) -> tuple[NDArray[Any], bool]:
+    """The scale with four axes, and whether it has an entry for each slot, to be filled in."""
+    given = host_arrays.floats(name, scale)
+    scales = given[(None,) * (4 - given.ndim) + (...,)]
+    is_per_channel = scales.shape[-1] != 1
+    if (
+        scales.ndim > 4
+        or any(n not in (1, full) for n, full in zip(scales.shape, pages, strict=True))
+        or (is_per_channel and scales.shape[1] > 1 and scales.strides[1])
+    ):
         raise InputError(
-            f"{name} holds {float(rows[overflows][0]):g}, but {name}_pages is {dtype}, which ends "
-            f"at {quantising.largest_of(dtype_of(dtype)):g}; pass a {name}_scale that brings it "
-            "within range, or use wider pages"
+            f"{name} must broadcast to (pages, page_size, Hkv, 1) = {(*pages[:3], 1)}, or for "
+            f"each channel to (pages, 1, Hkv, D) = {(pages[0], 1, *pages[2:])}; "
+            f"got shape {given.shape}"
         )
-
-
-def _scales(name: str, scale: Any, pages_shape: tuple[int, ...]) -> NDArray[Any]:
-    """The scale with four axes, each of length 1 unless the scale varies along it."""
-    if not host_arrays.is_array(scale):
-        return np.full((1, 1, 1, 1), 1.0 if scale is None else checks.finite_number(name, scale))
-    scales, target = host_arrays.floats(name, scale), (*pages_shape[:3], 1)
-    shape = (1,) * (4 - scales.ndim) + scales.shape
-    if len(shape) > 4 or any(n not in (1, full) for n, full in zip(shape, target, strict=True)):
-        raise InputError(
-            f"{name} must broadcast to (pages, page_size, Hkv, 1) = {target}, "
-            f"got shape {scales.shape}"
-        )
-    return without_repeats(scales.reshape(shape))
-
-
-def _fill_scales(name: str, scale: Any, rows: NDArray[Any], pages: NDArray[Any]) -> _Write:
-    target = host_arrays.view(name, scale, writing=True)
-    target = without_repeats(target[(None,) * (4 - target.ndim)])
+    if is_per_channel or without_repeats(scales).shape[:2] != pages[:2]:
+        # A copy must not spread a broadcast scale over every slot.
+        return scales[tuple(slice(None if step else 1) for step in scales.strides[:3])], False
+    target = host_arrays.view(name, scale, writing=True).reshape(scales.shape)
     if target.itemsize < 4:
         raise InputError(f"{name} must be float32 or float64 to be filled in, got {target.dtype}")
-    storage = dtype_of(pages.dtype)
-    if storage in FLOATING:
-        return _Write(name, target, np.ones((len(rows), 1, 1), target.dtype))
-    axes = (1, 2) if target.shape[2] == 1 else (2,)
-    return _Write(name, target, quantising.fitted_scale(rows, axes, storage, target.dtype))
+    return without_repeats(target), True
 
 
 def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
     if not array.size:
         return array
     return array[tuple(slice(None if stride else 1) for stride in array.strides)]
-
-
-def _check_separate(writes: list[_Write]) -> None:
-    for first, second in itertools.combinations(writes, 2):
-        if share_memory(first.target, second.target):
-            raise InputError(f"{first.name} overlaps {second.name} in memory; pass separate arrays")
 
 
 def _like_lengths(kv_lengths: Any, dtype: np.dtype[Any], lengths: NDArray[np.int64]) -> Any:

@@ -77,6 +77,17 @@ def infer(given: tuple[Any, ...], like: Any, taker: Taker | None = None) -> Any:
     return out if empty_like else _finished(like, out, lse, given[_OUT])
 
 
+def check(arguments: tuple[Any, ...]) -> None:
+    """Raises what `infer` would for a call without functions, and runs nothing."""
+    frame = take_frame()
+    structure = frame.read(arguments)
+    warm = type(structure) is bytes and _warm.get((structure, arguments[SETTINGS]))
+    is_accepted = warm and frame.launch(warm.address, -1, None, None) >= 0
+    give_back(frame)
+    if not is_accepted:
+        prepare_call(Arguments._make(arguments))
+
+
 def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] | None) -> Any:
     call = prepare_call(arguments)
     problem = call.problem

@@ -65,5 +65,11 @@ def sum_dtype(dtype: DType) -> DType:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
+def largest_of(dtype: DType) -> float:
+    if dtype.kind == "int":
+        return float(np.iinfo(dtype.numpy).max)
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+
+
 def dtype_of(dtype: np.dtype[Any]) -> DType:
     return by_name(dtype.name if dtype.isnative else f"{dtype.str} (not native byte order)")

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from anyattn._core import dtypes
 from anyattn._core.dtypes import DType
-from anyattn._jit.ir import F16, F32, F64, I16, I32, I64, Type, Value, absolute, current, select
+from anyattn._jit.ir import F16, F32, F64, I8, I16, I32, I64, Type, Value, absolute, current, select
+
+_FLOAT8_FORMATS = {
+    dtypes.FLOAT8_E4M3FN: (3, 7),
+    dtypes.FLOAT8_E4M3FNUZ: (3, 8),
+    dtypes.FLOAT8_E5M2: (2, 15),
+}
+"""Each one's fraction bits and exponent bias."""
 
 
 def stored_type(dtype: DType) -> Type:
@@ -27,7 +34,11 @@ def widen(stored: Value, dtype: DType, element: Type) -> Value:
 
 
 def narrow(value: Value, dtype: DType) -> Value:
-    """Rounds to the nearest number of `dtype`, ties to even."""
+    """Rounds to the nearest number of `dtype`, ties to even. A quantised one must hold it."""
+    if dtype.kind == "int":
+        return _to_integer(value, stored_type(dtype))
+    if dtype in _FLOAT8_FORMATS:
+        return _to_float8(_rounded_to_odd(value), dtype)
     if dtype == dtypes.BFLOAT16:
         return _to_bfloat16(_rounded_to_odd(value))
     if dtype == dtypes.FLOAT16:
@@ -58,6 +69,24 @@ def _rounded_shift(bits: Value, count: int) -> Value:
 
 def _to_bfloat16(value: Value) -> Value:
     return select(value.differs(value), 0x7FC0, _rounded_shift(_bits(value), 16)).to(I16)
+
+
+def _to_integer(value: Value, element: Type) -> Value:
+    """Where floats are one apart, a sum rounds itself, and its low bits are the integer."""
+    return _bits(value + 1.5 * 2.0 ** (23 if value.type.bits == 32 else 52)).to(element)
+
+
+def _to_float8(value: Value, dtype: DType) -> Value:
+    fraction, bias = _FLOAT8_FORMATS[dtype]
+    magnitude, sign = absolute(value), (_bits(value) >> 24) & 0x80
+    normal = _rounded_shift(_bits(magnitude) - ((127 - bias) << 23), 23 - fraction)
+    # Next to this power of two, float32 numbers are as far apart as the denormal ones are.
+    power = 24 - bias - fraction
+    denormal = _bits(magnitude + 2.0**power) - ((127 + power) << 23)
+    unsigned = select(magnitude < 2.0 ** (1 - bias), denormal, normal)
+    if dtype == dtypes.FLOAT8_E4M3FNUZ:  # Its NaN has the bits of a negative zero.
+        sign = select(unsigned.equals(0), 0, sign)
+    return (unsigned | sign).to(I8)
 
 
 def _from_e4m3(stored: Value, dtype: DType) -> Value:

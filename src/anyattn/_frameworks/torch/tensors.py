@@ -82,6 +82,13 @@ def is_watching() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_recording() -> bool:
+    """The same, but for casting."""
+    return bool(
+        _dispatch_modes() or _jit_is_tracing() or _transforms() or forward_ad._current_level >= 0
+    )
+
+
 def needs_operator(q: Any, values: list[Any]) -> bool:
     """Whether any of these values of a call is fake, or needs a gradient."""
     for value in values:
@@ -121,9 +128,12 @@ def borrow_for_writing(name: str, array: torch.Tensor) -> Array:
     if array.is_neg():
         raise InputError(f"{name} is a lazily negated view; pass an ordinary tensor")
     borrowed = borrow(name, array)
-    # Lets autograd notice if it had saved the old contents.
-    torch.autograd.graph.increment_version(array)
+    mark_written(array)
     return borrowed
+
+
+mark_written = torch.autograd.graph.increment_version
+"""Lets autograd notice if it had saved a tensor's old contents."""
 
 
 def needs_gradient(array: torch.Tensor) -> bool:

@@ -25,13 +25,15 @@ HEADER = shared_counters("cancelled", "next_unit", "next_worker") + Record(
 """How every job starts. Its counters must be zero."""
 
 
-def define_worker(work: Callable[[Value, Value], None], *, exported: bool = True) -> None:
+def define_worker(
+    work: Callable[[Value, Value], None], *, exported: bool = True, flushes: bool = True
+) -> None:
     """Defines the entry point. `work(job, scratch)` runs once on each thread that takes part."""
 
     def enter(address: Value) -> None:
         job = HEADER.at(address, fixed=True)
         number = job.atomic("next_worker").add(1)
-        with when(number < job.workers), own_float_mode():
+        with when(number < job.workers), own_float_mode(flushes=flushes):
             # A call, because LLVM may move arithmetic across a change of mode.
             subroutine("work", work, address, job.scratch + number * job.scratch_size)
 

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anyattn._api import paged_attention, paging
-from anyattn._call import inference
+from anyattn._api import paging
+from anyattn._api.routing import attend
+from anyattn._backends.cpu.slots import Appended, Purpose
+from anyattn._call import appending, host_arrays, inference
 from anyattn._call.parsing import on_host
 from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array, Form, share_memory
 from anyattn._core.checks import flag, per_batch, whole_number
+from anyattn._core.dtypes import dtype_of
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import uncompiled
 from anyattn._frameworks.torch.subclasses import check_writable, with_values
-from anyattn._frameworks.torch.tensors import borrow_for_writing, check_tensor
-from anyattn._problem.options import MAX_OFFSET, Arguments
+from anyattn._frameworks.torch.tensors import allocate, borrow_for_writing, check_tensor
+from anyattn._problem.options import MAX_OFFSET, PLACES, Arguments, replaced
 from anyattn._problem.sequences import Integers, integer_array
 from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
 
 _AXES = ("batch", "seqlen", "nheads", "headdim")
+_SHARED_PAGES = int(Purpose.SHARED_PAGES)
+_Q_LENGTHS, _KV_LENGTHS, _BLOCK_TABLE = map(
+    PLACES.__getitem__, ("q_lengths", "kv_lengths", "block_table")
+)
+_set_grad_enabled = torch._C._set_grad_enabled
+
+Slots = tuple[Integers, Integers]
+"""The page of each new token, and its place in that page."""
 
 
 @uncompiled
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -67,44 +77,145 @@ def flash_attn_with_kvcache(
         rotary_interleaved: Pairs neighbouring elements, and not those of the two halves.
         num_splits: Only checked. The keys are always split in a way that keeps the bits the same.
     """
+    settings = (
+        softmax_scale, causal, window_size, softcap, alibi_slopes, rotary_interleaved, num_splits,
+        return_softmax_lse,
+    )  # fmt: skip
+    given = (
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
+        block_table,
+    )  # fmt: skip
+    had_gradients = torch.is_grad_enabled()
+    try:
+        _set_grad_enabled(False)  # `torch.no_grad` would cost a tenth of a short decode.
+        result = _warm_step(*given, settings) if cache_leftpad is None else None
+        if result is None:
+            result = _checked_step(*given, cache_leftpad, settings)
+    finally:
+        _set_grad_enabled(had_gradients)
+    return (result[0], softmax_lse(result[1])) if return_softmax_lse else result
+
+
+class _Rotary(NamedTuple):
+    cos: Any
+    sin: Any
+    is_interleaved: bool
+    is_ordered: bool
+    """If not, all of q stands at the first new position."""
+
+
+class _Settings(NamedTuple):
+    blank: Arguments
+    """The call of attention, without its tensors and lengths."""
+    is_interleaved: bool
+    is_ordered: bool
+
+
+def _parse_settings(*settings: Any) -> _Settings:
+    scale, causal, window_size, softcap, slopes, interleaved, num_splits, return_lse = settings
+    whole_number("num_splits", num_splits, 0, MAX_OFFSET)
+    options = score_options(scale, causal, window_size, softcap, slopes)
+    return _Settings(
+        Arguments(None, None, None, return_lse=flag("return_softmax_lse", return_lse), **options),
+        flag("rotary_interleaved", interleaved),
+        flag("causal", causal) or options["window"] is not None,
+    )
+
+
+_known_settings = lru_cache(maxsize=64, typed=True)(_parse_settings)
+
+
+def _warm_step(
+    q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any, cos: Any, sin: Any, lengths: Any,
+    rows: Any, table: Any, settings: tuple[Any, ...],
+) -> Any:  # fmt: skip
+    """Leaves the checks to generated code. Gives None, with nothing written, if that refuses."""
+    if not (
+        type(q) is type(k_cache) is type(v_cache) is type(k) is type(v) is Tensor
+        and (cos is sin is None or type(cos) is type(sin) is Tensor)
+        and q.dtype is k_cache.dtype is v_cache.dtype
+        and q.is_cpu
+        and len(shape := q.shape) == 4
+        and not (_is_frozen(k_cache) or _is_frozen(v_cache))
+    ):
+        return None
+    if rows is not None:
+        if table is not None or type(rows) is not Tensor or rows.dim() != 1:
+            return None
+        table = rows.unsqueeze(1)
+    elif table is None:
+        table = _own_rows(shape[0])
+    try:
+        blank, is_interleaved, is_ordered = _known_settings(*settings)
+    except TypeError:  # One of them cannot be hashed.
+        blank, is_interleaved, is_ordered = _parse_settings(*settings)
+
+    source, turned = (None, None) if cos is None else (q, torch.empty_like(q))
+    # Named tuples would take ten times as long to make. This has the fields of an `Appended`.
+    call = (
+        _SHARED_PAGES, k_cache, v_cache, k, v, table, lengths, "bshd", None, None, None,
+        source, turned, cos, sin, is_interleaved, is_ordered,
+    )  # fmt: skip
+    frame, ends = appending.warm(call), np.empty(shape[0], np.int64)
+    if not (frame and frame.accepts(ends)):
+        return None
+    values = list(blank)
+    values[:3] = (q := q if turned is None else turned), k_cache, v_cache
+    # With q_lengths, the queries end where the keys do, however few those are.
+    values[_Q_LENGTHS], values[_KV_LENGTHS], values[_BLOCK_TABLE] = shape[1], ends, table
+    attention = tuple(values)
+    try:
+        inference.check(attention)  # It reads no value of q, which is not turned yet.
+    except InputError:
+        return None
+    frame.write(call)
+    return inference.infer(attention, q)
+
+
+def _checked_step(
+    q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any,
+    rows: Any, block_table: Any, leftpad: Any, settings: tuple[Any, ...],
+) -> Any:  # fmt: skip
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         check_tensor(name, tensor, _AXES)
     check_dtypes("q, k_cache and v_cache", q, k_cache, v_cache)
-    whole_number("num_splits", num_splits, 0, MAX_OFFSET)
-    interleaved = flag("rotary_interleaved", rotary_interleaved)
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["return_lse"] = flag("return_softmax_lse", return_softmax_lse)
-
+    blank, is_interleaved, is_ordered = _parse_settings(*settings)
     batch, (pages, page_size) = len(q), k_cache.shape[:2]
-    table = _page_table(batch, pages, cache_batch_idx, block_table)
+    table = _page_table(batch, pages, rows, block_table)
     capacity = table.shape[1] * page_size
     lengths = _per_batch("cache_seqlens", cache_seqlens, batch, capacity, default=capacity)
-    if cache_leftpad is not None:
-        options["mask"] = _after_padding(cache_leftpad, lengths, capacity, q.device)
-    rotates = rotary_cos is not None or rotary_sin is not None
+    mask = None if leftpad is None else _after_padding(leftpad, lengths, capacity, q.device)
+    rotary = None if cos is sin is None else _Rotary(cos, sin, is_interleaved, is_ordered)
+
+    def attention(ends: Integers) -> Arguments:
+        places = {"block_table": table, "kv_lengths": ends, "q_offset": ends - q.shape[1]}
+        return replaced(blank, {"q": q, "k": k_cache, "v": v_cache, "mask": mask, **places})
+
     if k is None and v is None:
-        if rotates:
+        if rotary:
             raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
-        options["q_offset"] = lengths - q.shape[1]
-        result = paged_attention(q, k_cache, v_cache, table, lengths, **options)
+        return attend(attention(lengths))
+
+    _check_new_tokens(k, v, k_cache, v_cache, batch)
+    new = k.shape[1]
+    _check_room(cache_seqlens, lengths, new, capacity)
+    slots = _new_slots(table, lengths, new, pages, page_size)
+    if rotary:
+        _check_tables(cos, sin, q.device, min(q.shape[3], k.shape[3]))
+        _check_positions(rotary, lengths, q.shape[1], new)
+    given = attention(lengths + new)
+    # Every check is made while the cache is still as it was.
+    _check_writable(k_cache, v_cache, prepare_call(given).inputs)
+    if k_cache.is_cpu:
+        turned = _append_on_host(q, k_cache, v_cache, k, v, table, lengths, rotary)
     else:
-        k, v = _new_tokens(k, v, k_cache, v_cache, batch)
-        new = k.shape[1]
-        _check_room(cache_seqlens, lengths, new, capacity)
-        slots = paging.new_slots(table, lengths, np.full(batch, new), pages, page_size)
-        if rotates:
-            is_ordered = flag("causal", causal) or options["window"] is not None
-            q, k = _rotate(q, k, rotary_cos, rotary_sin, lengths, interleaved, is_ordered)
-        options["q_offset"] = lengths + new - q.shape[1]
-        given = Arguments(
-            q, k_cache, v_cache, block_table=table, kv_lengths=lengths + new, **options
-        )
-        # Every check is made while the cache is still as it was.
-        call = prepare_call(given)
-        _check_writable(k_cache, v_cache, call.inputs)
-        _append(k_cache, v_cache, k, v, slots)
-        result = inference.run(call, q)
-    return (result[0], softmax_lse(result[1])) if return_softmax_lse else result
+        turned = _append_with_torch(q, k_cache, v_cache, k, v, slots, lengths, rotary)
+    return inference.infer(given._replace(q=turned), turned)
+
+
+@lru_cache(maxsize=256)
+def _own_rows(batch: int) -> Integers:
+    return np.arange(batch, dtype=np.int64)[:, None]
 
 
 def _page_table(batch: int, rows: int, cache_batch_idx: Any, block_table: Any) -> Integers:
@@ -120,7 +231,7 @@ def _page_table(batch: int, rows: int, cache_batch_idx: Any, block_table: Any) -
         return _per_batch("cache_batch_idx", cache_batch_idx, batch, rows - 1)[:, None]
     if rows < batch:
         raise InputError(f"k_cache must have a row for each of q's {batch} sequences, got {rows}")
-    return np.arange(batch)[:, None]
+    return _own_rows(batch)
 
 
 def _per_batch(name: str, value: Any, batch: int, highest: int, default: int = 0) -> Integers:
@@ -138,19 +249,24 @@ def _after_padding(leftpad: Any, lengths: Integers, capacity: int, device: torch
     return torch.from_numpy(np.arange(capacity) >= starts[:, None, None, None]).to(device)
 
 
-def _new_tokens(
-    k: Any, v: Any, k_cache: Tensor, v_cache: Tensor, batch: int
-) -> tuple[Tensor, Tensor]:
-    """Copies, since they may be views of the cache."""
+def _check_new_tokens(k: Any, v: Any, k_cache: Tensor, v_cache: Tensor, batch: int) -> None:
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         check_tensor(name, new, _AXES)
-        wanted = ((batch, k.shape[1], *cache.shape[2:]), cache.dtype, cache.device)
-        if (tuple(new.shape), new.dtype, new.device) != wanted:
+        _, _, heads, size = cache.shape
+        wanted = (batch, k.shape[1], heads, size)
+        if new.shape != wanted or new.dtype != cache.dtype or new.device != cache.device:
             raise InputError(
-                f"{name} must be {wanted[0]}, {cache.dtype} and on {cache.device} to go into "
+                f"{name} must be {wanted}, {cache.dtype} and on {cache.device} to go into "
                 f"{name}_cache; got {tuple(new.shape)}, {new.dtype} and {new.device}"
             )
-    return with_values("k", k).clone(), with_values("v", v).clone()
+
+
+def _new_slots(table: Integers, lengths: Integers, new: int, pages: int, page_size: int) -> Slots:
+    columns, places = np.divmod(lengths[:, None] + np.arange(new), page_size)
+    numbers = np.take_along_axis(table, columns, 1)
+    for row, token in np.argwhere((numbers < 0) | (numbers >= pages)):
+        raise InputError(appending.bad_page(table, row, columns[row, token], pages))
+    return numbers.astype(np.int64).ravel(), places.ravel()
 
 
 def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) -> None:
@@ -169,10 +285,14 @@ def _check_writable(k_cache: Tensor, v_cache: Tensor, inputs: Arguments) -> None
         check_writable(name, cache)
         if cache.is_neg() or 0 in cache.stride():
             paging.check_own_slots(name, borrow_for_writing(name, cache).to_numpy())
-        if cache.is_inference() and not torch.is_inference_mode_enabled():
+        if _is_frozen(cache):
             raise InputError(f"{name} was made under inference_mode, and can change only there")
     if _overlap(inputs.k.form, inputs.v.form, inputs.v.address - inputs.k.address):
         raise InputError("k_cache overlaps v_cache in memory; pass separate tensors")
+
+
+def _is_frozen(cache: Tensor) -> bool:
+    return cache.is_inference() and not torch.is_inference_mode_enabled()
 
 
 @lru_cache(maxsize=1024)
@@ -183,8 +303,45 @@ def _overlap(first: Form, second: Form, distance: int) -> bool:
     return share_memory(*(each.to_numpy() for each in views))
 
 
-def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: paging.Slots) -> None:
-    """Writes with PyTorch, which unlike `append_to_pages` reaches a GPU's memory."""
+def _append_on_host(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, table: Integers,
+    lengths: Integers, rotary: _Rotary | None,
+) -> Tensor:  # fmt: skip
+    """Returns q, turned."""
+    caches = [
+        host_arrays.view(name, cache, writing=True)
+        for name, cache in (("k_cache", k_cache), ("v_cache", v_cache))
+    ]
+
+    def source(name: str, tensor: Tensor) -> Any:
+        return appending.apart(host_arrays.floats(name, tensor), caches)
+
+    k_pages, v_pages = caches
+    new = source("k", k), source("v", v)
+    call = Appended(_SHARED_PAGES, k_pages, v_pages, *new, table.astype(np.int64), lengths, "bshd")
+    if rotary:
+        turned = allocate(dtype_of((values := source("q", q)).dtype), values.shape)
+        tables = source("rotary_cos", rotary.cos), source("rotary_sin", rotary.sin)
+        call = call._replace(
+            q=values, q_pages=turned.to_numpy(), **_Rotary(*tables, *rotary[2:])._asdict()
+        )
+        q = turned.owner
+    frame = appending.checked(call, k_cache)
+    if not frame.accepts(np.empty_like(lengths)):
+        raise frame.error(call)
+    frame.write(call)
+    return q
+
+
+def _append_with_torch(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Slots,
+    lengths: Integers, rotary: _Rotary | None,
+) -> Tensor:  # fmt: skip
+    """The same with PyTorch's operators, which reach a GPU's memory."""
+    # Copies, since they may be views of the cache.
+    k, v = with_values("k", k).clone(), with_values("v", v).clone()
+    if rotary:
+        q, k = _rotate(q, k, rotary, lengths)
     shape, flat = tuple(k.shape[:2]), (slots[0] * k_cache.shape[1] + slots[1]).tolist()
     if len(set(flat)) < len(flat):
         # Filler requests share a scratch page. Each slot gets its last token, whatever the device.
@@ -194,14 +351,12 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: pagin
     index = tuple(torch.from_numpy(each.reshape(shape)) for each in slots)
     k_cache.index_put_(index, k)
     v_cache.index_put_(index, v)
+    return q
 
 
-def _rotate(
-    q: Tensor, k: Tensor, cos: Any, sin: Any, starts: Integers, interleaved: bool, is_ordered: bool
-) -> tuple[Tensor, Tensor]:
-    """Rotary position embedding. Unless `is_ordered`, all of q stands at `starts`."""
-    cos, sin = with_values("rotary_cos", cos), with_values("rotary_sin", sin)
-    _check_tables(cos, sin, q.device, min(q.shape[3], k.shape[3]))
+def _rotate(q: Tensor, k: Tensor, rotary: _Rotary, starts: Integers) -> tuple[Tensor, Tensor]:
+    cos, sin = with_values("rotary_cos", rotary.cos), with_values("rotary_sin", rotary.sin)
+    interleaved, is_ordered = rotary[2:]
     if not cos.shape[1]:
         return q, k
     q_steps, k_steps = q.shape[1] if is_ordered else 1, k.shape[1]
@@ -226,10 +381,14 @@ def _check_tables(cos: Any, sin: Any, device: torch.device, headdim: int) -> Non
         )
 
 
+def _check_positions(rotary: _Rotary, starts: Integers, queries: int, new: int) -> None:
+    steps, (rows, pairs) = max(queries if rotary.is_ordered else 1, new), rotary.cos.shape
+    if starts.size and steps and pairs and (last := max(starts.tolist()) + steps - 1) >= rows:
+        raise InputError(f"rotary_cos has {rows} rows, but position {last} is needed")
+
+
 def _turns(cos: Tensor, sin: Tensor, starts: Integers, steps: int, dtype: torch.dtype) -> Tensor:
     """Complex numbers, `(batch, steps, 1, pairs)`, with which a turn is one product."""
-    if starts.size and steps and (last := max(starts.tolist()) + steps - 1) >= cos.shape[0]:
-        raise InputError(f"rotary_cos has {len(cos)} rows, but position {last} is needed")
     positions = torch.from_numpy(starts[:, None, None] + np.arange(steps)[:, None])
     wide = torch.promote_types(dtype, torch.float32)
     return torch.complex(cos[positions].to(wide), sin[positions].to(wide))

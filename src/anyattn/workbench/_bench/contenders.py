@@ -65,7 +65,11 @@ def set_up(workload: Workload, backend: Backend, threads: int) -> Runnable:
         workload = workload.with_options(backend=backend.name)
     if device.startswith("cuda"):
         workload = replace(workload, device=device)
-    if workload.device:
+    if workload.appends:
+        from anyattn.workbench._bench import appending
+
+        runnable = appending.ours(workload)
+    elif workload.device:
         from anyattn.workbench._bench import tensors
 
         runnable = tensors.ours(workload)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anyattn._core.dtypes import BFLOAT16, FLOAT16
+from anyattn._core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from anyattn._problem.cases import (
     CUDNN,
     FLASH_ATTENTION,
@@ -145,6 +145,14 @@ _CALLS = (
     *(
         _case("options", name, _SHORT_DECODE, variant=name, **_BESIDE_PLAIN)
         for name in ("softcap-alibi", "ready-made-mask", "own-mask_mod", "own-score_mod", "paged")
+    ),
+    *(
+        _case("append", name, shape, variant=name, dtype=dtype, **_BESIDE_PLAIN)
+        for name, shape, dtype in (
+            ("append-token", (1, 32, 8, 1, 101, 128), FLOAT32),
+            ("append-rotary", (1, 32, 8, 1, 101, 128), FLOAT32),
+            ("append-int8-prompt", (1, 32, 8, 1, 2048, 128), BFLOAT16),
+        )
     ),
 )
 

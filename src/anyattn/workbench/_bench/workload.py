@@ -20,6 +20,7 @@ from anyattn._problem import visibility
 from anyattn._problem.cases import Case
 
 SCALES = ("q_scale", "k_scale", "v_scale")
+PAGE_SIZE = 16
 
 _CACHE_LINE = 64
 # A larger array repeats its values. The period is a prime, so no two nearby rows are alike.
@@ -27,7 +28,6 @@ _PERIOD = 2_097_143
 _SOFTCAP = 30.0
 _DOCUMENTS = 8
 _CHOSEN_KEYS = 2048
-_PAGE_SIZE = 16
 _OWN_TOKENS = 64
 # Lengths of prompts and passages are roughly log-normal: mostly short, with a long tail.
 _MEDIAN_LENGTH = 100
@@ -51,6 +51,8 @@ class Workload:
     """What the mask function looks up, for peers to write their own."""
     views: str | None = None
     """If set, each call gets other views of the tensors, with "new" or "repeated" strides."""
+    appends: str | None = None
+    """If set, what is timed writes the cache: a "token", "turned token", "prompt" or "copy"."""
     plain: Workload | None = None
     """The call that shows what this one's feature costs."""
     form: str = "attention"
@@ -81,6 +83,8 @@ class Workload:
         return [Workload(q[:, :, it], k[:, :, it], v[:, :, it], options) for it in spans]
 
     def flops_and_bytes(self) -> tuple[int, int]:
+        if self.plain and self.appends == "prompt":
+            return 0, sum(it.k.nbytes + it.v.nbytes for it in (self, self.plain))
         if self.plain and "block_table" in self.options:
             return self.plain.flops_and_bytes()
         if "cu_seqlens_q" in self.options:
@@ -206,11 +210,11 @@ def _window_as_mask_mod(plain: Workload) -> Workload:
 
 def _paged(plain: Workload) -> Workload:
     batch, heads, keys, _ = plain.k.shape
-    order = np.random.default_rng(0).permutation(batch * -(-keys // _PAGE_SIZE))
+    order = np.random.default_rng(0).permutation(batch * -(-keys // PAGE_SIZE))
 
     def shuffled_pages(array: NDArray[Any]) -> NDArray[Any]:
-        whole = np.pad(array.swapaxes(1, 2), [(0, 0), (0, -keys % _PAGE_SIZE), (0, 0), (0, 0)])
-        return aligned(whole.reshape(len(order), _PAGE_SIZE, heads, -1)[order])
+        whole = np.pad(array.swapaxes(1, 2), [(0, 0), (0, -keys % PAGE_SIZE), (0, 0), (0, 0)])
+        return aligned(whole.reshape(len(order), PAGE_SIZE, heads, -1)[order])
 
     k, v = shuffled_pages(plain.k), shuffled_pages(plain.v)
     return replace(_beside(plain, "contiguous"), k=k, v=v).with_options(
@@ -221,9 +225,9 @@ def _paged(plain: Workload) -> Workload:
 
 def _shared_prefix(plain: Workload) -> Workload:
     """All but the last tokens are the first sequence's. The plain call has copies of them."""
-    shared = max(plain.k.shape[2] - _OWN_TOKENS, 0) // _PAGE_SIZE
+    shared = max(plain.k.shape[2] - _OWN_TOKENS, 0) // PAGE_SIZE
     for array in (plain.k, plain.v):
-        array[1:, :, : shared * _PAGE_SIZE] = array[:1, :, : shared * _PAGE_SIZE]
+        array[1:, :, : shared * PAGE_SIZE] = array[:1, :, : shared * PAGE_SIZE]
     copies = _paged(plain)
     table = copies.options["block_table"].copy()
     table[1:, :shared] = table[0, :shared]
@@ -244,6 +248,15 @@ def _int8_cache(plain: Workload) -> Workload:
     return narrow.with_options(k_scale=k_scale, v_scale=v_scale)
 
 
+def _appended(what: str, plain: Workload) -> Workload:
+    return replace(_beside(plain), appends=what, form="flash_attn_with_kvcache")
+
+
+def _int8_prompt(plain: Workload) -> Workload:
+    copy = replace(plain, appends="copy", form="copy")
+    return replace(_int8_cache(plain), appends="prompt", form="append_to_pages", plain=copy)
+
+
 VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "softcap": _softcap,
     "alibi": lambda plain: _beside(plain).with_options(alibi_slopes=_slopes(plain)),
@@ -255,6 +268,9 @@ VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "shared-prefix": _shared_prefix,
     "int8": _int8_cache,
     "chosen-keys": _chosen_keys,
+    "append-token": partial(_appended, "token"),
+    "append-rotary": partial(_appended, "turned token"),
+    "append-int8-prompt": _int8_prompt,
     "new-shapes": lambda plain: replace(
         plain, views="new", plain=replace(plain, views="repeated", form="repeated shapes")
     ),
