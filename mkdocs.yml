@@ -32,7 +32,7 @@ nav:
       - PyTorch: switching/pytorch.md
       - transformers: switching/transformers.md
       - flash-attn: switching/flash-attn.md
-      - JAX: switching/jax.md
+      - JAX and Flax: switching/jax.md
       - ONNX: switching/onnx.md
   - Tools:
       - cli.md

@@ -27,7 +27,9 @@ def test_the_signature():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert parameters(ours) == parameters(theirs)
+    *shared, rate, deterministic = parameters(ours)
+    assert shared == parameters(theirs)
+    assert (rate[0], deterministic[0]) == ("dropout_rate", "deterministic")  # For Flax Linen.
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,16 @@
 import importlib as _importlib
 import typing as _typing
 
-_NAMES = ("flash_attn", "jax", "max", "onnx", "torch", "transformers")
+_NAMES = (
+    "flash_attn",
+    "flash_attn_interface",
+    "flax",
+    "jax",
+    "max",
+    "onnx",
+    "torch",
+    "transformers",
+)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -5,18 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from anyattn._api import attention
-from anyattn._call.parsing import on_host
 from anyattn._core.checks import flag, shown
 from anyattn._core.dtypes import FLOATING, dtype_of
 from anyattn._core.errors import InputError, UnsupportedError
-
-try:
-    import jax
-    import jax.numpy as jnp
-except ImportError as error:
-    raise ImportError(
-        f'this integration needs JAX ({error}); install it with: pip install "anyattn[jax]"'
-    ) from error
+from anyattn.integrations._jax_arrays import as_array, as_bias, jax, jnp, mean_values
 
 __all__ = ["dot_product_attention"]
 
@@ -38,6 +30,8 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
 ) -> Any:
     """JAX's function, for arrays on the CPU, in memory linear in the lengths.
 
@@ -55,15 +49,21 @@ def dot_product_attention(
         local_window_size: `(left, right)`, or one number for both.
         implementation: None or "xla", whose meaning this has.
         return_residual: Also return the log-sum-exp, `(B, T, N)`, which has no gradient.
+        dropout_rate, deterministic: Not JAX's. Flax Linen leaves out the arguments that an
+            `attention_fn` does not name, so these are named in order to refuse dropout.
     """
+    if dropout_rate and not deterministic:
+        raise UnsupportedError(
+            "JAX's dot_product_attention has no dropout; as a Flax attention_fn, use "
+            "anyattn.integrations.flax.dot_product_attention"
+        )
     _check_implementation(implementation)
     shape = jnp.shape(query)
     q, k, v = _tensors(query, key, value)
     batch, queries, heads, _ = q.shape
-    if mask is not None and (mask := _array("mask", mask)).dtype != bool:
+    if mask is not None and (mask := as_array("mask", mask)).dtype != bool:
         raise InputError(f"mask must be boolean, got {mask.dtype}; pass numbers to add as bias")
-    if bias is not None and not jnp.issubdtype((bias := _array("bias", bias)).dtype, jnp.inexact):
-        bias = bias.astype(jnp.promote_types(q.dtype, jnp.float32))
+    bias = None if bias is None else as_bias(bias, q.dtype)
     window: Any = local_window_size
     if window is not None and not isinstance(window, (tuple, list)):
         window = tuple(window) if jnp.ndim(window) else (window, window)
@@ -81,11 +81,10 @@ def dot_product_attention(
         out, lse = out[0], jax.lax.stop_gradient(out[1])
         is_hidden = lse == -jnp.inf
     if may_see_none:
-        mean = jnp.repeat(v.mean(axis=1, keepdims=True), heads // max(k.shape[2], 1), axis=2)
         sees_none = is_hidden.swapaxes(1, 2)
         if q_lengths is not None:  # Later rows keep their zeros.
             sees_none &= jnp.arange(queries)[None, :, None] < q_lengths[:, None, None]
-        out = jnp.where(sees_none[..., None], mean, out)
+        out = jnp.where(sees_none[..., None], mean_values(v, heads), out)
     if not return_residual:
         return out.reshape(shape)
     if k.shape[1]:
@@ -102,14 +101,9 @@ def _check_implementation(implementation: Any) -> None:
         raise InputError(f'implementation must be None or "xla", got {shown(implementation)}')
 
 
-def _array(name: str, value: Any) -> Any:
-    """JAX would read the memory of a tensor subclass that holds no values."""
-    return jnp.asarray(value if isinstance(value, jax.Array) else on_host(name, value))
-
-
 def _tensors(*given: Any) -> list[Any]:
     """Each with four axes."""
-    query, key, value = arrays = list(map(_array, ("query", "key", "value"), given))
+    query, key, value = arrays = list(map(as_array, ("query", "key", "value"), given))
     described = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
     if not query.dtype == key.dtype == value.dtype or dtype_of(key.dtype) not in FLOATING:
         raise InputError(
@@ -127,7 +121,7 @@ def _lengths(name: str, lengths: Any, batch: int, longest: int) -> Any:
     """JAX only compares positions with these, so any number is a valid length."""
     if lengths is None:
         return None
-    lengths = _array(name, lengths)
+    lengths = as_array(name, lengths)
     if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise InputError(
             f"{name} must hold one integer for each batch entry, shape ({batch},); "
