@@ -1,5 +1,4 @@
 import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -117,25 +116,29 @@ def test_bad_input():
             call()
 
 
-def test_code_that_imports_flash_attn_runs(monkeypatch):
-    for name in ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn.bert_padding"):
-        monkeypatch.setitem(sys.modules, name, None)  # So that it is removed afterwards.
-    flash.register()
-    flash.register()
-    from flash_attn.bert_padding import pad_input, unpad_input
-    from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
-
+def test_unpadding_and_padding():
+    pad_input, unpad_input = flash.bert_padding.pad_input, flash.bert_padding.unpad_input
     qkv, mask = torch.randn(2, 30, 3, 4, 8), torch.arange(30) >= torch.tensor([[0], [12]])
     packed, indices, cu_seqlens, longest, used = unpad_input(qkv, mask.long())
     assert (cu_seqlens.tolist(), longest, used.tolist()) == ([0, 30, 48], 30, [30, 18])
-    out = pad_input(flash_attn_varlen_qkvpacked_func(packed, cu_seqlens, longest), indices, 2, 30)
+    out = flash.flash_attn_varlen_qkvpacked_func(packed, cu_seqlens, longest)
+    out = pad_input(out, indices, 2, 30)
     both = mask[:, None, :, None] & mask[:, None, None]
     exact, _ = exact_attention(*qkv.movedim(2, 0).numpy(), mask=both.numpy(), layout="bshd")
     assert_accurate(out.numpy(), exact)
 
-    monkeypatch.setitem(sys.modules, "flash_attn", sys)
-    with pytest.raises(anyattn.UnsupportedError, match="imported already"):
-        flash.register()
+
+def test_unpadding_rows_of_several_sequences():
+    x, padding = torch.randn(2, 4, 3, requires_grad=True), flash.bert_padding
+    lengths = torch.tensor([[2, 1, 0, 0], [4, 0, 0, 0]])
+    tokens, indices, cu, longest = padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (indices.tolist(), cu.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 2, 3, 7], 4)
+    chosen, residual = padding.index_first_axis_residual(x.flatten(0, 1), indices)
+    assert torch.equal(chosen, tokens)
+    (padding.index_put_first_axis(chosen, indices, 8) + residual).sum().backward()
+    assert x.grad[..., 0].tolist() == [[2, 2, 2, 1], [2, 2, 2, 2]]
+    with pytest.raises(anyattn.InputError, match="at most 4"):
+        padding.unpad_input_for_concatenated_sequences(x, lengths + 1)
 
 
 ANGLES = torch.arange(160.0)[:, None] * torch.tensor([1.0, 0.3, 0.01])

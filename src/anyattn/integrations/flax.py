@@ -138,7 +138,7 @@ def _along_first_axis(attend: Any, shares_pattern: bool, *arguments: Any) -> Any
 
 def _head_by_head(attend: Any, q: Any, k: Any, v: Any, bias: Any, mask: Any, rng: Any) -> Any:
     """Dropout's pattern depends on the head's number, so each head runs as the first of a call."""
-    queries, heads, kv_heads = *q.shape[:2], k.shape[1]
+    queries, heads, kv_heads = q.shape[0], q.shape[1], k.shape[1]
 
     def grouped(x: Any) -> Any:
         return None if x is None else x.reshape(kv_heads if len(x) > 1 else 1, -1, 1, *x.shape[1:])

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from anyattn._core.checks import shown
+from anyattn._core.checks import shown, whole_number
 from anyattn._core.errors import InputError
+from anyattn._frameworks.torch.tensors import check_tensor
 
 
 def score_options(
@@ -27,6 +29,36 @@ def score_options(
 def softmax_lse(lse: Tensor) -> Tensor:
     """FlashAttention 2 marks a row that sees no key with +inf."""
     return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def unpacked(name: str, packed: Tensor, tokens: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """One tensor for each letter of the name."""
+    axes = (*tokens, str(len(name)), "nheads", "headdim")
+    check_tensor(name, packed, axes)
+    if packed.shape[-3] != len(name):
+        raise InputError(f"{name} must be ({', '.join(axes)}), got shape {tuple(packed.shape)}")
+    return packed.unbind(-3)
+
+
+def split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """q, k and v, which are stacked or, for GQA, lie side by side along the heads."""
+    check_tensor("qkv", qkv)
+    if qkv.dim() != 4:
+        return unpacked("qkv", qkv, ("batch", "seqlen"))
+    heads = whole_number("num_heads_q", num_heads_q, 1, qkv.shape[2])
+    kv_heads, odd = divmod(qkv.shape[2] - heads, 2)
+    if odd or not kv_heads:
+        raise InputError(
+            f"qkv must have num_heads_q = {heads} heads, and as many for k as for v; "
+            f"got shape {tuple(qkv.shape)}"
+        )
+    return qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
+
+
+def sequence_of_tokens(total: int, cu_seqlens: Tensor) -> Tensor:
+    """Each packed token's sequence. Tokens after the last one count as its."""
+    tokens = torch.arange(total, device=cu_seqlens.device)
+    return torch.searchsorted(cu_seqlens[1:-1].long().contiguous(), tokens, right=True)
 
 
 def _window(window_size: Any) -> tuple[int | None, int | None] | None:

@@ -16,7 +16,7 @@ from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem import sequences
 from anyattn._problem.options import MAX_OFFSET
 from anyattn.integrations._tensors import check_dtypes
-from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
+from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse, unpacked
 
 _DENSE, _PACKED = ("batch", "seqlen"), ("total",)
 _HEADS = ("nheads", "headdim")
@@ -77,15 +77,36 @@ def flash_attn_varlen_func(
     _check_qkv(q, k, v, _PACKED, _PACKED if block_table is None else ("blocks", "block_size"))
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
-    rows = q.shape[0]
-    q = _in_use(q, _end("q", cu_seqlens_q, max_seqlen_q))
+    bounds = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return _result(attend_packed(q, k, v, *bounds, block_table, options))
+
+
+def attend_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    block_table: Tensor | None,
+    options: dict[str, Any],
+) -> Any:
+    """The core's result, where offsets may end early. Later rows are rows that see no key."""
+    rows, q_end = q.shape[0], _end("q", cu_seqlens_q, max_seqlen_q)
+    q = _in_use(q, q_end)
+    if "q_scale" in options:
+        options["q_scale"] = _in_use(options["q_scale"], q_end)
     k_end = _end("k", cu_seqlens_k, max_seqlen_k)
     if k_end is None:
         cu_seqlens_q, cu_seqlens_k, block_table = _with_fillers(
             q, k, cu_seqlens_q, cu_seqlens_k, block_table
         )
-        if isinstance(alibi_slopes, Tensor) and alibi_slopes.dim() == 2:
-            options["alibi_slopes"] = pad(alibi_slopes, (0, 0, 0, 2))
+        if isinstance(slopes := options["alibi_slopes"], Tensor) and slopes.dim() == 2:
+            options["alibi_slopes"] = pad(slopes, (0, 0, 0, 2))
+        for name in ("q_lengths", "kv_lengths"):
+            if name in options:
+                options[name] = pad(options[name], (0, 2))
     if block_table is None:
         k, v = _in_use(k, k_end), _in_use(v, k_end)
         result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
@@ -96,7 +117,11 @@ def flash_attn_varlen_func(
                 q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **options
             )
         result = _without_backward(result, [q, k, v])
-    return _result(result, spare=rows - q.shape[0])
+    if not (spare := rows - q.shape[0]):
+        return result
+    out, lse = result if isinstance(result, tuple) else (result, None)
+    out = pad(out, (0, 0, 0, 0, 0, spare))
+    return out if lse is None else (out, pad(lse, (0, spare), value=-torch.inf))
 
 
 def flash_attn_qkvpacked_func(
@@ -111,7 +136,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` of `(batch, seqlen, 3, nheads, headdim)`."""
-    q, k, v = _unpacked("qkv", qkv, _DENSE)
+    q, k, v = unpacked("qkv", qkv, _DENSE)
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -132,7 +157,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` with k and v as `(batch, seqlen, 2, nheads, headdim)`."""
-    k, v = _unpacked("kv", kv, _DENSE)
+    k, v = unpacked("kv", kv, _DENSE)
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -154,7 +179,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` of `(total, 3, nheads, headdim)`."""
-    q, k, v = _unpacked("qkv", qkv, _PACKED)
+    q, k, v = unpacked("qkv", qkv, _PACKED)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -179,20 +204,12 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with k and v as `(total, 2, nheads, headdim)`."""
-    k, v = _unpacked("kv", kv, _PACKED)
+    k, v = unpacked("kv", kv, _PACKED)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
         deterministic, return_attn_probs,
     )  # fmt: skip
-
-
-def _unpacked(name: str, packed: Tensor, tokens: tuple[str, ...]) -> tuple[Tensor, ...]:
-    axes = (*tokens, str(len(name)), *_HEADS)
-    check_tensor(name, packed, axes)
-    if packed.shape[-3] != len(name):
-        raise InputError(f"{name} must be ({', '.join(axes)}), got shape {tuple(packed.shape)}")
-    return packed.unbind(-3)
 
 
 def _check_qkv(q: Any, k: Any, v: Any, queries: tuple[str, ...], keys: tuple[str, ...]) -> None:
@@ -247,15 +264,10 @@ def _in_use(tokens: Tensor, end: int | None) -> Tensor:
     return tokens if end is None or end >= tokens.shape[0] else tokens[:end]
 
 
-def _result(result: Any, spare: int = 0) -> Any:
-    """`spare` packed rows, which belong to no sequence, are put back as rows that see no key."""
-    out, lse = result if isinstance(result, tuple) else (result, None)
-    if spare:
-        out = pad(out, (0, 0, 0, 0, 0, spare))
-    if lse is None:
-        return out
-    lse = pad(softmax_lse(lse), (0, spare), value=torch.inf)
-    return out, lse, out.new_empty(0)
+def _result(result: Any) -> Any:
+    if not isinstance(result, tuple):
+        return result
+    return result[0], softmax_lse(result[1]), result[0].new_empty(0)
 
 
 def _without_backward(result: Any, inputs: list[Tensor]) -> Any:

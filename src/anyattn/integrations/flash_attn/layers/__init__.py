@@ -1,0 +1,1 @@
+"""The layers of FlashAttention that model code uses around attention."""

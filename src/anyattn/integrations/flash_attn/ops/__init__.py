@@ -1,0 +1,1 @@
+"""The operators of FlashAttention that its layers are made of."""

@@ -1,0 +1,1 @@
+"""What FlashAttention writes in Triton. Here it is PyTorch, and runs on any device."""
