@@ -7,7 +7,10 @@ CORE := build/core-venv
 DEV := .venv
 LOCK := constraints-dev.txt
 
-.PHONY: run test lint docs lock bench gpu-check
+# Older releases of transformers, each pinned in .ci/transformers.
+TRANSFORMERS ?= 4.57 5.16
+
+.PHONY: run test test-transformers lint docs lock bench gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
@@ -17,6 +20,14 @@ run: $(CORE)/.installed
 test: lint docs
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 		$(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile
+
+test-transformers: $(TRANSFORMERS:%=build/transformers-%/.installed)
+	set -e; for release in $(TRANSFORMERS); do \
+		PYTHONPATH=build/transformers-$$release:src TRANSFORMERS_RELEASE=$$release \
+		OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest \
+			tests/integrations/test_transformers_releases.py tests/integrations/test_transformers_graphs.py \
+			-k 'releases or static_cache or one_linear_graph'; \
+	done
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check
@@ -62,6 +73,12 @@ $(CORE)/.installed: pyproject.toml
 	$(start_install)
 	$(@D)/bin/pip install --quiet --editable .
 	$(finish_install)
+
+# The folder comes before the development environment, which supplies PyTorch and all the rest.
+build/transformers-%/.installed: .ci/transformers/%.txt | $(DEV)/.installed
+	rm -rf $(@D)
+	$(DEV)/bin/uv pip install --quiet --python $(DEV) --target $(@D) --no-deps --requirements $<
+	touch $@
 
 # PyTorch comes first: the extras' open range would take its newest release.
 $(DEV)/.installed: pyproject.toml $(LOCK)

@@ -7,6 +7,7 @@ from integrations.tiny_models import (
     assert_like_eager,
     assert_no_dense_masks,
     forward,
+    generation,
     real_tokens,
     tiny,
 )
@@ -21,22 +22,6 @@ pytestmark = pytest.mark.usefixtures("calls")
 
 any_padding = pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
 any_cache = pytest.mark.parametrize("cache", ["dynamic", "static"])
-
-
-def generation(padding, **options):
-    def run(model):
-        result = model.generate(
-            TOKENS,
-            attention_mask=real_tokens(padding),
-            max_new_tokens=6,
-            do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
-            **options,
-        )
-        return torch.stack(result.logits)
-
-    return run
 
 
 @any_padding
@@ -83,14 +68,6 @@ def test_beam_search():
 def test_inference_mode(kind, cache):
     with torch.inference_mode():
         assert_like_eager(generation("left", cache_implementation=cache), kind)
-
-
-def test_compiled_model(calls):
-    def run(model):
-        return forward("left")(torch.compile(model, backend="eager"))
-
-    assert_like_eager(run, "llama", num_hidden_layers=1)
-    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

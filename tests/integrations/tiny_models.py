@@ -1,9 +1,18 @@
 """Tiny random transformers models, and inputs for them."""
 
+import inspect
+
 from optional import require
 
 torch = require("torch")
 transformers = require("transformers")
+
+# The keyword that this release takes a cache by.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters
+    else "past_key_values"
+)
 
 LENGTH = 13
 TOKENS = torch.randint(3, 64, (3, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -78,6 +87,22 @@ def forward(padding, **inputs):
     """The first output at real tokens. What padding itself attends to has no meaning."""
     mask = real_tokens(padding)
     return lambda model: model(TOKENS, attention_mask=mask, **inputs)[0][mask.bool()]
+
+
+def generation(padding, **options):
+    def run(model):
+        result = model.generate(
+            TOKENS,
+            attention_mask=real_tokens(padding),
+            max_new_tokens=6,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        return torch.stack(result.logits)
+
+    return run
 
 
 def positions_of(*rows):

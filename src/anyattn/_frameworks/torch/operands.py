@@ -48,6 +48,20 @@ _CONSTANTS = frozenset(OPTIONS).difference(DIFFERENTIABLE)
 _WINDOWS = names_of(Kind.WINDOW)
 
 
+class EncodedFunctions:
+    """A function that is already operands, and so can be in a graph. A call has no other."""
+
+    text: str
+    tables: list[Tensor]
+
+
+def encode_mask_mod(function: Callable[..., Any]) -> str:
+    """The `text` of a function, which serves any tables of the same dtypes and ranks."""
+    x = torch.zeros(1, 1, 1, 1, device="cpu")
+    text: str = convert({"q": x, "k": x, "v": x, "mask_mod": function})["functions"]
+    return text
+
+
 def given_in(arguments: Arguments) -> dict[str, Any]:
     """The arguments that are not at their defaults."""
     given = {"q": arguments.q, "k": arguments.k, "v": arguments.v}
@@ -188,7 +202,11 @@ _BY_KIND = {
         lambda name, x, q: _integers(name, x - 2 * _INT64_END if x >= _INT64_END else x, q),
     ),
     # All the functions share two operands, which `convert` makes.
-    Kind.FUNCTION: _Carrier({"functions": "str", "tables": "Tensor[]"}, lambda x: False),
+    Kind.FUNCTION: _Carrier(
+        {"functions": "str", "tables": "Tensor[]"},
+        lambda x: isinstance(x, EncodedFunctions),
+        lambda name, x, q: {"functions": x.text, "tables": x.tables},
+    ),
     Kind.OUT: _Carrier({}, lambda x: False),
     Kind.LAYOUT: _TEXT,
     Kind.SETTING: _TEXT,

@@ -37,7 +37,7 @@ def register() -> None:
         from anyattn.integrations.transformers._visibility import NAME
     except ImportError as error:
         raise ImportError(
-            f"this integration needs PyTorch and transformers 5.27 or later ({error}); "
+            f"this integration needs PyTorch and transformers 4.57 or later ({error}); "
             'install them with: pip install "anyattn[transformers]"'
         ) from error
 

@@ -5,61 +5,31 @@ As for `flash_attention_2`, a document starts wherever a row returns to its lowe
 
 from __future__ import annotations
 
-import inspect
-from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from anyattn._call.parsing import on_host
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._problem import sequences
-from anyattn.integrations.transformers._visibility import NAME, MaskFunction, Visibility
-from anyattn.masks import Mask
+from anyattn.integrations.transformers._graphs import SameIds, check, is_traced, same_ids
+from anyattn.integrations.transformers._model_calls import innermost_call, thread
+from anyattn.integrations.transformers._private import MaskRequest, wrap_mask_preparation
+from anyattn.integrations.transformers._visibility import NAME, Visibility, both
 
+_AFTER_EARLIER_TOKENS = (
+    "`position_ids` packs several documents, and the cache holds other keys, whose documents "
+    "are unknown; pass use_cache=False, or start from an empty dynamic cache"
+)
+_NOT_GIVEN = "a graph keeps packed documents apart only if the model is called with `position_ids`"
+_CHUNKS_IN_GRAPH = (
+    "a graph restarts the chunks of chunked attention with each packed document only under "
+    "use_cache=False, and with no attention_mask"
+)
 
-@dataclass
-class _ModelCall:
-    position_ids: Any
-    documents: torch.Tensor | None = None
-    """Those of the mask that is being made, if transformers will leave them out of it."""
-
-
-_model_calls: ContextVar[tuple[_ModelCall, ...]] = ContextVar("model_calls", default=())
-
-
-def watch_calls(model: Any) -> None:
-    """Some models, such as ModernBERT, give `position_ids` to neither their mask nor a layer."""
-    if _enter not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_enter, with_kwargs=True)
-        model.register_forward_hook(_leave, always_call=True)
-
-
-def _enter(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-    if model.config._attn_implementation == NAME:
-        _push(model, arguments, keywords)
-
-
-def _leave(model: Any, arguments: Any, result: Any) -> None:
-    if model.config._attn_implementation == NAME:
-        _pop()
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _push(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-    names = inspect.signature(model.forward).parameters if len(arguments) > 1 else ()
-    given = dict(zip(names, arguments, strict=False)) | keywords
-    _model_calls.set((*_model_calls.get(), _ModelCall(given.get("position_ids"))))
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _pop() -> None:
-    _model_calls.set(_model_calls.get()[:-1])
+_masks_are_watched = False
 
 
 @cache
@@ -69,58 +39,91 @@ def watch_masks() -> None:
     Layers that edit the mask or attend by themselves then see them too. A mask function is not
     given `position_ids`, so the step before it is wrapped.
     """
-    describe = masking_utils._preprocess_mask_arguments
-
-    @wraps(describe)
-    def describe_with_documents(config: Any, *arguments: Any, **keywords: Any) -> Any:
-        found = describe(config, *arguments, **keywords)
-        if config._attn_implementation != NAME:
-            return found
-        return _with_documents(found, *arguments, **keywords)
-
-    masking_utils._preprocess_mask_arguments = describe_with_documents
+    global _masks_are_watched
+    _masks_are_watched = wrap_mask_preparation(NAME, _with_documents)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _with_documents(
-    found: Any,
-    inputs_embeds: Any,
-    attention_mask: Any,
-    cache: Any,
-    position_ids: Any,
-    layer_idx: Any = None,
-    encoder_hidden_states: Any = None,
-    **others: Any,
-) -> Any:
-    is_final, real_tokens, documents, queries, keys, q_offset, _ = found
-    if is_final or documents is not None or queries < 2 or encoder_hidden_states is not None:
-        return found
-    call = (_model_calls.get() or [_ModelCall(None)])[-1]
-    positions = call.position_ids if position_ids is None else position_ids
-    if positions is None or (real_tokens is not None and real_tokens.ndim != 2):
-        return found
-    batch, first = inputs_embeds.shape[0], int(q_offset)
-    real = masking_utils.prepare_padding_mask(real_tokens, queries, first)
-    real = None if real is None else real[:batch, first : first + queries]
-    documents = _documents(positions, batch, queries, real)
+def _with_documents(request: MaskRequest) -> tuple[Any, Any]:
+    """The real tokens and the documents that transformers is to go on with."""
+    real_tokens, documents, call = request.real_tokens, request.documents, innermost_call()
+    thread.notes.documents = None
+    positions = request.position_ids
+    if positions is None and call is not None:
+        positions = call.position_ids
+    if positions is None or request.queries < 2:
+        return real_tokens, None
+    if request.is_cross_attention or (real_tokens is not None and real_tokens.ndim != 2):
+        return real_tokens, documents
+    if is_traced(positions):
+        return real_tokens, _in_graph(request, positions)
+    if documents is not None:
+        return real_tokens, documents if documents.any() else None
+    queries, first = request.queries, request.first_position
+    documents = _documents(positions, request.batch, queries, real_tokens, first)
     if documents is None:
-        return found
+        return real_tokens, None
     if first or (real_tokens is not None and real_tokens[:, queries:].any()):
-        raise _after_earlier_tokens()
-    if keys > queries and real_tokens is None:  # A static cache, whose other slots are empty.
+        raise UnsupportedError(_AFTER_EARLIER_TOKENS)
+    if request.keys > queries and real_tokens is None:
+        # A static cache, whose other slots are empty.
         real_tokens = torch.ones_like(documents, dtype=torch.bool)
-    if position_ids is None:  # transformers takes documents only along with their positions.
-        call.documents, documents = documents, None
-    return is_final, real_tokens, documents, *found[3:]
+    if request.position_ids is not None:
+        return real_tokens, documents
+    # transformers takes documents only along with their positions.
+    thread.notes.documents, thread.notes.are_traced = documents, False
+    return real_tokens, None
 
 
-def with_model_documents(function: MaskFunction) -> MaskFunction:
-    """`function`, confined to any documents that the model kept from this mask."""
-    for call in _model_calls.get()[-1:]:
-        if call.documents is not None:
-            same, call.documents = masking_utils.packed_sequence_mask_function(call.documents), None
-            function = masking_utils.and_masks(function, same)
-    return function
+def _in_graph(request: MaskRequest, positions: torch.Tensor) -> torch.Tensor | None:
+    """Keeps the documents from transformers, whose mask function then stays one that we know."""
+    documents, call = request.documents, innermost_call()
+    has_chunks = getattr(request.config, "attention_chunk_size", None) is not None
+    if documents is not None:
+        # A model that makes masks for a model inside it lays patterns of its own over them.
+        if has_chunks or call is None or call.config is not request.config:
+            return documents
+    else:
+        real_tokens, first = request.real_tokens, request.first_position
+        documents = _documents(positions, request.batch, request.queries, real_tokens, first)
+        if documents is None:
+            return None
+        check((documents == 0) | (first == 0), _AFTER_EARLIER_TOKENS)
+        if real_tokens is not None:
+            check(
+                (documents == 0) | ~real_tokens[:, request.queries :].any(), _AFTER_EARLIER_TOKENS
+            )
+    if call is not None and call.position_ids is None:
+        check(documents == 0, _NOT_GIVEN)
+    elif has_chunks:
+        check(documents == 0, _CHUNKS_IN_GRAPH)
+    else:
+        thread.notes.documents, thread.notes.are_traced = documents, True
+    return None
+
+
+def take_documents(
+    batch: int, queries: int, real_tokens: Any, first: Any
+) -> tuple[torch.Tensor | None, bool]:
+    """Any documents that were kept from this mask's function, and whether a graph found them."""
+    notes, call = thread.notes, innermost_call()
+    if not _masks_are_watched and call is not None:
+        documents = _documents(call.position_ids, batch, queries, real_tokens, first)
+        if documents is not None:
+            _require(
+                documents == 0,
+                "anyattn cannot find `position_ids` that pack documents in this release of "
+                "transformers, which has changed `masking_utils._preprocess_mask_arguments`; pass "
+                "cu_seq_lens_q and cu_seq_lens_k, or install another release",
+            )
+    documents, notes.documents = notes.documents, None
+    return documents, documents is not None and notes.are_traced
+
+
+def _require(condition: torch.Tensor, message: str) -> None:
+    if is_traced(condition):
+        check(condition, message)
+    elif not condition.all():
+        raise UnsupportedError(message)
 
 
 def separate_in_layer(
@@ -135,10 +138,14 @@ def separate_in_layer(
     documents = _documents(position_ids, batch, queries)
     if documents is None:
         return visibility
-    if key.shape[2] == queries:
+    call = innermost_call()
+    if key.shape[2] != queries:
+        if visibility.causal:
+            _require(documents == 0, _AFTER_EARLIER_TOKENS)
+    elif is_traced(documents) and call is not None and call.position_ids is None:
+        check(documents == 0, _NOT_GIVEN)
+    else:
         return confine(visibility, documents, documents)
-    if visibility.causal:
-        raise _after_earlier_tokens()
     return visibility
 
 
@@ -150,27 +157,30 @@ def _is_cross_attention(module: Any) -> bool:
     return is_marked or "Cross" in type(module).__name__
 
 
-def _documents(position_ids: Any, batch: int, tokens: int, real: Any = None) -> torch.Tensor | None:
-    """Each token's document, `(B, S)`, or None if no row has two."""
+def _documents(
+    position_ids: Any, batch: int, tokens: int, real_tokens: Any = None, first: Any = 0
+) -> torch.Tensor | None:
+    """Each token's document, `(B, S)`, or None if it is known that no row has two.
+
+    `real_tokens` covers the whole sequence, in which these tokens begin at `first`.
+    """
     shape = getattr(position_ids, "shape", None)
-    if tokens < 2 or shape not in ((1, tokens), (batch, tokens)):
+    if tokens < 2 or shape is None or len(shape) != 2 or shape[1] != tokens:
         return None
-    if real is None:
+    if shape[0] != batch and shape[0] != 1:
+        return None
+    if real_tokens is None:
         real = torch.ones_like(position_ids, dtype=torch.bool)
+    else:
+        columns, known = (
+            torch.arange(tokens, device=real_tokens.device) + first,
+            real_tokens.shape[1],
+        )
+        real = real_tokens[:batch, columns.clamp(max=known - 1)] & (columns < known)
     # The position ids of padding mean nothing.
     lowest = position_ids.where(real, position_ids.max()).amin(-1, keepdim=True)
     starts = (position_ids == lowest) & real & (real.cumsum(-1) > 1)
-    if is_tracing(starts):
-        torch._assert_async(~starts.any(), "this graph was not traced for packed position_ids")
-        return None
-    return starts.cumsum(-1).expand(batch, -1) if starts.any() else None
-
-
-def _after_earlier_tokens() -> UnsupportedError:
-    return UnsupportedError(
-        "`position_ids` packs several documents, and the cache holds other keys, whose documents "
-        "are unknown; pass use_cache=False, or start from an empty dynamic cache"
-    )
+    return starts.cumsum(-1).expand(batch, -1) if is_traced(starts) or starts.any() else None
 
 
 def separate(
@@ -185,10 +195,12 @@ def separate(
             f"and cu_seq_lens_k {len(k_offsets) - 1}"
         )
     compares_positions = visibility.causal or visibility.window or visibility.mask_mod
-    if compares_positions and not torch.equal(q_ids, k_ids):
-        raise UnsupportedError(
+    if compares_positions:
+        is_square = q_ids.shape == k_ids.shape
+        _require(
+            q_ids == k_ids if is_square else torch.zeros((), dtype=torch.bool),
             "`cu_seq_lens_q` and `cu_seq_lens_k` differ in a causal or windowed layer, where "
-            "nothing says how queries and keys line up; pack a batch that has no earlier tokens"
+            "nothing says how queries and keys line up; pack a batch that has no earlier tokens",
         )
     return confine(visibility, q_ids, k_ids)
 
@@ -200,9 +212,13 @@ def confine(visibility: Visibility, q_ids: torch.Tensor, k_ids: torch.Tensor) ->
             "this packed batch does not restart the chunks of chunked attention; pass "
             "position_ids that restart with each document, and no padding"
         )
-    same = Mask(lambda b, h, q_idx, kv_idx: q_ids[b, q_idx] == k_ids[b, kv_idx])
     earlier = visibility.mask_mod
-    return visibility._replace(mask_mod=same if earlier is None else same & earlier)
+    if isinstance(earlier, SameIds):
+        q_earlier, k_earlier = earlier.tables
+        q_ids, k_ids, earlier = q_ids + (q_earlier << 31), k_ids + (k_earlier << 31), None
+    if earlier is not None:
+        return visibility._replace(mask_mod=both(same_ids(q_ids, k_ids), earlier))
+    return visibility._replace(mask_mod=SameIds(q_ids, k_ids))
 
 
 def _sequence_ids(name: str, given: Any, states: torch.Tensor) -> torch.Tensor:
@@ -210,6 +226,8 @@ def _sequence_ids(name: str, given: Any, states: torch.Tensor) -> torch.Tensor:
     if given is None:
         raise InputError(f"cu_seq_lens_q and cu_seq_lens_k go together, but {name} is missing")
     batch, _, length, _ = states.shape
+    if is_traced(given):
+        return _sequence_ids_in_graph(name, torch.as_tensor(given, device=states.device), states)
     offsets = sequences.offsets(name, on_host(name, given))
     if offsets[-1] != batch * length:
         raise InputError(
@@ -219,4 +237,14 @@ def _sequence_ids(name: str, given: Any, states: torch.Tensor) -> torch.Tensor:
     if not np.isin(np.arange(batch) * length, offsets).all():
         raise InputError(f"{name} must start a sequence at each row, every {length} tokens")
     ids = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)).reshape(batch, length)
-    return torch.from_numpy(ids).to(states.device)
+    return torch.from_numpy(ids).to(states.device, torch.int64)
+
+
+def _sequence_ids_in_graph(name: str, offsets: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    batch, _, length, _ = states.shape
+    tokens = torch.arange(batch * length, device=states.device)
+    ids = torch.searchsorted(offsets.long(), tokens, right=True).view(batch, length)
+    rises = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (offsets[-1] == batch * length)
+    check(rises, f"{name} must rise from 0 to this layer's tokens, any cached ones included")
+    check(ids[1:, 0] != ids[:-1, -1], f"{name} must start a sequence at each row")
+    return ids

@@ -8,19 +8,18 @@ from functools import cache
 from typing import Any
 
 import torch
-from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 from anyattn._api import attention
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._documents import separate, separate_in_layer
+from anyattn.integrations.transformers._graphs import visibility_of
+from anyattn.integrations.transformers._private import is_paged_cache
 from anyattn.integrations.transformers._stored import operands
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
 from anyattn.integrations.transformers._weights import are_collected, weights
 
 
-# A deferred mask's structure is chosen from the padding's values, which a graph cannot follow.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attention_forward(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -62,7 +61,7 @@ def attention_forward(
     if isinstance(attention_mask, DeferredMask):
         visibility = attention_mask.visibility_for(batch, queries, keys)
     elif attention_mask is not None:
-        visibility = Visibility(attention_mask)
+        visibility = visibility_of(attention_mask, batch, queries, keys)
     else:
         visibility = _without_mask(module, is_causal, queries, keys)
     has_dense_mask = attention_mask is not None and visibility.mask is attention_mask
@@ -150,10 +149,15 @@ def _check_keywords(module: Any, keywords: dict[str, Any], has_dense_mask: bool)
             # Sparse models write the keys that they select into a mask, as eager needs them to.
             if not has_dense_mask:
                 raise _refusal(name, "sparse attention with no mask of its selection")
-        elif name in _PAGING or (name == "cache" and isinstance(value, PagedAttentionCache)):
+        elif name in _PAGING or (name == "cache" and is_paged_cache(value)):
             raise _refusal(name, "the paged cache of continuous batching")
-        elif name in _read_by_eager(layer):
+        elif _is_read_by_eager(layer, name):
             raise _refusal(name, "this model's own eager attention reads it")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_read_by_eager(layer: type, name: str) -> bool:
+    return name in _read_by_eager(layer)
 
 
 @cache

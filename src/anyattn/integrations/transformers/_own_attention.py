@@ -10,7 +10,8 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from anyattn._core.errors import UnsupportedError
-from anyattn.integrations.transformers._documents import watch_calls
+from anyattn.integrations.transformers._model_calls import watch_calls
+from anyattn.integrations.transformers._private import has_own_attention, implementation_of
 from anyattn.integrations.transformers._visibility import NAME
 
 
@@ -34,7 +35,7 @@ def watch_models() -> None:
 
 
 def _refuse_weights(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-    if keywords.get("output_attentions") and model.config._attn_implementation == NAME:
+    if keywords.get("output_attentions") and implementation_of(model.config) == NAME:
         raise UnsupportedError(
             f"{type(model).__name__} keeps `output_attentions` from its attention function, and "
             'would return no weights; use attn_implementation="eager"'
@@ -55,7 +56,7 @@ def _prepare(model_class: type[PreTrainedModel]) -> None:
         table.setdefault(NAME, table["eager"])
     # The test below reads a source file, which a class from a notebook lacks.
     is_in_library = model_class.__module__.startswith("transformers")
-    if tables or (is_in_library and not model_class._can_set_attn_implementation()):
+    if tables or (is_in_library and has_own_attention(model_class)):
         warnings.warn(
             f"{model_class.__name__} comes with attention code of its own, which runs "
             f'as under attn_implementation="eager" and not on {NAME}',
