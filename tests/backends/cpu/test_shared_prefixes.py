@@ -8,19 +8,20 @@ from backends.cpu.pages import guard_what_anyattn_allocates, guarded
 from processes import posix_only, run_isolated
 from ragged import Ragged, packed
 from support import assert_result, normal, random_mask, random_stored
+from targets import bfloat16_pairs
 
 import anyattn
 from anyattn._call.preparing import prepare_call
 from anyattn._problem.options import Arguments
 
 # Each is a prefix's name, the keys taken from it, and the length. Two prefixes take turns, some
-# sequences share part of one or nothing, and the ends fall around the chunks and the splits.
+# sequences share part of one or nothing, and the ends fall around the tiles and the splits.
 SEQUENCES = [
     ("a", 1100, 1100),
     ("b", 500, 511),
     ("a", 1100, 1600),
     (None, 0, 700),
-    ("a", 64, 1025),
+    ("a", 208, 1025),
     ("b", 500, 513),
     ("a", 130, 130),
     ("a", 1100, 1101),
@@ -47,9 +48,10 @@ def sharing(batch, page_size=16):
     return call
 
 
-def random_batch(queries=(1,), **options):
+def random_batch(queries=(1,), dtype="float32", **options):
     q_lengths = np.resize(queries, BATCH).tolist()
-    return Ragged.random(q_lengths, LENGTHS, heads=4, kv_heads=2).using(**options)
+    sizes = {"heads": 4, "kv_heads": 2, "value_size": 19, "dtype": dtype}
+    return Ragged.random(q_lengths, LENGTHS, **sizes).using(**options)
 
 
 def schedule_of(q, k_pages, v_pages, **options):
@@ -94,15 +96,33 @@ def test_several_queries_beside_prompts_and_idle_sequences():
     check(random_batch((3, 3, 3, 20, 3, 1, 3, 3, 0), causal=True))
 
 
-def test_a_tile_that_does_not_divide_a_chunk():
-    check(random_batch(tiles=anyattn.Tiles(block_kv=48)))
+def test_bfloat16_with_several_passes_and_an_odd_tile():
+    check(random_batch((5,), "bfloat16", causal=True, tiles=anyattn.Tiles(block_kv=48)))
 
 
-def test_masks_and_functions_that_hide_chunks_and_splits():
+def test_bfloat16_pairs():
+    with bfloat16_pairs():
+        check(random_batch(dtype="bfloat16"))
+
+
+def test_neighbours_that_share_different_pages_after_a_common_prefix():
+    q, k, v = normal((8, 4, 1, 21)), *normal((2, 400, 16, 2, 21), "float16")
+    table = np.arange(400).reshape(8, 50)
+    table[:, :10], table[1::2, 10:] = table[0, :10], table[::2, 10:]
+    table[5, 30] = 399
+    anyattn.set_num_threads(1)
+    out = anyattn.paged_attention(q, k, v, table, 800)
+    for entry in range(8):
+        own = anyattn.paged_attention(q[[entry]], k, v, table[[entry]], 800)
+        assert out[entry].tobytes() == own.tobytes()
+
+
+def test_masks_and_functions_that_hide_tiles_and_splits():
     mask = random_mask((BATCH, 1, 1, KEYS))
     mask[2, ..., :600] = mask[7] = mask[12, ..., 100:] = False
     options = {"mask": mask, "sinks": normal(4), "softcap": 5.0}
-    check(random_batch(mask_mod=lambda b, h, i, j: (j // 64 != 7) & (j // 512 != 1), **options))
+    options["mask_mod"] = lambda b, h, i, j: (j // 50 != 7) & (j // 512 != 1)
+    check(random_batch(dtype="float16", **options))
 
 
 def quantised_batch():
@@ -119,7 +139,7 @@ def test_int8_pages():
 def test_a_shared_nan_reaches_only_the_members_that_see_it():
     mask = np.ones((BATCH, 1, 1, KEYS), bool)
     mask[2::2, ..., [70, 600]] = False
-    batch = random_batch(mask=mask)
+    batch = random_batch(dtype="float16", mask=mask)
     batch.v[0, 0, 70], batch.v[0, 1, 600] = np.nan, np.inf
     check(batch)
 
@@ -151,10 +171,11 @@ def schedule_for(batch, keys, shared, threads=2):
 
 def test_only_sequences_that_share_form_families():
     assert schedule_for(40, 4096, shared=0)["order_size"] == 40
+    assert schedule_for(40, 4096, shared=64)["order_size"] == 40
     assert schedule_for(40, 4096, shared=4032)["order_size"] == 3
 
 
-@pytest.mark.parametrize("shared", [64, 4032])
+@pytest.mark.parametrize("shared", [1024, 4032])
 @pytest.mark.parametrize("threads", [2, 16, 64])
 def test_families_leave_every_thread_several_units(shared, threads):
     assert schedule_for(16, 4096, shared, threads)["units"] >= 4 * threads

@@ -123,11 +123,13 @@ SEQUENCE = Record(
     # Sequences that share pages form a family, and only its leader has a `PLACE`. The leader's
     # segments and units cover every member. Any other sequence leads a family of one.
     next_member=I64,
+    # Up to this key, a member shares pages with the one before or after it.
+    shared_stop=I64,
+    # The rest is the leader's.
+    last_member=I64,
     members=I64,
     most_splits=I64,
     total_splits=I64,
-    # No member is known to share the keys from here on.
-    shared_stop=I64,
     member_scratch_size=I64,
 )
 PLACE = Record(entry=I64, first_unit=I64)
@@ -148,6 +150,7 @@ class Recipe(NamedTuple):
     task_spans_splits: bool = False
     block_partial_size: int = 0
     most_members: int = 1
+    family_scratch_size: int = 0
 
 
 RECIPE = Record(

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from anyattn._backends.cpu.abi import DROPOUT, Task, attention_job, define_kernel, each_member
 from anyattn._backends.cpu.addressing import (
+    Columns,
     HeadGroup,
     KeyRows,
     LocatedRows,
@@ -30,11 +31,13 @@ from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.prefetch import LinePrefetcher, fetch_share
 from anyattn._backends.cpu.rows import KeyRange, RowTable
 from anyattn._backends.cpu.softmax import STATISTICS, OnlineSoftmax, score_scale
-from anyattn._backends.cpu.spec import AttentionSpec
+from anyattn._backends.cpu.spec import Access, AttentionSpec
+from anyattn._core.dtypes import sum_dtype
 from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
 from anyattn._jit.ir import (
     I1,
     I32,
+    I64,
     POINTER,
     Index,
     Value,
@@ -45,7 +48,7 @@ from anyattn._jit.ir import (
     minimum,
     select,
 )
-from anyattn._jit.memory import Arena, Buffer, Fields, Grid, round_up, store
+from anyattn._jit.memory import Arena, Buffer, Fields, Grid, Record, round_up, store
 from anyattn._jit.vectors import any_lane, lane_numbers, part, sum_each
 from anyattn._problem.dropout import score_hash
 
@@ -53,9 +56,9 @@ MAX_SLOTS = 128
 """The rows of one task, each group's rounded up to whole passes."""
 MOST_MEMBERS = 16
 _SPLIT_KEYS = 512
-_CHUNK_KEYS = 64
-"""Of shared pages, which must stay in the second-level cache beside every member's rows."""
 _UNROLL = 16
+_TURN = Record(number=I64, start=I64, stop=I64, needs_mask_mod=I64)
+"""A member's part in a shared tile. The number counts from 1, and 0 is for no part."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,11 @@ class DecodeProgram:
             heads.describe_rows()
             heads.load_queries()
         with loop(task.first_unit, task.first_unit + task.unit_count) as split:
-            with family.chunks_of(split) as chunk, family.members_in(split) as (heads, partials):
-                keys, is_split = heads.keys_of(split), heads.group.sequence.splits > 1
-                state = select(is_split, heads.partial(partials, split), heads.own_state)
-                # A hidden split never touches its partial, and so takes no memory.
-                with when(~is_split | heads.may_see(keys)):
-                    attend_chunk(heads, state, keys, chunk)
+            if self.spec.is_paged:
+                with when(family.leader.sequence.members > 1):
+                    _attend_shared(family, split)
+            with family.members_at_work(split) as (heads, state, keys):
+                attend_split(heads, state, keys, heads.shared_stop)
         with family.members_in(task.first_unit) as (heads, _):
             with when(heads.group.sequence.splits.equals(1)):
                 heads.store_rows()
@@ -97,25 +99,24 @@ class DecodeProgram:
             heads.store_rows()
 
 
-def attend_chunk(heads: Heads, state: Value, keys: KeyRange, chunk: Chunk) -> None:
-    """A zero weight lets a hidden NaN through, so a split whose result is not finite is redone."""
+def attend_split(heads: Heads, state: Value, keys: KeyRange, done: Index = 0) -> None:
+    """Goes on from the keys before `done`, which the state has already taken in.
+
+    A zero weight lets a hidden NaN through, so a result that is not finite is redone.
+    """
     spec, softmax, size = heads.spec, heads.spec.softmax_at(state), heads.spec.block_kv
     careful = Variable(constant(I1, 0))
     with repeat() as attempts:
-        with when(chunk.is_first | careful.value):
+        is_fresh = careful.value | (keys.start >= done)
+        with when(is_fresh):
             softmax.reset(heads.slots)
-        start = select(careful.value, keys.start, maximum(keys.start, chunk.start))
-        with loop(start - start % size, minimum(keys.stop, chunk.stop), size) as tile:
+        with loop(select(is_fresh, keys.start - keys.start % size, done), keys.stop, size) as tile:
             seen = KeyRange(maximum(tile, keys.start), minimum(tile + size, keys.stop))
             verdict = heads.classify(seen)
             with when(verdict.shows_any):
                 heads.locate_keys(tile)
-                with loop(0, heads.count) as head:
-                    first = head * heads.head_slots
-                    with loop(first, first + heads.head_slots, spec.pass_rows) as slot:
-                        step = Pass(heads, state + slot * spec.state_size, head, slot, tile, *seen)
-                        _attend_pass(step, ~verdict.shows_all, careful.value)
-        attempts.only_while(chunk.is_last)
+                with loop(0, heads.count) as head, heads.passes(state, head, tile, seen) as step:
+                    _attend_pass(step, ~verdict.shows_all, careful.value)
         check = FiniteCheck(spec)
         with loop(0, heads.slots) as slot, loop(0, spec.value_vectors) as vector:
             check.watch(softmax.output.get(vector, slot))
@@ -123,7 +124,69 @@ def attend_chunk(heads: Heads, state: Value, keys: KeyRange, chunk: Chunk) -> No
         careful.set(1)
 
 
-def _attend_pass(step: Pass, needs_mask_mod: Value, careful: Value) -> None:
+def _attend_shared(family: Family, split: Value) -> None:
+    """The members take turns at each head of each shared tile, while it is in the cache.
+
+    Each takes the steps that it would take alone, and widening is exact, so no bits change.
+    """
+    spec, size = family.spec, family.spec.block_kv
+    with family.members_at_work(split) as (heads, state, keys):
+        with when(keys.start < heads.shared_stop):
+            spec.softmax_at(state).reset(heads.slots)
+    first = (family.leader.sequence.first_split + split) * spec.split_keys
+    with loop(first, first + spec.split_keys, size) as tile:
+        _assign_turns(family, split, tile)
+        with loop(0, family.leader.sequence.task_heads) as head:
+            with family.members_in(split) as (heads, partials), when(heads.turn.number > 0):
+                _take_turn(heads, heads.state_in(partials, split), head, tile, family.widened)
+
+
+def _take_turn(heads: Heads, state: Value, head: Value, tile: Value, widened: Value) -> None:
+    """The first turn is an ordinary one. The second widens the tile for itself and the rest."""
+    spec, turn = heads.spec, heads.turn
+    with heads.passes(state, head, tile, KeyRange(turn.start, turn.stop)) as step:
+        step, is_widened = step._replace(widened=widened), None
+        if spec.widened:
+            is_widened = turn.number > 1
+            with when(turn.number.equals(2) & step.first_slot.equals(head * heads.head_slots)):
+                _widen_tile(step)
+        _attend_pass(step, turn.needs_mask_mod.differs(0), constant(I1, 0), is_widened)
+
+
+def _assign_turns(family: Family, split: Value, tile: Value) -> None:
+    """Numbers the members that see this tile. The count starts again where their pages differ."""
+    spec, job, size = family.spec, family.leader.job, family.spec.block_kv
+    first, last = (key * job.page_factor >> job.page_shift for key in (tile, tile + size - 1))
+    number, previous = Variable(0), Variable(family.leader.sequence.pages)
+    with family.members_in(split) as (heads, _):
+        seen = heads.rows.visible_part(KeyRange(tile, tile + size))
+        heads.turn.put("number", 0)
+        with when((tile < heads.shared_stop) & (seen.start < seen.stop)):
+            verdict, pages = heads.classify(seen), heads.group.sequence.pages
+            with when(verdict.shows_any):
+                with when(number.value > 0), loop(first, last + 1) as column:
+                    own, other = (Buffer(it, I64).get(column) for it in (pages, previous.value))
+                    number.set(select(own.equals(other), number.value, 0))
+                number.set(number.value + 1)
+                previous.set(pages)
+                heads.turn.update(number=number.value, start=seen.start, stop=seen.stop)
+                heads.turn.put("needs_mask_mod", (~verdict.shows_all).to(I64))
+                reads_pages = any(tensor not in spec.widened for tensor in heads.located)
+                with when((number.value <= 2) | constant(I1, reads_pages)):
+                    heads.locate_keys(tile)
+
+
+def _attend_pass(
+    step: Pass, needs_mask_mod: Value, careful: Value, is_widened: Value | None = None
+) -> None:
+    def multiply(tensor: str, product: Callable[..., None]) -> None:
+        if is_widened is None or tensor not in spec.widened:
+            return product(step)
+        with when(is_widened):
+            product(step, widened=True)
+        with when(~is_widened):
+            product(step)
+
     spec, reads_masks, shows = step.spec, step.heads.rows.is_irregular, Variable(constant(I1, 1))
     if spec.masks:
         with when(reads_masks):
@@ -134,7 +197,7 @@ def _attend_pass(step: Pass, needs_mask_mod: Value, careful: Value) -> None:
                 step.change(step.heads.addends, lambda *_: constant(spec.vector, 0))
             shows.set(_apply_mask_mod(step))
     with when(shows.value):
-        _multiply_keys(step)
+        multiply("k", _multiply_keys)
         if spec.scale_of("k"):
             _scale_scores(step)
         if spec.adjustment:
@@ -151,7 +214,7 @@ def _attend_pass(step: Pass, needs_mask_mod: Value, careful: Value) -> None:
         if spec.scale_of("v"):
             _scale_weights(step)
         with when(~careful):
-            _multiply_values(step)
+            multiply("v", _multiply_values)
         with when(careful):
             _multiply_values_carefully(step)
 
@@ -178,40 +241,52 @@ class DecodeSpec(AttentionSpec):
         """Of one row's softmax."""
         return (STATISTICS + self.value_vectors) * self.vector.size
 
+    @property
+    def widened(self) -> tuple[str, ...]:
+        """Those of K and V that a family widens once for all its members."""
+        names = "v" if self.mma.operand else "kv"
+        narrow = (it for it in names if getattr(self, it).dtype != sum_dtype(self.q.dtype))
+        return tuple(narrow) if self.is_paged else ()
+
     def softmax_at(self, address: Value) -> OnlineSoftmax:
         state = Grid(Buffer(address, self.vector), 1, STATISTICS + self.value_vectors)
         return OnlineSoftmax(self, state, self.value_vectors, keys_in_lanes=True)
 
 
-class Chunk(NamedTuple):
-    """Whole tiles of one split."""
+class WidenedTile:
+    """One head of one tile, in the type of the sums."""
 
-    start: Value
-    stop: Value
-    is_first: Value
-    is_last: Value
+    def __init__(self, spec: DecodeSpec, address: Value) -> None:
+        self.arena, sizes = Arena(address), {"k": spec.head_size, "v": spec.value_size}
+        self.grids = {
+            tensor: self.arena.grid(spec.scalar, spec.block_kv, round_up(sizes[tensor], spec.lanes))
+            for tensor in spec.widened
+        }
 
 
 class Family:
-    """Sequences that share pages take turns at a few keys, so only the first waits for memory.
-
-    Each member reads through its own block table, and takes the steps that it would take alone.
-    """
+    """Sequences that share pages. Each member has its own scratch memory and partials."""
 
     def __init__(
         self, spec: DecodeSpec, job: Value, scratch: Value, group: Value, partials: Value
     ) -> None:
-        self._spec, self._scratch, self._partials = spec, scratch, partials
-        self._leader = HeadGroup(spec, attention_job(job), group)
+        self.spec, self.scratch, self._partials = spec, scratch, partials
+        self.leader = HeadGroup(spec, attention_job(job), group)
+
+    @property
+    def widened(self) -> Value:
+        """The address of its `WidenedTile`."""
+        sequence = self.leader.sequence
+        return self.scratch + sequence.members * sequence.member_scratch_size
 
     @contextmanager
     def members_in(self, split: Index) -> Iterator[tuple[Heads, Value]]:
         """Loops over the members that have this split, each with its partials."""
-        spec, leader, job = self._spec, self._leader, self._leader.job
+        spec, leader, job = self.spec, self.leader, self.leader.job
         if not spec.is_paged:
-            yield Heads(spec, job.address, self._scratch, leader.number), self._partials
+            yield Heads(spec, job.address, self.scratch, leader.number), self._partials
             return
-        scratch, partials = Variable(self._scratch), Variable(self._partials)
+        scratch, partials = Variable(self.scratch), Variable(self._partials)
         with each_member(job, leader.entry) as entry:
             heads = Heads(spec, job.address, scratch.value, entry * job.kv_heads + leader.kv_head)
             with when(heads.group.sequence.splits > split):
@@ -220,19 +295,12 @@ class Family:
             partials.set(heads.partial(partials.value, heads.group.sequence.splits))
 
     @contextmanager
-    def chunks_of(self, split: Value) -> Iterator[Chunk]:
-        """Loops over a split. What is not shared is one chunk."""
-        spec, sequence = self._spec, self._leader.sequence
-        first = (sequence.first_split + split) * spec.split_keys
-        end, position = first + spec.split_keys, Variable(first)
-        with repeat() as chunks:
-            start, stop = position.value, end
-            if spec.is_paged:
-                shared = minimum(start + round_up(_CHUNK_KEYS, spec.block_kv), end)
-                stop = select(start < sequence.shared_stop, shared, end)
-            yield Chunk(start, stop, start.equals(first), stop.equals(end))
-            chunks.only_while(stop < end)
-            position.set(stop)
+    def members_at_work(self, split: Value) -> Iterator[tuple[Heads, Value, KeyRange]]:
+        """A hidden split never touches its partial, and so takes no memory."""
+        with self.members_in(split) as (heads, partials):
+            keys = heads.keys_of(split)
+            with when(heads.group.sequence.splits.equals(1) | heads.may_see(keys)):
+                yield heads, heads.state_in(partials, split), keys
 
 
 class Heads:
@@ -247,6 +315,7 @@ class Heads:
 
         self.arena = arena = Arena(scratch)
         pitch = round_up(spec.block_kv + spec.pass_keys, spec.lanes) + spec.lanes
+        self.turn = arena.fields(_TURN)
         self.rows = RowTable(spec, arena, MAX_SLOTS)
         self.scores = arena.grid(spec.scalar, spec.pass_rows, pitch)
         self.weights = arena.grid(spec.scalar, spec.pass_rows, pitch)
@@ -288,6 +357,21 @@ class Heads:
 
     def partial(self, buffer: Value, split: Value) -> Value:
         return buffer + split * self.slots * self.spec.state_size
+
+    def state_in(self, buffer: Value, split: Value) -> Value:
+        return select(self.group.sequence.splits > 1, self.partial(buffer, split), self.own_state)
+
+    @property
+    def shared_stop(self) -> Value:
+        """The tiles before this key are the family's work."""
+        stop = self.group.sequence.shared_stop if self.spec.is_paged else constant(I64, 0)
+        return stop - stop % self.spec.block_kv
+
+    @contextmanager
+    def passes(self, state: Value, head: Value, tile: Value, keys: KeyRange) -> Iterator[Pass]:
+        first = head * self.head_slots
+        with loop(first, first + self.head_slots, self.spec.pass_rows) as slot:
+            yield Pass(self, state + slot * self.spec.state_size, head, slot, tile, *keys)
 
     def classify(self, keys: KeyRange) -> Verdict:
         return classify(self.group, box_of_rows(self.group, 0, self.group.rows, self.count), keys)
@@ -352,6 +436,15 @@ class Heads:
                     store(rows.address("lse", slot), softmax.lse(row))
 
 
+class Source(NamedTuple):
+    """Where a product reads K or V."""
+
+    columns: Columns
+    rows: KeyRows
+    lines_ahead: Callable[[int], list[Value]]
+    """What to prefetch, for so many more keys."""
+
+
 class Pass(NamedTuple):
     """A few rows of one key/value head over the keys `[start, stop)` of one tile.
 
@@ -367,6 +460,8 @@ class Pass(NamedTuple):
     tile: Value
     start: Value
     stop: Value
+    widened: Value = constant(POINTER, 0)
+    """The address of the family's `WidenedTile`."""
 
     @property
     def state(self) -> tuple[Value, ...]:
@@ -404,6 +499,16 @@ class Pass(NamedTuple):
             return StridedRows(rows.first + shift, rows.stride)
         return LocatedRows(self.heads.located[tensor].shifted(-self.tile), shift)
 
+    def source(self, tensor: str, widened: bool) -> Source:
+        if not widened:
+            prefetcher = self.prefetcher(half="kv".index(tensor))
+            return Source(self.heads.group.columns(tensor), self.key_rows(tensor), prefetcher.take)
+        grid = WidenedTile(self.spec, self.widened).grids[tensor]
+        pitch = constant(I64, grid.pitch * self.spec.scalar.size)
+        rows = StridedRows(grid.from_row(-self.tile).buffer.address, pitch)
+        access = Access(sum_dtype(self.spec.q.dtype), contiguous=True)
+        return Source(Columns({}, tensor, access), rows, lambda keys: [])
+
     def prefetcher(self, half: int) -> LinePrefetcher:
         """Each of the two products fetches half of what the next head, or else tile, needs."""
         size, is_last = self.spec.block_kv, (self.head + 1).equals(self.heads.count)
@@ -423,10 +528,28 @@ class Pass(NamedTuple):
 
 
 @outlined
-def _multiply_keys(step: Pass) -> None:
+def _widen_tile(step: Pass) -> None:
+    spec, group = step.spec, step.heads.group
+    for tensor, grid in WidenedTile(spec, step.widened).grids.items():
+        columns, rows = group.columns(tensor), step.key_rows(tensor)
+        with loop(0, spec.block_kv) as at:
+            row = rows.at(step.tile + at)
+
+            def widen(first: Value, count: int) -> None:
+                for column in range(0, count, spec.lanes):
+                    width = min(spec.lanes, count - column)
+                    grid.put(
+                        at, first + column, columns.read(row, first + column, width, spec.vector)
+                    )
+
+            in_runs(0, group.size_of(tensor), spec.lanes * (8 if columns.contiguous else 1), widen)
+
+
+@outlined
+def _multiply_keys(step: Pass, *, widened: bool = False) -> None:
     """scores = Q K^T."""
     spec, mma, group = step.spec, step.spec.mma, step.heads.group
-    k, key_rows, prefetcher = group.columns("k"), step.key_rows("k"), step.prefetcher(half=0)
+    k, key_rows, lines_ahead = step.source("k", widened)
     queries, scale = step.heads.queries.from_row(step.first_slot), score_scale(spec, group.job)
     width = spec.lanes * mma.depth
     unrolled = width * (_UNROLL if k.contiguous else 1)
@@ -434,7 +557,7 @@ def _multiply_keys(step: Pass) -> None:
     with loop(step.start, step.stop, spec.pass_keys) as key:
         rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
         product = mma.new_tile(spec.vector, spec.pass_rows, spec.pass_keys)
-        lines = prefetcher.take(spec.pass_keys // 2)
+        lines = lines_ahead(spec.pass_keys // 2)
 
         def add_columns(first: Value, count: int) -> None:
             for at in range(0, count, width):
@@ -471,11 +594,10 @@ def _weigh_scores(step: Pass) -> None:
 
 
 @outlined
-def _multiply_values(step: Pass) -> None:
+def _multiply_values(step: Pass, *, widened: bool = False) -> None:
     """output = output * rescale + weights V. V's lanes hold columns, so the product is an FMA."""
     spec, heads, lanes = step.spec, step.heads, step.spec.lanes
-    v, value_rows = heads.group.columns("v"), step.key_rows("v")
-    prefetcher = step.prefetcher(half=1)
+    v, value_rows, lines_ahead = step.source("v", widened)
     chunk = spec.pass_vectors * lanes if v.contiguous else lanes
     # All the chunks together fetch one key ahead for every two that they read.
     keys_per_fetch = 2 * -(-spec.value_size // chunk)
@@ -485,7 +607,7 @@ def _multiply_values(step: Pass) -> None:
         product = FMA.new_tile(spec.vector, spec.pass_rows, -(-count // lanes))
 
         def add_keys(key: Value, keys: int) -> None:
-            lines = prefetcher.take(int(keys == unrolled))
+            lines = lines_ahead(int(keys == unrolled))
             for offset in range(keys):
                 fetch_share(lines, offset, keys)
                 row, column = value_rows.at(key + offset), key + offset - step.tile

@@ -14,13 +14,13 @@ from anyattn._backends.cpu import indices
 from anyattn._backends.cpu.abi import Task, attention_job, define_kernel, row_address
 from anyattn._backends.cpu.addressing import HeadGroup, IndexedRows, KeyRows
 from anyattn._backends.cpu.block_mask import Verdict, box_of_rows, classify
-from anyattn._backends.cpu.decode import Chunk, DecodeSpec, Heads, attend_chunk
+from anyattn._backends.cpu.decode import DecodeSpec, Heads, attend_split
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.softmax import OnlineSoftmax
 from anyattn._jit.convert import stored_type
 from anyattn._jit.flow import loop, when
-from anyattn._jit.ir import I1, I64, Value, ceil_divide, constant, minimum, select
+from anyattn._jit.ir import I64, Value, ceil_divide, constant, minimum, select
 from anyattn._jit.memory import Fields
 from anyattn._jit.runtime.worker import still_wanted
 
@@ -52,8 +52,7 @@ class IndexedProgram:
                     heads.load_queries()
                     heads.read_list()
                 state = select(splits > 1, heads.partial(task.partials, unit), heads.own_state)
-                keys, always = heads.keys_of(unit % splits), constant(I1, 1)
-                attend_chunk(heads, state, keys, Chunk(*keys, is_first=always, is_last=always))
+                attend_split(heads, state, heads.keys_of(unit % splits))
                 with when(splits.equals(1)):
                     heads.store_rows()
 

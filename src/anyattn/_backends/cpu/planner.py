@@ -189,6 +189,7 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
         task_spans_splits=True,
         block_partial_size=pass_rows * spec.state_size,
         most_members=decode.MOST_MEMBERS if spec.is_paged else 1,
+        family_scratch_size=decode.WidenedTile(spec, _NOWHERE[0]).arena.size,
     )
     program = decode.DecodeProgram(spec)
     return Choice("decode", program, recipe, Tiles(pass_rows, block_kv), rows, {})

@@ -251,7 +251,7 @@ def _choose_recipes(job: Fields, kernels: Fields) -> Value:
                 row_units=ceil_divide(rows, recipe.unit_rows),
             )
             sequence.update(members=1, most_splits=splits, total_splits=splits)
-            sequence.update(next_member=entry, shared_stop=0)
+            sequence.update(next_member=entry, last_member=entry, shared_stop=0)
             head_units.set(head_units.value + sequence.splits * sequence.row_units)
 
             scores = rows.to(F64) * minimum(stop - start, job.left + job.right + 1).to(F64)
@@ -334,33 +334,34 @@ def _form_families(job: Fields, spare_heads: Value) -> None:
 def _join(job: Fields, place: Fields, entry: Value, column: Value, spare_heads: Value) -> Value:
     """Adds an entry to a family if it fits, and shares the newest member's pages from `column`."""
     leader, sequence = sequence_of(job, place.entry & _ENTRY_MASK), sequence_of(job, entry)
-    newest, recipe = sequence_of(job, leader.next_member), recipe_of(sequence)
-    columns = ceil_divide(minimum(sequence.length, newest.length), job.k_shape2)
-    end = Variable(column)
+    newest, recipe = sequence_of(job, leader.last_member), recipe_of(sequence)
+    length, end = minimum(sequence.length, newest.length), Variable(column)
     with repeat() as search:
-        search.only_while(end.value < columns)
+        search.only_while(end.value * job.k_shape2 < length)
         own, other = (Buffer(it.pages, I64).get(end.value) for it in (sequence, newest))
         search.only_while(own.equals(other))
         end.set(end.value + 1)
-    shared_stop, (start, stop) = end.value * job.k_shape2, _keys_in_reach(job, sequence)
+    shared_stop = minimum(end.value * job.k_shape2, length)
+    start, stop = _keys_in_reach(job, sequence)
     # Members may take the place of a unit's heads only if they read little else.
     reads_little_else = 8 * (maximum(stop, newest.length) - shared_stop) <= stop - start
     heads = select(reads_little_else, 1, _task_heads(job, recipe, spare_heads))
     joins = (
         (end.value > column)
+        & (8 * (shared_stop - start) >= stop - start)  # Less would not repay the extra partials.
         & sequence.recipe.equals(leader.recipe)
         & sequence.first_split.equals(leader.first_split)
         & (leader.members < minimum(recipe.most_members, spare_heads // heads))
         & (leader.total_splits + sequence.splits <= _MOST_FAMILY_SPLITS)
     )
     with when(joins):
-        sequence.put("next_member", leader.next_member)
+        sequence.put("shared_stop", shared_stop)
+        newest.update(next_member=entry, shared_stop=maximum(newest.shared_stop, shared_stop))
         leader.update(
-            next_member=entry,
+            last_member=entry,
             members=leader.members + 1,
             most_splits=maximum(leader.most_splits, sequence.splits),
             total_splits=leader.total_splits + sequence.splits,
-            shared_stop=maximum(leader.shared_stop, shared_stop),
         )
         place.put("entry", place.entry & _ENTRY_MASK)  # It now sorts first.
     return joins
@@ -410,7 +411,9 @@ def _divide(job: Fields, spare_heads: Value) -> _Needs:
         scratch = recipe.scratch_size + blocks(recipe.most_units) * recipe.block_scratch_size
         scratch = scratch + indices.scratch_size(job)
         sequence.update(first_segment=segments.value, member_scratch_size=_aligned(scratch))
-        scratch_size.set(maximum(scratch_size.value, sequence.members * _aligned(scratch)))
+        in_common = select(sequence.members > 1, recipe.family_scratch_size, 0)
+        scratch = sequence.members * sequence.member_scratch_size + in_common
+        scratch_size.set(maximum(scratch_size.value, scratch))
         with when(sequence.most_splits > 1):
             segments.set(segments.value + job.kv_heads // heads)
             partials = sequence.total_splits * sequence.row_units * blocks(1)
