@@ -82,6 +82,7 @@ def test_a_shared_prefix_is_set_beside_copies_of_it():
     workload = small("shared-prefix")
     shared, copies = (np.unique(it.options["block_table"]) for it in (workload, workload.plain))
     assert (len(shared), len(copies)) == (16 + 16 * 4, 16 * 20)
+    assert workload.flops_and_bytes()[1] == 2 * (workload.q.nbytes + 80 * workload.k[0].nbytes)
     np.testing.assert_array_equal(workload.call()(), workload.plain.call()())
 
 

@@ -86,7 +86,9 @@ class Workload:
         if self.plain and self.appends == "prompt":
             return 0, sum(it.k.nbytes + it.v.nbytes for it in (self, self.plain))
         if self.plain and "block_table" in self.options:
-            return self.plain.flops_and_bytes()
+            (flops, size), table = self.plain.flops_and_bytes(), self.options["block_table"]
+            repeated = table.size - len(np.unique(table))  # A shared page is moved once.
+            return flops, size - repeated * (self.k[0].nbytes + self.v[0].nbytes)
         if "cu_seqlens_q" in self.options:
             each, sizes = zip(*(it.flops_and_bytes() for it in self.sequences()), strict=True)
             return sum(each), sum(sizes)
