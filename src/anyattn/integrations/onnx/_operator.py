@@ -23,5 +23,7 @@ class Attention(OpRun):
         # The attribute has a default, so only the node's outputs say whether scores are wanted.
         wants_scores = any(self.output[3:])
         mode = qk_matmul_output_mode if wants_scores else None
-        results = attention(*inputs, qk_matmul_output_mode=mode, **attributes)
-        return results[: 4 if wants_scores else 3]
+        # Before onnx 1.24, a result without a name takes the place of every omitted input.
+        given = [value if name else None for name, value in zip(self.input, inputs, strict=False)]
+        results = attention(*given, qk_matmul_output_mode=mode, **attributes)
+        return results[: 1 + max((at for at, name in enumerate(self.output) if name), default=0)]
