@@ -161,9 +161,30 @@ def test_other_models_load_without_one(calls):
     assert calls
 
 
-def test_sparse_attention_goes_through_its_mask(calls):
-    assert_like_eager(generation("left"), "deepseek_v32")
-    assert calls
+@pytest.mark.parametrize(
+    ("kind", "padding", "options"),
+    [
+        ("deepseek_v32", "left", {}),
+        ("minimax_m3_vl_text", "left", {"prefill_chunk_size": 5}),
+        ("minimax_m3_vl_text", "holes", {"cache_implementation": "static"}),
+    ],
+)
+def test_sparse_models_decode_from_their_indices(calls, kind, padding, options):
+    assert_like_eager(generation(padding, **options), kind)
+    assert calls[-2].kv_indices.shape[2:] == (1, 4)
+
+
+def test_selected_blocks_become_a_mask_for_gradients_and_weights():
+    def run(model):
+        with torch.enable_grad():
+            result = model(TOKENS[:, :-1], use_cache=True)
+            step = model(TOKENS[:, -1:], cache=result.cache)
+            step.logits.square().mean().backward()
+        prompt = model(TOKENS[:, :-1], use_cache=True)
+        weights = model(TOKENS[:, -1:], cache=prompt.cache, output_attentions=True).attentions[0]
+        return model.model.layers[0].self_attn.q_proj.weight.grad, weights
+
+    assert_like_eager(run, "minimax_m3_vl_text")
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "llama4_text", "modernbert", "t5", "doge"])

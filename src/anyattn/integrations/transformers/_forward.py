@@ -15,6 +15,7 @@ from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._documents import separate, separate_in_layer
 from anyattn.integrations.transformers._graphs import visibility_of
 from anyattn.integrations.transformers._private import is_paged_cache
+from anyattn.integrations.transformers._selections import selection, selects_blocks
 from anyattn.integrations.transformers._stored import operands
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
 from anyattn.integrations.transformers._weights import are_collected, weights
@@ -62,10 +63,12 @@ def attention_forward(
         visibility = attention_mask.visibility_for(batch, queries, keys)
     elif attention_mask is not None:
         visibility = visibility_of(attention_mask, batch, queries, keys)
+    elif selects_blocks(keywords):  # The selection itself leaves out later tokens.
+        visibility = EVERY_KEY
     else:
         visibility = _without_mask(module, is_causal, queries, keys)
     has_dense_mask = attention_mask is not None and visibility.mask is attention_mask
-    _check_keywords(module, keywords, has_dense_mask)
+    _check_keywords(module, keywords, has_dense_mask or selects_blocks(keywords))
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         visibility = separate(visibility, query, key, cu_seq_lens_q, cu_seq_lens_k)
     elif position_ids is not None:
@@ -76,6 +79,9 @@ def attention_forward(
             f"got shape {tuple(sinks.shape)}"
         )
     mask, causal, window, q_offset, mask_mod, *_ = visibility
+    wants_weights = bool(output_attentions or are_collected())
+    learned = (query, key, value, position_bias, s_aux)
+    mask, kv_indices = selection(module, keywords, mask, learned, needs_mask=wants_weights)
 
     k, v, k_scale, v_scale = operands(key, value)
     out: Any = attention(
@@ -89,6 +95,7 @@ def attention_forward(
         window=window,
         q_offset=q_offset,
         mask=mask,
+        kv_indices=kv_indices,
         mask_mod=mask_mod,
         softcap=softcap,
         bias=position_bias,
@@ -101,10 +108,11 @@ def attention_forward(
         # The keys keep the share of each row that its sink leaves them.
         out, lse = out
         out = (out * torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)).to(out.dtype)
-    if not (output_attentions or are_collected()):
+    if not wants_weights:
         return out, None
     if s_aux is not None:
         sinks = s_aux[..., None, None]
+    visibility = visibility._replace(mask=mask)
     return out, weights(query, key, visibility, scaling, softcap, position_bias, sinks)
 
 
@@ -136,7 +144,7 @@ _ACCOUNTED_FOR = (
 )
 
 
-def _check_keywords(module: Any, keywords: dict[str, Any], has_dense_mask: bool) -> None:
+def _check_keywords(module: Any, keywords: dict[str, Any], follows_selection: bool) -> None:
     """Refuses the extra keywords that another attention function would have read.
 
     Models hand all their keywords down to every layer, so any other one is meant for someone else.
@@ -147,7 +155,7 @@ def _check_keywords(module: Any, keywords: dict[str, Any], has_dense_mask: bool)
             continue
         if name in _SELECTIONS:
             # Sparse models write the keys that they select into a mask, as eager needs them to.
-            if not has_dense_mask:
+            if not follows_selection:
                 raise _refusal(name, "sparse attention with no mask of its selection")
         elif name in _PAGING or (name == "cache" and is_paged_cache(value)):
             raise _refusal(name, "the paged cache of continuous batching")

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from anyattn._core.errors import UnsupportedError
 from anyattn.integrations.transformers._model_calls import watch_calls
 from anyattn.integrations.transformers._private import has_own_attention, implementation_of
+from anyattn.integrations.transformers._selections import watch_indexers
 from anyattn.integrations.transformers._visibility import NAME
 
 
@@ -26,6 +27,7 @@ def watch_models() -> None:
         if chosen == NAME:
             _prepare(model.__class__)
             watch_calls(model)
+            watch_indexers(model)
             hooks = model._forward_pre_hooks.values()
             if model.config.model_type == "falcon" and _refuse_weights not in hooks:
                 model.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
