@@ -307,7 +307,8 @@ class Heads:
     """A task's groups of heads, and its scratch memory. Each query row has a slot there."""
 
     def __init__(self, spec: DecodeSpec, job: Value, scratch: Value, group: Value) -> None:
-        self.spec, self.state = spec, (job, scratch, group)
+        self.spec = spec
+        self.state: tuple[Value, ...] = (job, scratch, group)
         self.group = self.group_at(attention_job(job), group)
         self.count = self.group.sequence.task_heads
         self.head_slots = ceil_divide(self.group.rows, spec.pass_rows) * spec.pass_rows
