@@ -38,6 +38,7 @@ class Buffers:
             self.parts += [x.new_empty(shape, dtype=torch.float32) for x in self.parts]
         self.start = self.stop = 0
         self.states: Any = (None, None)
+        self._pages: Any = None
 
     @classmethod
     def holding(cls, storage: torch.dtype | None, states: States) -> Buffers:
@@ -60,9 +61,10 @@ class Buffers:
             self.parts[0].narrow(2, self.stop, count).copy_(keys)
             self.parts[1].narrow(2, self.stop, count).copy_(values)
         elif count:
-            # Each sequence is one long page.
-            k, v, k_scale, v_scale = (part.transpose(1, 2) for part in self.parts)
-            table = np.arange(k.shape[0])[:, None]
+            if self._pages is None:  # Each sequence is one long page.
+                table = np.arange(keys.shape[0])[:, None]
+                self._pages = (table, *(part.transpose(1, 2) for part in self.parts))
+            table, k, v, k_scale, v_scale = self._pages
             append_to_pages(k, v, keys, values, table, self.stop, k_scale=k_scale, v_scale=v_scale)
         self.stop += count
         self.states = self.last()
@@ -87,13 +89,13 @@ class Buffers:
     def select(self, rows: torch.Tensor) -> None:
         """Rearranges the batch, room and all, so that the next token needs no second copy."""
         self.parts = [part.index_select(0, rows) for part in self.parts]
-        self.states = self.last()
+        self.states, self._pages = self.last(), None
 
     def follow(self, states: States) -> bool:
         """Takes up `states` if they are a run of these slots, and the slots after it are free."""
         if states[0] is self.states[0] and states[1] is self.states[1]:
             return True
-        self.states, given = (None, None), _parts_of(states)
+        self.states, self._pages, given = (None, None), None, _parts_of(states)
         start, count = given[0].storage_offset() // self.parts[0].stride(2), given[0].shape[2]
         if len(given) != len(self.parts) or start + count > self.parts[0].shape[2]:
             return False
@@ -114,7 +116,7 @@ class Buffers:
             new[:, :, :count] = old[:, :, self.start : self.stop]
             new[:, :, count + extra :].zero_()  # A saved cache must not carry stray memory.
             parts.append(new)
-        self.parts, self.start, self.stop = parts, 0, count
+        self.parts, self.start, self.stop, self._pages = parts, 0, count, None
 
 
 def _parts_of(states: States) -> list[torch.Tensor]:
