@@ -1,7 +1,8 @@
 """The cache that grows in place, against transformers' own."""
 
 import copy
-import io
+import itertools
+import pickle
 import random
 
 import pytest
@@ -118,10 +119,8 @@ def test_a_model_that_works_on_quantised_keys_gets_their_values():
         assert_same(generate(model, cache=Cache(model.config, "int8"), max_new_tokens=2), theirs)
 
 
-def saved_and_loaded(cache):
-    file = io.BytesIO()
-    torch.save(cache, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+def pickled(cache):
+    return pickle.loads(pickle.dumps(cache))
 
 
 @any_storage
@@ -130,7 +129,7 @@ def saved_and_loaded(cache):
 def test_any_run_of_operations_matches_the_default_cache(dtype, records):
     draw, generator = random.Random(0), torch.Generator().manual_seed(0)
     caches = [Cache(windowed_config(), dtype), Rounding(windowed_config(), dtype)]
-    batch, held = 2, []
+    batch, held, copiers = 2, [], itertools.cycle([pickled, copy.deepcopy])
     for cache in caches if records else ():
         cache.activate_past_recording()
     for _ in range(60):
@@ -148,7 +147,7 @@ def test_any_run_of_operations_matches_the_default_cache(dtype, records):
         name, *arguments = draw.choice([*operations, ("batch_repeat_interleave", 2), ("reset",)])
         if name == "copy":
             original = caches[0]
-            caches[0] = draw.choice([copy.deepcopy, saved_and_loaded])(original)
+            caches[0] = next(copiers)(original)
             original.update(-k, -v, 1)
         elif name != "none":
             for cache in caches:

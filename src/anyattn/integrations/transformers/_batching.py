@@ -10,6 +10,7 @@ import torch
 
 from anyattn._api import paged_attention, varlen_attention
 from anyattn._core.errors import UnsupportedError
+from anyattn.integrations.transformers._private import implementation_of
 from anyattn.integrations.transformers._stored import PagedStates
 from anyattn.integrations.transformers._visibility import NAME
 
@@ -105,7 +106,7 @@ def watch_batching() -> None:
 
     @wraps(switch)
     def keep_ours(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-        if model.config.get_text_config()._attn_implementation != NAME:
+        if implementation_of(model.config.get_text_config()) != NAME:
             switch(manager, model, *arguments, **keywords)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -137,7 +138,7 @@ def watch_batching() -> None:
     def update_in_place(
         paged: Any, key_states: Any, value_states: Any, layer_idx: int, kwargs: dict[str, Any]
     ) -> Any:
-        if paged.config._attn_implementation != NAME:
+        if implementation_of(paged.config) != NAME:
             return update(paged, key_states, value_states, layer_idx, kwargs)
         is_compiled = torch.compiler.is_compiling()
         return write(paged, key_states, value_states, layer_idx, kwargs, is_compiled)

@@ -40,6 +40,9 @@ class Buffers:
         self.states: Any = (None, None)
         self._pages: Any = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pages": None}  # pickle would give each view memory of its own.
+
     @classmethod
     def holding(cls, storage: torch.dtype | None, states: States) -> Buffers:
         buffers = cls(storage, states)

@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._buffers import Buffers, States
+from anyattn.integrations.transformers._private import implementation_of
 from anyattn.integrations.transformers._visibility import NAME
 
 _STORAGE = {"int8": torch.int8, "float8_e4m3fn": torch.float8_e4m3fn}
@@ -151,7 +152,9 @@ def _continues(held: torch.Tensor, new: torch.Tensor) -> bool:
 @cache
 def watch_generation() -> None:
     """transformers has no hook for its default cache, so the method that makes it is wrapped."""
-    prepare = GenerationMixin._prepare_cache_for_generation
+    prepare = getattr(GenerationMixin, "_prepare_cache_for_generation", None)
+    if prepare is None:  # generate() keeps its own cache.
+        return
 
     @wraps(prepare)
     def prepare_in_place(
@@ -179,7 +182,7 @@ def watch_generation() -> None:
 def _in_place(model: Any, made: Any) -> Any:
     """A `Cache` with the layers of the one that transformers made, if it can serve the model."""
     config = model.config.get_text_config(decoder=True)
-    is_ours = NAME in (config._attn_implementation, model.config._attn_implementation)
+    is_ours = NAME in (implementation_of(config), implementation_of(model.config))
     if not (is_ours and type(made) is DynamicCache and any(map(_is_known, made.layers))):
         return made
     if getattr(config, "kv_lora_rank", None) and getattr(model, "is_quantized", False):
