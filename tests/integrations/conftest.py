@@ -14,7 +14,8 @@ def calls(monkeypatch):
     from anyattn.integrations.transformers import _forward, register
 
     def record(q, k, v, **options):
-        recorded.append(SimpleNamespace(queries=q.shape[1], keys=k.shape[1], **options))
+        axis = options.get("layout", "bhsd").index("s")
+        recorded.append(SimpleNamespace(queries=q.shape[axis], keys=k.shape[axis], **options))
         return anyattn.attention(q, k, v, **options)
 
     def forbidden(*args, **kwargs):

@@ -1,6 +1,7 @@
 """The cache that grows in place, against transformers' own."""
 
 import copy
+import io
 import itertools
 import pickle
 import random
@@ -84,6 +85,11 @@ def test_generate_uses_it_and_gives_the_default_caches_tokens(kind, beams):
     assert kinds == [Cache, transformers.DynamicCache]
 
 
+def test_a_decode_step_takes_the_short_way(calls):
+    generate(tiny("mistral"), max_new_tokens=2)
+    assert [hasattr(call, "layout") for call in calls] == [True, True, False, False]
+
+
 def test_other_models_and_chosen_caches_are_left_alone():
     given = transformers.DynamicCache()
     assert generate(tiny("llama"), cache=given, max_new_tokens=1).cache is given
@@ -123,13 +129,21 @@ def pickled(cache):
     return pickle.loads(pickle.dumps(cache))
 
 
+def saved(cache):
+    file = io.BytesIO()
+    torch.save(cache, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
 @any_storage
 @pytest.mark.parametrize("records", [False, True])
 @pytest.mark.filterwarnings("ignore:.*widened")
 def test_any_run_of_operations_matches_the_default_cache(dtype, records):
     draw, generator = random.Random(0), torch.Generator().manual_seed(0)
     caches = [Cache(windowed_config(), dtype), Rounding(windowed_config(), dtype)]
-    batch, held, copiers = 2, [], itertools.cycle([pickled, copy.deepcopy])
+    # PyTorch cannot unpickle a float8 tensor.
+    copiers = itertools.cycle([saved if dtype == "float8_e4m3fn" else pickled, copy.deepcopy])
+    batch, held = 2, []
     for cache in caches if records else ():
         cache.activate_past_recording()
     for _ in range(60):

@@ -61,6 +61,13 @@ def attention_forward(
 
     if isinstance(attention_mask, DeferredMask):
         visibility = attention_mask.visibility_for(batch, queries, keys)
+        if (
+            queries == 1
+            and position_bias is sinks is cu_seq_lens_q is cu_seq_lens_k is None
+            and keywords.keys() <= _PLAIN_KEYWORDS
+            and not (output_attentions or are_collected())
+        ):
+            return _decode(query, key, value, visibility, scaling, softcap, s_aux, dropout), None
     elif attention_mask is not None:
         visibility = visibility_of(attention_mask, batch, queries, keys)
     elif selects_blocks(keywords):  # The selection itself leaves out later tokens.
@@ -116,6 +123,36 @@ def attention_forward(
     return out, weights(query, key, visibility, scaling, softcap, position_bias, sinks)
 
 
+def _decode(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    visibility: Visibility,
+    scale: float | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+    dropout: float,
+) -> torch.Tensor:
+    """Every layer pays for this with every token, so it makes one view and checks nothing more."""
+    k, v, k_scale, v_scale = operands(key, value, transposed=False)
+    return attention(
+        query,
+        k,
+        v,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        scale=scale,
+        causal=visibility.causal,
+        window=visibility.window,
+        q_offset=visibility.q_offset,
+        mask=visibility.mask,
+        mask_mod=visibility.mask_mod,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_p=dropout,
+    ).transpose(1, 2)
+
+
 def _without_mask(
     module: torch.nn.Module, is_causal: bool | None, queries: int, keys: int
 ) -> Visibility:
@@ -142,6 +179,7 @@ _ACCOUNTED_FOR = (
     "max_length_q",
     "max_length_k",
 )
+_PLAIN_KEYWORDS = frozenset((*_ACCOUNTED_FOR, "use_cache", "output_hidden_states", "return_dict"))
 
 
 def _check_keywords(module: Any, keywords: dict[str, Any], follows_selection: bool) -> None:

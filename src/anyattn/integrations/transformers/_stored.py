@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -104,11 +105,13 @@ class PagedStates(StoredStates):
         return self.pages.flatten(0, 1)[self.slots].transpose(0, 1).contiguous()[None]
 
 
-def operands(key: torch.Tensor, value: torch.Tensor) -> tuple[Any, Any, Any, Any]:
-    """`attention`'s k, v, k_scale and v_scale, in the layout "bshd"."""
+def operands(key: torch.Tensor, value: torch.Tensor, transposed: bool = True) -> Sequence[Any]:
+    """`attention`'s k, v, k_scale and v_scale. Transposed, they have the layout "bshd"."""
     if type(key) is QuantisedStates and type(value) is QuantisedStates:
-        k, v, k_scale, v_scale = (
-            part.transpose(1, 2) for part in (key.stored, value.stored, key.scale, value.scale)
-        )
-        return k, v, k_scale, v_scale
-    return key.transpose(1, 2), value.transpose(1, 2), None, None
+        parts = [key.stored, value.stored, key.scale, value.scale]
+        return [part.transpose(1, 2) for part in parts] if transposed else parts
+    if transposed:
+        return key.transpose(1, 2), value.transpose(1, 2), None, None
+    if isinstance(key, StoredStates):  # The model has worked on only one of the two.
+        key = key.dense()
+    return key, value.dense() if isinstance(value, StoredStates) else value, None, None
