@@ -144,6 +144,13 @@ def test_the_example_and_other_graphs(tmp_path, monkeypatch):
         assert f"{size}: relative error" in printed
 
 
+def test_a_renamed_private_name_is_refused_clearly():
+    from anyattn.integrations.max._private import import_op
+
+    with pytest.raises(anyattn.UnsupportedError, match=r"release of MAX.*_import_kernels"):
+        import_op(object(), "op", None)
+
+
 def test_without_max_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setitem(sys.modules, "max.dtype", None)

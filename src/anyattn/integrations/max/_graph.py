@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 from max.dtype import DType
 from max.graph import DeviceRef, Graph, StaticDim, TensorType, TensorValue, ops
-from mojo._package_root import get_package_root  # type: ignore[import-untyped]
 
 from anyattn._backends.cpu.c_library import FUNCTIONS, Library, library_for
 from anyattn._core import checks, dtypes
@@ -22,6 +20,7 @@ from anyattn._jit.target import host_target
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 from anyattn._problem.validate import validate
+from anyattn.integrations.max import _private
 
 _OP = "anyattn_attention"
 _MOJO_PACKAGE = Path(__file__).with_name("_mojo")
@@ -48,7 +47,7 @@ def add_attention(
     )
     kernel = register(library_for(problem, tiles, host_target(), "attention"))
     q, v, host = tensors["q"], tensors["v"], DeviceRef.CPU()
-    _import_op(Graph.current)
+    _private.import_op(Graph.current, _OP, _MOJO_PACKAGE)
     (out,) = ops.custom(
         _OP,
         device=host,
@@ -104,21 +103,6 @@ def _settings(kernel: int, problem: Problem, rank: int, layout: str) -> Any:
     return np.array([kernel, *axes, scale_bits, problem.causal, *window], np.int64)
 
 
-def _import_op(graph: Any) -> None:
-    """MAX has no public way to give a graph an extension after it is made.
-
-    A subgraph shares its parent's kernels, and then only needs to be told of them.
-    """
-    graph._import_kernels([] if _OP in graph._kernel_library else [_MOJO_PACKAGE])
-
-
-_RUNTIME = "libKGENCompilerRTShared" + (".dylib" if sys.platform == "darwin" else ".so")
-
-
-class _Name(ctypes.Structure):
-    _fields_ = (("text", ctypes.c_char_p), ("length", ctypes.c_size_t))
-
-
 @cache
 def register(library: Library) -> int:
     """Loads the library for good into the globals of Mojo's runtime, and returns its number.
@@ -130,7 +114,5 @@ def register(library: Library) -> int:
     addresses = list(load(library, host_target(), *symbols).values())
     entries = keep_forever((ctypes.c_void_p * len(addresses))(*addresses))
     name = keep_forever(f"anyattn {library.fingerprint}".encode())
-    insert = ctypes.CDLL(str(get_package_root() / "lib" / _RUNTIME)).KGEN_CompilerRT_InsertGlobal
-    insert.argtypes, insert.restype = (_Name, ctypes.c_void_p), None
-    insert(_Name(name, len(name)), entries)
+    _private.insert_global(name, entries)
     return library.fingerprint
