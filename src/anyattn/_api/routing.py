@@ -19,7 +19,7 @@ def attend(arguments: tuple[Any, ...]) -> Any:
         # torch.compile would rewrite the code below without seeing what the addresses point to.
         if torch.compiler.is_dynamo_compiling():
             return _attend_while_compiling(Arguments(*arguments))
-        if adapter("torch.tensors").is_watching():
+        if adapter("torch.private").is_watching():
             return _attend_while_watched(Arguments._make(arguments))
         # `_taker` would say so too, but only after the native entry had read the call in vain.
         if type(q := arguments[0]) is torch.Tensor and q.requires_grad and torch.is_grad_enabled():
@@ -28,7 +28,7 @@ def attend(arguments: tuple[Any, ...]) -> Any:
 
 
 def _taker(arguments: Arguments, unread: list[Any]) -> Any:
-    if modules.get("torch") and adapter("torch.tensors").needs_operator(arguments.q, unread):
+    if modules.get("torch") and adapter("torch.tensors").needs_operator(arguments, unread):
         return adapter("torch.routing")
     if modules.get("jax") and jax_tracing.needs_primitive(arguments, unread):
         return adapter("jax.routing")
@@ -41,13 +41,19 @@ def _attend_while_watched(arguments: Arguments) -> Any:
     taker = operator if operator.is_needed(arguments) else _taker(arguments, list(arguments))
     if taker:
         return taker.attend(arguments)
+    if adapter("torch.private").profiles():
+        return operator.shown_to_profiler(_infer_parsed, arguments)
+    return _infer_parsed(arguments)
+
+
+def _infer_parsed(arguments: Arguments) -> Any:
     # Parsing refuses a tensor that is being traced, which the native entry would take.
     return infer(parsed(arguments)._replace(out=arguments.out), arguments.q)
 
 
 def _attend_while_compiling(arguments: Arguments) -> Any:
-    from anyattn._frameworks.torch.eager import call_eagerly
+    from anyattn._frameworks.torch.eager import call_eagerly, exports_to_onnx
     from anyattn._frameworks.torch.routing import attend_in_graph
 
-    result = attend_in_graph(arguments)
+    result = None if exports_to_onnx() else attend_in_graph(arguments)
     return call_eagerly(attend, arguments) if result is None else result

@@ -133,7 +133,7 @@ def warm(arguments: tuple[Any, ...]) -> Frame | None:
     """A frame that holds these fields of an `Appended`, unless Python must check them."""
     frame = _take_frame()
     kernel = _kernels.get(frame.read(arguments, False))  # type: ignore[arg-type]
-    if not kernel or (frame.words[_READS_TENSORS] and adapter("torch.tensors").is_recording()):
+    if not kernel or (frame.words[_READS_TENSORS] and adapter("torch.private").is_recording()):
         _give_back(frame)
         return None
     frame.kernel = kernel

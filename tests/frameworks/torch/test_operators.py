@@ -94,10 +94,14 @@ def test_opcheck(name):
     torch.library.opcheck(backward, [x.detach() if torch.is_tensor(x) else x for x in saved])
 
 
-def test_plain_inference_goes_past_the_operator():
-    with Recorder() as recorder, torch.no_grad():
-        CALLS["plain"]()
-    assert not recorder.calls
+@torch.no_grad()
+def test_plain_inference_goes_past_the_operator_unless_a_mode_watches(monkeypatch):
+    with Recorder() as recorder:
+        watched = CALLS["plain"]()
+    assert len(recorder.calls) == 1
+    monkeypatch.delattr("anyattn._frameworks.torch.operators.attention")
+    torch.manual_seed(0)
+    torch.testing.assert_close(CALLS["plain"](), watched)
 
 
 @compiles_once

@@ -129,3 +129,12 @@ def test_a_meta_tensor_beside_real_ones_is_refused():
     given = tensors(trains=True)
     with pytest.raises(anyattn.InputError, match=r"^bias is on device meta"):
         anyattn.attention(**given | {"bias": given["bias"].to("meta")})
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", ["q", "v"])
+def test_the_result_keeps_a_subclass_as_pytorchs_operators_do(name, trains):
+    given = tensors(trains)
+    out = anyattn.attention(**given | {name: given[name].as_subclass(Tagged)})
+    assert (type(out), out.requires_grad) == (Tagged, trains)
+    assert_accurate(out.detach().numpy(), exact_attention(**ARRAYS)[0])

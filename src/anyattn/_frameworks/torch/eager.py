@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,3 +14,9 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 call_eagerly: Callable[..., Any] = torch.compiler.disable(_call)  # type: ignore[no-untyped-call]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def exports_to_onnx() -> bool:
+    """Dynamo would answer False, as ONNX's exporter turns to it when a call cannot be exported."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from itertools import compress
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from anyattn._call import training
 from anyattn._call.inference import infer
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch import flops
 from anyattn._frameworks.torch.operands import (
     NAMES,
     SCHEMA,
@@ -25,6 +27,11 @@ from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, may_skip_operator
 from anyattn._problem.options import DIFFERENTIABLE
 
 _TRAINING = {"keep_stats": True}
+
+differentiable_backward: ContextVar[Callable[..., dict[str, Any]] | None] = ContextVar(
+    "differentiable_backward", default=None
+)
+"""If set during an eager call, it computes that call's gradients under `create_graph=True`."""
 
 
 def _attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,6 +101,7 @@ def _save(ctx: Any, operands: Operands, out: Tensor, stats: Tensor, *, is_direct
         (tensors if name in TENSORS else settings)[name] = value
     ctx.save_for_backward(out, stats, *tensors.values(), *settings.pop("tables", ()))
     ctx.call = (tuple(tensors), settings, is_direct)
+    ctx.differentiable_backward = differentiable_backward.get()
     ctx.set_materialize_grads(False)
 
 
@@ -101,7 +109,7 @@ def _gradients(
     ctx: Any, needed: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None = None
 ) -> dict[str, Any]:
     """By name. `needed` marks the `DIFFERENTIABLE` operands."""
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not ctx.differentiable_backward:
         raise UnsupportedError(
             "anyattn has no second derivatives, so its backward pass cannot run with "
             "create_graph=True"
@@ -112,10 +120,15 @@ def _gradients(
         operands["tables"] = saved[len(names) :]
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
+    if torch.is_grad_enabled():
+        gradients: dict[str, Any] = ctx.differentiable_backward(operands, _marked(needed), grad_out)
+        return gradients
     residuals = (out, stats, grad_out, grad_lse)
     # Autograd rounds each gradient to its input's dtype, and drops those that it does not need.
     if is_direct and not torch.compiler.is_compiling() and may_skip_operator((grad_out,)):
         return _run_backward(operands, needed, *residuals)
+    if not torch.compiler.is_compiling():
+        flops.register()
     results = attention_backward(*residuals, list(needed), *flatten({**operands, **_TRAINING}))
     return dict(zip(_marked(needed), results, strict=True))
 
@@ -186,3 +199,4 @@ attention_backward = torch.library.custom_op(
     ),
 )
 attention_backward.register_fake(_fake_attention_backward)
+flops.register()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from anyattn._core.errors import UnsupportedError
-from anyattn._frameworks.torch import operators, tensors
+from anyattn._frameworks.torch import flops, operators, private, tensors
 from anyattn._frameworks.torch.operands import (
     Operands,
     convert,
@@ -19,7 +19,7 @@ from anyattn._frameworks.torch.operands import (
     given_in,
     is_plain,
 )
-from anyattn._frameworks.torch.subclasses import ORDINARY, with_values
+from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake, is_sharded, with_values
 from anyattn._problem.options import DIFFERENTIABLE, Arguments
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -46,15 +46,34 @@ def is_needed(arguments: Arguments) -> bool:
     given = [each for each in arguments if isinstance(each, Tensor)]
     return isinstance(arguments.q, Tensor) and (
         _needs_gradients(given)
-        or tensors.fx_is_tracing()
-        or torch._guards.detect_fake_mode(given) is not None
+        or private.fx_is_tracing()
+        or private.in_fake_mode()
+        or any(map(is_fake, given))
+        or (private.dispatch_modes() > 0 and arguments.out is None)
     )
+
+
+def shown_to_profiler(run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+    """Under the operator's name, but without the time that the operator itself would add."""
+    with torch.profiler.record_function("anyattn::attention"):
+        return run(arguments)
 
 
 def attend(arguments: Arguments) -> Any:
     """For a call made in eager mode, or by a tracer that runs Python as it is."""
     given = given_in(arguments)
+    if type(arguments.q) is not Tensor and is_sharded(arguments.q):
+        from anyattn._frameworks.torch import sharded
+
+        return sharded.attend(given, attend)
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        from anyattn._frameworks.torch import onnx_export
+
+        if not private.jit_is_tracing():
+            return onnx_export.attend(given)
     _check_supported(given)
+    if private.dispatch_modes():
+        flops.register()
     # A subclass's own dispatch would be handed the operator, and knows nothing of it.
     if _has_subclasses(given):
         given = {name: with_values(name, value) for name, value in given.items()}
@@ -67,7 +86,7 @@ def attend_in_graph(arguments: Arguments) -> Any:
     if not is_plain(given) or _has_subclasses(given):
         return None
     # Asked last, since dynamo records the question, and would make a graph of it alone.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if private.transforms() or private.in_forward_mode():
         return None
     return _run(encode(given_in(autocast(arguments))))
 
@@ -75,21 +94,21 @@ def attend_in_graph(arguments: Arguments) -> Any:
 def _run(operands: Operands) -> Any:
     differentiable = tuple(map(operands.get, DIFFERENTIABLE))
     trains = _needs_gradients(differentiable)
-    if trains and not (torch.compiler.is_compiling() or tensors.fx_is_tracing()):
+    if trains and not (torch.compiler.is_compiling() or private.fx_is_tracing()):
         return operators.attend_eagerly(operands, *differentiable)
     out, lse, _ = operators.attention(*flatten({**operands, "keep_stats": trains}))
     return (out, lse) if operands.get("return_lse") else out
 
 
 def _check_supported(given: dict[str, Any]) -> None:
-    if torch._C._are_functorch_transforms_active():
+    if private.transforms():
         raise UnsupportedError(
             "q is under torch.vmap or a torch.func transform, which anyattn does not support; "
             "use its batch axis, and torch.autograd for gradients"
         )
-    if torch._C._is_tracing():
+    if private.jit_is_tracing():
         raise UnsupportedError("q is being traced by torch.jit.trace; use torch.export")
-    if forward_ad._current_level >= 0:
+    if private.in_forward_mode():
         for name, value in given.items():
             if isinstance(value, Tensor) and tensors.has_tangent(value):
                 raise UnsupportedError(

@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch.private import FAKE_TYPES, without_subclass_functions
 
-ORDINARY = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
-"""The last two stand for ordinary tensors while PyTorch traces."""
+ORDINARY = frozenset((Tensor, torch.nn.Parameter, *FAKE_TYPES))
 
 
 def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+    return isinstance(tensor, FAKE_TYPES)
 
 
 def is_opaque(value: Any) -> bool:
@@ -26,6 +24,18 @@ def is_opaque(value: Any) -> bool:
     if not isinstance(value, Tensor) or kind in ORDINARY:
         return False
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or _is_causal_bias(value)
+
+
+def is_sharded(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def shapes_results(value: Any) -> bool:
+    """Whether this is a subclass that PyTorch's operators would give their results too."""
+    if type(value) in ORDINARY or not isinstance(value, Tensor):
+        return False
+    return is_sharded(value) or not is_opaque(value)
 
 
 def with_values(name: str, value: Any) -> Any:
@@ -47,7 +57,7 @@ def with_values(name: str, value: Any) -> Any:
 def readable(name: str, tensor: Tensor) -> Tensor:
     """A tensor whose memory holds a subclass's values: its own memory, where that does."""
     values = _asked(name, with_values(name, tensor), "detach")
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_functions():
         return values if is_opaque(values) else values.as_subclass(Tensor)
 
 
@@ -55,7 +65,7 @@ def check_writable(name: str, tensor: Tensor) -> None:
     if type(tensor) in ORDINARY or tensor.is_nested:
         return
     values = readable(name, tensor)
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_functions():
         if is_opaque(tensor) or values.data_ptr() != tensor.data_ptr():
             raise _no_values(name, tensor)
 

@@ -18,16 +18,17 @@ from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.dlpack_arrays import tensor_describer
 from anyattn._frameworks.jax import tracing as jax_tracing
 from anyattn._frameworks.torch import subclasses as torch_subclasses
-from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake
+from anyattn._frameworks.torch.private import (
+    dispatch_modes,
+    fx_is_tracing,
+    in_forward_mode,
+    jit_is_tracing,
+    profiles,
+)
+from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake, shapes_results
+from anyattn._problem.options import Arguments
 
 FLOATING_DTYPES = tuple(getattr(torch, dtype.name) for dtype in dtypes.FLOATING)
-
-_jit_is_tracing = torch._C._is_tracing
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_autocasts = torch._C._is_any_autocast_enabled
-_transforms = torch._C._are_functorch_transforms_active
-_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
-_profiles = torch._C._autograd._profiler_enabled
 
 # Older releases have no exchange API, and their tensors are borrowed in Python.
 if describe := tensor_describer(torch.Tensor):
@@ -48,7 +49,7 @@ def _new_form(
 
 
 def borrow(name: str, array: torch.Tensor) -> Array:
-    if _jit_is_tracing() or (_dispatch_modes() and fx_is_tracing()):
+    if jit_is_tracing() or (dispatch_modes() and fx_is_tracing()):
         # The trace would hold the result's allocation and not the kernel that fills it.
         raise UnsupportedError(
             f"{name} is being traced, and this call cannot be recorded; torch.export and "
@@ -75,28 +76,17 @@ def borrow(name: str, array: torch.Tensor) -> Array:
     return new_array((form, address, array))
 
 
-def is_watching() -> bool:
-    """Whether PyTorch is casting, tracing or transforming the operations of this thread."""
-    if _autocasts() or _dispatch_modes() or _jit_is_tracing() or _transforms():
-        return True
-    return forward_ad._current_level >= 0
-
-
-def is_recording() -> bool:
-    """The same, but for casting."""
-    return bool(
-        _dispatch_modes() or _jit_is_tracing() or _transforms() or forward_ad._current_level >= 0
-    )
-
-
-def needs_operator(q: Any, values: list[Any]) -> bool:
-    """Whether any of these values of a call is fake, or needs a gradient."""
+def needs_operator(arguments: Arguments, values: list[Any]) -> bool:
+    """Whether any of these values is fake or needs a gradient, or the result is a subclass."""
     for value in values:
         if isinstance(value, torch.Tensor) and (
             (value.requires_grad and torch.is_grad_enabled()) or is_fake(value)
         ):
-            return isinstance(q, torch.Tensor)
-    return False
+            return isinstance(arguments.q, torch.Tensor)
+    q, k, v = arguments[:3]
+    if type(q) is type(k) is type(v) is torch.Tensor or arguments.out is not None:
+        return False
+    return isinstance(q, torch.Tensor) and any(map(shapes_results, (q, k, v)))
 
 
 def may_skip_operator(values: Iterable[Any]) -> bool:
@@ -107,11 +97,7 @@ def may_skip_operator(values: Iterable[Any]) -> bool:
                 return False
         elif value is not None and isinstance(value, torch.Tensor):
             return False
-    return not (_dispatch_modes() or _profiles())
-
-
-def fx_is_tracing() -> bool:
-    return torch._C._get_dispatch_mode(_PROXY_MODE) is not None
+    return not (dispatch_modes() or profiles())
 
 
 def _no_memory(name: str, tensor: torch.Tensor) -> Exception:
@@ -142,7 +128,7 @@ def needs_gradient(array: torch.Tensor) -> bool:
 
 def has_tangent(array: torch.Tensor) -> bool:
     unpack: Any = forward_ad.unpack_dual
-    return forward_ad._current_level >= 0 and unpack(array).tangent is not None
+    return in_forward_mode() and unpack(array).tangent is not None
 
 
 def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:

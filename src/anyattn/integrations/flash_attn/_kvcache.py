@@ -20,6 +20,7 @@ from anyattn._core.checks import flag, per_batch, whole_number
 from anyattn._core.dtypes import dtype_of
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import uncompiled
+from anyattn._frameworks.torch.private import set_grad_enabled
 from anyattn._frameworks.torch.subclasses import check_writable, with_values
 from anyattn._frameworks.torch.tensors import allocate, borrow_for_writing, check_tensor
 from anyattn._problem.options import MAX_OFFSET, PLACES, Arguments, replaced
@@ -32,7 +33,6 @@ _SHARED_PAGES = int(Purpose.SHARED_PAGES)
 _Q_LENGTHS, _KV_LENGTHS, _BLOCK_TABLE = map(
     PLACES.__getitem__, ("q_lengths", "kv_lengths", "block_table")
 )
-_set_grad_enabled = torch._C._set_grad_enabled
 
 Slots = tuple[Integers, Integers]
 """The page of each new token, and its place in that page."""
@@ -87,12 +87,12 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
     had_gradients = torch.is_grad_enabled()
     try:
-        _set_grad_enabled(False)  # `torch.no_grad` would cost a tenth of a short decode.
+        set_grad_enabled(False)  # `torch.no_grad` would cost a tenth of a short decode.
         result = _warm_step(*given, settings) if cache_leftpad is None else None
         if result is None:
             result = _checked_step(*given, cache_leftpad, settings)
     finally:
-        _set_grad_enabled(had_gradients)
+        set_grad_enabled(had_gradients)
     return (result[0], softmax_lse(result[1])) if return_softmax_lse else result
 
 

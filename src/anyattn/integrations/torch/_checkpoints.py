@@ -1,61 +1,45 @@
 """Has a reentrant checkpoint compute its layer again with the attention that it first used.
 
-Dropout's patterns differ between the two, and nothing in PyTorch would notice the change.
+Dropout's patterns differ between the two, and nothing in PyTorch would notice the change. A
+checkpoint restores the generators, so their state tells which call is being repeated.
 """
 
 from __future__ import annotations
 
-import sys
-from typing import Any
+from collections import OrderedDict
 
 import torch
-from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode, _push_mode
 
-from anyattn._core.errors import UnsupportedError
+from anyattn._frameworks.torch import private
+from anyattn.integrations.torch._switch import Switch, count_miss
 
-_MARK = "_runs_on_anyattn"
-_PASSING_ON = ("__torch_function__", "__enter__", "__exit__", "__init__")
-
-
-def follow(block: TorchFunctionMode) -> None:
-    """If an autograd function's `forward` is setting the grad mode, its `backward` gets the block.
-
-    That step is all that a mode sees of a checkpoint, whether PyTorch's own or a library's.
-    """
-    if torch._C._is_fwd_grad_enabled():  # It is off in every such `forward`.
-        return
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_name in _PASSING_ON:
-        frame = frame.f_back
-    code = frame.f_code
-    if code.co_name != "forward" or not code.co_argcount:
-        return
-    node: Any = frame.f_locals.get(code.co_varnames[0])
-    if issubclass(type(node), BackwardCFunction) and not hasattr(node, _MARK):
-
-        def enter(grad_outputs: Any) -> None:
-            _push_mode(block)  # type: ignore[no-untyped-call]
-
-        setattr(node, _MARK, True)
-        # Autograd restores the thread's modes after each node, also if the node raises.
-        node.register_prehook(enter)
+_MOST_STATES, _MOST_CALLS = 1 << 14, 64
+_first_runs: OrderedDict[int, list[tuple[int, Switch | None]]] = OrderedDict()
+"""For each state of the generators: autograd's next node number at each call, and its switch."""
 
 
-def accept_running() -> None:
-    """A block that opens during a recomputation was opened in the first computation too."""
-    if node := _running():
-        setattr(node, _MARK, True)
+def switch_for_dropout(current: Switch | None, device: torch.device) -> Switch | None:
+    position = private.autograd_position()
+    if position is None:
+        return current
+    is_first_run, following, node, number = position
+    if not is_first_run and node is None:
+        return current
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    state = hash(tuple(bytes(each.tolist()) for each in states))
 
-
-def check_running() -> None:
-    if (node := _running()) and not hasattr(node, _MARK):
-        raise UnsupportedError(
-            "this checkpoint first ran outside use_anyattn, so anyattn cannot compute it again; "
-            "call backward() outside the block too"
-        )
-
-
-def _running() -> Any:
-    node = torch._C._current_autograd_node()
-    return node if type(node).__name__ == "CheckpointFunctionBackward" else None
+    switch = current
+    if node is not None:
+        # A program may seed twice alike. A checkpoint's calls are the first that follow its node.
+        runs = [it for after, it in _first_runs.get(state, ()) if after > number]
+        if runs or type(node).__name__ == "CheckpointFunctionBackward":
+            switch = runs[0] if runs else None
+        if current and not switch:
+            count_miss(current, "this checkpoint first ran with PyTorch's dropout")
+    if is_first_run:
+        _first_runs[state] = [*_first_runs.pop(state, [])[-_MOST_CALLS:], (following, switch)]
+        if len(_first_runs) > _MOST_STATES:
+            _first_runs.popitem(last=False)
+    return switch

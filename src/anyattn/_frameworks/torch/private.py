@@ -1,0 +1,144 @@
+"""The names that anyattn needs from PyTorch, and that PyTorch does not promise to keep.
+
+Each is looked up once, so using it costs nothing more. If a release lacks one, a warning says what
+is lost, and a stand-in that errs on the safe side takes its place.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+@cache
+def find(path: str, loss: str) -> Any:
+    """What `module:name` stands for under `torch`, or None."""
+    try:
+        return pkgutil.resolve_name(f"torch{path}")
+    except (ImportError, AttributeError):
+        name = f"torch{path}".replace(":", ".")
+        warnings.warn(f"PyTorch {torch.__version__} has no {name}, so {loss}", stacklevel=2)
+        return None
+
+
+_SLOWER = "anyattn's calls on tensors take longer"
+_NO_TRACING = "anyattn cannot be compiled or exported"
+
+jit_is_tracing: Any = find(":_C._is_tracing", _SLOWER) or torch.jit.is_tracing
+dispatch_modes: Any = find(":_C._len_torch_dispatch_stack", _SLOWER) or (lambda: 1)
+_autocasts: Any = find(":_C._is_any_autocast_enabled", _SLOWER) or (lambda: True)
+profiles: Any = find(":_C._autograd._profiler_enabled", "torch.profiler does not show anyattn") or (
+    lambda: False
+)
+transforms: Any = find(
+    ":_C._are_functorch_transforms_active", "anyattn cannot name torch.func in its errors"
+) or (lambda: False)
+set_grad_enabled: Any = find(":_C._set_grad_enabled", _SLOWER) or torch.set_grad_enabled
+_forward_ad: Any = torch.autograd.forward_ad
+if find(".autograd.forward_ad:_current_level", _SLOWER) is None:
+    _forward_ad = SimpleNamespace(_current_level=0)
+without_subclass_functions: Any = (
+    find(":_C.DisableTorchFunctionSubclass", "anyattn may refuse tensor subclasses") or nullcontext
+)
+_FAKE_PATHS = ("fake_tensor:FakeTensor", "functional_tensor:FunctionalTensor")
+FAKE_TYPES: tuple[type, ...] = tuple(
+    filter(None, (find(f"._subclasses.{path}", _NO_TRACING) for path in _FAKE_PATHS))
+)
+"""They stand for ordinary tensors while PyTorch traces."""
+_mode_for = find(":_C._get_dispatch_mode", _NO_TRACING)
+_PROXY = find(":_C._TorchDispatchModeKey.PROXY", _NO_TRACING)
+_FAKE = find(":_C._TorchDispatchModeKey.FAKE", _NO_TRACING)
+
+
+def is_watching() -> bool:
+    """Whether PyTorch is casting, tracing, timing or transforming this thread's operations."""
+    if _autocasts() or dispatch_modes() or jit_is_tracing() or transforms() or profiles():
+        return True
+    is_forward: bool = _forward_ad._current_level >= 0
+    return is_forward
+
+
+def is_recording() -> bool:
+    """The same, but for casting and timing."""
+    return bool(
+        dispatch_modes() or jit_is_tracing() or transforms() or _forward_ad._current_level >= 0
+    )
+
+
+def in_forward_mode() -> bool:
+    return bool(_forward_ad._current_level >= 0)
+
+
+def fx_is_tracing() -> bool:
+    return _has_mode(_PROXY)
+
+
+def in_fake_mode() -> bool:
+    return _has_mode(_FAKE)
+
+
+def _has_mode(key: Any) -> bool:
+    return _mode_for is not None and key is not None and _mode_for(key) is not None
+
+
+def flop_registries() -> list[dict[Any, Any]]:
+    """Of the open `FlopCounterMode`s, each of which copied PyTorch's when it was made."""
+    loss = "FlopCounterMode may not count anyattn"
+    stack = find(".utils._python_dispatch:_get_current_dispatch_mode_stack", loss)
+    kind = find(".utils.flop_counter:_FlopCounterMode", loss)
+    modes = stack() if stack and kind else ()
+    return [mode.counter.flop_registry for mode in modes if isinstance(mode, kind)]
+
+
+# For `install` and `use_anyattn`.
+
+_STALE_GRAPHS = "torch.compile may not follow install() and use_anyattn()"
+
+
+def forget_dispatch(operator: Any) -> None:
+    """Tracers remember which kernel serves each of an operator's keys."""
+    if cached := find(f":ops.aten.{operator.__name__}._dispatch_cache", _STALE_GRAPHS):
+        cached.clear()
+
+
+def guard_graph(module: str, *attributes: str) -> bool:
+    """If dynamo is making a graph, it will hold only while this constant stays the same."""
+    state = find("._dynamo.symbolic_convert:tls", _STALE_GRAPHS)
+    guards = find("._dynamo:guards", _STALE_GRAPHS)
+    attribute_of = find("._dynamo.source:AttrSource", _STALE_GRAPHS)
+    translator = getattr(state, "current_tx", None)
+    if not (translator and guards and attribute_of):
+        return False
+    try:
+        source = translator.import_source(module)
+        for attribute in attributes:
+            source = attribute_of(source, attribute)
+        guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+    except AttributeError as error:
+        warnings.warn(f"{error}, so {_STALE_GRAPHS}", stacklevel=1)
+    return True
+
+
+def wrap_jagged_attention(wrap: Callable[[Any], Any]) -> None:
+    """Jagged tensors choose their kernel in Python, and never reach the dispatcher's operator."""
+    module, name = ".nested._internal.ops", "jagged_scaled_dot_product_attention"
+    if original := find(f"{module}:{name}", "jagged tensors stay with PyTorch's attention"):
+        setattr(pkgutil.resolve_name(f"torch{module}"), name, wrap(original))
+
+
+def autograd_position() -> tuple[bool, int, Any, int] | None:
+    """Whether a `Function.forward` is running, the next node's number, the running node and its."""
+    loss = "a checkpoint with dropout must run both times under the same switch"
+    paths = ("_is_fwd_grad_enabled", "_autograd._get_sequence_nr", "_current_autograd_node")
+    found = [find(f":_C.{path}", loss) for path in paths]
+    if not (all(found) and find(".autograd.graph:Node._sequence_nr", loss)):
+        return None
+    has_tangents, following, node = (each() for each in found)
+    return not has_tangents, following, node, node._sequence_nr() if node else -1
