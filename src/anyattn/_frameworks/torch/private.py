@@ -31,7 +31,7 @@ def find(path: str, loss: str) -> Any:
 _SLOWER = "anyattn's calls on tensors take longer"
 _NO_TRACING = "anyattn cannot be compiled or exported"
 
-jit_is_tracing: Any = find(":_C._is_tracing", _SLOWER) or torch.jit.is_tracing
+jit_is_tracing: Any = find(":_C._is_tracing", _SLOWER) or torch.jit.is_tracing  # type: ignore[attr-defined]
 dispatch_modes: Any = find(":_C._len_torch_dispatch_stack", _SLOWER) or (lambda: 1)
 _autocasts: Any = find(":_C._is_any_autocast_enabled", _SLOWER) or (lambda: True)
 profiles: Any = find(":_C._autograd._profiler_enabled", "torch.profiler does not show anyattn") or (

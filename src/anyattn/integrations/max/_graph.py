@@ -36,9 +36,12 @@ def add_attention(
     via_host: Any,
 ) -> Any:
     _check_placement(tensors, checks.flag("via_host", via_host))
+    q_form, k_form, v_form = _forms(tensors)
     problem = validate(
         Arguments(
-            *_forms(tensors),
+            q_form,
+            k_form,
+            v_form,
             scale=None if scale is None else checks.finite_number("scale", scale),
             causal=checks.flag("causal", causal),
             window=None if window is None else checks.window(window),

@@ -42,7 +42,7 @@ def register() -> None:
 
 
 def _registered() -> torch.library.Library:
-    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
+    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     sdpa = aten.scaled_dot_product_attention.default
     kernels: list[tuple[Any, Callable[..., Any], list[str]]] = [
         # Above autograd, so that it sees our operator. Inference mode skips those keys.

@@ -44,4 +44,5 @@ def _attention(operands: Operands) -> Tensor:
         i, j = np.ogrid[: q.shape[2], : k.shape[2]]
         keeps = np.stack([kept(dropout, b, h, i, j) for b, h in np.ndindex(*q.shape[:2])])
         weights = weights * torch.from_numpy(keeps).to(q.device).view_as(weights) * dropout.gain
-    return (weights @ v).transpose(1, heads)
+    out: Tensor = weights @ v
+    return out.transpose(1, heads)
