@@ -59,14 +59,16 @@ def attend(call: Call) -> Tensor:
     return out
 
 
-def _projections(call: Call, dense: Callable[[Tensor], Tensor]) -> list[Tensor]:
+def _projections(call: Call, dense: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
     """q, k and v, each ending in `(heads, size)`."""
+    heads = (call.heads, call.embed_dim // call.heads)
     if call.query is call.key is call.value:
-        parts = linear(dense(call.query), call.qkv_weight, call.qkv_bias).chunk(3, -1)
-    else:  # As under autocast, which casts each on its own.
-        inputs = map(dense, (call.query, call.key, call.value))
-        parts = tuple(map(linear, inputs, call.qkv_weight.chunk(3), call.qkv_bias.chunk(3)))
-    return [torch.unflatten(part, -1, (call.heads, -1)) for part in parts]
+        joint = linear(dense(call.query), call.qkv_weight, call.qkv_bias)
+        return joint.view(*joint.shape[:-1], 3, *heads).unbind(-3)
+    # As under autocast, which casts each on its own.
+    inputs = map(dense, (call.query, call.key, call.value))
+    parts = map(linear, inputs, call.qkv_weight.chunk(3), call.qkv_bias.chunk(3))
+    return tuple(torch.unflatten(part, -1, heads) for part in parts)
 
 
 def _starts(nested: Tensor) -> list[int]:
