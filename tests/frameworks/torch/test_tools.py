@@ -61,7 +61,8 @@ def test_onnx_export_gives_onnxs_attention():
         {"alibi_slopes": [0.5, 0.25, 0.1, 0.0]},
     ]
     model = Attends(*calls).eval()
-    program = torch.onnx.export(model, (Q, K, V), dynamo=True, opset_version=23, verbose=False)
+    with anyattn.integrations.torch.use_anyattn():  # It must not send the export back to us.
+        program = torch.onnx.export(model, (Q, K, V), dynamo=True, opset_version=23, verbose=False)
     assert [node.op_type for node in program.model_proto.graph.node].count("Attention") == 4
     for out, options in zip(program(Q, K, V), calls, strict=True):
         assert_accurate(out.numpy(), exact_attention(*ARRAYS, **options)[0])

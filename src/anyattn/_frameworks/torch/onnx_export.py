@@ -41,9 +41,14 @@ def attend(given: dict[str, Any]) -> Tensor:
     scale = given.get("scale")
     if scale is not None and scale <= 0:  # ONNX takes its square root.
         q, scale = q * scale, 1.0
-    out = torch.onnx.ops.attention(
-        q, k, v, mask, is_causal=is_causal, scale=scale, softcap=given.get("softcap", 0.0)
-    )[0]
+    options: dict[str, Any] = {"attn_mask": mask, "is_causal": is_causal, "scale": scale}
+    if "softcap" in given:
+        out = torch.onnx.ops.attention(q, k, v, softcap=given["softcap"], **options)[0]
+    else:  # The exporter writes this as Attention too, and as its parts before opset 23.
+        is_grouped = bool(q.shape[1] != k.shape[1])
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, enable_gqa=is_grouped, **options
+        )
     if mask is not None:
         out = out.masked_fill(is_empty, 0)
     return (out.transpose(1, 2) if by_token else out)[(0,) * (4 - rank)]

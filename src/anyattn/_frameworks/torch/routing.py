@@ -66,11 +66,10 @@ def attend(arguments: Arguments) -> Any:
         from anyattn._frameworks.torch import sharded
 
         return sharded.attend(given, attend)
-    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+    if exports_to_onnx():
         from anyattn._frameworks.torch import onnx_export
 
-        if not private.jit_is_tracing():
-            return onnx_export.attend(given)
+        return onnx_export.attend(given)
     _check_supported(given)
     if private.dispatch_modes():
         flops.register()
@@ -78,6 +77,11 @@ def attend(arguments: Arguments) -> Any:
     if _has_subclasses(given):
         given = {name: with_values(name, value) for name, value in given.items()}
     return _run(encode(given) if is_plain(given) else convert(given))
+
+
+def exports_to_onnx() -> bool:
+    """PyTorch's flag is the whole process's, but only the exporting thread has fake tensors."""
+    return private.in_fake_mode() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def attend_in_graph(arguments: Arguments) -> Any:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from anyattn._backends import cpu, sizes
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.torch import operators, private, uncompiled
+from anyattn._frameworks.torch import operators, private, routing, uncompiled
 from anyattn.integrations.torch import _checkpoints, _multi_head, _second_order, _switch
 from anyattn.integrations.torch._function import scaled_dot_product_attention
 from anyattn.integrations.torch._switch import Switch, count_call, count_miss, thread
@@ -73,7 +73,7 @@ def _sdpa(original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     dropout_p = args[4] if len(args) > 4 else kwargs.get("dropout_p")
     if dropout_p and not is_traced:
         switch = _checkpoints.switch_for_dropout(switch, args[0].device)
-    if switch is None:
+    if switch is None or (is_traced and routing.exports_to_onnx()):
         return original(keys, *args, **kwargs)
     try:
         if is_traced:
