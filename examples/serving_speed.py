@@ -220,7 +220,7 @@ def quantised(options: argparse.Namespace) -> None:
     model.set_attn_implementation(OURS)
     print(f"\nSmolLM2: the cache after {text.shape[1]} tokens of English")
     for dtype in (None, *QUANTISED):
-        held = Cache(model.config, dtype)
+        held: Any = Cache(model.config, dtype)
         log_probabilities = model(text, cache=held).logits[0].float().log_softmax(-1)
         if dtype is None:
             exact = log_probabilities
@@ -229,7 +229,7 @@ def quantised(options: argparse.Namespace) -> None:
         parts = (
             [getattr(x, name) for x in states for name in ("stored", "scale")] if dtype else states
         )
-        kib = sum(part.nbytes for part in parts) / text.shape[1] / 1024  # type: ignore[union-attr]
+        kib = sum(part.nbytes for part in parts) / text.shape[1] / 1024
         print(f"  {dtype or options.dtype:<28}{kib:9.1f} KiB a token, mean KL {divergence:.5f}")
     run(one_step("SmolLM2", model, 1, options.context, EIGHT_BITS), options.rounds)
     run(

@@ -93,7 +93,7 @@ class Cache(DynamicCache):
         layer.keys, layer.values = buffers.states
         return visible
 
-    _append_eagerly = torch.compiler.disable(_append)
+    _append_eagerly = torch.compiler.disable(_append)  # type: ignore[no-untyped-call]
 
     def _buffers_of(self, index: int) -> Buffers:
         layer: Any = self.layers[index]
