@@ -21,12 +21,13 @@ test: lint docs
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 		$(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile
 
+# The plugins of the newest release's dependencies would look for their modules in the older ones.
 test-transformers: $(TRANSFORMERS:%=build/transformers-%/.installed)
 	set -e; for release in $(TRANSFORMERS); do \
 		PYTHONPATH=build/transformers-$$release:src TRANSFORMERS_RELEASE=$$release \
-		OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest \
-			tests/integrations/test_transformers_releases.py tests/integrations/test_transformers_graphs.py \
-			-k 'releases or static_cache or one_linear_graph'; \
+		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(DEV)/bin/pytest tests/integrations/test_transformers_releases.py \
+			tests/integrations/test_transformers_graphs.py -k 'releases or static_cache or one_linear_graph'; \
 	done
 
 lint: $(DEV)/.installed
@@ -74,7 +75,7 @@ $(CORE)/.installed: pyproject.toml
 	$(@D)/bin/pip install --quiet --editable .
 	$(finish_install)
 
-# The folder comes before the development environment, which supplies PyTorch and all the rest.
+# The folder comes before the development environment, which supplies PyTorch, NumPy and pytest.
 build/transformers-%/.installed: .ci/transformers/%.txt | $(DEV)/.installed
 	rm -rf $(@D)
 	$(DEV)/bin/uv pip install --quiet --python $(DEV) --target $(@D) --no-deps --requirements $<

@@ -1,7 +1,8 @@
 """Times six pretrained models end to end on anyattn and on sdpa, which take turns.
 
 Needs `pip install ".[transformers]"`, and downloads each model on its first run. Exits with 1 if
-the two disagree about a result.
+the two disagree about a result. `--compiled` times compiled decoding instead, and needs a C++
+compiler.
 """
 
 from __future__ import annotations
@@ -78,6 +79,35 @@ def decode(options: argparse.Namespace) -> Case:
         return torch.cat(logits)
 
     return Case(f"SmolLM2 decode after {length}, per token", model, work, steps)
+
+
+def compiled_decode(options: argparse.Namespace) -> Case:
+    """A random Llama with four of SmolLM2's layers, as one graph over a static cache."""
+    length, steps = options.prompt_length, options.new_tokens
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        vocab_size=4096,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=4,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        max_position_embeddings=length + steps,
+    )
+    model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+        config, dtype=options.dtype or "float32", attn_implementation="anyattn"
+    ).eval()
+    cache = transformers.StaticCache(config, max_cache_len=length + steps)
+    model(torch.randint(config.vocab_size, (1, length)), cache=cache, logits_to_keep=1)
+    following = torch.randint(config.vocab_size, (steps, 1, 1)).unbind()
+    step = torch.compile(model, fullgraph=True)
+
+    def work() -> torch.Tensor:
+        logits = [step(token, cache=cache).logits for token in following]
+        cache.crop(-steps)
+        return torch.cat(logits)
+
+    return Case(f"Compiled Llama after {length}, per token", model, work, steps)
 
 
 def whisper(options: argparse.Namespace) -> Case:
@@ -172,6 +202,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="the rows to time")
+    add("--compiled", action="store_true", help="time compiled decoding, and none of those")
     add("--prompt-length", type=positive, default=4096, help="in tokens, up to a model's limit")
     add("--new-tokens", type=positive, default=16, help="tokens to decode")
     add("--rounds", type=positive, default=3, help="the fewest timed turns for each contender")
@@ -198,8 +229,9 @@ def main() -> int:
         f"{'end to end':<38}{'dtype':<9}{'rounds':>6}"
         f"{'sdpa ms':>10}{'anyattn ms':>12}{'speed-up':>10}{'difference':>12}"
     )
+    cases = [compiled_decode] if options.compiled else [CASES[name] for name in options.cases]
     with torch.no_grad():
-        agree = [race(CASES[x](options), options.rounds, options.seconds) for x in options.cases]
+        agree = [race(make(options), options.rounds, options.seconds) for make in cases]
     return 0 if all(agree) else 1
 
 

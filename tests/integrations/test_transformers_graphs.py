@@ -5,6 +5,7 @@ from functools import wraps
 import pytest
 from integrations.tiny_models import (
     CACHE,
+    KEYWORDS,
     LENGTH,
     TOKENS,
     forward,
@@ -109,7 +110,11 @@ def test_no_token_recompiles_a_static_cache(through_generate):
         given = {CACHE: transformers.StaticCache(config=ours.config, max_cache_len=LENGTH)}
         ours(TOKENS[:, :8], **given)
         step = graphs.compile(ours)
-        logits = [step(TOKENS[:, [at]], **given).logits for at in range(8, LENGTH)]
+        logits = []
+        for at in range(8, LENGTH):
+            if "cache_position" in KEYWORDS:
+                given["cache_position"] = torch.tensor([at])
+            logits.append(step(TOKENS[:, [at]], **given).logits)
         assert_close(torch.cat(logits, 1), eager(TOKENS).logits[:, 8:])
     assert [attention_calls(graph) for graph in graphs] == [1]
 

@@ -7,12 +7,8 @@ from optional import require
 torch = require("torch")
 transformers = require("transformers")
 
-# The keyword that this release takes a cache by.
-CACHE = (
-    "cache"
-    if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters
-    else "past_key_values"
-)
+KEYWORDS = inspect.signature(transformers.LlamaModel.forward).parameters
+CACHE = "cache" if "cache" in KEYWORDS else "past_key_values"
 
 LENGTH = 13
 TOKENS = torch.randint(3, 64, (3, LENGTH), generator=torch.Generator().manual_seed(0))

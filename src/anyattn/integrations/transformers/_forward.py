@@ -14,7 +14,7 @@ from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._documents import separate, separate_in_layer
 from anyattn.integrations.transformers._graphs import visibility_of
-from anyattn.integrations.transformers._private import is_paged_cache
+from anyattn.integrations.transformers._private import is_paged_cache, scale_kept_by
 from anyattn.integrations.transformers._selections import selection, selects_blocks
 from anyattn.integrations.transformers._stored import operands
 from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
@@ -55,6 +55,8 @@ def attention_forward(
 
     query_batch, heads, queries, _ = query.shape
     batch, _, keys, _ = key.shape
+    if scaling is None:
+        scaling = scale_kept_by(module, query.shape[3])
     if query_batch == 1 and batch != 1:
         # Pooling layers share one learned query across the batch.
         query = query.expand(batch, -1, -1, -1)
@@ -85,6 +87,8 @@ def attention_forward(
             f"`sinks` must have shape {(batch, heads, queries, 1)} and come without `s_aux`, "
             f"got shape {tuple(sinks.shape)}"
         )
+    if visibility.mask_mod is not None and torch.onnx.is_in_onnx_export():
+        visibility = visibility.as_mask((batch, 1, queries, keys), query.device)
     mask, causal, window, q_offset, mask_mod, *_ = visibility
     wants_weights = bool(output_attentions or are_collected())
     learned = (query, key, value, position_bias, s_aux)

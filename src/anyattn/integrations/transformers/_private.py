@@ -31,6 +31,14 @@ def has_own_attention(model_class: type) -> bool:
     return not getattr(model_class, "_can_set_attn_implementation", lambda: True)()
 
 
+def scale_kept_by(layer: Any, head_size: int) -> float | None:
+    """In older releases, GPT-2 and its kin tell their scale only to eager attention."""
+    if not hasattr(layer, "scale_attn_by_inverse_layer_idx"):
+        return None
+    scale = head_size**-0.5 if getattr(layer, "scale_attn_weights", True) else 1.0
+    return scale / (layer.layer_idx + 1) if layer.scale_attn_by_inverse_layer_idx else scale
+
+
 _PAGED_CACHE = find("generation.continuous_batching.cache", "PagedAttentionCache")
 
 

@@ -65,6 +65,13 @@ class Visibility(NamedTuple):
             visible = visible & self.mask_mod(b, h, rows, columns)
         return visible.expand(shape)
 
+    def as_mask(self, shape: Sequence[int], device: torch.device | str) -> Visibility:
+        """The same with nothing but a mask, which is all that ONNX's `Attention` takes."""
+        visible = self.dense(shape, device)
+        if self.mask is None or self.mask.dtype == torch.bool:
+            return Visibility(visible)
+        return Visibility(torch.where(visible, self.mask, -torch.inf))
+
 
 def indices(shape: Sequence[int], device: torch.device | str) -> list[torch.Tensor]:
     """A mask function's arguments for all of `shape` at once."""
