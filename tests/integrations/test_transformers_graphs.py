@@ -182,3 +182,14 @@ def test_chunks_and_reworked_masks_are_right_in_a_graph(kind, changes):
     assert_close(
         exported(model, **inputs).module()(TOKENS, **inputs)[0], model(TOKENS, **inputs)[0]
     )
+
+
+def test_packed_documents_reach_onnx_as_a_mask():
+    class Layer(torch.nn.Module):
+        def forward(self, x, positions):
+            attend = transformers.AttentionInterface()["anyattn"]
+            return attend(self, x, x, x, None, is_causal=True, position_ids=positions)[0]
+
+    x = torch.randn(3, 2, LENGTH, 8)
+    program = torch.onnx.export(Layer().eval(), (x, PACKED * 0), dynamo=True, verbose=False)
+    assert_close(program(x, PACKED)[0], Layer()(x, PACKED))
