@@ -139,7 +139,7 @@ def wrap_mask_preparation(name: str, revise: Callable[[MaskRequest], tuple[Any, 
         request = MaskRequest(config, batch, queries, keys, first, positions, is_cross, *found[1:3])
         return False, *revise(request), *found[3:]
 
-    masking_utils._preprocess_mask_arguments = prepare_and_revise  # type: ignore[assignment]
+    masking_utils._preprocess_mask_arguments = prepare_and_revise
     return True
 
 
