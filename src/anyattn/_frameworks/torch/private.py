@@ -6,6 +6,7 @@ is lost, and a stand-in that errs on the safe side takes its place.
 
 from __future__ import annotations
 
+import math
 import pkgutil
 import warnings
 from collections.abc import Callable
@@ -95,6 +96,22 @@ def flop_registries() -> list[dict[Any, Any]]:
     kind = find(".utils.flop_counter:_FlopCounterMode", loss)
     modes = stack() if stack and kind else ()
     return [mode.counter.flop_registry for mode in modes if isinstance(mode, kind)]
+
+
+# For the masks and KV caches of the transformers integration.
+
+_NO_LAZY_TENSORS = "transformers models that read their own masks or quantised caches may fail"
+no_torch_function: Any = (
+    find(":_C._disabled_torch_function_impl", _NO_LAZY_TENSORS)
+    or vars(torch.Tensor)["__torch_function__"]
+)
+tree_map_only: Any = find(".utils._pytree:tree_map_only", _NO_LAZY_TENSORS)
+
+
+def storage_users(tensor: torch.Tensor) -> float:
+    """The tensors that share this one's memory, itself included."""
+    count, storage = find(":_C._storage_Use_Count", _SLOWER), tensor.untyped_storage()
+    return count(storage._cdata) - 1 if count and hasattr(storage, "_cdata") else math.inf
 
 
 # For `install` and `use_anyattn`.

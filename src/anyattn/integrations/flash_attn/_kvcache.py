@@ -27,6 +27,7 @@ from anyattn._problem.options import MAX_OFFSET, PLACES, Arguments, replaced
 from anyattn._problem.sequences import Integers, integer_array
 from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
+from anyattn.integrations.flash_attn.ops.triton.rotary import rotated
 
 _AXES = ("batch", "seqlen", "nheads", "headdim")
 _SHARED_PAGES = int(Purpose.SHARED_PAGES)
@@ -359,12 +360,12 @@ def _rotate(q: Tensor, k: Tensor, rotary: _Rotary, starts: Integers) -> tuple[Te
     interleaved, is_ordered = rotary[2:]
     if not cos.shape[1]:
         return q, k
-    q_steps, k_steps = q.shape[1] if is_ordered else 1, k.shape[1]
-    turns = _turns(cos, sin, starts, max(q_steps, k_steps), q.dtype)
-    q_turns, k_turns = (
-        (turns,) * 2 if q_steps == k_steps else (turns[:, :q_steps], turns[:, :k_steps])
+    first = torch.from_numpy(starts)[:, None]
+    q_positions = first + torch.arange(q.shape[1] if is_ordered else 1)
+    k_positions = first + torch.arange(k.shape[1])
+    return rotated(q, cos, sin, q_positions, interleaved), rotated(
+        k, cos, sin, k_positions, interleaved
     )
-    return _turned(q, q_turns, interleaved), _turned(k, k_turns, interleaved)
 
 
 def _check_tables(cos: Any, sin: Any, device: torch.device, headdim: int) -> None:
@@ -385,25 +386,3 @@ def _check_positions(rotary: _Rotary, starts: Integers, queries: int, new: int) 
     steps, (rows, pairs) = max(queries if rotary.is_ordered else 1, new), rotary.cos.shape
     if starts.size and steps and pairs and (last := max(starts.tolist()) + steps - 1) >= rows:
         raise InputError(f"rotary_cos has {rows} rows, but position {last} is needed")
-
-
-def _turns(cos: Tensor, sin: Tensor, starts: Integers, steps: int, dtype: torch.dtype) -> Tensor:
-    """Complex numbers, `(batch, steps, 1, pairs)`, with which a turn is one product."""
-    positions = torch.from_numpy(starts[:, None, None] + np.arange(steps)[:, None])
-    wide = torch.promote_types(dtype, torch.float32)
-    return torch.complex(cos[positions].to(wide), sin[positions].to(wide))
-
-
-def _turned(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
-    pairs, wide = turns.shape[3], turns.dtype.to_real()
-    is_whole = 2 * pairs == x.shape[3]
-    part = (x if is_whole else x[..., : 2 * pairs]).to(wide)
-    if interleaved:
-        # A copy, since a complex view needs even strides and offsets.
-        numbers = part.clone(memory_format=torch.contiguous_format).view(turns.dtype)
-        part = numbers.mul_(turns).view(wide)
-    else:
-        numbers = torch.complex(*part.split_with_sizes((pairs, pairs), 3)).mul_(turns)
-        part = torch.cat((numbers.real, numbers.imag), 3)
-    part = part.to(x.dtype)
-    return part if is_whole else torch.cat((part, x[..., 2 * pairs :]), 3)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from anyattn._api.paging import append_to_pages
+from anyattn._frameworks.torch.private import storage_users
 from anyattn.integrations.transformers._stored import QuantisedStates
 
 States = tuple[torch.Tensor, torch.Tensor]
@@ -105,7 +106,8 @@ class Buffers:
         for part, view in zip(self.parts, given, strict=True):
             if view.device != part.device or not part.narrow(2, start, count).is_set_to(view):
                 return False
-            if start + count < self.stop and _has_other_views(part):
+            # The part and this view are two users. Any other may still show the cropped tokens.
+            if start + count < self.stop and storage_users(part) > 2:
                 return False
         self.start, self.stop, self.states = start, start + count, states
         return True
@@ -127,9 +129,3 @@ def _parts_of(states: States) -> list[torch.Tensor]:
     if isinstance(k, QuantisedStates) and isinstance(v, QuantisedStates):
         return [k.stored, v.stored, k.scale, v.scale]
     return [k, v]
-
-
-def _has_other_views(part: torch.Tensor) -> bool:
-    """Whether its memory has users besides itself, one view, and the storage object made here."""
-    storage = part.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 3

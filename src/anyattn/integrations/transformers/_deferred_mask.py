@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from anyattn._core.errors import UnsupportedError
+from anyattn._frameworks.torch.private import no_torch_function, tree_map_only
 from anyattn.integrations.transformers._visibility import Visibility
 
 
@@ -38,7 +38,7 @@ class DeferredMask(torch.Tensor):
     _sizes: tuple[int, ...]
     _rows: range
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(

@@ -25,7 +25,7 @@ from anyattn.integrations.transformers._visibility import (
 # A smaller mask's memory is not worth a warning.
 _LARGE_SIDE = 1024
 
-_sdpa_mask = AttentionMaskInterface()["sdpa"]
+_sdpa_mask = AttentionMaskInterface()["sdpa"]  # type: ignore[no-untyped-call]
 
 
 class _Grid(NamedTuple):

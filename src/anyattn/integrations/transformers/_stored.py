@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from anyattn._core.errors import UnsupportedError
+from anyattn._frameworks.torch.private import no_torch_function, tree_map_only
 
 
 class StoredStates(torch.Tensor):
@@ -20,7 +20,7 @@ class StoredStates(torch.Tensor):
     cache's own memory. A model that works on them first gets their values, and so stays right.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def dense(self) -> torch.Tensor:
         raise NotImplementedError
