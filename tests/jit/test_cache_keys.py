@@ -46,7 +46,7 @@ def test_the_key_follows_the_source_that_was_imported(tmp_path):
 
     original = key()
     (package / ".#api.py").symlink_to("an editor's lock")
-    upgrade = f"with open({str(package / 'codegen' / 'vectors.py')!r}, 'a') as f: f.write('#')"
+    upgrade = f"with open({str(package / '_jit' / 'vectors.py')!r}, 'a') as f: f.write('#')"
     assert key(upgrade) == original
     assert key() != original
 

@@ -99,7 +99,7 @@ def embed(program: Program, prefix: str) -> None:
     program.emit()
     own = re.compile(f"@({'|'.join(map(re.escape, module.functions))})(?![\\w.])")
     for name, text in module.functions.items():
-        private = re.sub(r"^define (?!internal)", "define internal ", text)
+        private = re.sub(r"^define dso_local ", "define internal ", text)
         others[prefix + name] = own.sub(rf"@{prefix}\1", private)
     module.functions = others
 

@@ -131,7 +131,7 @@ def define(
     values = [Value(type, "%" + module.fresh_name()) for type in parameters]
     returned = body(*values)
     emit_void("ret void" if returned is None else f"ret {as_value(returned, result or I64)}")
-    linkage = "" if exported else "internal "
+    linkage = "dso_local " if exported else "internal "
     header = f"define {linkage}{result or 'void'} @{name}({', '.join(map(str, values))})"
     lines = [f"{header} {_ATTRIBUTES} {{", *module.stack_slots, *module.body, "}"]
     module.functions[name] = "\n".join(lines)

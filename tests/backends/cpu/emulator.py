@@ -15,9 +15,10 @@ from processes import HANG_SECONDS
 from targets import run_no_kernel
 
 from anyattn._backends.cpu.kernels import Kernels
-from anyattn._backends.cpu.worker import define_attention_worker
+from anyattn._backends.cpu.worker import work
 from anyattn._jit import compiler
 from anyattn._jit.compiler import embed
+from anyattn._jit.runtime.worker import define_worker
 
 BASE = 0x20_0000_0000
 DRIVER = Path(__file__).with_name("emulator_driver.c")
@@ -32,7 +33,7 @@ class _Linked:
     def emit(self):
         for number, program in enumerate(self.programs):
             embed(program, f"program{number}_")
-        define_attention_worker()
+        define_worker(work)
 
 
 class Emulator:

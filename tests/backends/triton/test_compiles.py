@@ -10,10 +10,7 @@ import pytest
 from optional import require
 
 import anyattn
-from anyattn._backends import triton
 from anyattn._backends.triton.devices import TARGETS
-from anyattn._problem.cases import parse_problem
-from anyattn._problem.validate import validate
 
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
@@ -85,6 +82,5 @@ def test_hopper_loads_through_tensor_descriptors(reports):
 def test_what_cannot_be_inspected(monkeypatch, dtype, target, interpret, error, message):
     require("triton")
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
-    problem = validate(parse_problem(f"attention_1x64x64x64x64x{dtype}").request())
     with pytest.raises(error, match=message):
-        triton.inspect(problem, anyattn.Tiles(), target)
+        anyattn.workbench.inspect(f"1x64x64x64x64x{dtype}", backend="triton", target=target)

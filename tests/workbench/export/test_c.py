@@ -183,6 +183,7 @@ def test_the_command_writes_objects_for_other_systems(tmp_path, capsys, target, 
     paths = [folder / f"{name}{ending}" for ending in (suffix, ".h", "_example.c")]
     assert capsys.readouterr().out.splitlines() == list(map(str, paths))
     code = paths[0].read_bytes()
+    assert b"__chkstk" not in code, "a frame of over a page needs the C runtime"
     assert code.startswith(start) and f"{name}_prepare".encode() in code
     assert f"typedef int8_t {name}_input" in paths[1].read_text()
 

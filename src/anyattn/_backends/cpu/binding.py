@@ -141,7 +141,8 @@ def _structure(frame: Fields, python: Python) -> Value:
     size = absolute(frame.scale)
     small = [
         frame.q_source,
-        _is_dense(view_of(frame, "q"), frame.layout.differs(0)),
+        # Inference allocates a result more cheaply if it may copy the strides of q.
+        _is_dense(view_of(frame, "q"), frame.layout.differs(0)) & frame.in_autograd.equals(0),
         frame.q_rank,
         *(_has_number(frame, name) for name in names_of(Kind.NUMBER)),
         (size >= PAIRED_SCALES[0]) & (size <= PAIRED_SCALES[1]),

@@ -122,8 +122,9 @@ class Library:
     def _needed_size(self, address: Value, threads: Value) -> Value:
         """No lengths or window need more than one sequence does that has all the heads and keys."""
         given, most = ARGUMENTS.at(address), Variable(0)
-        memory = stack_slot(I64, (JOB.size + 2 * ALIGNMENT) // I64.size)
-        job = self._described(given, threads, memory, 2 * ALIGNMENT)
+        one_sequence = round_up(SEQUENCE.size, ALIGNMENT) + round_up(PLACE.size, ALIGNMENT)
+        memory = stack_slot(I64, (JOB.size + one_sequence) // I64.size)
+        job = self._described(given, threads, memory, one_sequence)
         groups = job.batch * job.kv_heads
         job.update(batch=1, kv_heads=groups, left=UNBOUNDED, right=UNBOUNDED, scale=0)
         job.update(workspace=memory + JOB.size, kv_lengths_dtype=0, q_offset_dtype=0)
