@@ -26,8 +26,8 @@ from anyattn.integrations.transformers import Cache, register
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUANTISED = ("int8", "float8_e4m3fn")
 OURS = "anyattn"
-# For the logits' relative error. An 8-bit cache's own rounding is on top of the model's.
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, "int8": 0.2, "float8_e4m3fn": 0.5}
+# For the logits' relative error. In 8 bits, the new token may round the other way than in float64.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, "int8": 0.15, "float8_e4m3fn": 0.15}
 
 # Each makes an empty cache from a config and the most tokens that it will hold.
 CACHES: dict[str, Callable[[Any, int], Any]] = {
@@ -111,6 +111,14 @@ def filled(empty: Any, layers: Sequence[Any]) -> Any:
     return empty
 
 
+def as_stored(states: torch.Tensor, kind: str) -> torch.Tensor:
+    """In float64, the values that a cache of this kind holds for `states`."""
+    if kind not in QUANTISED:
+        return states.double()
+    stored, scale = anyattn.quantise(states, kind)
+    return stored.double() * scale.double()
+
+
 def one_step(label: str, model: Any, batch: int, context: int, names: list[str]) -> Race:
     """A decode step over caches of random data, checked against float64."""
     config = model.config
@@ -120,9 +128,13 @@ def one_step(label: str, model: Any, batch: int, context: int, names: list[str])
     token, layers = torch.randint(config.vocab_size, (batch, 1)), config.num_hidden_layers
     exact = copy.deepcopy(model).double()
     exact.set_attn_implementation("sdpa")
-    expected = exact(
-        token, cache=filled(DynamicCache(), [(k.double(), v.double())] * layers)
-    ).logits
+
+    def reference(name: str) -> Any:
+        # A model on random caches magnifies any rounding, so float64 gets the values as stored.
+        held: Any = DynamicCache()
+        rounded, update = partial(as_stored, kind=name.partition(", ")[2]), held.update
+        held.update = lambda keys, values, index, **_: update(rounded(keys), rounded(values), index)
+        return exact(token, cache=filled(held, [(k, v)] * layers)).logits
 
     def step(held: Any) -> Any:
         logits = model(token, cache=held).logits
@@ -130,6 +142,7 @@ def one_step(label: str, model: Any, batch: int, context: int, names: list[str])
         return logits
 
     def is_right(name: str, logits: torch.Tensor) -> bool:
+        expected = reference(name)
         tolerance = TOLERANCES.get(name.partition(", ")[2]) or TOLERANCES[model.dtype]
         return bool((logits - expected).norm() < tolerance * expected.norm())
 
