@@ -116,7 +116,7 @@ def as_stored(states: torch.Tensor, kind: str) -> torch.Tensor:
     if kind not in QUANTISED:
         return states.double()
     stored, scale = anyattn.quantise(states, kind)
-    return stored.double() * scale.double()
+    return torch.mul(stored.double(), scale.double())
 
 
 def one_step(label: str, model: Any, batch: int, context: int, names: list[str]) -> Race:
