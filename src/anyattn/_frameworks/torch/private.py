@@ -108,6 +108,10 @@ no_torch_function: Any = (
 tree_map_only: Any = find(".utils._pytree:tree_map_only", _NO_LAZY_TENSORS)
 
 
+def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in getattr(module, "_forward_pre_hooks", {}).values()
+
+
 def storage_users(tensor: torch.Tensor) -> float:
     """The tensors that share this one's memory, itself included."""
     count, storage = find(":_C._storage_Use_Count", _SLOWER), tensor.untyped_storage()

@@ -7,13 +7,13 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
+from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn.integrations.transformers._buffers import Buffers, States
-from anyattn.integrations.transformers._private import implementation_of
+from anyattn.integrations.transformers._private import implementation_of, wrap_cache_preparation
 from anyattn.integrations.transformers._visibility import NAME
 
 _STORAGE = {"int8": torch.int8, "float8_e4m3fn": torch.float8_e4m3fn}
@@ -151,11 +151,10 @@ def _continues(held: torch.Tensor, new: torch.Tensor) -> bool:
 
 @cache
 def watch_generation() -> None:
-    """transformers has no hook for its default cache, so the method that makes it is wrapped."""
-    prepare = getattr(GenerationMixin, "_prepare_cache_for_generation", None)
-    if prepare is None:  # generate() keeps its own cache.
-        return
+    wrap_cache_preparation(_preparing_in_place)
 
+
+def _preparing_in_place(prepare: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(prepare)
     def prepare_in_place(
         model: Any, generation_config: Any, model_kwargs: Any, *arguments: Any, **keywords: Any
@@ -176,7 +175,7 @@ def watch_generation() -> None:
                     model_kwargs[name] = _in_place(model, made)
         return result
 
-    GenerationMixin._prepare_cache_for_generation = prepare_in_place  # type: ignore[method-assign,assignment]
+    return prepare_in_place
 
 
 def _in_place(model: Any, made: Any) -> Any:

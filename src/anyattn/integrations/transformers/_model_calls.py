@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyattn._frameworks.torch.private import has_pre_hook
 from anyattn.integrations.transformers._private import implementation_of
 from anyattn.integrations.transformers._visibility import NAME
 
@@ -40,7 +41,7 @@ def innermost_call() -> ModelCall | None:
 
 
 def watch_calls(model: Any) -> None:
-    if _enter not in model._forward_pre_hooks.values():
+    if not has_pre_hook(model, _enter):
         model.register_forward_pre_hook(_enter, with_kwargs=True)
         model.register_forward_hook(_leave, always_call=True)
 

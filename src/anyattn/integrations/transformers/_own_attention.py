@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from anyattn._core.errors import UnsupportedError
+from anyattn._frameworks.torch.private import has_pre_hook
 from anyattn.integrations.transformers._model_calls import watch_calls
 from anyattn.integrations.transformers._private import has_own_attention, implementation_of
 from anyattn.integrations.transformers._selections import watch_indexers
@@ -28,8 +29,7 @@ def watch_models() -> None:
             _prepare(model.__class__)
             watch_calls(model)
             watch_indexers(model)
-            hooks = model._forward_pre_hooks.values()
-            if model.config.model_type == "falcon" and _refuse_weights not in hooks:
+            if model.config.model_type == "falcon" and not has_pre_hook(model, _refuse_weights):
                 model.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
         return chosen
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-from transformers import masking_utils
+from transformers import GenerationMixin, masking_utils
 
 
 def find(module: str, name: str) -> Any:
@@ -37,6 +37,13 @@ def scale_kept_by(layer: Any, head_size: int) -> float | None:
         return None
     scale = head_size**-0.5 if getattr(layer, "scale_attn_weights", True) else 1.0
     return scale / (layer.layer_idx + 1) if layer.scale_attn_by_inverse_layer_idx else scale
+
+
+def wrap_cache_preparation(wrap: Callable[[Any], Any]) -> None:
+    """`generate()` has no hook for its default cache. Without this method it keeps its own."""
+    name = "_prepare_cache_for_generation"
+    if prepare := getattr(GenerationMixin, name, None):
+        setattr(GenerationMixin, name, wrap(prepare))
 
 
 _PAGED_CACHE = find("generation.continuous_batching.cache", "PagedAttentionCache")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from anyattn._frameworks.torch.private import has_pre_hook
 from anyattn.integrations.transformers._private import implementation_of
 from anyattn.integrations.transformers._visibility import NAME
 
@@ -17,7 +18,7 @@ _ROWS_PER_READ = 8
 def watch_indexers(model: Any) -> None:
     """MiniMax's layers select blocks of keys, and keep the padding in them from attention."""
     has_blocks = hasattr(model.config, "index_block_size")
-    if has_blocks and _hook_layers not in model._forward_pre_hooks.values():
+    if has_blocks and not has_pre_hook(model, _hook_layers):
         model.register_forward_pre_hook(_hook_layers)
 
 
@@ -26,7 +27,7 @@ def _hook_layers(model: Any, arguments: Any) -> None:
     """A model chooses its attention before it has any layer, so this waits for its calls."""
     for layer in model.modules():
         has_blocks = hasattr(getattr(layer, "indexer", None), "block_size")
-        if has_blocks and _hand_on_counts not in layer._forward_pre_hooks.values():
+        if has_blocks and not has_pre_hook(layer, _hand_on_counts):
             layer.register_forward_pre_hook(_hand_on_counts, with_kwargs=True)
 
 
