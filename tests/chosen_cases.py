@@ -15,6 +15,10 @@ EVERYWHERE = {
     "conformance/edge_cases::nan_in_an_unused_cache_slot": ["one head-131"],
     "conformance/edge_cases::nan_in_a_query_is_not_swallowed": ["one head-131"],
     "conformance/edge_cases::zero_or_negative_scale": ["one head-0-rows0", "one head--1-rows1"],
+    "conformance/not_finite::a_key_spoils_only_the_rows_that_see_it": [
+        "decode-v-inf-causal",
+        "prefill-v-nan-causal",
+    ],
     "conformance/not_finite::one_nan_in_a_key_spoils_its_head": ["decode-None-512"],
     "conformance/not_finite::one_nan_in_a_value_spoils_its_column": ["decode-64"],
     "conformance/positions::extreme_offsets": ["decode-4294967301"],

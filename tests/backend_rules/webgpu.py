@@ -1,8 +1,10 @@
 """What the shared suites leave out on the "webgpu" back end. CI's adapter is Mesa's lavapipe."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
+import tint
 from gpu_runs import TEST_ALL, Rules, within_budget
 from optional import require
 
@@ -23,11 +25,23 @@ def require_adapter():
 
 
 def _set_up(monkeypatch):
-    if require_adapter().is_software:
+    device = require_adapter()
+    if find_spec("wgpudawn"):
+        monkeypatch.setattr(device, "dispatch", _validating(device.dispatch))
+    if device.is_software:
         from anyattn._backends.webgpu.execution import WebGpuPlan
 
         run = within_budget(WebGpuPlan.run, _mflop, MFLOP_OF_A_TEST, "MFLOP")
         monkeypatch.setattr(WebGpuPlan, "run", run)
+
+
+def _validating(dispatch):
+    def validate_first(kernel, *rest):
+        if "i64" not in kernel.source:  # An extension of wgpu's.
+            tint.validate(kernel.source)
+        dispatch(kernel, *rest)
+
+    return validate_first
 
 
 def _mflop(plan):
@@ -40,6 +54,7 @@ RULES = Rules(
     "webgpu",
     lacks="gradients|float64|head sizes above 256|kv_indices|a per-channel ._scale"
     "|integers that may pass 32 bits .*",
+    keeps_out_hidden_nan=True,
     runs_every_test=False,
     set_up=_set_up,
 )

@@ -20,7 +20,7 @@ from anyattn._backends.webgpu.targets import NAMED
 from anyattn._core.arrays import Form
 from anyattn._core.dtypes import FLOAT16
 
-ELEMENT_BYTES = {"vec4f": 16, "vec4<f32>": 16, "vec4<f16>": 8, "atomic<i32>": 4}
+ELEMENT_BYTES = {"vec4f": 16, "vec4u": 16, "vec4<f32>": 16, "vec4<f16>": 8, "atomic<i32>": 4}
 
 
 def report(target=None, tiles=None, queries=100, options=None, **sizes):

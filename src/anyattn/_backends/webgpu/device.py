@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from anyattn._backends.sizes import round_up
 from anyattn._backends.webgpu import NEEDS_WGPU
-from anyattn._backends.webgpu.source import Kernel
+from anyattn._backends.webgpu.source import ENABLE_SUBGROUPS, Kernel
 from anyattn._backends.webgpu.targets import LARGEST_BINDING, SOFTWARE_TILES_AT_ONCE, Target
 from anyattn._core.errors import UnsupportedError
 
@@ -27,7 +27,6 @@ _NO_ADAPTER = (
     "Debian and Ubuntu, `apt install mesa-vulkan-drivers libvulkan1` has those of Intel and AMD, "
     "and one that needs no GPU. On Windows, update the graphics driver"
 )
-_MINUS_INFINITY_BITS = 0xFF800000
 
 
 class Binding(NamedTuple):
@@ -109,8 +108,7 @@ class Device:
                 f"{self.target.name} can have {self.target.bindings}; each mask, bias, scale "
                 "and table takes one"
             )
-        arguments = {"minus_infinity": _MINUS_INFINITY_BITS, **arguments}
-        words = np.array([arguments[name] & 0xFFFFFFFF for name in kernel.arguments], np.uint32)
+        words = np.array(kernel.words(arguments), np.uint32)
         bound = [self.upload(words, "UNIFORM"), *(bindings[each.name] for each in kernel.buffers)]
         entries = [{"binding": n, "resource": each._asdict()} for n, each in enumerate(bound)]
         with self._lock:
@@ -133,7 +131,8 @@ class Device:
                 for n, kind in enumerate(["uniform", *types])
             ]
         )
-        module = self._device.create_shader_module(code=kernel.source)
+        # WGSL requires this directive, but wgpu refuses it.
+        module = self._device.create_shader_module(code=kernel.source.replace(ENABLE_SUBGROUPS, ""))
         return layout, self._device.create_compute_pipeline(
             layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
             compute={"module": module, "entry_point": "main"},

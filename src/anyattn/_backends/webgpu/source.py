@@ -13,6 +13,9 @@ from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from typing import NamedTuple
 
+ENABLE_SUBGROUPS = "enable subgroups;"
+_INFINITY_BITS = 0x7F800000
+
 
 class Buffer(NamedTuple):
     name: str
@@ -24,6 +27,11 @@ class Kernel(NamedTuple):
     source: str
     buffers: tuple[Buffer, ...]
     arguments: tuple[str, ...]
+
+    def words(self, arguments: Mapping[str, int]) -> list[int]:
+        """The contents of the uniform buffer."""
+        arguments = {"infinity_bits": _INFINITY_BITS, **arguments}
+        return [arguments[name] & 0xFFFFFFFF for name in self.arguments]
 
 
 class Source:
@@ -43,6 +51,7 @@ class Source:
         body = "\n".join([*self.functions, "", *_expanded(lines, self.constants)])
         arguments = tuple(dict.fromkeys(re.findall(r"\bargs\.(\w+)", body)))
         head = ["enable f16;"] if "f16" in self.aliases.values() else []
+        head += [ENABLE_SUBGROUPS] if self.constants.get("SUBGROUPS") else []
         head += [f"const {k} = {v};" for k, v in self.constants.items() if not isinstance(v, bool)]
         head += [f"alias {name} = {meaning};" for name, meaning in self.aliases.items()]
         head += ["", "struct Arguments {", *(f"    {name}: i32," for name in arguments), "}", ""]

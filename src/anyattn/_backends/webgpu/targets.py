@@ -30,8 +30,9 @@ class Target(NamedTuple):
     """A system resets a GPU whose dispatch takes more than about two seconds."""
 
 
-# Mesa 22's software driver silently ends all loops after 65,535 turns in one thread.
-SOFTWARE_TILES_AT_ONCE = 64
+# Mesa 22's software driver silently ends all loops after 65,535 turns in one thread, and a
+# workgroup may go over its tiles twice.
+SOFTWARE_TILES_AT_ONCE = 32
 
 _LAPTOP = Target("laptop", 32768, 1024, 65535, 1 << 30, 31, True, True, True)
 NAMED = {

@@ -31,13 +31,24 @@ fn part_at(split: i32, r: i32) -> i32 {
     return ((block_number * args.splits + split) * args.block_q + r) * (VALUE_QUADS + 1);
 }
 
-// WGSL leaves exp open far below its range, which is where a hidden score's -inf lies.
-fn weights_of(scores: vec4f, row_max: vec4f) -> vec4f {
-    let below = scores - row_max;
-    return select(exp(below), vec4f(), below < vec4f(-104));
+// A score as a finite number, for the row's maximum.
+fn comparable(scores: vec4u) -> vec4f {
+    return bitcast<vec4f>(select(bits_of(vec4f(LOWEST)), scores, is_finite(scores)));
+}
+
+// exp(x - row_max) of finite numbers. WGSL leaves exp open far below its range.
+fn exp_below(x: vec4f, row_max: vec4f) -> vec4f {
+    return select(exp(x - row_max), vec4f(), x < row_max - 104);
+}
+
+// Zero for a hidden key, and NaN for any other score that is not finite.
+fn weights_of(scores: vec4u, row_max: f32) -> vec4f {
+    let special = select(vec4u(0x7fc00000u), vec4u(), is_hidden(scores));
+    let weights = exp_below(comparable(scores), vec4f(row_max));
+    return bitcast<vec4f>(select(special, bits_of(weights), is_finite(scores)));
 }
 
 // What sums taken against an old maximum are multiplied by. They drift unless exp(0) is exactly 1.
 fn rescaling(old_max: vec4f, row_max: vec4f) -> vec4f {
-    return select(weights_of(old_max, row_max), vec4f(1), old_max == row_max);
+    return select(exp_below(old_max, row_max), vec4f(1), old_max == row_max);
 }

@@ -5,6 +5,8 @@
 const TEAMS = BLOCK_KV / 4;
 const PART_QUADS = VALUE_QUADS + 1;
 
+alias Sums = array<array<vec4f, OWN_PIECES * V_QUADS>, BLOCK_Q>;
+
 var<workgroup> merged: array<vec4f, BLOCK_Q * PART_QUADS>;
 
 // This lane's share of each product. A matrix has one column for each row.
@@ -32,69 +34,104 @@ fn products_with_keys(j: i32, lane: i32) -> mat4x4f {
 // The first quad of a lane's nth piece of the result.
 fn own_quad(n: i32, lane: i32) -> i32 { return (n * LANES + lane) * V_QUADS; }
 
+fn add_values(
+    sums: ptr<function, Sums>, rescale: vec4f, weights: array<vec4u, BLOCK_Q>, j: i32, lane: i32, is_marked: bool,
+) {
+    var at: vec4i;
+#unroll c 4
+    at[c] = v_row(key_at(j + c).x, kv_head, key_at(j + c).y);
+#end
+#unroll n OWN_PIECES
+    let column = 4 * min(own_quad(n, lane), VALUE_QUADS - V_QUADS);
+    let pieces = array(
+        v_read(at.x, column), v_read(at.y, column), v_read(at.z, column), v_read(at.w, column),
+    );
+#unroll c V_QUADS
+    let values = mat4x4f(pieces[0][c], pieces[1][c], pieces[2][c], pieces[3][c]);
+#unroll r BLOCK_Q
+    let added = weighted(values, weights[r], is_marked);
+    (*sums)[r][n * V_QUADS + c] = (*sums)[r][n * V_QUADS + c] * rescale[r] + added;
+#end
+#end
+#end
+}
+
 @compute @workgroup_size(THREADS)
-fn main(place: Place) {
-    if !enter(place) {
+fn main(@builtin(workgroup_id) workgroup: vec3u, place: Thread) {
+    let keys = share_of_keys(workgroup);
+    if keys.start >= keys.stop && args.resumes != 0 {
         return;
     }
+    enter(workgroup, place, keys);
     stage_queries();
     let shuffles = lanes_can_shuffle(place);
     let team = thread / LANES;
     let lane = thread % LANES;
-    let part = part_at(i32(place.workgroup.z), 0);
+    let part = part_at(i32(workgroup.z), 0);
     var rows: array<Row, BLOCK_Q>;
-    var row_max = vec4f(LOWEST);
-    var row_sum = vec4f();
-    var sums: array<array<vec4f, OWN_PIECES * V_QUADS>, BLOCK_Q>;
 #unroll r BLOCK_Q
     rows[r] = row_at(r);
 #end
+    var row_max: vec4f;
+    var row_sum: vec4f;
+    var sums: Sums;
 
-    for (var tile = key_start; tile < key_stop; tile += BLOCK_KV) {
-        let j = tile + 4 * team;
-        var scores: mat4x4f;
-        var sees_any = false;
+    for (var is_second_pass = false; ; is_second_pass = true) {
+        row_max = vec4f(LOWEST);
+        row_sum = vec4f();
+        sums = Sums();
+
+        for (var tile = keys.start; tile < keys.stop; tile += BLOCK_KV) {
+            let j = tile + 4 * team;
+            var scores: array<vec4u, BLOCK_Q>;
+            var sees_any = false;
 #unroll r BLOCK_Q
-        scores[r] = addends_of(rows[r], j);
-        sees_any |= !all(is_hidden(scores[r]));
+            scores[r] = addends_of(rows[r], j);
+            sees_any |= !all(is_hidden(scores[r]));
 #end
-        var products = mat4x4f();
-        if sees_any {
-            products = products_with_keys(j, lane);
+            var products = mat4x4f();
+            if sees_any {
+                products = products_with_keys(j, lane);
+            }
+#unroll r BLOCK_Q
+            products[r] = across_lanes(products[r], true, shuffles);
+#end
+            if sees_any {
+                var new_max = row_max;
+#unroll r BLOCK_Q
+                scores[r] = final_scores(rows[r], j, products[r], scores[r]);
+                new_max[r] = max(new_max[r], largest(comparable(scores[r])));
+#end
+                let rescale = rescaling(row_max, new_max);
+                row_max = new_max;
+                var gained: array<vec4u, BLOCK_Q>;
+#unroll r BLOCK_Q
+                let weights = weights_of(scores[r], row_max[r]);
+                row_sum[r] = row_sum[r] * rescale[r] + sum_of(weights);
+                gained[r] = bits_of(weights * value_gains(r, j));
+#end
+                // Each pass has its own code, so that the first pays nothing for the second.
+                if is_second_pass {
+#unroll r BLOCK_Q
+                    gained[r] = marked(gained[r], scores[r]);
+#end
+                    add_values(&sums, rescale, gained, j, lane, true);
+                } else {
+                    add_values(&sums, rescale, gained, j, lane, false);
+                }
+            }
         }
+
+        var finite = vec4(true);
 #unroll r BLOCK_Q
-        products[r] = across_lanes(products[r], true, shuffles);
-#end
-        if sees_any {
-            var new_max = row_max;
-#unroll r BLOCK_Q
-            scores[r] = final_scores(rows[r], j, products[r], scores[r]);
-            new_max[r] = max(new_max[r], largest(scores[r]));
-#end
-            let rescale = rescaling(row_max, new_max);
-            row_max = new_max;
-            var weights: mat4x4f;
-#unroll r BLOCK_Q
-            weights[r] = weights_of(scores[r], vec4f(row_max[r]));
-            row_sum[r] = row_sum[r] * rescale[r] + sum_of(weights[r]);
-            weights[r] *= value_gains(r, j);
-#end
-            var at: vec4i;
-#unroll c 4
-            at[c] = v_row(key_at(j + c).x, kv_head, key_at(j + c).y);
-#end
 #unroll n OWN_PIECES
-            let column = 4 * min(own_quad(n, lane), VALUE_QUADS - V_QUADS);
-            let pieces = array(
-                v_read(at.x, column), v_read(at.y, column), v_read(at.z, column), v_read(at.w, column),
-            );
 #unroll c V_QUADS
-            let values = mat4x4f(pieces[0][c], pieces[1][c], pieces[2][c], pieces[3][c]);
-#unroll r BLOCK_Q
-            sums[r][n * V_QUADS + c] = sums[r][n * V_QUADS + c] * rescale[r] + values * weights[r];
+        finite &= is_finite(bits_of(sums[r][n * V_QUADS + c]));
 #end
 #end
 #end
+        if is_second_pass || !needs_second_pass(finite) {
+            break;
         }
     }
 

@@ -1,16 +1,25 @@
 // Stored bits to float32 and back, four elements at a time.
 //
-// WGSL has no literal for infinity, and a driver may assume that there is none. So it arrives as an
-// argument, and is recognised by its bits.
+// A compiler may assume that no float is infinite or NaN, as Metal's does. So these are recognised
+// by their bits, against an argument that no compiler can see through. The kernels rely only on
+// sums and products to carry a NaN, never on a comparison, `max` or `exp`.
 
 const LOWEST = -0x1.fffffep+127f;
+// The bits of -inf. Scores travel as bits, in which this marks a hidden key.
+const HIDDEN = vec4u(0xff800000u);
 
-fn minus_infinity() -> f32 { return bitcast<f32>(args.minus_infinity); }
+fn bits_of(x: vec4f) -> vec4u { return bitcast<vec4u>(x); }
 
-fn is_hidden(x: vec4f) -> vec4<bool> { return bitcast<vec4u>(x) == vec4u(0xff800000u); }
+fn infinity_bits() -> vec4u { return vec4u(u32(args.infinity_bits)); }
 
-fn is_nan(x: vec4f) -> vec4<bool> {
-    return (bitcast<vec4u>(x) & vec4u(0x7fffffffu)) > vec4u(0x7f800000u);
+fn is_hidden(bits: vec4u) -> vec4<bool> { return bits == (infinity_bits() | vec4u(0x80000000u)); }
+
+fn is_finite(bits: vec4u) -> vec4<bool> { return (bits & vec4u(0x7fffffffu)) < infinity_bits(); }
+
+fn is_nan(x: vec4f) -> vec4<bool> { return (bits_of(x) & vec4u(0x7fffffffu)) > infinity_bits(); }
+
+fn minus_infinity_where(x: vec4f, condition: vec4<bool>) -> vec4f {
+    return bitcast<vec4f>(select(bits_of(x), HIDDEN, condition));
 }
 
 fn nan_where(x: vec4f, condition: vec4<bool>) -> vec4f {

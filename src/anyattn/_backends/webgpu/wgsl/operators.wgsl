@@ -79,7 +79,7 @@ fn float_minimum(a: vec4f, b: vec4f) -> vec4f { return nan_where(min(a, b), is_n
 fn float_maximum(a: vec4f, b: vec4f) -> vec4f { return nan_where(max(a, b), is_nan(a) | is_nan(b)); }
 
 fn float_log(x: vec4f) -> vec4f {
-    let finite = select(log(x), vec4f(minus_infinity()), x == vec4f());
+    let finite = minus_infinity_where(log(x), x == vec4f());
     return nan_where(finite, is_nan(x) | (x < vec4f()));
 }
 
@@ -104,7 +104,7 @@ fn phase_of(significand: u32, exponent: u32) -> u32 {
     let first = max(exponent, 118u) - 118u;
     let word = first / 32u;
     let pairs = vec2u(digits[word], digits[word + 1u]) << vec2u(first % 32u);
-    let window = pairs | (vec2u(digits[word + 1u], digits[word + 2u]) >> vec2u(1) >> vec2u(31u - first % 32u));
+    let window = pairs | ((vec2u(digits[word + 1u], digits[word + 2u]) >> vec2u(1)) >> vec2u(31u - first % 32u));
     let carried = (significand * bytes_of(window.y).wzy) >> vec3u(8, 16, 24);
     return significand * window.x + carried.x + carried.y + carried.z;
 }
@@ -135,7 +135,7 @@ fn float_pow(base: vec4f, exponent: vec4f) -> vec4f {
     let is_whole = floor(exponent) == exponent;
     let is_odd = is_whole & (floor(exponent * 0.5) * 2.0 != exponent);
     let is_negative = base < vec4f();
-    let is_complex = is_negative & !is_hidden(base) & !is_whole;
+    let is_complex = is_negative & !is_hidden(bits_of(base)) & !is_whole;
     let result = nan_where(select(size, -size, is_negative & is_odd), is_complex);
     return select(result, vec4f(1), exponent == vec4f());
 }

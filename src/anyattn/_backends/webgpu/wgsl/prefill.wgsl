@@ -6,8 +6,10 @@ const TEAMS = BLOCK_Q / 4;
 // The extra quad spreads the writes of a key over the memory's banks.
 const CHUNK_STRIDE = BLOCK_KV + 1;
 
+alias Sums = array<mat4x4f, OWN_QUADS>;
+
 var<workgroup> kv_tile: array<vec4<KeyElement>, KV_TILE_QUADS>;
-var<workgroup> weight_tile: array<vec4f, 4 * THREADS>;
+var<workgroup> weight_tile: array<vec4u, 4 * THREADS>;
 
 fn stage_keys(tile: i32, chunk: i32) {
     const PIECES = CHUNK_QUADS / K_QUADS;
@@ -59,90 +61,122 @@ fn products_with_keys(tile: i32, team: i32, lane: i32) -> mat4x4f {
 }
 
 // Each tile is summed from zero, or the error would grow with the number of keys.
-fn products_with_values(tile: i32, team: i32, lane: i32) -> array<mat4x4f, OWN_QUADS> {
-    var products: array<mat4x4f, OWN_QUADS>;
+fn products_with_values(tile: i32, team: i32, lane: i32, is_marked: bool) -> Sums {
+    var products: Sums;
     for (var slab = 0; slab < BLOCK_KV; slab += SLAB_KEYS) {
         workgroupBarrier();
         stage_values(tile + slab);
         workgroupBarrier();
-        for (var key = 0; key < SLAB_KEYS; key += 4) {
-            var weights: mat4x4f;
+        // Each pass has its own loop, so that the first pays nothing for the second.
+#unroll second 2
+        if is_marked == bool(second) {
+            for (var key = 0; key < SLAB_KEYS; key += 4) {
+                var weights: array<vec4u, 4>;
 #unroll r 4
-            weights[r] = weight_tile[r * THREADS + (slab + key) / 4 * TEAMS + team];
+                weights[r] = weight_tile[r * THREADS + (slab + key) / 4 * TEAMS + team];
 #end
 #unroll n OWN_QUADS
-            let quad = min(n * LANES + lane, VALUE_QUADS - 1);
-            products[n] += staged(key * VALUE_QUADS + quad, VALUE_QUADS) * weights;
+                let quad = min(n * LANES + lane, VALUE_QUADS - 1);
+                let values = staged(key * VALUE_QUADS + quad, VALUE_QUADS);
+#unroll r 4
+                products[n][r] += weighted(values, weights[r], bool(second));
 #end
+#end
+            }
         }
+#end
     }
     return products;
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place) {
-    if !enter(place) {
+fn main(@builtin(workgroup_id) workgroup: vec3u, place: Thread) {
+    let keys = share_of_keys(workgroup);
+    if keys.start >= keys.stop && args.resumes != 0 {
         return;
     }
+    enter(workgroup, place, keys);
     stage_queries();
     let shuffles = lanes_can_shuffle(place);
     let team = thread / LANES;
     let lane = thread % LANES;
     var rows: array<Row, 4>;
-    var row_max = vec4f(LOWEST);
-    var row_sum = vec4f();
-    var sums: array<mat4x4f, OWN_QUADS>;
 #unroll r 4
     rows[r] = row_at(r * TEAMS + team);
-    if args.resumes != 0 {
-        let part = part_at(i32(place.workgroup.z), r * TEAMS + team);
-        row_max[r] = parts[part + VALUE_QUADS].x;
-        row_sum[r] = select(0.0, parts[part + VALUE_QUADS].y, lane == 0);
-#unroll n OWN_QUADS
-        sums[n][r] = parts[part + min(n * LANES + lane, VALUE_QUADS - 1)];
 #end
-    }
-#end
+    var row_max: vec4f;
+    var row_sum: vec4f;
+    var sums: Sums;
 
-    for (var tile = key_start; tile < key_stop; tile += BLOCK_KV) {
-        let j = tile + 4 * lane;
-        var scores: mat4x4f;
-        var sees_any = false;
+    for (var is_second_pass = false; ; is_second_pass = true) {
+        row_max = vec4f(LOWEST);
+        row_sum = vec4f();
+        sums = Sums();
+        if args.resumes != 0 {
 #unroll r 4
-        scores[r] = addends_of(rows[r], j);
-        sees_any |= !all(is_hidden(scores[r]));
+            let part = part_at(i32(workgroup.z), r * TEAMS + team);
+            row_max[r] = parts[part + VALUE_QUADS].x;
+            row_sum[r] = select(0.0, parts[part + VALUE_QUADS].y, lane == 0);
+#unroll n OWN_QUADS
+            sums[n][r] = parts[part + min(n * LANES + lane, VALUE_QUADS - 1)];
+#end
+#end
+        }
+
+        for (var tile = keys.start; tile < keys.stop; tile += BLOCK_KV) {
+            let j = tile + 4 * lane;
+            var scores: array<vec4u, 4>;
+            var sees_any = false;
+#unroll r 4
+            scores[r] = addends_of(rows[r], j);
+            sees_any |= !all(is_hidden(scores[r]));
 #end
 #if HAS_HOLES
-        if !in_any_thread(sees_any, tile + 2) {
-            continue;
-        }
+            if !in_any_thread(sees_any, tile + 2) {
+                continue;
+            }
 #end
-        let products = products_with_keys(tile, team, lane);
-        var new_max = row_max;
+            let products = products_with_keys(tile, team, lane);
+            var new_max = row_max;
 #unroll r 4
-        scores[r] = final_scores(rows[r], j, products[r], scores[r]);
-        new_max[r] = max(new_max[r], largest(scores[r]));
+            scores[r] = final_scores(rows[r], j, products[r], scores[r]);
+            new_max[r] = max(new_max[r], largest(comparable(scores[r])));
 #end
-        new_max = across_lanes(new_max, false, shuffles);
-        let rescale = rescaling(row_max, new_max);
-        row_max = new_max;
+            new_max = across_lanes(new_max, false, shuffles);
+            let rescale = rescaling(row_max, new_max);
+            row_max = new_max;
 #unroll r 4
-        let weights = weights_of(scores[r], vec4f(row_max[r]));
-        row_sum[r] = row_sum[r] * rescale[r] + sum_of(weights);
-        weight_tile[r * THREADS + lane * TEAMS + team] = weights * value_gains(r * TEAMS + team, j);
+            let weights = weights_of(scores[r], row_max[r]);
+            row_sum[r] = row_sum[r] * rescale[r] + sum_of(weights);
+            var gained = bits_of(weights * value_gains(r * TEAMS + team, j));
+            if is_second_pass {
+                gained = marked(gained, scores[r]);
+            }
+            weight_tile[r * THREADS + lane * TEAMS + team] = gained;
 #end
-        let added = products_with_values(tile, team, lane);
+            let added = products_with_values(tile, team, lane, is_second_pass);
 #unroll n OWN_QUADS
 #unroll r 4
-        sums[n][r] = sums[n][r] * rescale[r] + added[n][r];
+            sums[n][r] = sums[n][r] * rescale[r] + added[n][r];
 #end
 #end
+        }
+
+        var finite = vec4(true);
+#unroll n OWN_QUADS
+#unroll r 4
+        finite &= is_finite(bits_of(sums[n][r]));
+#end
+#end
+        if is_second_pass || !needs_second_pass(finite) {
+            break;
+        }
     }
 
     row_sum = across_lanes(row_sum, true, shuffles);
     storageBarrier();
 #unroll r 4
-    let part = part_at(i32(place.workgroup.z), r * TEAMS + team);
+    let part = part_at(i32(workgroup.z), r * TEAMS + team);
     if lane == 0 {
         parts[part + VALUE_QUADS] = vec4f(row_max[r], row_sum[r], 0, 0);
     }

@@ -2,34 +2,38 @@
 
 var<private> thread: i32;
 var<private> kv_head: i32;
-var<private> key_start: i32;
 var<private> key_stop: i32;
 var<workgroup> q_tile: array<vec4<QueryElement>, HEAD_QUADS * BLOCK_Q>;
 var<workgroup> exchange: array<vec4f, THREADS>;
 var<workgroup> last_vote: atomic<i32>;
 
-struct Place {
-    @builtin(workgroup_id) workgroup: vec3u,
+struct Thread {
     @builtin(local_invocation_index) index: u32,
 #if SUBGROUPS
     @builtin(subgroup_size) subgroup_size: u32,
 #end
 }
 
-// Finds this workgroup's share of the tiles that its rows can see. False if there is nothing to do.
-fn enter(place: Place) -> bool {
+struct KeyRange { start: i32, stop: i32 }
+
+// This workgroup's share of the tiles that its rows can see. Loops over it hold barriers, so it
+// must be provably uniform: it may depend on no private variable.
+fn share_of_keys(workgroup: vec3u) -> KeyRange {
+    let first = max(blocks[workgroup.x].key_start / BLOCK_KV * BLOCK_KV, args.key_start);
+    let stop = min(blocks[workgroup.x].key_stop, args.key_stop);
+    let tiles = (max(stop - first, 0) + BLOCK_KV * args.splits - 1) / (BLOCK_KV * args.splits);
+    let start = first + i32(workgroup.z) * tiles * BLOCK_KV;
+    return KeyRange(start, min(stop, start + tiles * BLOCK_KV));
+}
+
+fn enter(workgroup: vec3u, place: Thread, keys: KeyRange) {
     thread = i32(place.index);
     if thread == 0 {
         atomicStore(&last_vote, 0);
     }
-    enter_block(place.workgroup);
+    enter_block(workgroup);
     kv_head = first_head / args.group;
-    let start = max(block.key_start / BLOCK_KV * BLOCK_KV, args.key_start);
-    let stop = min(block.key_stop, args.key_stop);
-    let share = (max(stop - start, 0) + BLOCK_KV * args.splits - 1) / (BLOCK_KV * args.splits);
-    key_start = start + i32(place.workgroup.z) * share * BLOCK_KV;
-    key_stop = min(stop, key_start + share * BLOCK_KV);
-    return key_start < key_stop || args.resumes == 0;
+    key_stop = keys.stop;
 }
 
 fn stage_queries() {
@@ -45,7 +49,8 @@ fn stage_queries() {
     workgroupBarrier();
 }
 
-// All threads call this together, after a barrier, and each vote has a positive number of its own.
+// All threads call this together, after a barrier. A vote's number is not 0 or that of the last
+// vote that was carried.
 fn in_any_thread(condition: bool, vote: i32) -> bool {
     if condition {
         atomicStore(&last_vote, vote);
@@ -54,7 +59,7 @@ fn in_any_thread(condition: bool, vote: i32) -> bool {
 }
 
 // WebGPU does not say which threads share a subgroup, so they ask their neighbours who they are.
-fn lanes_can_shuffle(place: Place) -> bool {
+fn lanes_can_shuffle(place: Thread) -> bool {
 #if SUBGROUPS
     var strays = place.subgroup_size < LANES;
 #unroll step LANE_BITS
@@ -104,11 +109,11 @@ fn key_at(j: i32) -> vec2i {
 // Finite numbers never add up to the -inf that hides a key.
 fn bounded_sum(x: vec4f, y: vec4f) -> vec4f {
     let sum = x + y;
-    return select(sum, vec4f(LOWEST), is_hidden(sum));
+    return select(sum, vec4f(LOWEST), is_hidden(bits_of(sum)));
 }
 
-// What the mask and the bias add to the scores, or -inf where anything hides the key.
-fn addends_of(row: Row, j: i32) -> vec4f {
+// What the mask and the bias add to the scores, or HIDDEN where anything hides the key.
+fn addends_of(row: Row, j: i32) -> vec4u {
     let keys = j + vec4i(0, 1, 2, 3);
     let stop = min(row.i + block.right + 1, key_stop);
     var visible = (keys >= vec4i(row.i + block.left)) & (keys < vec4i(stop));
@@ -118,22 +123,22 @@ fn addends_of(row: Row, j: i32) -> vec4f {
 #if MASK_IS_BOOLEAN
     visible &= mask != vec4f();
 #else
-    visible &= !is_hidden(mask);
-    sum = mask;
+    visible &= !is_hidden(bits_of(mask));
+    sum = select(vec4f(), mask, visible);
 #end
 #end
 #if HAS_BIAS
     let bias = bias_read(bias_row(block.b, row.h, row.i), min(j, (key_stop - 1) & ~3))[0];
-    visible &= !is_hidden(bias);
-    sum = bounded_sum(sum, bias);
+    visible &= !is_hidden(bits_of(bias));
+    sum = bounded_sum(sum, select(vec4f(), bias, visible));
 #end
 #if HAS_MASK_MOD
     visible &= mask_mod(sum, row, keys, visible);
 #end
-    return select(vec4f(minus_infinity()), sum, visible);
+    return select(HIDDEN, bits_of(sum), visible);
 }
 
-fn final_scores(row: Row, j: i32, products: vec4f, addends: vec4f) -> vec4f {
+fn final_scores(row: Row, j: i32, products: vec4f, addends: vec4u) -> vec4u {
     let keys = j + vec4i(0, 1, 2, 3);
     let visible = !is_hidden(addends);
     var scores = products;
@@ -152,12 +157,12 @@ fn final_scores(row: Row, j: i32, products: vec4f, addends: vec4f) -> vec4f {
     scores = adjustment(scores, row, keys, visible);
 #end
 #if ADDS
-    scores = bounded_sum(scores, addends);
+    scores = bounded_sum(scores, bitcast<vec4f>(select(vec4u(), addends, visible)));
 #end
 #if HAS_SCORE_MOD
     scores = score_mod(scores, row, keys, visible);
 #end
-    return select(addends, scores, visible);
+    return select(HIDDEN, bits_of(scores), visible);
 }
 
 // What row r's weights are multiplied by once they have joined its row_sum.
@@ -180,6 +185,28 @@ fn value_gains(r: i32, j: i32) -> vec4f {
     gains *= select(vec4f(), vec4f(bitcast<f32>(args.dropout_gain)), kept);
 #end
     return gains;
+}
+
+// A weight of zero does not keep a NaN out of a product. So a workgroup whose sums are not all
+// finite goes over its keys a second time, and then replaces each hidden value by zero.
+fn needs_second_pass(finite: vec4<bool>) -> bool { return in_any_thread(!all(finite), -1); }
+
+// In the second pass a weight of -0 marks a hidden key, as a visible key's weight may be zero too.
+const NO_WEIGHT = vec4u(0x80000000u);
+
+fn marked(weights: vec4u, scores: vec4u) -> vec4u {
+    return select(select(weights, vec4u(), weights == NO_WEIGHT), NO_WEIGHT, is_hidden(scores));
+}
+
+// The weighted sum of one quad from each of four values.
+fn weighted(values: mat4x4f, weights: vec4u, is_marked: bool) -> vec4f {
+    var kept = values;
+    if is_marked {
+#unroll c 4
+        kept[c] = bitcast<vec4f>(select(bits_of(values[c]), vec4u(), weights[c] == NO_WEIGHT.x));
+#end
+    }
+    return kept * bitcast<vec4f>(weights);
 }
 
 fn largest(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }
