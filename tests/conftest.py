@@ -1,8 +1,10 @@
+import gc
 import os
 import tempfile
 
 import gpu_runs
 import pytest
+import shared_functions
 from backend_rules.triton import INTERPRETED
 
 import anyattn
@@ -17,13 +19,27 @@ os.environ.pop("ANYATTN_NUM_THREADS", None)
 if INTERPRETED:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
 
+# Inductor would start a pool of processes, and compile a trial program for each instruction set.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_case: the slow back ends run all its cases, in full")
+    if not gpu_runs.TEST_ALL:
+        shared_functions.start()
 
 
 def pytest_collection_modifyitems(config, items):
     gpu_runs.deselect(config, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would visit the tests and the frameworks again.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
 
 
 @pytest.hookimpl(wrapper=True)

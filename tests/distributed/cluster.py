@@ -5,8 +5,12 @@ import multiprocessing
 import os
 import pickle
 import traceback
+from pathlib import Path
 
+import shared_functions
 from processes import HANG_SECONDS, linux_only
+
+from anyattn._backends.cpu import kernels
 
 needs_loopback = linux_only  # The interface is named "lo" there.
 
@@ -17,7 +21,8 @@ MEMBERS = {1: [2], 2: [1, 3], 3: [0, 2, 3], 4: [0, 1, 2, 3]}
 class Cluster:
     def __init__(self, folder, size, members=None):
         self._members = members or {size: list(range(size))}
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch.distributed", "anyattn.distributed", "pytest"])
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
@@ -56,12 +61,22 @@ class Cluster:
             return died
 
 
+def _load_in_turn(*arguments):
+    """The ranks need each kernel at the same moment, and would all compile it."""
+    import fcntl
+
+    with open(Path(os.environ["ANYATTN_CACHE_DIR"], "turn"), "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return shared_functions.load(*arguments)
+
+
 def _serve(pipe, store, rank, size, members):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    kernels.load = _load_in_turn
     timeout = datetime.timedelta(seconds=HANG_SECONDS / 2)
     dist.init_process_group("gloo", store, timeout, size, rank)
     groups = {
