@@ -2,16 +2,15 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import pytest
 
 from anyattn import _api
 from anyattn._backends import dispatch
-from anyattn._backends.cpu import entry, execution, mma
+from anyattn._backends.cpu import entry, execution
 from anyattn._backends.cpu.kernels import Kernels, UncompiledKernels
 from anyattn._call import inference
-from anyattn._jit.ir import fma, matched
 from anyattn._jit.named_targets import named_target
 from anyattn._jit.target import describe_processor, host_target
 
@@ -56,30 +55,6 @@ def use_target(target):
             yield
         finally:
             dispatch.forget_plans()
-
-
-def _emulated_pair_products(left, right, sums):
-    """`vdpbf16ps` as two multiply-adds."""
-    bits = [it.reinterpreted(sums.type.as_int) for it in matched(left, right, sums)[:2]]
-    for halves in ([it & -(1 << 16) for it in bits], [it << 16 for it in bits]):
-        sums = fma(*(it.reinterpreted(sums.type) for it in halves), sums)
-    return sums
-
-
-_EMULATED_PAIRS = replace(
-    mma.BFLOAT16_PAIRS,
-    tiles=mma.FMA.tiles,
-    runs_on=lambda target: True,
-    new_tile=partial(mma.RegisterTile, _emulated_pair_products),
-)
-
-
-@contextmanager
-def bfloat16_pairs():
-    """Within this block every processor multiplies pairs, by emulation if it has to."""
-    with pytest.MonkeyPatch.context() as patch, use_target(host_target()):
-        patch.setattr(mma, "MMAS", (mma.BFLOAT16_PAIRS, _EMULATED_PAIRS, mma.FMA))
-        yield
 
 
 def program_of(q, k, v, **options):

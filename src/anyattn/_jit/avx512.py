@@ -11,7 +11,7 @@ _CURRENT_ROUNDING = constant(I32, 4)
 
 def scales(target: Target, type: Type) -> bool:
     """Whether `times_power_of_two` takes this type."""
-    return 8 * type.size == _BITS and "+avx512f" in target.features.split(",")
+    return 8 * type.size == _BITS and target.has("avx512f")
 
 
 def times_power_of_two(factor: Value, exponent: Value) -> Value:
@@ -24,8 +24,7 @@ def times_power_of_two(factor: Value, exponent: Value) -> Value:
 
 def multiplies_pairs(target: Target) -> bool:
     """Whether to use `add_pair_products`. It is known to beat two multiply-adds only on AMD."""
-    has_it = 8 * target.vector_bytes == _BITS and "+avx512bf16" in target.features.split(",")
-    return has_it and target.cpu.startswith("znver")
+    return target.has("avx512bf16") and target.cpu.startswith("znver")
 
 
 def add_pair_products(left: Value, right: Value, sums: Value) -> Value:

@@ -105,6 +105,10 @@ class Grid:
     def from_column(self, column: Index) -> Grid:
         return Grid(self.buffer.shifted(column * self.step), self.pitch, self.step)
 
+    @property
+    def transposed(self) -> Grid:
+        return Grid(self.buffer, self.step, self.pitch)
+
 
 class Atomic(NamedTuple):
     """A 64-bit integer that threads share. Every access is sequentially consistent."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
+
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Target:
     @property
     def is_windows(self) -> bool:
         return "windows" in self.triple
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
 
     def __str__(self) -> str:
         return f"{self.name} ({self.cpu})"
@@ -54,4 +60,8 @@ def host_target() -> Target:
         cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list the features on every system.
         cpu, features = "generic", ""
+    if triple.startswith("aarch64") and "linux" in triple:
+        # LLVM's list leaves this one out.
+        has_bf16 = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_BF16
+        features = f"{features},{'+' if has_bf16 else '-'}bf16".lstrip(",")
     return describe_processor(triple, cpu, features)

@@ -77,7 +77,7 @@ class Emulator:
         for name, placeholder in self._placeholders.items():
             words[original == placeholder] = functions[name]
         before = [copy.copy() for copy in copies]
-        _execute(self._qemu, "-cpu", target.cpu, executable, path)
+        _execute(self._qemu, "-cpu", "max" if target.has("bf16") else target.cpu, executable, path)
         for copy, old, region in [*zip(copies, before, regions, strict=True)][len(own) :]:
             np.copyto(region, copy, where=copy != old)
 
@@ -102,8 +102,8 @@ def _execute(*command):
 def _arrays_in(owners):
     if isinstance(owners, np.ndarray):
         yield owners
-    elif isinstance(owners, tuple | list):
-        for owner in owners:
+    elif isinstance(owners, tuple | list | dict):
+        for owner in owners.values() if isinstance(owners, dict) else owners:
             yield from _arrays_in(owner)
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from backends.cpu.pages import guard_what_anyattn_allocates, guarded
+from backends.cpu.products import bfloat16_pairs
 from processes import posix_only, run_isolated
 from ragged import Ragged, packed
 from support import assert_result, normal, random_mask, random_stored
-from targets import bfloat16_pairs
 
 import anyattn
 from anyattn._call.preparing import prepare_call

@@ -10,11 +10,13 @@ from targets import FOREIGN, program_of, runnable, use_target
 import anyattn
 from anyattn._backends.cpu.binding import Binding
 from anyattn._backends.cpu.bounds import Bounds
-from anyattn._backends.cpu.inspecting import blocks_in
+from anyattn._backends.cpu.inspecting import blocks_in, inspect
 from anyattn._backends.cpu.masking import MaskScan
+from anyattn._core.dtypes import BFLOAT16
 from anyattn._jit import compiler
 from anyattn._jit.named_targets import named_target
 from anyattn._jit.runtime.pool import PoolProgram
+from anyattn._problem.cases import Case
 
 MULTIPLY_ADD = {
     "plain": r"mulps\s.*%xmm",
@@ -75,11 +77,35 @@ def test_real_targets_multiply_in_their_widest_vectors_and_do_not_spill(name, qu
     assert_products_stay_in_registers(program, target, MULTIPLY_ADD[target.name])
 
 
-def test_amd_multiplies_bfloat16_in_pairs():
-    target = named_target("znver4-linux")
-    with use_target(target):
-        program = program_of(*random_qkv(77, 100, head_size=64, dtype="bfloat16"))
-    assert_products_stay_in_registers(program, target, r"vdpbf16ps\s.*%zmm")
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("znver4-linux", r"vdpbf16ps\s.*%zmm"),
+        ("sapphirerapids-windows", r"tdpbf16ps\s.*%tmm"),
+        ("neoverse-v1-linux", r"bfmmla\s"),
+    ],
+)
+@pytest.mark.parametrize("training", [False, True])
+def test_every_product_takes_the_bfloat16_instruction_and_does_not_spill(
+    name, instruction, training
+):
+    case = Case("", "", 1, 1, 1, 77, 100, 64, 64, BFLOAT16, training=training)
+    assembly = inspect(case.problem(), anyattn.Tiles(), name).code["assembly"]
+    assert_self_contained(assembly)
+    blocks = [it for it in blocks_in(assembly) if "multiply_" in it.function]
+    hot = [it for it in blocks if re.search(instruction, it.text)]
+    assert len({it.function.rstrip("_1234") for it in hot}) == (5 if training else 2)
+    assert {it.function for it in hot} == {it.function for it in blocks}
+    assert [it.function for it in hot if it.in_loop and it.vector_traffic("Spill")] == []
+
+
+@pytest.mark.parametrize("name", ["apple-m2-macos", "cooperlake-linux"])
+def test_a_bfloat16_instruction_that_is_no_faster_is_left_alone(name):
+    with use_target(named_target(name)):
+        assert (
+            "products"
+            not in anyattn.explain(*random_qkv(77, 9, head_size=64, dtype="bfloat16")).details
+        )
 
 
 @pytest.mark.parametrize("name", ["plain", "avx512-windows", "neon-macos"])

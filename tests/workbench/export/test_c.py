@@ -5,10 +5,10 @@ import struct
 
 import numpy as np
 import pytest
+from backends.cpu.products import bfloat16_pairs
 from optional import require_program
 from processes import linux_only
 from support import assert_result, exact_attention, random_qkv
-from targets import bfloat16_pairs
 from workbench.export.c_programs import DRIVER, STRICT, Linked, execute
 
 import anyattn

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from anyattn._backends.cpu.abi import MAX_LENGTH
 from anyattn._backends.cpu.execution import CpuPlan
+from anyattn._backends.cpu.self_check import trusted_mma
 from anyattn._backends.protocol import (
     COMMON_OPTIONS,
     Backend,
@@ -28,12 +29,13 @@ def beyond_limits(problem: Problem) -> str | None:
     return why_not_differentiable(problem)
 
 
-def plan(problem: Problem, tiles: Tiles) -> CpuPlan:
-    return CpuPlan(problem, tiles, host_target())
+def plan(problem: Problem, tiles: Tiles, tuned: tuple[TunedTiles, ...] = ()) -> CpuPlan:
+    target = host_target()
+    return CpuPlan(problem, tiles, target, trusted_mma(problem, target), tuned)
 
 
 def plan_by_sequence(problem: Problem, tuned: tuple[TunedTiles, ...]) -> CpuPlan:
-    return CpuPlan(problem, Tiles(), host_target(), tuned)
+    return plan(problem, Tiles(), tuned)
 
 
 def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:

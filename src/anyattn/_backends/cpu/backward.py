@@ -8,27 +8,42 @@ tile at a time, after every earlier task has, so the bits do not depend on the t
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from anyattn._backends.cpu.abi import Task, define_kernel
 from anyattn._backends.cpu.addressing import Columns
 from anyattn._backends.cpu.masking import finite_or_zero
-from anyattn._backends.cpu.mma import FMA
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.spec import Access
 from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
 from anyattn._backends.cpu.tiles import (
+    Panel,
     compute_scores,
     dot_rows,
     dropping,
     pack_panels,
+    pack_weights,
+    sum_over_keys,
     unless_hidden,
     with_dropout_gain,
 )
 from anyattn._core.dtypes import DType, sum_dtype
 from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
-from anyattn._jit.ir import I1, I64, Index, Value, constant, fma, maximum, select
+from anyattn._jit.ir import (
+    I1,
+    I64,
+    Index,
+    Value,
+    ceil_divide,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    select,
+)
 from anyattn._jit.memory import Atomic, Buffer, Fields, Grid, Record
 from anyattn._jit.runtime.worker import still_wanted, wait_while
 from anyattn._jit.vectors import transpose
@@ -43,7 +58,7 @@ class BackwardProgram:
     spec: BackwardSpec
 
     def emit(self) -> None:
-        define_kernel(self._differentiate)
+        define_kernel(self.spec.mma.around(self._differentiate))
 
     def _differentiate(self, task: Task) -> None:
         tile = GradientTile(self.spec, task.job, task.scratch, task.group)
@@ -74,7 +89,9 @@ class BackwardProgram:
                     _differentiate_scores(strip, keys.start, keys.size)
                     _multiply_for_values(strip, *rows)
                     _multiply_for_keys(strip, *rows)
-                    strip.at_its_width(_multiply_for_queries, lost_keys.value, *rows)
+                    if self.spec.mma.operand:
+                        _pack_grad_scores(strip, keys.start, keys.stop)
+                    strip.at_its_width(_multiply_for_queries, lost_keys.value, *keys[:3])
                     strip.held.update(start=keys.start, stop=keys.stop)
                 with when(seen.stop.equals(strip.rows.keys.stop)):
                     _store_grad_q(strip)
@@ -122,12 +139,13 @@ class GradientTile(Tile):
     def __init__(self, spec: BackwardSpec, job: Value, scratch: Value, group: Value) -> None:
         super().__init__(spec, job, scratch, group)
         arena, keys, width = self.arena, spec.panel_rows, spec.strip_vectors
-        self.grad_scores = arena.grid(spec.vector, keys, width)
+        self.grad_scores = self.new_scores()
         functions = [name for name in ("adjustment", "score_mod") if getattr(spec, name)]
         self.slopes = {name: arena.grid(spec.vector, keys, width) for name in functions}
-        self.grad_k = arena.grid(spec.scalar, keys, self.keys.pitch)
+        self.grad_k = arena.grid(spec.scalar, keys, spec.panel_pitch(spec.head_size))
         self.grad_v = arena.grid(spec.scalar, keys, self.values.pitch)
-        self.finite_keys = arena.grid(spec.scalar, keys, self.keys.pitch)
+        self.finite_keys = arena.grid(spec.scalar, keys, self.grad_k.pitch)
+        self.paired_rows = arena.grid(spec.vector, keys if spec.mma.operand else 0, width // 2)
 
 
 class GradientStrip(Strip):
@@ -136,6 +154,9 @@ class GradientStrip(Strip):
     `grad_out` and `delta` are already divided by `row_sum`, so that the weights need not be.
     `grad_out_rows` is kept finite, or a zero weight would pass a NaN to keys that its row does not
     see; `poison` is NaN for such a row, and else zero.
+
+    Narrow operands are `grad_out` and Q as they came. Their factors go to the other side of each
+    product, and `rescale` holds that of `grad_out`.
     """
 
     tile: GradientTile
@@ -148,7 +169,7 @@ class GradientStrip(Strip):
         self.held = arena.fields(Record(start=I64, stop=I64))
         """The keys of the current tile that `grad_addends` is for."""
         self.delta, self.poison = arena.buffer(vector, width), arena.buffer(vector, width)
-        self.grad_out = arena.grid(vector, spec.value_size, width)
+        self.grad_out = arena.grid(vector, spec.mma.steps_for(spec.value_size), width)
         self.grad_out_rows = arena.grid(vector, rows, -(-spec.value_size // spec.lanes))
         self.query_rows = arena.grid(vector, rows, -(-spec.head_size // spec.lanes))
         self.grad_addends = arena.grid(vector, spec.panel_rows if spec.grad_masks else 0, width)
@@ -175,12 +196,18 @@ def _open_gradients(strip: GradientStrip) -> None:
             for at in range(size):
                 dot.set(fma(grad_out[at], out[at], dot.value))
                 poison.set(fma(scaled[at], 0, poison.value))
+            if spec.mma.operand:
+                return
+            for at in range(size):
                 strip.grad_out.from_row(column).put(at, vector, scaled[at])
             rows = strip.grad_out_rows.from_row(vector * spec.lanes)
             for at, row in enumerate(transpose(scaled)):
                 rows.put(at, column // spec.lanes, finite_or_zero(row))
 
         in_runs(0, spec.value_size, spec.lanes, pack)
+        if spec.mma.operand:
+            strip.load_transposed("grad_out", vector, strip.grad_out, factor)
+            strip.rescale.put(vector, finite_or_zero(factor))
         strip.poison.put(vector, poison.value)
         delta = dot.value
         if spec.grad_lse:
@@ -192,6 +219,10 @@ def _open_gradients(strip: GradientStrip) -> None:
             (weight,) = strip.softmax.weights([(sinks, row_max)])
             strip.scatter("grad_sinks", vector, -weight * delta)
 
+    if spec.mma.operand:
+        _pair_rows(strip, "q", strip.query_rows)
+        _pair_rows(strip, "grad_out", strip.grad_out_rows)
+        return
     # A query that is not finite reaches the keys that it sees through its scores, and no other.
     with loop(0, strip.row_count) as slot:
         scale = strip.rows.with_query_scale(slot, group.job.scale.to(spec.scalar))
@@ -204,13 +235,32 @@ def _open_gradients(strip: GradientStrip) -> None:
         in_runs(0, spec.head_size, spec.lanes, pack_query)
 
 
+def _pair_rows(strip: GradientStrip, tensor: str, result: Grid) -> None:
+    """A lane holds one column of two rows, which have the same lane in neighbouring vectors."""
+    spec, columns, lanes = strip.spec, strip.group.columns(tensor), strip.spec.lanes
+    with loop(0, spec.strip_rows // 2) as step:
+        slots = [step + step // lanes * lanes + at for at in (0, lanes)]
+        rows = [strip.rows.address(tensor, minimum(it, strip.row_count - 1)) for it in slots]
+
+        def pack(column: Value, size: int) -> None:
+            values = (finite_or_zero(columns.read(it, column, size, spec.vector)) for it in rows)
+            real = (select(a < strip.row_count, b, 0) for a, b in zip(slots, values, strict=True))
+            result.put(step, column // lanes, spec.mma.pack_keys(*map(spec.mma.round, real)))
+
+        in_runs(0, strip.group.size_of(tensor), lanes, pack)
+
+
 @outlined
 def _start_tile(tile: GradientTile, start: Value, stop: Value) -> Value:
     """Says whether any key is not finite: if hidden, it must not meet a zero gradient.
 
     A hidden NaN in V is dropped with its score.
     """
-    spec, lost_keys = tile.spec, pack_panels(tile, KeyRange(start, stop), "k", tile.finite_keys)
+    spec = tile.spec
+    panels = [Panel("v", tile.values, sums_keys=False), Panel("k", tile.keys, sums_keys=False)]
+    if spec.mma.operand:
+        panels.append(Panel("k", tile.finite_keys, sums_keys=True))
+    lost_keys = pack_panels(tile, KeyRange(start, stop), panels, tile.finite_keys)
     with loop(0, stop - start) as row:
         for sums, size in ((tile.grad_k, spec.head_size), (tile.grad_v, spec.value_size)):
             for column in range(0, size, spec.lanes):
@@ -222,8 +272,12 @@ def _start_tile(tile: GradientTile, start: Value, stop: Value) -> Value:
 def _multiply_for_weights(strip: GradientStrip, first: Value, count: Value, *, width: int) -> None:
     """The gradients of the weights: V grad_out^T."""
     spec, values = strip.spec, strip.tile.values.from_row(first)
-    shape = (count, spec.value_size)
-    dot_rows(spec, width, shape, values.from_row, strip.grad_out, strip.tile.grad_scores)
+
+    def finish(sums: Value, key: Value, vector: int) -> Value:
+        return spec.mma.scale_scores(sums, strip.rescale.get(vector))
+
+    shape = (count, spec.mma.steps_for(spec.value_size))
+    dot_rows(spec, width, shape, values.from_row, strip.grad_out, strip.tile.grad_scores, finish)
 
 
 @outlined
@@ -263,21 +317,46 @@ def _differentiate_scores(strip: GradientStrip, start: Value, count: Value) -> N
 @outlined
 def _multiply_for_values(strip: GradientStrip, first: Value, count: Value) -> None:
     """grad_v += weights grad_out."""
-    tile = strip.tile
-    _add_by_key(strip, tile.scores, strip.grad_out_rows, tile.grad_v.from_row(first), count)
+    tile, weights = strip.tile, _by_rows(strip, strip.tile.scores, count, strip.rescale.get)
+    _add_by_key(strip, weights, strip.grad_out_rows, tile.grad_v.from_row(first), count)
 
 
 @outlined
 def _multiply_for_keys(strip: GradientStrip, first: Value, count: Value) -> None:
     """grad_k += grad_scores Q."""
-    tile = strip.tile
-    _add_by_key(strip, tile.grad_scores, strip.query_rows, tile.grad_k.from_row(first), count)
+    tile, scale = strip.tile, strip.group.job.scale.to(strip.spec.scalar)
+    factors = _by_rows(strip, tile.grad_scores, count, lambda vector: scale)
+    _add_by_key(strip, factors, strip.query_rows, tile.grad_k.from_row(first), count)
+
+
+def _by_rows(
+    strip: GradientStrip, factors: Grid, count: Value, scale: Callable[[int], Value]
+) -> Grid:
+    """The left side of a sum over the rows. Narrow operands are paired as in `_pair_rows`."""
+    spec, pairs = strip.spec, strip.tile.paired_rows
+    if not spec.mma.operand:
+        return factors
+    scales = [scale(vector) for vector in range(spec.strip_vectors)]
+    with loop(0, ceil_divide(count, spec.tile_rows) * spec.tile_rows) as key:
+        real = [
+            _rounded(spec, select(strip.width > vector, factors.get(key, vector) * it, 0))
+            for vector, it in enumerate(scales)
+        ]
+        for at in range(pairs.pitch):
+            pairs.put(key, at, spec.mma.pack_keys(*real[2 * at : 2 * at + 2]))
+    return pairs
+
+
+def _rounded(spec: BackwardSpec, values: Value) -> Value:
+    """No sum holds these, so rounding must not lose a NaN."""
+    return select(values.differs(values), math.nan, spec.mma.round(values))
 
 
 def _add_by_key(strip: GradientStrip, factors: Grid, rows: Grid, sums: Grid, count: Value) -> None:
     """Here the head size lies along the lanes, and the sum runs over the strip's real rows."""
-    spec, steps = strip.spec, strip.row_count
-    scalars = Grid(factors.buffer.viewed(spec.scalar), spec.strip_rows)
+    spec = strip.spec
+    scalars = Grid(factors.buffer.viewed(spec.scalar), factors.pitch * spec.lanes)
+    steps = scalars.pitch if spec.mma.operand else strip.row_count
     # Register tiles of two nearly equal widths, since a very narrow one would wait on itself.
     tiles = -(-rows.pitch // spec.strip_vectors)
     narrow, wide_tiles = divmod(rows.pitch, tiles)
@@ -287,9 +366,8 @@ def _add_by_key(strip: GradientStrip, factors: Grid, rows: Grid, sums: Grid, cou
             if start == stop:
                 continue
             with loop(start, stop, width) as first:
-                product = FMA.new_tile(spec.vector, spec.tile_rows, width)
-                left, right = scalars.from_row(key), rows.from_column(first)
-                product.add_products(steps, left, right, transpose_left=False)
+                product = spec.mma.new_tile(spec.vector, spec.tile_rows, width)
+                product.add_products(steps, scalars.from_row(key), rows.from_column(first))
                 here = sums.from_row(key).from_column(first * spec.lanes)
                 for row, vector, share in product.cells():
                     column = vector * spec.lanes
@@ -297,18 +375,24 @@ def _add_by_key(strip: GradientStrip, factors: Grid, rows: Grid, sums: Grid, cou
 
 
 @outlined
+def _pack_grad_scores(strip: GradientStrip, start: Value, stop: Value) -> None:
+    spec = strip.spec
+    pack_weights(spec, strip.tile.grad_scores, KeyRange(start, stop), partial(_rounded, spec))
+
+
+@outlined
 def _multiply_for_queries(
-    strip: GradientStrip, lost_keys: Value, first: Value, count: Value, *, width: int
+    strip: GradientStrip, lost_keys: Value, start: Value, stop: Value, first: Value, *, width: int
 ) -> None:
     """output += K^T grad_scores."""
-    spec, tile, rows = strip.spec, strip.tile, strip.spec.tile_rows_at(width)
-    panel = select(lost_keys, tile.finite_keys.buffer.address, tile.keys.buffer.address)
-    keys = Grid(Buffer(panel, spec.scalar), tile.keys.pitch).from_row(first)
-    with loop(0, spec.head_size, rows) as column:
-        product = FMA.new_tile(spec.vector, rows, width)
-        product.add_products(count, keys.from_column(column), tile.grad_scores, transpose_left=True)
+    spec, tile, panel = strip.spec, strip.tile, strip.tile.finite_keys
+    if not spec.mma.operand:
+        address = select(lost_keys, panel.buffer.address, tile.keys.buffer.address)
+        panel = Grid(Buffer(address, spec.scalar), panel.pitch)
+    with loop(0, spec.head_size, spec.tile_rows_at(width)) as column:
         output = strip.softmax.output.from_row(column)
-        for row, vector, share in product.cells():
+        cells = sum_over_keys(tile, width, panel, tile.grad_scores, (start, stop, first), column)
+        for row, vector, share in cells:
             output.put(row, vector, output.get(row, vector) + share)
 
 

@@ -25,7 +25,7 @@ from anyattn._backends.cpu.abi import (
     Status,
 )
 from anyattn._backends.cpu.kernels import Structure
-from anyattn._backends.cpu.mma import PAIRED_SCALES
+from anyattn._backends.cpu.mma import PAIRED_SCALES, suitable_mmas
 from anyattn._backends.cpu.planner import spec_of
 from anyattn._backends.cpu.schedule import ALIGNMENT, schedule
 from anyattn._backends.cpu.worker import work
@@ -206,7 +206,10 @@ def library_for(problem: Problem, tiles: Tiles | None, target: Target, prefix: s
     if missing := cpu.BACKEND.why_unsupported(problem):
         raise UnsupportedError(f"the CPU kernels do not support {missing}")
     # The scale comes at run time, and only an ordinary one lets bfloat16 be multiplied in pairs.
-    specs = dict.fromkeys(spec_of(replace(problem, scale=scale), target) for scale in (1.0, 0.0))
+    choices = (suitable_mmas(replace(problem, scale=scale), target) for scale in (1.0, 0.0))
+    # A library cannot check an instruction that is not proven.
+    mmas = dict.fromkeys(next(it for it in choice if it.is_proven) for choice in choices)
+    specs = (spec_of(problem, target, mma) for mma in mmas)
     return Library(prefix, tuple(Structure(spec, 1, target, tiles or Tiles()) for spec in specs))
 
 

@@ -26,9 +26,9 @@ from anyattn._backends.cpu.addressing import (
 from anyattn._backends.cpu.block_mask import Verdict, box_of_rows, classify
 from anyattn._backends.cpu.expressions import Evaluation, evaluating
 from anyattn._backends.cpu.masking import FiniteCheck, masked, widen_masks, within_range
-from anyattn._backends.cpu.mma import FMA
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.prefetch import LinePrefetcher, fetch_share
+from anyattn._backends.cpu.register_tiles import RegisterTile
 from anyattn._backends.cpu.rows import KeyRange, RowTable
 from anyattn._backends.cpu.softmax import STATISTICS, OnlineSoftmax, score_scale
 from anyattn._backends.cpu.spec import Access, AttentionSpec
@@ -558,6 +558,7 @@ def _multiply_keys(step: Pass, *, widened: bool = False) -> None:
     with loop(step.start, step.stop, spec.pass_keys) as key:
         rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
         product = mma.new_tile(spec.vector, spec.pass_rows, spec.pass_keys)
+        assert isinstance(product, RegisterTile)
         lines = lines_ahead(spec.pass_keys // 2)
 
         def add_columns(first: Value, count: int) -> None:
@@ -605,7 +606,7 @@ def _multiply_values(step: Pass, *, widened: bool = False) -> None:
     unrolled = min(1 << (keys_per_fetch.bit_length() - 1), _UNROLL) if v.contiguous else 1
 
     def add_columns(first: Value, count: int) -> None:
-        product = FMA.new_tile(spec.vector, spec.pass_rows, -(-count // lanes))
+        product = RegisterTile(fma, spec.vector, spec.pass_rows, -(-count // lanes))
 
         def add_keys(key: Value, keys: int) -> None:
             lines = lines_ahead(int(keys == unrolled))

@@ -7,6 +7,7 @@ from functools import cached_property
 from anyattn._backends.cpu import entry, planner
 from anyattn._backends.cpu.abi import GRADIENTS
 from anyattn._backends.cpu.kernels import Kernels, Structure, UncompiledKernels, kernels_for
+from anyattn._backends.cpu.mma import Mma
 from anyattn._backends.cpu.planner import Choice, Upstream
 from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles, TunedTiles
 from anyattn._core.arrays import Array
@@ -24,10 +25,15 @@ class CpuPlan:
     """Each sequence goes to the kernel that a call on it alone would use."""
 
     def __init__(
-        self, problem: Problem, tiles: Tiles, target: Target, tuned: tuple[TunedTiles, ...] = ()
+        self,
+        problem: Problem,
+        tiles: Tiles,
+        target: Target,
+        mma: Mma,
+        tuned: tuple[TunedTiles, ...] = (),
     ) -> None:
         self.problem = problem
-        spec = planner.spec_of(problem, target)
+        spec = planner.spec_of(problem, target, mma)
         self.structure = Structure(spec, max(problem.group, 1), target, tiles, tuned)
 
     @cached_property

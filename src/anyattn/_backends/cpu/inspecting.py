@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anyattn._backends.cpu import planner
+from anyattn._backends.cpu.mma import suitable_mmas
 from anyattn._backends.protocol import KernelReport, Tiles
 from anyattn._jit.compiler import listings
 from anyattn._jit.named_targets import named_target
@@ -65,7 +66,7 @@ def _choice(problem: Problem, tiles: Tiles, target: Target) -> planner.Choice:
     if problem.training:
         like_out = planner.access_of(problem.out)
         upstream = planner.Upstream(like_out, like_out, None, (), False)
-    spec = planner.spec_of(problem, target)
+    spec = planner.spec_of(problem, target, next(suitable_mmas(problem, target)))
     return planner.choose(spec, problem.queries, problem.group, tiles, target, upstream)
 
 

@@ -1,28 +1,26 @@
-"""Matrix multiply-accumulate instructions as records, and the register tile that runs them."""
+"""Matrix multiply-accumulate instructions as records, and the problems that each suits."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
 
-from anyattn._backends.cpu.abi import SCALES
+from anyattn._backends.cpu.abi import Task
+from anyattn._backends.cpu.register_tiles import AmxTile, BfmmlaTile, RegisterTile, Sums
 from anyattn._core.dtypes import BFLOAT16, DType
-from anyattn._jit import avx512
-from anyattn._jit.convert import widen
-from anyattn._jit.flow import Variable, in_runs
-from anyattn._jit.ir import Index, Type, Value, constant, fma
-from anyattn._jit.memory import Grid
-from anyattn._jit.processor import finish_first
+from anyattn._jit import amx, avx512, neon
+from anyattn._jit.convert import narrow, widen
+from anyattn._jit.ir import F32, I16, Type, Value, fma
 from anyattn._jit.target import Target
+from anyattn._jit.vectors import shuffle
 from anyattn._problem.model import Problem
 
 PAIRED_SCALES = (2.0**-16, 2.0**16)
 """Pairs are multiplied before the scale, so with others they could leave float32's range."""
 _FEWEST_PAIRED_VALUES = 16
 """In a smaller result, rounded weights exceed the promised error by chance."""
-_UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Mma:
     """One instruction for the kernels' products. A step of it sums `depth` products in each lane.
 
     Q and K put neighbouring columns in a lane. V and the weights put neighbouring keys there,
-    from a multiple of `depth`, so that a row's sums do not depend on where its tile starts.
+    from a multiple of `span`, so that a row's sums do not depend on where its tile starts.
     """
 
     name: str
@@ -47,8 +45,28 @@ class Mma:
     """Rounds weights to numbers that the operand type holds."""
     pack_keys: Callable[..., Value] = field(repr=False)
     """Makes one vector of operands from `depth` vectors of such numbers."""
-    new_tile: Callable[[Type, int, int], RegisterTile] = field(repr=False)
+    new_tile: Callable[[Type, int, int], Sums] = field(repr=False)
     """Emits the instruction, for a tile of so many rows and vectors."""
+    block: int = 1
+    """The steps that one instruction takes. If several, they lie side by side on its left."""
+    is_proven: bool = field(default=True, repr=False)
+    """Whether it has run on real hardware. If not, it is checked there before its first use."""
+    request_permission: Callable[[], bool] = field(default=lambda: True, repr=False)
+    configured: Callable[[], AbstractContextManager[None]] = field(default=nullcontext, repr=False)
+
+    @property
+    def span(self) -> int:
+        """The products that one instruction adds to each sum."""
+        return self.depth * self.block
+
+    def around(self, run: Callable[[Task], None]) -> Callable[[Task], None]:
+        """`run`, on a thread that is set up for the instruction."""
+
+        def run_configured(task: Task) -> None:
+            with self.configured():
+                run(task)
+
+        return run_configured
 
     def scale_queries(self, queries: Value, scale: Value) -> Value:
         """Narrow operands cannot take the scale without rounding, so it waits for the scores."""
@@ -57,72 +75,17 @@ class Mma:
     def scale_scores(self, scores: Value, scale: Value) -> Value:
         return scores * scale if self.operand else scores
 
+    def steps_for(self, size: int) -> int:
+        """Of a sum over so many columns."""
+        return -(-size // self.span) * self.block
+
     def steps_between(self, first_key: Value, key: Value) -> Value:
-        """The steps before that of `key`, from that of `first_key`."""
-        return key // self.depth - first_key // self.depth
+        """The steps before the block of `key`, from that of `first_key`."""
+        return (key // self.span - first_key // self.span) * self.block
 
     def steps_over(self, start: Value, stop: Value) -> Value:
-        """The steps that hold any of the keys `[start, stop)`."""
-        return self.steps_between(start, stop + (self.depth - 1))
-
-
-class Scalars(Protocol):
-    def get(self, row: Index, column: Index) -> Value: ...
-
-
-class RegisterTile:
-    """`rows` x `columns` vectors of sums, which start from zero and stay in registers."""
-
-    def __init__(
-        self, multiply_add: Callable[..., Value], vector: Type, rows: int, columns: int
-    ) -> None:
-        self._multiply_add = multiply_add
-        self.sums = [[Variable(constant(vector, 0)) for _ in range(columns)] for _ in range(rows)]
-
-    def add_product(self, left: Callable[[int], Value], right: Sequence[Value]) -> None:
-        """Adds `left(row) * right[column]` to every sum. The left operands share one register."""
-        for row, sums in enumerate(self.sums):
-            factor = left(row)
-            for cell, other in zip(sums, right, strict=True):
-                cell.set(self._multiply_add(factor, other, cell.value))
-
-    def add_products(
-        self,
-        steps: Index,
-        left: Scalars,
-        right: Grid,
-        *,
-        transpose_left: bool,
-        meanwhile: Callable[[Value], None] | None = None,
-    ) -> None:
-        """Adds a matrix product, step by step in order. `left` holds scalars, to be broadcast.
-
-        `meanwhile` gets the number of every few steps.
-        """
-
-        def add_steps(first: Value, count: int) -> None:
-            if meanwhile and count == _UNROLL:
-                meanwhile(first)
-            for step in (first + offset for offset in range(count)):
-                self.add_product(
-                    partial(left.get, step) if transpose_left else partial(left.get, column=step),
-                    [right.get(step, column) for column in range(len(self.sums[0]))],
-                )
-
-        in_runs(0, steps, _UNROLL, add_steps)
-
-    def settle(self) -> None:
-        """Keeps the next step's loads from taking the registers of this one."""
-        for sums in self.sums:
-            finish_first([cell.value for cell in sums])
-
-    def cells(self) -> list[tuple[int, int, Value]]:
-        """Each `(row, column, sum)`."""
-        return [
-            (row, column, cell.value)
-            for row, sums in enumerate(self.sums)
-            for column, cell in enumerate(sums)
-        ]
+        """The steps of the blocks that hold any of the keys `[start, stop)`."""
+        return self.steps_between(start, stop + (self.span - 1))
 
 
 FMA = Mma(
@@ -141,15 +104,32 @@ FMA = Mma(
 )
 
 
-def _is_all_bfloat16(problem: Problem) -> bool:
-    """Weights are then rounded as the result will be. The backward kernel has no such products."""
-    forms, options = (problem.q, problem.k, problem.v, problem.out), problem.options
+def _suits_bfloat16(problem: Problem) -> bool:
+    """Weights are then rounded as the result will be.
+
+    Every 8-bit number is exact in bfloat16, and a token's scale can go to its scores and weights.
+    """
+    options = problem.options
+    cache = ((problem.k.dtype, options.k_scale), (problem.v.dtype, options.v_scale))
     return (
-        all(form.dtype == BFLOAT16 for form in forms)
+        problem.q.dtype == problem.out.dtype == BFLOAT16
+        and all(
+            (dtype == BFLOAT16 and not scale) or (dtype.size == 1 and not problem.training)
+            for dtype, scale in cache
+        )
+        and not (options.q_scale or problem.channel_scales)
         and problem.value_size >= _FEWEST_PAIRED_VALUES
         and PAIRED_SCALES[0] <= abs(problem.scale) <= PAIRED_SCALES[1]
-        and not (problem.training or any(getattr(options, name) for name in SCALES))
     )
+
+
+def _pair_columns(stored: Value, dtype: DType, vector: Type) -> Value:
+    if dtype.size == 1:
+        halves = widen(stored, dtype, F32).reinterpreted(I16.vector(2 * stored.type.lanes))
+        stored = shuffle(halves, halves, range(1, halves.type.lanes, 2))
+    elif dtype != BFLOAT16:
+        stored = narrow(widen(stored, dtype, F32), BFLOAT16)
+    return stored.reinterpreted(vector)
 
 
 def _round_to_bfloat16(weights: Value) -> Value:
@@ -163,22 +143,47 @@ def _pair(first: Value, second: Value) -> Value:
     return ((low >> 16) | high).reinterpreted(first.type)
 
 
+# The backward kernel pairs a strip's vectors, so these have an even number of them.
 BFLOAT16_PAIRS = Mma(
     name="bfloat16 pairs",
     operand=BFLOAT16,
     depth=2,
     tiles={"avx512": (8, 2)},
     runs_on=avx512.multiplies_pairs,
-    suits=_is_all_bfloat16,
-    pack_columns=lambda stored, dtype, vector: stored.reinterpreted(vector),
+    suits=_suits_bfloat16,
+    pack_columns=_pair_columns,
     round=_round_to_bfloat16,
     pack_keys=_pair,
     new_tile=partial(RegisterTile, avx512.add_pair_products),
 )
 
-MMAS = (BFLOAT16_PAIRS, FMA)
+AMX = replace(
+    BFLOAT16_PAIRS,
+    name="AMX",
+    block=amx.ROWS,
+    tiles={"avx512": (2 * amx.ROWS, 2)},
+    runs_on=amx.is_in,
+    new_tile=AmxTile,
+    is_proven=False,
+    request_permission=amx.request_permission,
+    configured=amx.configured,
+)
+
+BFMMLA = replace(
+    BFLOAT16_PAIRS,
+    name="BFMMLA",
+    block=2,
+    tiles={"neon": (4, 4)},
+    runs_on=neon.multiplies_matrices,
+    new_tile=BfmmlaTile,
+    is_proven=False,
+)
+
+MMAS = (AMX, BFMMLA, BFLOAT16_PAIRS, FMA)
 """The fastest first."""
 
 
-def choose_mma(problem: Problem, target: Target) -> Mma:
-    return next(mma for mma in MMAS if mma.runs_on(target) and mma.suits(problem))
+def suitable_mmas(problem: Problem, target: Target) -> Iterator[Mma]:
+    return (
+        it for it in MMAS if target.name in it.tiles and it.runs_on(target) and it.suits(problem)
+    )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from anyattn._backends.cpu import backward, decode, indexed, indices, prefill
 from anyattn._backends.cpu.abi import DECODE_ROWS, Recipe
-from anyattn._backends.cpu.mma import FMA, choose_mma
+from anyattn._backends.cpu.mma import FMA, Mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile
 from anyattn._backends.protocol import Gradients, Residuals, Tiles
@@ -163,8 +163,10 @@ def _decode_spec(
     row_bytes = max(common.head_size, common.value_size) * common.k.dtype.size
     fitting = _power_of_two_within(_DECODE_TILE_BYTES // row_bytes)
     block_kv = tiles.block_kv or min(64, max(2 * common.lanes, fitting))
+    # Decode lays the head size along the lanes, which no matrix instruction can take.
+    mma = common.mma if common.mma.block == 1 else FMA
     return decode.DecodeSpec(
-        **vars(replace(common, block_kv=block_kv)),
+        **vars(replace(common, block_kv=block_kv, mma=mma)),
         pass_rows=pass_rows,
         pass_keys=min(across, 4),
         pass_vectors=across,
@@ -219,7 +221,7 @@ def _power_of_two_within(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
 
 
-def spec_of(problem: Problem, target: Target) -> AttentionSpec:
+def spec_of(problem: Problem, target: Target, mma: Mma) -> AttentionSpec:
     """What all the problem's kernels share. Each chooses its own `block_kv`."""
     options, channels = problem.options, problem.channel_scales
     scales = {name: form for name, form in problem.used(Kind.SCALE).items() if name not in channels}
@@ -239,7 +241,7 @@ def spec_of(problem: Problem, target: Target) -> AttentionSpec:
         saves_stats=problem.training,
         is_paged=problem.is_paged,
         kv_indices=options.kv_indices and options.kv_indices.dtype,
-        mma=choose_mma(problem, target),
+        mma=mma,
         head_size=problem.head_size,
         value_size=problem.value_size,
         lanes=target.vector_bytes // problem.sum_dtype.size,

@@ -13,14 +13,18 @@ from dataclasses import dataclass
 
 from anyattn._backends.cpu.abi import MAX_LENGTH, Task, define_kernel
 from anyattn._backends.cpu.addressing import HeadGroup
+from anyattn._backends.cpu.masking import finite_or_zero
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.rows import KeyRange
-from anyattn._backends.cpu.softmax import STATISTICS, OnlineSoftmax
+from anyattn._backends.cpu.softmax import OnlineSoftmax
 from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
 from anyattn._backends.cpu.tiles import (
+    Panel,
     compute_scores,
     dropping,
     pack_panels,
+    pack_weights,
+    sum_over_keys,
     unless_hidden,
     with_dropout_gain,
 )
@@ -32,6 +36,7 @@ from anyattn._jit.ir import (
     absolute,
     ceil_divide,
     constant,
+    fma,
     maximum,
     minimum,
     select,
@@ -50,7 +55,7 @@ class PrefillProgram:
     spec: StripSpec
 
     def emit(self) -> None:
-        define_kernel(self._attend, self._merge)
+        define_kernel(self.spec.mma.around(self._attend), self._merge)
 
     def _attend(self, task: Task) -> None:
         """A strip opens at its first tile and closes at its last, between others' arithmetic."""
@@ -75,11 +80,11 @@ class PrefillProgram:
                     strip.at_its_width(_weigh_scores, keys.size)
                     if spec.dropout:
                         _drop_weights(strip, keys.start, keys.size)
+                    if spec.defers_scale("v"):
+                        _scale_weights(strip, keys.panel_row, keys.size)
                     if mma.operand:
                         _pack_weights(strip, keys.start, keys.stop)
-                    first = mma.steps_between(tile_keys.start, keys.start)
-                    steps = mma.steps_over(keys.start, keys.stop)
-                    strip.at_its_width(_multiply_values, first, steps)
+                    strip.at_its_width(_multiply_values, keys.start, keys.stop, keys.panel_row)
                 with when(seen.stop.equals(strip.rows.keys.stop) & ~is_split):
                     _close_strip(strip)
 
@@ -125,7 +130,9 @@ class PrefillProgram:
 @outlined
 def _pack_tile(tile: Tile, start: Value, stop: Value) -> Value:
     """Says whether any value was not finite, and so became a zero in the panel."""
-    return pack_panels(tile, KeyRange(start, stop), "v", tile.values)
+    keys = [] if tile.spec.keys_in_place else [Panel("k", tile.keys, sums_keys=False)]
+    panels = [*keys, Panel("v", tile.values, sums_keys=True)]
+    return pack_panels(tile, KeyRange(start, stop), panels, tile.values)
 
 
 def _add_lost_values(strip: Strip, start: Value, stop: Value) -> None:
@@ -160,32 +167,38 @@ def _drop_weights(strip: Strip, start: Value, count: Value) -> None:
 
 
 @outlined
-def _pack_weights(strip: Strip, start: Value, stop: Value) -> None:
-    """Turns the weights into operands, in place. A key missing from a step weighs nothing."""
-    mma, weights, vectors = strip.spec.mma, strip.tile.scores, range(strip.spec.strip_vectors)
-    for at in range(1, mma.depth):
-        for vector in vectors:
-            weights.put(-at, vector, 0)
-            weights.put(stop - start + (at - 1), vector, 0)
-    with loop(0, mma.steps_over(start, stop)) as step:
-        members = weights.from_row(step * mma.depth - start % mma.depth)
-        for vector in vectors:
-            rounded = (mma.round(members.get(at, vector)) for at in range(mma.depth))
-            weights.put(step, vector, mma.pack_keys(*rounded))
+def _scale_weights(strip: Strip, first: Value, count: Value) -> None:
+    """Gives the weights V's scales, and notes what rounding them will add.
+
+    A row's largest weight is then no longer exact, and its error would be in all the row's outputs.
+    """
+    spec, weights, vectors = strip.spec, strip.tile.scores, range(strip.spec.strip_vectors)
+    excess = [Variable(constant(spec.vector, 0)) for _ in vectors]
+    with loop(0, count) as row:
+        scale = strip.tile.scales["v"].get(first + row)
+        inverse = finite_or_zero(1 / scale)
+        for vector, sums in zip(vectors, excess, strict=True):
+            scaled = weights.get(row, vector) * scale
+            weights.put(row, vector, scaled)
+            sums.set(fma(spec.mma.round(scaled) - scaled, inverse, sums.value))
+    strip.softmax.accumulate(-1, [(0, it, excess[it].value) for it in vectors], strip.rescale)
 
 
 @outlined
-def _multiply_values(strip: Strip, first: Value, steps: Value, *, width: int) -> None:
-    """output = output * rescale + V^T weights, from row `first` of the value panel."""
-    spec, tile = strip.spec, strip.tile
+def _pack_weights(strip: Strip, start: Value, stop: Value) -> None:
+    pack_weights(strip.spec, strip.tile.scores, KeyRange(start, stop), strip.spec.mma.round)
+
+
+@outlined
+def _multiply_values(strip: Strip, start: Value, stop: Value, first: Value, *, width: int) -> None:
+    """output = output * rescale + V^T weights. `first` is the panel's row for `start`."""
+    spec, tile, keys = strip.spec, strip.tile, (start, stop, first)
     rows, fetch = spec.tile_rows_at(width), tile.prefetcher.take_keys("v", spec.tile_rows)
     rows_to_fetch = math.ceil(spec.strip_rows / math.ceil(spec.value_size / rows))
     with loop(0, spec.value_size, rows) as column:
         tile.prefetcher.fetch_rows(column // rows * rows_to_fetch, rows_to_fetch)
-        values = tile.values.from_row(first).from_column(column)
-        product = spec.mma.new_tile(spec.vector, rows, width)
-        product.add_products(steps, values, tile.scores, transpose_left=True, meanwhile=fetch)
-        strip.softmax.accumulate(column, product.cells(), strip.rescale)
+        cells = sum_over_keys(tile, width, tile.values, tile.scores, keys, column, fetch)
+        strip.softmax.accumulate(column, cells, strip.rescale)
 
 
 @outlined
@@ -210,7 +223,7 @@ def _save_partial(strip: Strip, buffer: Value, split: Value) -> None:
 
 def partial_size(spec: StripSpec) -> int:
     """Of one strip's softmax in one split."""
-    vectors = (STATISTICS + spec.output_size) * spec.strip_vectors
+    vectors = (spec.statistics + spec.output_size) * spec.strip_vectors
     return round_up(vectors * spec.vector.size, CACHE_LINE)
 
 

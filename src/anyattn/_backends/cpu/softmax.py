@@ -8,8 +8,9 @@ which keeps the rounding error of long rows small.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import NamedTuple
 
 from anyattn._backends.cpu.spec import AttentionSpec
@@ -33,15 +34,24 @@ class OnlineSoftmax:
 
     An entry is a vector of query rows. With `keys_in_lanes` it is one row, whose maximum is the
     same in every lane and whose sum is spread over them.
+
+    With `has_excess`, row -1 of the output sums what rounding has added to the weights. The output
+    is then normalised by the weights as they were used, and the log-sum-exp by the true ones.
     """
 
     def __init__(
-        self, spec: AttentionSpec, state: Grid, outputs: int, *, keys_in_lanes: bool = False
+        self,
+        spec: AttentionSpec,
+        state: Grid,
+        outputs: int,
+        *,
+        keys_in_lanes: bool = False,
+        has_excess: bool = False,
     ) -> None:
-        self._spec, self._state, self._outputs = spec, state, outputs
-        self._keys_in_lanes = keys_in_lanes
+        self._spec, self._state, self._rows = spec, state, STATISTICS + has_excess + outputs
+        self._keys_in_lanes, self._has_excess = keys_in_lanes, has_excess
         self.row_max, self.row_sum = state, state.from_row(1)
-        self.output = state.from_row(STATISTICS)
+        self.output = state.from_row(STATISTICS + has_excess)
 
     def reset(self, entries: Index) -> None:
         with loop(0, entries) as entry:
@@ -53,7 +63,7 @@ class OnlineSoftmax:
                 for at in range(count):
                     sums.from_row(first).put(at, 0, 0)
 
-            in_runs(0, 1 + self._outputs, 8, clear)
+            in_runs(0, self._rows - 1, 8, clear)
 
     def update(
         self,
@@ -109,16 +119,15 @@ class OnlineSoftmax:
             self.row_sum.put(0, entry, fma(old_sum, factor, sums[entry].value))
 
     def accumulate(
-        self, first: Value, cells: Sequence[tuple[int, Index, Value]], rescale: Buffer
+        self, first: Index, cells: Iterable[tuple[int, Index, Value]], rescale: Buffer
     ) -> None:
         """output = output * rescale + sums, for each `(output row after first, entry, sums)`."""
-        output = self.output.from_row(first)
-        factors = {entry: rescale.get(entry) for entry in dict.fromkeys(it[1] for it in cells)}
+        output, factor = self.output.from_row(first), cache(rescale.get)
         for row, entry, sums in cells:
-            output.put(row, entry, fma(output.get(row, entry), factors[entry], sums))
+            output.put(row, entry, fma(output.get(row, entry), factor(entry), sums))
 
     def copy_to(self, other: OnlineSoftmax, entries: Value) -> None:
-        with loop(0, STATISTICS + self._outputs) as row, loop(0, entries) as entry:
+        with loop(0, self._rows) as row, loop(0, entries) as entry:
             other._state.put(row, entry, self._state.get(row, entry))
 
     def merge(
@@ -131,7 +140,7 @@ class OnlineSoftmax:
             self.row_max.put(0, entry, highest)
         with partials() as part, loop(0, entries) as entry:
             (rescale,) = self.weights([(part.row_max.get(0, entry), self.row_max.get(0, entry))])
-            with loop(1, STATISTICS + self._outputs) as row:
+            with loop(1, self._rows) as row:
                 added = fma(part._state.get(row, entry), rescale, self._state.get(row, entry))
                 self._state.put(row, entry, added)
 
@@ -144,7 +153,8 @@ class OnlineSoftmax:
             highest = maximum(sink, row_max)
             rescale, sink_weight = self.weights([(row_max, highest), (sink, highest)])
             row_max, row_sum = highest, row_sum * rescale + sink_weight
-        return Finished(select(row_sum.equals(0), 0, rescale / row_sum), row_max, row_sum)
+        used = row_sum + self.output.get(-1, entry) * rescale if self._has_excess else row_sum
+        return Finished(select(row_sum.equals(0), 0, rescale / used), row_max, row_sum)
 
     def lse(self, rows: Finished) -> Value:
         return rows.row_max * (LN_2 if self._spec.scores_in_base_2 else 1) + log(rows.row_sum)

@@ -57,7 +57,7 @@ class AttentionSpec:
     @property
     def key_words(self) -> int:
         """The lanes that a row of Q or K takes."""
-        return -(-self.head_size // self.mma.depth)
+        return self.mma.steps_for(self.head_size)
 
     @property
     def has_expressions(self) -> bool:

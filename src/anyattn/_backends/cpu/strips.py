@@ -50,10 +50,20 @@ class StripSpec(AttentionSpec):
     @property
     def keys_in_place(self) -> bool:
         """Whether K needs no panel, since its product can take it as it lies."""
+        if self.mma.block > 1:
+            return False
         is_operand = self.k.dtype == (self.mma.operand or sum_dtype(self.q.dtype))
         fills_lanes = self.head_size % self.mma.depth == 0
         is_scaled = self.scale_of("k") or self.channels_of("k")
         return is_operand and fills_lanes and self.k.contiguous and not is_scaled
+
+    def defers_scale(self, tensor: str) -> bool:
+        """Narrow operands are K and V as stored. Their scales go to the scores and the weights."""
+        return bool(self.mma.operand and self.scale_of(tensor))
+
+    @property
+    def statistics(self) -> int:
+        return STATISTICS + self.defers_scale("v")
 
     @property
     def overrun(self) -> int:
@@ -75,7 +85,7 @@ class StripSpec(AttentionSpec):
 
     def softmax_at(self, address: Value) -> OnlineSoftmax:
         state = Grid(Buffer(address, self.vector), self.strip_vectors)
-        return OnlineSoftmax(self, state, self.output_size)
+        return OnlineSoftmax(self, state, self.output_size, has_excess=self.defers_scale("v"))
 
 
 class Tile:
@@ -89,15 +99,24 @@ class Tile:
         key_rows = 0 if spec.keys_in_place else keys
         self.keys = arena.grid(spec.scalar, key_rows, spec.panel_pitch(spec.key_words))
         self.values = arena.grid(spec.scalar, keys, spec.panel_pitch(spec.value_size))
-        # A step of the values' product may start before the first key.
-        early = spec.mma.depth - 1
-        self.scores = arena.grid(spec.vector, early + keys, width).from_row(early)
+        self.scales = {it: arena.buffer(spec.scalar, keys) for it in "kv" if spec.defers_scale(it)}
+        # A matrix instruction takes the panel that is summed over the keys by its columns.
+        columns = round_up(spec.output_size, spec.overrun) if spec.mma.block > 1 else 0
+        steps = spec.mma.steps_for(spec.block_kv + spec.mma.span - 1)
+        self.by_column = arena.grid(spec.scalar, columns, spec.panel_pitch(steps))
+        self.scores = self.new_scores()
         mask_rows = spec.strip_rows if spec.masks else 0
         self.addends = arena.grid(spec.scalar, mask_rows, round_up(keys, spec.lanes))
         self.shown = arena.grid(spec.vector.as_int, keys if spec.mask_mod else 0, width)
         self.prefetcher = TilePrefetcher(self.group, arena)
         self.slopes: dict[str, Grid] = {}
         """Where to put the derivative of each function of the scores, if it is wanted."""
+
+    def new_scores(self) -> Grid:
+        """A block of steps may start before the first key."""
+        spec, early = self.spec, self.spec.mma.span - 1
+        rows = early + spec.panel_rows
+        return self.arena.grid(spec.vector, rows, spec.strip_vectors).from_row(early)
 
     def rebuilt(self, *state: Value) -> Tile:
         return type(self)(self.spec, *state)
@@ -115,7 +134,7 @@ class Strip:
         self.extent = arena.fields(_EXTENT)
         self.rescale = arena.buffer(spec.vector, width)
         self.queries = arena.grid(spec.vector, spec.key_words, width)
-        vectors = (STATISTICS + round_up(spec.output_size, spec.overrun)) * width
+        vectors = (spec.statistics + round_up(spec.output_size, spec.overrun)) * width
         self.softmax = spec.softmax_at(arena.buffer(spec.vector, vectors).address)
 
     def rebuilt(self, *state: Value) -> Strip:
@@ -149,20 +168,24 @@ class Strip:
 
     @outlined
     def open_strip(self) -> None:
-        """Starts the softmax, and brings the queries in, transposed."""
-        spec, mma, q = self.spec, self.spec.mma, self.group.columns("q")
+        """Starts the softmax, and brings the queries in."""
         self.softmax.reset(self.width)
         with loop(0, self.width) as vector:
-            scale = self.with_query_scales(vector, score_scale(spec, self.group.job))
-            rows = self.addresses("q", vector)
+            scale = self.with_query_scales(vector, score_scale(self.spec, self.group.job))
+            self.load_transposed("q", vector, self.queries, scale)
 
-            def pack(column: Value, size: int) -> None:
-                square = transpose([q.operands(row, column, size, spec) for row in rows])
-                queries = self.queries.from_row(column // mma.depth)
-                for at in range(-(-size // mma.depth)):
-                    queries.put(at, vector, mma.scale_queries(square[at], scale))
+    def load_transposed(self, tensor: str, vector: Value, result: Grid, scale: Value) -> None:
+        """Makes the right side of a product over the tensor's columns, padded with zeros."""
+        spec, mma, columns = self.spec, self.spec.mma, self.group.columns(tensor)
+        rows = self.addresses(tensor, vector)
 
-            in_runs(0, spec.head_size, spec.lanes * mma.depth, pack)
+        def pack(column: Value, size: int) -> None:
+            square = transpose([columns.operands(row, column, size, spec) for row in rows])
+            steps = result.from_row(column // mma.depth)
+            for at in range(mma.steps_for(size)):
+                steps.put(at, vector, mma.scale_queries(square[at], scale))
+
+        in_runs(0, self.group.size_of(tensor), spec.lanes * mma.depth, pack)
 
     def store_output(self, vector: Value, factor: Value, columns: Columns, tensor: str) -> None:
         spec, rows = self.spec, self.addresses(tensor, vector)

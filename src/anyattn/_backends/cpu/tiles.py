@@ -6,12 +6,13 @@ Row 0 of a panel is the tile's first key. Row 0 of the scores is the first that 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from anyattn._backends.cpu.abi import DROPOUT
+from anyattn._backends.cpu.addressing import Scaling, read_number
 from anyattn._backends.cpu.block_mask import classify
 from anyattn._backends.cpu.expressions import Evaluation, evaluating
 from anyattn._backends.cpu.masking import (
@@ -21,8 +22,8 @@ from anyattn._backends.cpu.masking import (
     widen_masks,
     within_range,
 )
-from anyattn._backends.cpu.mma import Scalars
 from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.register_tiles import Cell, Meanwhile, Scalars
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.softmax import score_scale
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile, trimmed
@@ -107,47 +108,69 @@ def compute_scores(strip: Strip, keys: Shown) -> None:
 # Panels
 
 
-def pack_panels(tile: Tile, keys: KeyRange, tensor: str, finite_panel: Grid) -> Value:
-    """Packs K and V, and says whether `tensor` holds an infinity or a NaN.
+class Panel(NamedTuple):
+    """A tile of K or V as operands."""
+
+    tensor: str
+    grid: Grid
+    sums_keys: bool
+    """A lane then holds one column of `depth` keys, and else `depth` columns of one key."""
+
+
+def pack_panels(tile: Tile, keys: KeyRange, panels: Sequence[Panel], finite: Grid) -> Value:
+    """Says whether the last panel, which is summed over the keys, holds an infinity or a NaN.
 
     A zero factor would not keep a hidden NaN out of a matrix product. So if it does, it is packed
-    again into `finite_panel`, with zeros in their place.
+    again into `finite`, with zeros in their place.
     """
-    check = FiniteCheck(tile.spec)
-    panels = ({} if tile.spec.keys_in_place else {"k": tile.keys}) | {"v": tile.values}
-    _pack(tile, keys, panels, {tensor: check.watch}, _VECTORS_PER_RUN)
+    spec, check, last = tile.spec, FiniteCheck(tile.spec), panels[-1]
+    for tensor, scales in tile.scales.items():
+        dtype, rows = spec.scale_of(tensor), tile.group.key_rows(f"{tensor}_scale")
+        assert dtype
+        with loop(*keys) as key:
+            scale = read_number(spec, rows.at(key), dtype)
+            if tensor == last.tensor:
+                check.watch(splat(scale, spec.lanes))
+                scale = finite_or_zero(scale)
+            scales.put(key - keys.start, scale)
+    _pack(tile, keys, panels, check.watch, _VECTORS_PER_RUN)
     with when(check.failed):
-        _pack(tile, keys, {tensor: finite_panel}, {tensor: finite_or_zero}, 1)
+        _pack(tile, keys, [last._replace(grid=finite)], finite_or_zero, 1)
+    if spec.mma.block > 1:
+        _transpose_panel(tile, keys, last)
     return check.failed
 
 
 def _pack(
     tile: Tile,
     keys: KeyRange,
-    panels: Mapping[str, Grid],
-    filters: Mapping[str, Callable[[Value], Value]],
+    panels: Sequence[Panel],
+    treat_last: Callable[[Value], Value],
     vectors: int,
 ) -> None:
     spec, mma, group = tile.spec, tile.spec.mma, tile.group
 
-    def pack_row(tensor: str, members: Sequence[Value], panel: Grid) -> None:
-        """A lane holds `depth` columns of one key of K, or one column of `depth` keys of V."""
-        columns, treat = group.columns(tensor), filters.get(tensor, lambda values: values)
-        sources = [(group.key_rows(tensor).at(it), group.scaling(tensor, it)) for it in members]
+    def scaling(tensor: str, key: Value) -> Scaling:
+        return (lambda values, *_: values) if tensor in tile.scales else group.scaling(tensor, key)
+
+    def pack_row(panel: Panel, members: Sequence[Value], row: Value) -> None:
+        tensor, grid, columns = panel.tensor, panel.grid.from_row(row), group.columns(panel.tensor)
+        treat = treat_last if panel is panels[-1] else lambda values: values
+        sources = [(group.key_rows(tensor).at(it), scaling(tensor, it)) for it in members]
         per_lane = mma.depth // len(members)
         width = spec.lanes * per_lane
 
         def read(row: Value, column: Value, count: int) -> Value:
-            if tensor == "k":
-                return columns.operands(row, column, count, spec)
-            return columns.read(row, column, count, spec.vector)
+            if panel.sums_keys:
+                return columns.read(row, column, count, spec.vector)
+            return columns.operands(row, column, count, spec)
 
         def copy(first: Value, count: int) -> None:
             for at in range(0, count, width):
                 part = (first + at, min(width, count - at))
                 values = [treat(scaled(read(row, *part), *part)) for row, scaled in sources]
-                packed = values[0] if tensor == "k" else mma.pack_keys(*values)
-                panel.put(0, first // per_lane + at // per_lane, packed)
+                packed = mma.pack_keys(*values) if panel.sums_keys else values[0]
+                grid.put(0, first // per_lane + at // per_lane, packed)
 
         in_runs(0, group.size_of(tensor), width * (vectors if columns.contiguous else 1), copy)
 
@@ -156,10 +179,44 @@ def _pack(
         members = [first + at for at in range(mma.depth)]
         members[:-1] = [maximum(key, keys.start) for key in members[:-1]]
         members[1:] = [minimum(key, keys.stop - 1) for key in members[1:]]
-        for key in members if "k" in panels else ():
-            pack_row("k", [key], panels["k"].from_row(key - keys.start))
-        if "v" in panels:
-            pack_row("v", members, panels["v"].from_row(mma.steps_between(keys.start, first)))
+        for panel in panels:
+            if panel.sums_keys:
+                pack_row(panel, members, first // mma.depth - keys.start // mma.depth)
+            else:
+                for key in members:
+                    pack_row(panel, [key], key - keys.start)
+
+
+def _transpose_panel(tile: Tile, keys: KeyRange, panel: Panel) -> None:
+    """Fills whole blocks of `tile.by_column`, in which the nearest step stands in again."""
+    mma, lanes = tile.spec.mma, tile.spec.lanes
+    early = keys.start % mma.span // mma.depth
+    last = (keys.stop - 1) // mma.depth - keys.start // mma.depth
+    with loop(0, mma.steps_over(*keys), lanes) as first:
+        rows = [panel.grid.from_row(clamp(first + at - early, 0, last)) for at in range(lanes)]
+        with loop(0, tile.group.size_of(panel.tensor), lanes) as column:
+            for at, steps in enumerate(transpose([row.get(0, column, lanes) for row in rows])):
+                tile.by_column.from_row(column).put(at, first, steps)
+
+
+def pack_weights(
+    spec: StripSpec, weights: Grid, keys: KeyRange, round: Callable[[Value], Value]
+) -> None:
+    """Turns weights into operands, from the first row of their memory on.
+
+    A key that is missing from a block weighs nothing.
+    """
+    mma, vectors = spec.mma, range(spec.strip_vectors)
+    early, size, steps = keys.start % mma.span, keys.stop - keys.start, mma.steps_over(*keys)
+    for missing in ((-early, 0), (size, steps * mma.depth - early)):
+        with loop(*missing) as row:
+            for vector in vectors:
+                weights.put(row, vector, 0)
+    with loop(0, steps) as step:
+        members = weights.from_row(step * mma.depth - early)
+        for vector in vectors:
+            rounded = (round(members.get(at, vector)) for at in range(mma.depth))
+            weights.put(step + (1 - mma.span), vector, mma.pack_keys(*rounded))
 
 
 # Products
@@ -178,8 +235,12 @@ def _multiply_keys(strip: Strip, first: Value, count: Value, *, width: int) -> N
         addresses = [rows.at(first + minimum(key + at, count - 1)) for at in range(height)]
         return _RowsInPlace(addresses, spec.scalar)
 
-    shape, finish = (count, spec.key_words), partial(spec.mma.scale_scores, scale=scale)
-    dot_rows(spec, width, shape, keys_from, strip.queries, tile.scores, fetch, finish)
+    def finish(sums: Value, key: Value, vector: int) -> Value:
+        scores = spec.mma.scale_scores(sums, scale)
+        return scores * tile.scales["k"].get(first + key) if "k" in tile.scales else scores
+
+    shape = (count, spec.key_words)
+    dot_rows(spec, width, shape, keys_from, strip.queries, tile.scores, finish, fetch)
 
 
 class _RowsInPlace(NamedTuple):
@@ -198,17 +259,36 @@ def dot_rows(
     left_from: Callable[[Value], Scalars],
     right: Grid,
     result: Grid,
-    meanwhile: Callable[[Value], None] | None = None,
-    finish: Callable[[Value], Value] = lambda sums: sums,
+    finish: Callable[[Value, Value, int], Value],
+    meanwhile: Meanwhile | None = None,
 ) -> None:
-    """result = finish(left x right), for a left side of that `shape`."""
+    """result = finish(left x right, row, vector), for a left side of that `shape`."""
     rows = spec.tile_rows_at(width)
     with loop(0, shape[0], rows) as key:
         product = spec.mma.new_tile(spec.vector, rows, width)
-        left = left_from(key)
-        product.add_products(shape[1], left, right, transpose_left=False, meanwhile=meanwhile)
+        product.add_products(shape[1], left_from(key), right, meanwhile)
         for row, vector, sums in product.cells():
-            result.from_row(key).put(row, vector, finish(sums))
+            result.from_row(key).put(row, vector, finish(sums, key + row, vector))
+
+
+def sum_over_keys(
+    tile: Tile,
+    width: int,
+    panel: Grid,
+    weights: Grid,
+    keys: tuple[Value, Value, Value],
+    column: Value,
+    meanwhile: Meanwhile | None = None,
+) -> Iterable[Cell]:
+    """One register tile of panel^T weights, from a column on. `keys` starts a `Shown`."""
+    spec, mma, (start, stop, panel_row) = tile.spec, tile.spec.mma, keys
+    columns = tile.by_column if mma.block > 1 else panel.transposed
+    left = columns.from_row(column).from_column(mma.steps_between(start - panel_row, start))
+    product = mma.new_tile(spec.vector, spec.tile_rows_at(width), width)
+    product.add_products(
+        mma.steps_over(start, stop), left, weights.from_row(1 - mma.span), meanwhile
+    )
+    return product.cells()
 
 
 # Masks
