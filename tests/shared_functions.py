@@ -2,7 +2,7 @@
 
 Compiling takes most of the suite's time, and kernels that differ in one option have many functions
 in common. LLVM never inlines one into another, so a kernel that calls an earlier kernel's copy runs
-the same instructions. The processes that tests start compile and load whole kernels, as users do.
+the same instructions. Most of the processes that tests start load whole kernels, as users do.
 """
 
 import hashlib

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from drawing import seeded, sizes
+from gpu_runs import TEST_ALL
 from hypothesis import given
 from hypothesis import strategies as st
 from ragged import Ragged, poison
@@ -131,7 +132,8 @@ def batches(draw, variant):
     return Ragged(*arrays, q_lengths, kv_lengths, options)
 
 
-@pytest.mark.parametrize("number", range(24))
+# Together these give each field of a variant all the values that the first 24 do.
+@pytest.mark.parametrize("number", range(24) if TEST_ALL else [0, 1, 2, 3, 6, 7, 8, 10, 13, 16, 20])
 @seeded(15)
 @given(data=st.data())
 def test_random_calls(backend, number, data):

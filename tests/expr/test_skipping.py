@@ -78,8 +78,8 @@ def assert_sees_exactly_what_is_kept(mask_mod, queries, batch=2, heads=HEADS):
     np.testing.assert_allclose(out[..., 0] * counts, keep @ np.arange(KEYS), rtol=1e-6)
 
 
-@pytest.mark.parametrize("structure", range(10))
-@pytest.mark.parametrize("queries", [4, 100], ids=["decode", "prefill"])
+# Decode and prefill share the analysis, so they take turns.
+@pytest.mark.parametrize(("structure", "queries"), list(enumerate([4, 100] * 5)))
 def test_random_expressions(structure, queries):
     for values in range(24):
         assert_sees_exactly_what_is_kept(random_mask_mod(structure, values), queries)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shared_functions
 from processes import linux_only, run_isolated
 from training.oracle import learned, qkv
 
@@ -32,6 +33,7 @@ def step(length, with_options):
 
 
 def print_growth(with_options):
+    shared_functions.start()
     anyattn.set_num_threads(2)
     step(300, with_options)
     before = peak_bytes()
@@ -52,6 +54,7 @@ def step_over_many_sequences(count):
 
 
 def print_growth_over_many_sequences():
+    shared_functions.start()
     step_over_many_sequences(8)
     before = peak_bytes()
     step_over_many_sequences(2048)

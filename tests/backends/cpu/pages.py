@@ -4,6 +4,7 @@ import ctypes
 import mmap
 
 import numpy as np
+import shared_functions
 
 from anyattn._backends import dispatch
 from anyattn._backends.cpu import entry
@@ -44,6 +45,7 @@ def guard_what_anyattn_allocates(side):
         frame._workspace = guarded(np.full(size, 0xFF, "uint8"), side)
         frame.update(workspace=frame._workspace.ctypes.data, workspace_size=size)
 
+    shared_functions.start()
     numpy_arrays.allocate = numpy_arrays.zeros = allocate
     numpy_arrays.empty_like = lambda like: guarded(np.zeros(like.shape, like.dtype), side)
     numpy_arrays.maker = lambda dtype, zeroed=False: lambda shape: allocate(dtype, shape).owner

@@ -36,13 +36,14 @@ def test_a_guard_page_ends_the_process():
         run_isolated(read_past_the_end)
 
 
-def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
+def attend_between_guards(target, dtype, sizes, mask_dtype, step):
     def place(array):
         return guarded(array, side)[..., ::step, ::step]
 
     # Keys below, at and above the tiles and splits. Each kernel is compiled only once.
-    shapes = [(rows, keys) for rows in all_queries for keys in (2, 7, 64, 129, 515)]
-    shapes.append((all_queries[0], 1027))
+    # Five queries of two heads leave the decode kernel's last pass of rows part empty.
+    shapes = [(rows, keys) for rows in (5, 9, 24, 49) for keys in (2, 7, 64, 129, 515)]
+    shapes += [(5, 1027), (9, 1027)]
     common = {"batch": 2, "heads": 4, "kv_heads": 2, "dtype": dtype, **sizes}
     with use_target(runnable(target)):
         for side in ("before", "after"):
@@ -56,8 +57,6 @@ def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
                     assert_matches_reference(*inputs, mask=mask, return_lse=True, **options)
 
 
-# Five queries of two heads leave the decode kernel's last pass of rows part empty.
-@pytest.mark.parametrize("all_queries", [[5], [9, 24, 49]], ids=["decode", "prefill"])
 @pytest.mark.parametrize(
     ("target", "dtype", "head_size", "value_size", "mask", "step"),
     [
@@ -71,11 +70,9 @@ def attend_between_guards(target, all_queries, dtype, sizes, mask_dtype, step):
         (OTHER_X86, "float16", 17, 5, "bool", 1),
     ],
 )
-def test_nothing_outside_an_array_is_touched(
-    target, all_queries, dtype, head_size, value_size, mask, step
-):
+def test_nothing_outside_an_array_is_touched(target, dtype, head_size, value_size, mask, step):
     sizes = {"head_size": head_size, "value_size": value_size}
-    run_isolated(attend_between_guards, target, all_queries, dtype, sizes, mask, step)
+    run_isolated(attend_between_guards, target, dtype, sizes, mask, step)
 
 
 def differentiate(arrays, options, place):

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import shared_functions
 from backends.cpu.pages import PAGE, forbid, guard_what_anyattn_allocates, guarded
 from processes import posix_only, run_isolated
 from ragged import Ragged
@@ -137,6 +138,12 @@ def blocks_that_a_mask_mod_hides(queries):
         assert anyattn.explain(q, k, v, mask_mod=mask_mod).skipped > 0.75
 
 
+def in_decode_and_prefill(name):
+    shared_functions.start()
+    for queries in (4, 77):
+        globals()[name](queries)
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -150,8 +157,8 @@ def blocks_that_a_mask_mod_hides(queries):
         blocks_that_a_mask_mod_hides,
     ],
 )
-def test_no_guard_page_is_read(case, queries):
-    run_isolated(case, queries)
+def test_no_guard_page_is_read(case):
+    run_isolated(in_decode_and_prefill, case.__name__)
 
 
 def test_no_square_array_is_built_for_a_mask_mod():
