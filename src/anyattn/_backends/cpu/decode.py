@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from anyattn._backends.cpu.abi import DROPOUT, Task, attention_job, define_kernel, each_member
+from anyattn._backends.cpu.abi import DROPOUT, Task, attention_job, define_kernel
 from anyattn._backends.cpu.addressing import (
     Columns,
     HeadGroup,
@@ -31,13 +31,11 @@ from anyattn._backends.cpu.prefetch import LinePrefetcher, fetch_share
 from anyattn._backends.cpu.register_tiles import RegisterTile
 from anyattn._backends.cpu.rows import KeyRange, RowTable
 from anyattn._backends.cpu.softmax import STATISTICS, OnlineSoftmax, score_scale
-from anyattn._backends.cpu.spec import Access, AttentionSpec
-from anyattn._core.dtypes import sum_dtype
+from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
 from anyattn._jit.ir import (
     I1,
     I32,
-    I64,
     POINTER,
     Index,
     Value,
@@ -48,45 +46,41 @@ from anyattn._jit.ir import (
     minimum,
     select,
 )
-from anyattn._jit.memory import Arena, Buffer, Fields, Grid, Record, round_up, store
+from anyattn._jit.memory import Arena, Buffer, Fields, Grid, round_up, store
 from anyattn._jit.vectors import any_lane, lane_numbers, part, sum_each
 from anyattn._problem.dropout import score_hash
 
 MAX_SLOTS = 128
 """The rows of one task, each group's rounded up to whole passes."""
-MOST_MEMBERS = 16
 _SPLIT_KEYS = 512
 _UNROLL = 16
-_TURN = Record(number=I64, start=I64, stop=I64, needs_mask_mod=I64)
-"""A member's part in a shared tile. The number counts from 1, and 0 is for no part."""
 
 
 @dataclass(frozen=True)
 class DecodeProgram:
-    """A unit of work is one split of the keys, for `task_heads` groups of heads of a family."""
+    """A unit of work is one split of the keys, for `task_heads` groups of heads."""
 
     spec: DecodeSpec
 
     def emit(self) -> None:
         define_kernel(self._attend, self._merge)
 
+    def sequences(self, *place: Value) -> Sequences:
+        return Sequences(self.spec, *place)
+
     def _attend(self, task: Task) -> None:
-        family = Family(self.spec, task.job, task.scratch, task.group, task.partials)
-        with family.members_in(task.first_unit) as (heads, _):
+        sequences = self.sequences(task.job, task.scratch, task.group, task.partials)
+        with sequences.having(task.first_unit) as (heads, _):
             heads.describe_rows()
             heads.load_queries()
         with loop(task.first_unit, task.first_unit + task.unit_count) as split:
-            if self.spec.is_paged:
-                with when(family.leader.sequence.members > 1):
-                    _attend_shared(family, split)
-            with family.members_at_work(split) as (heads, state, keys):
-                attend_split(heads, state, keys, heads.shared_stop)
-        with family.members_in(task.first_unit) as (heads, _):
+            sequences.attend(split)
+        with sequences.having(task.first_unit) as (heads, _):
             with when(heads.group.sequence.splits.equals(1)):
                 heads.store_rows()
 
     def _merge(self, job: Value, scratch: Value, group: Value, buffer: Value) -> None:
-        with Family(self.spec, job, scratch, group, buffer).members_in(1) as (heads, partials):
+        with self.sequences(job, scratch, group, buffer).having(1) as (heads, partials):
             heads.describe_rows()
 
             @contextmanager
@@ -116,7 +110,7 @@ def attend_split(heads: Heads, state: Value, keys: KeyRange, done: Index = 0) ->
             with when(verdict.shows_any):
                 heads.locate_keys(tile)
                 with loop(0, heads.count) as head, heads.passes(state, head, tile, seen) as step:
-                    _attend_pass(step, ~verdict.shows_all, careful.value)
+                    attend_pass(step, ~verdict.shows_all, careful.value)
         check = FiniteCheck(spec)
         with loop(0, heads.slots) as slot, loop(0, spec.value_vectors) as vector:
             check.watch(softmax.output.get(vector, slot))
@@ -124,69 +118,13 @@ def attend_split(heads: Heads, state: Value, keys: KeyRange, done: Index = 0) ->
         careful.set(1)
 
 
-def _attend_shared(family: Family, split: Value) -> None:
-    """The members take turns at each head of each shared tile, while it is in the cache.
-
-    Each takes the steps that it would take alone, and widening is exact, so no bits change.
-    """
-    spec, size = family.spec, family.spec.block_kv
-    with family.members_at_work(split) as (heads, state, keys):
-        with when(keys.start < heads.shared_stop):
-            spec.softmax_at(state).reset(heads.slots)
-    first = (family.leader.sequence.first_split + split) * spec.split_keys
-    with loop(first, first + spec.split_keys, size) as tile:
-        _assign_turns(family, split, tile)
-        with loop(0, family.leader.sequence.task_heads) as head:
-            with family.members_in(split) as (heads, partials), when(heads.turn.number > 0):
-                _take_turn(heads, heads.state_in(partials, split), head, tile, family.widened)
-
-
-def _take_turn(heads: Heads, state: Value, head: Value, tile: Value, widened: Value) -> None:
-    """The first turn is an ordinary one. The second widens the tile for itself and the rest."""
-    spec, turn = heads.spec, heads.turn
-    with heads.passes(state, head, tile, KeyRange(turn.start, turn.stop)) as step:
-        step, is_widened = step._replace(widened=widened), None
-        if spec.widened:
-            is_widened = turn.number > 1
-            with when(turn.number.equals(2) & step.first_slot.equals(head * heads.head_slots)):
-                _widen_tile(step)
-        _attend_pass(step, turn.needs_mask_mod.differs(0), constant(I1, 0), is_widened)
-
-
-def _assign_turns(family: Family, split: Value, tile: Value) -> None:
-    """Numbers the members that see this tile. The count starts again where their pages differ."""
-    spec, job, size = family.spec, family.leader.job, family.spec.block_kv
-    first, last = (key * job.page_factor >> job.page_shift for key in (tile, tile + size - 1))
-    number, previous = Variable(0), Variable(family.leader.sequence.pages)
-    with family.members_in(split) as (heads, _):
-        seen = heads.rows.visible_part(KeyRange(tile, tile + size))
-        heads.turn.put("number", 0)
-        with when((tile < heads.shared_stop) & (seen.start < seen.stop)):
-            verdict, pages = heads.classify(seen), heads.group.sequence.pages
-            with when(verdict.shows_any):
-                with when(number.value > 0), loop(first, last + 1) as column:
-                    own, other = (Buffer(it, I64).get(column) for it in (pages, previous.value))
-                    number.set(select(own.equals(other), number.value, 0))
-                number.set(number.value + 1)
-                previous.set(pages)
-                heads.turn.update(number=number.value, start=seen.start, stop=seen.stop)
-                heads.turn.put("needs_mask_mod", (~verdict.shows_all).to(I64))
-                reads_pages = any(tensor not in spec.widened for tensor in heads.located)
-                with when((number.value <= 2) | constant(I1, reads_pages)):
-                    heads.locate_keys(tile)
-
-
-def _attend_pass(
-    step: Pass, needs_mask_mod: Value, careful: Value, is_widened: Value | None = None
+def attend_pass(
+    step: Pass,
+    needs_mask_mod: Value,
+    careful: Value,
+    multiply: Callable[[Callable[..., None], Pass, str], None] = lambda run, step, _: run(step),
 ) -> None:
-    def multiply(tensor: str, product: Callable[..., None]) -> None:
-        if is_widened is None or tensor not in spec.widened:
-            return product(step)
-        with when(is_widened):
-            product(step, widened=True)
-        with when(~is_widened):
-            product(step)
-
+    """`multiply` runs the product with "k" or "v", and may choose its source."""
     spec, reads_masks, shows = step.spec, step.heads.rows.is_irregular, Variable(constant(I1, 1))
     if spec.masks:
         with when(reads_masks):
@@ -197,7 +135,7 @@ def _attend_pass(
                 step.change(step.heads.addends, lambda *_: constant(spec.vector, 0))
             shows.set(_apply_mask_mod(step))
     with when(shows.value):
-        multiply("k", _multiply_keys)
+        multiply(_multiply_keys, step, "k")
         if spec.scale_of("k"):
             _scale_scores(step)
         if spec.adjustment:
@@ -214,7 +152,7 @@ def _attend_pass(
         if spec.scale_of("v"):
             _scale_weights(step)
         with when(~careful):
-            multiply("v", _multiply_values)
+            multiply(_multiply_values, step, "v")
         with when(careful):
             _multiply_values_carefully(step)
 
@@ -241,66 +179,37 @@ class DecodeSpec(AttentionSpec):
         """Of one row's softmax."""
         return (STATISTICS + self.value_vectors) * self.vector.size
 
-    @property
-    def widened(self) -> tuple[str, ...]:
-        """Those of K and V that a family widens once for all its members."""
-        names = "v" if self.mma.operand else "kv"
-        narrow = (it for it in names if getattr(self, it).dtype != sum_dtype(self.q.dtype))
-        return tuple(narrow) if self.is_paged else ()
-
     def softmax_at(self, address: Value) -> OnlineSoftmax:
         state = Grid(Buffer(address, self.vector), 1, STATISTICS + self.value_vectors)
         return OnlineSoftmax(self, state, self.value_vectors, keys_in_lanes=True)
 
 
-class WidenedTile:
-    """One head of one tile, in the type of the sums."""
-
-    def __init__(self, spec: DecodeSpec, address: Value) -> None:
-        self.arena, sizes = Arena(address), {"k": spec.head_size, "v": spec.value_size}
-        self.grids = {
-            tensor: self.arena.grid(spec.scalar, spec.block_kv, round_up(sizes[tensor], spec.lanes))
-            for tensor in spec.widened
-        }
-
-
-class Family:
-    """Sequences that share pages. Each member has its own scratch memory and partials."""
+class Sequences:
+    """Those that a task serves. Only with pages can there be several, in a `families.Family`."""
 
     def __init__(
         self, spec: DecodeSpec, job: Value, scratch: Value, group: Value, partials: Value
     ) -> None:
-        self.spec, self.scratch, self._partials = spec, scratch, partials
+        self.spec, self.scratch, self.partials = spec, scratch, partials
         self.leader = HeadGroup(spec, attention_job(job), group)
 
-    @property
-    def widened(self) -> Value:
-        """The address of its `WidenedTile`."""
-        sequence = self.leader.sequence
-        return self.scratch + sequence.members * sequence.member_scratch_size
+    @contextmanager
+    def having(self, split: Index) -> Iterator[tuple[Heads, Value]]:
+        """Loops over those that have this split, each with its partials."""
+        leader = self.leader
+        yield Heads(self.spec, leader.job.address, self.scratch, leader.number), self.partials
 
     @contextmanager
-    def members_in(self, split: Index) -> Iterator[tuple[Heads, Value]]:
-        """Loops over the members that have this split, each with its partials."""
-        spec, leader, job = self.spec, self.leader, self.leader.job
-        if not spec.is_paged:
-            yield Heads(spec, job.address, self.scratch, leader.number), self._partials
-            return
-        scratch, partials = Variable(self.scratch), Variable(self._partials)
-        with each_member(job, leader.entry) as entry:
-            heads = Heads(spec, job.address, scratch.value, entry * job.kv_heads + leader.kv_head)
-            with when(heads.group.sequence.splits > split):
-                yield heads, partials.value
-            scratch.set(scratch.value + leader.sequence.member_scratch_size)
-            partials.set(heads.partial(partials.value, heads.group.sequence.splits))
-
-    @contextmanager
-    def members_at_work(self, split: Value) -> Iterator[tuple[Heads, Value, KeyRange]]:
+    def at_work(self, split: Value) -> Iterator[tuple[Heads, Value, KeyRange]]:
         """A hidden split never touches its partial, and so takes no memory."""
-        with self.members_in(split) as (heads, partials):
+        with self.having(split) as (heads, partials):
             keys = heads.keys_of(split)
             with when(heads.group.sequence.splits.equals(1) | heads.may_see(keys)):
                 yield heads, heads.state_in(partials, split), keys
+
+    def attend(self, split: Value) -> None:
+        with self.at_work(split) as work:
+            attend_split(*work)
 
 
 class Heads:
@@ -316,7 +225,6 @@ class Heads:
 
         self.arena = arena = Arena(scratch)
         pitch = round_up(spec.block_kv + spec.pass_keys, spec.lanes) + spec.lanes
-        self.turn = arena.fields(_TURN)
         self.rows = RowTable(spec, arena, MAX_SLOTS)
         self.scores = arena.grid(spec.scalar, spec.pass_rows, pitch)
         self.weights = arena.grid(spec.scalar, spec.pass_rows, pitch)
@@ -361,12 +269,6 @@ class Heads:
 
     def state_in(self, buffer: Value, split: Value) -> Value:
         return select(self.group.sequence.splits > 1, self.partial(buffer, split), self.own_state)
-
-    @property
-    def shared_stop(self) -> Value:
-        """The tiles before this key are the family's work."""
-        stop = self.group.sequence.shared_stop if self.spec.is_paged else constant(I64, 0)
-        return stop - stop % self.spec.block_kv
 
     @contextmanager
     def passes(self, state: Value, head: Value, tile: Value, keys: KeyRange) -> Iterator[Pass]:
@@ -461,8 +363,6 @@ class Pass(NamedTuple):
     tile: Value
     start: Value
     stop: Value
-    widened: Value = constant(POINTER, 0)
-    """The address of the family's `WidenedTile`."""
 
     @property
     def state(self) -> tuple[Value, ...]:
@@ -500,15 +400,9 @@ class Pass(NamedTuple):
             return StridedRows(rows.first + shift, rows.stride)
         return LocatedRows(self.heads.located[tensor].shifted(-self.tile), shift)
 
-    def source(self, tensor: str, widened: bool) -> Source:
-        if not widened:
-            prefetcher = self.prefetcher(half="kv".index(tensor))
-            return Source(self.heads.group.columns(tensor), self.key_rows(tensor), prefetcher.take)
-        grid = WidenedTile(self.spec, self.widened).grids[tensor]
-        pitch = constant(I64, grid.pitch * self.spec.scalar.size)
-        rows = StridedRows(grid.from_row(-self.tile).buffer.address, pitch)
-        access = Access(sum_dtype(self.spec.q.dtype), contiguous=True)
-        return Source(Columns({}, tensor, access), rows, lambda keys: [])
+    def in_place(self, tensor: str) -> Source:
+        prefetcher = self.prefetcher(half="kv".index(tensor))
+        return Source(self.heads.group.columns(tensor), self.key_rows(tensor), prefetcher.take)
 
     def prefetcher(self, half: int) -> LinePrefetcher:
         """Each of the two products fetches half of what the next head, or else tile, needs."""
@@ -529,28 +423,10 @@ class Pass(NamedTuple):
 
 
 @outlined
-def _widen_tile(step: Pass) -> None:
-    spec, group = step.spec, step.heads.group
-    for tensor, grid in WidenedTile(spec, step.widened).grids.items():
-        columns, rows = group.columns(tensor), step.key_rows(tensor)
-        with loop(0, spec.block_kv) as at:
-            row = rows.at(step.tile + at)
-
-            def widen(first: Value, count: int) -> None:
-                for column in range(0, count, spec.lanes):
-                    width = min(spec.lanes, count - column)
-                    grid.put(
-                        at, first + column, columns.read(row, first + column, width, spec.vector)
-                    )
-
-            in_runs(0, group.size_of(tensor), spec.lanes * (8 if columns.contiguous else 1), widen)
-
-
-@outlined
-def _multiply_keys(step: Pass, *, widened: bool = False) -> None:
+def _multiply_keys(step: Pass, *, source: Callable[[Pass, str], Source] = Pass.in_place) -> None:
     """scores = Q K^T."""
     spec, mma, group = step.spec, step.spec.mma, step.heads.group
-    k, key_rows, lines_ahead = step.source("k", widened)
+    k, key_rows, lines_ahead = source(step, "k")
     queries, scale = step.heads.queries.from_row(step.first_slot), score_scale(spec, group.job)
     width = spec.lanes * mma.depth
     unrolled = width * (_UNROLL if k.contiguous else 1)
@@ -596,10 +472,10 @@ def _weigh_scores(step: Pass) -> None:
 
 
 @outlined
-def _multiply_values(step: Pass, *, widened: bool = False) -> None:
+def _multiply_values(step: Pass, *, source: Callable[[Pass, str], Source] = Pass.in_place) -> None:
     """output = output * rescale + weights V. V's lanes hold columns, so the product is an FMA."""
     spec, heads, lanes = step.spec, step.heads, step.spec.lanes
-    v, value_rows, lines_ahead = step.source("v", widened)
+    v, value_rows, lines_ahead = source(step, "v")
     chunk = spec.pass_vectors * lanes if v.contiguous else lanes
     # All the chunks together fetch one key ahead for every two that they read.
     keys_per_fetch = 2 * -(-spec.value_size // chunk)

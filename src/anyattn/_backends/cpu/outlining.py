@@ -25,7 +25,8 @@ def outlined(
 
     @wraps(step)
     def call(owner: Any, /, *arguments: Any, **constants: Any) -> Any:
-        name = "_".join([step.__name__.lstrip("_"), *map(str, constants.values())])
+        parts = (getattr(it, "__name__", str(it)) for it in (step, *constants.values()))
+        name = "_".join(part.lstrip("_") for part in parts)
         state = owner.state
 
         def body(*values: Any) -> Any:

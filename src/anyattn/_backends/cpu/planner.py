@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from anyattn._backends.cpu import backward, decode, indexed, indices, prefill
+from anyattn._backends.cpu import backward, decode, families, indexed, indices, prefill
 from anyattn._backends.cpu.abi import DECODE_ROWS, Recipe
 from anyattn._backends.cpu.mma import FMA, Mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
@@ -190,10 +190,15 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
         most_split_rows=DECODE_ROWS,
         task_spans_splits=True,
         block_partial_size=pass_rows * spec.state_size,
-        most_members=decode.MOST_MEMBERS if spec.is_paged else 1,
-        family_scratch_size=decode.WidenedTile(spec, _NOWHERE[0]).arena.size,
     )
     program = decode.DecodeProgram(spec)
+    if spec.is_paged:
+        program = families.FamilyProgram(spec)
+        recipe = recipe._replace(
+            scratch_size=families.TURN_SIZE + recipe.scratch_size,
+            most_members=families.MOST_MEMBERS,
+            family_scratch_size=families.WidenedTile(spec, _NOWHERE[0]).arena.size,
+        )
     return Choice("decode", program, recipe, Tiles(pass_rows, block_kv), rows, {})
 
 
