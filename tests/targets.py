@@ -79,7 +79,8 @@ def run_no_kernel(monkeypatch, instead=lambda *_, **__: None):
         frame.launch = lambda kernels, threads, *results: launch(kernels, -abs(threads), *results)
 
     monkeypatch.setattr(entry.Frame, "__init__", only_scheduling)
-    monkeypatch.setattr(entry, "idle_frames", [])
+    monkeypatch.setattr(entry, "MOST_IDLE_FRAMES", 0)
+    entry.idle_frames.clear()
     monkeypatch.setattr(entry.team, "run", instead)
     monkeypatch.setattr(Kernels, "_load", UncompiledKernels._load)
     monkeypatch.setattr(execution, "kernels_for", Kernels)

@@ -7,7 +7,6 @@ in Python, and come back with `checked`.
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable
 from functools import lru_cache
@@ -18,8 +17,9 @@ from numpy.typing import NDArray
 
 from anyattn._backends.cpu import entry
 from anyattn._backends.cpu.append import DETAILS, TENSORS, Append, Fault
-from anyattn._backends.cpu.binding import FRAME
-from anyattn._backends.cpu.slots import JOB, READERS_AT, Appended, Slots
+from anyattn._backends.cpu.append_binding import READERS_AT, AppendBinding
+from anyattn._backends.cpu.readers import FRAME
+from anyattn._backends.cpu.slots import JOB, Appended
 from anyattn._call.adapters import adapter
 from anyattn._core.arrays import address_of, share_memory
 from anyattn._core.dtypes import dtype_of, largest_of
@@ -55,7 +55,7 @@ class Frame:
 
     def __init__(self) -> None:
         names = ("read", "locate", "start")
-        functions = load(Slots(), host_target(), *names)
+        functions = load(AppendBinding(), host_target(), *names)
         self._memory = entry.aligned_bytes(READERS_AT + FRAME.size)
         self._memory.fill(0)
         self._address, self.words = address_of(self._memory), self._memory.data.cast("q")
@@ -91,7 +91,7 @@ class Frame:
         self._run(False)
         if len(self._workspace) > _LARGEST_WORKSPACE_KEPT:
             self._grow(_SMALLEST_WORKSPACE)
-        _give_back(self)
+        idle_frames.give_back(self)
 
     def error(self, call: Appended) -> InputError:
         """Why a checked call was not accepted."""
@@ -110,31 +110,16 @@ class Frame:
         self.words[_WORDS["workspace_size"]] = size
 
 
-# A list's pop and append are atomic. A frame whose call was not written is dropped.
-idle_frames: list[Frame] = []
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=idle_frames.clear)
-
-
-def _take_frame() -> Frame:
-    try:
-        return idle_frames.pop()
-    except IndexError:
-        return Frame()
-
-
-def _give_back(frame: Frame) -> None:
-    if len(idle_frames) < entry.MOST_IDLE_FRAMES:
-        idle_frames.append(frame)
+# A frame whose call was not written is dropped.
+idle_frames = entry.IdleFrames(Frame)
 
 
 def warm(arguments: tuple[Any, ...]) -> Frame | None:
     """A frame that holds these fields of an `Appended`, unless Python must check them."""
-    frame = _take_frame()
+    frame = idle_frames.take()
     kernel = _kernels.get(frame.read(arguments, False))  # type: ignore[arg-type]
     if not kernel or (frame.words[_READS_TENSORS] and adapter("torch.private").is_recording()):
-        _give_back(frame)
+        idle_frames.give_back(frame)
         return None
     frame.kernel = kernel
     return frame
@@ -145,7 +130,7 @@ def checked(call: Appended, like: Any) -> Frame:
 
     `like` is an array as the caller gave it, which tells whose threads to use.
     """
-    frame = _take_frame()
+    frame = idle_frames.take()
     structure = frame.read(call, True)
     assert type(structure) is bytes, "the native checks refused shapes that Python accepts"
     if structure not in _kernels:

@@ -162,6 +162,22 @@ def test_a_view_of_freed_storage():
         anyattn.attention(q, view, v[:, :, 1:])
 
 
+@pytest.mark.parametrize("name", ["q", "k", "mask", "kv_lengths", "out"])
+def test_shrunk_storage_is_refused_unless_it_still_holds_the_tensor(name):
+    call = dict(zip("qkv", tensors(), strict=True))
+    call |= {"mask": torch.randn(call["k"].shape[2]), "kv_lengths": torch.tensor(3)}
+    expected = anyattn.attention(**call)
+    given = (call | {"out": expected})[name]
+    longer = torch.cat([given.flatten()] * 3)
+    call[name] = longer[given.numel() : 2 * given.numel()].view(given.shape)
+    longer.untyped_storage().resize_(2 * given.nbytes)
+    for _ in ("cold", "warm"):
+        assert torch.equal(anyattn.attention(**call), expected)
+    longer.untyped_storage().resize_(2 * given.nbytes - 1)
+    with pytest.raises(anyattn.InputError, match=f"^{name} reaches .* has been shrunk"):
+        anyattn.attention(**call)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_fake_tensors_give_a_fake_result():
     q, k, v = tensors()

@@ -7,15 +7,16 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from anyattn._backends.cpu import binding, captures
+from anyattn._backends.cpu import captures
 from anyattn._backends.cpu.abi import DROPOUT, DTYPE_CODES, Status
-from anyattn._backends.cpu.binding import FRAME, KNOWN, Binding
+from anyattn._backends.cpu.binding import Binding
 from anyattn._backends.cpu.captures import Block
 from anyattn._backends.cpu.kernels import Kernels
+from anyattn._backends.cpu.readers import FRAME, KNOWN, OF_PYTORCH, TEXTS
 from anyattn._backends.cpu.schedule import ALIGNMENT
 from anyattn._backends.protocol import Tiles
 from anyattn._core.arrays import Array, address_of
@@ -32,6 +33,7 @@ from anyattn._problem.options import FUNCTIONS, PLACES, Arguments
 _SMALLEST_WORKSPACE = 1 << 18
 _LARGEST_WORKSPACE_KEPT = 1 << 26
 MOST_IDLE_FRAMES = 8
+_Frame = TypeVar("_Frame")
 
 _OFFSETS = dict(FRAME.offsets)
 _WORDS = {name: offset // 8 for name, offset in _OFFSETS.items()}
@@ -143,30 +145,34 @@ def aligned_bytes(size: int) -> Any:
     return block[-address_of(block) % ALIGNMENT :][:size]
 
 
-# A list's pop and append are atomic, so threads and signal handlers need no lock. A frame whose
-# call raised is never given back, since threads may still be at work in it.
-idle_frames: list[Frame] = []
+class IdleFrames(list[_Frame]):
+    """A list's pop and append are atomic, so threads and signal handlers need no lock."""
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=idle_frames.clear)
+    def __init__(self, make: Callable[[], _Frame]) -> None:
+        self._make = make
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.clear)
+
+    def take(self) -> _Frame:
+        try:
+            return self.pop()
+        except IndexError:
+            return self._make()
+
+    def give_back(self, frame: _Frame) -> None:
+        if len(self) < MOST_IDLE_FRAMES:
+            self.append(frame)
 
 
-def take_frame() -> Frame:
-    try:
-        return idle_frames.pop()
-    except IndexError:
-        return Frame()
-
-
-def give_back(frame: Frame) -> None:
-    if len(idle_frames) < MOST_IDLE_FRAMES:
-        idle_frames.append(frame)
+# A frame whose call raised is never given back, since threads may still be at work in it.
+idle_frames = IdleFrames(Frame)
+take_frame, give_back = idle_frames.take, idle_frames.give_back
 
 
 @cache
 def known_objects() -> Any:
     codes = DTYPE_CODES | {dtype.numpy: code for dtype, code in DTYPE_CODES.items()}
-    objects = {text: sys.intern(text) for text in binding.TEXTS} | {
+    objects = {text: sys.intern(text) for text in TEXTS} | {
         "ndarray": np.ndarray,
         "array": Array,
         "block": Block,
@@ -179,8 +185,7 @@ def known_objects() -> Any:
     return keep_forever((ctypes.c_uint64 * len(values))(*values.values()))
 
 
-def read_tensors_through(describe: int, tensor: type, parameter: type) -> None:
-    """Lets `read` take objects of exactly these types. `describe` fills in their `DLTensor`."""
-    addresses = {"describe_tensor": describe, "tensor": id(tensor), "parameter": id(parameter)}
-    for name, address in addresses.items():
-        known_objects()[KNOWN.offsets[name] // 8] = address
+def read_tensors_through(**words: int) -> None:
+    """Lets `read` take PyTorch's tensors, given each of `readers.OF_PYTORCH`."""
+    for name in OF_PYTORCH:
+        known_objects()[KNOWN.offsets[name] // 8] = words[name]

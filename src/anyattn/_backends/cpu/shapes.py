@@ -163,15 +163,17 @@ def overlaps_itself(view: Fields) -> Value:
     return reduce(operator.or_, overlaps) & reduce(operator.and_, has_elements)
 
 
+def extent(view: Fields) -> tuple[Value, Value]:
+    """The address of its lowest byte, and that after its highest."""
+    start = stop = view.data.as_integer()
+    for axis, length in zip(AXES, shape_of(view), strict=True):
+        reach = view[axis] * (length - 1)
+        start, stop = start + minimum(reach, 0), stop + maximum(reach, 0)
+    return start, stop + element_size(view)
+
+
 def lie_apart(*addresses: Value) -> Value:
-    extents = []
-    for view in map(VIEW.at, addresses):
-        start = stop = view.data.as_integer()
-        for axis, length in zip(AXES, shape_of(view), strict=True):
-            reach = view[axis] * (length - 1)
-            start, stop = start + minimum(reach, 0), stop + maximum(reach, 0)
-        extents.append((start, stop + element_size(view)))
-    (start, stop), (other_start, other_stop) = extents
+    (start, stop), (other_start, other_stop) = (extent(VIEW.at(it)) for it in addresses)
     return ((stop <= other_start) | (other_stop <= start)).to(I64)
 
 

@@ -6,16 +6,22 @@ is lost, and a stand-in that errs on the safe side takes its place.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import pkgutil
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+from anyattn._core.errors import UnsupportedError
+
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
 @cache
@@ -89,6 +95,24 @@ def _has_mode(key: Any) -> bool:
     return _mode_for is not None and key is not None and _mode_for(key) is not None
 
 
+def storage_readers() -> dict[str, int] | None:
+    """Two functions of PyTorch's stable C interface, and where a tensor holds its handle for them.
+
+    Asking a tensor for its storage in Python would add a tenth to a tiny call.
+    """
+    tensor, extension = torch.empty(0, device="cpu"), find(":_C.__file__", _SLOWER)
+    words = (ctypes.c_size_t * 6).from_address(id(tensor))[:]
+    try:
+        library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else extension)
+        return {"handle": 8 * words.index(tensor._cdata)} | {
+            name: ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p).value or 0
+            for name in ("storage_size", "storage_offset")
+        }
+    except (AttributeError, OSError, ValueError) as error:
+        warnings.warn(f"PyTorch has changed ({error}), so {_SLOWER}", stacklevel=2)
+        return None
+
+
 def flop_registries() -> list[dict[Any, Any]]:
     """Of the open `FlopCounterMode`s, each of which copied PyTorch's when it was made."""
     loss = "FlopCounterMode may not count anyattn"
@@ -100,12 +124,41 @@ def flop_registries() -> list[dict[Any, Any]]:
 
 # For the masks and KV caches of the transformers integration.
 
+
+def _assert(condition: torch.Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
 _NO_LAZY_TENSORS = "transformers models that read their own masks or quantised caches may fail"
 no_torch_function: Any = (
     find(":_C._disabled_torch_function_impl", _NO_LAZY_TENSORS)
     or vars(torch.Tensor)["__torch_function__"]
 )
 tree_map_only: Any = find(".utils._pytree:tree_map_only", _NO_LAZY_TENSORS)
+_make_wrapper = find(":Tensor._make_wrapper_subclass", _NO_LAZY_TENSORS)
+assert_in_graph: Any = find(":_assert_async", "a model's checks break its graph") or _assert
+"""Fails with a `RuntimeError` when the graph runs, unless a tensor's one element is true."""
+
+
+def tensor_without_memory(
+    kind: type[_Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> _Tensor:
+    """For a subclass whose `__torch_dispatch__` supplies its values."""
+    if _make_wrapper is None:
+        raise UnsupportedError(f"PyTorch {torch.__version__} cannot make a {kind.__name__}")
+    tensor: _Tensor = _make_wrapper(kind, shape, dtype=dtype, device=device)
+    return tensor
+
+
+def is_mutating(operator: Any) -> bool:
+    schema = getattr(operator, "_schema", None)
+    return bool(schema.is_mutable if schema else operator.name().split(".")[0].endswith("_"))
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """The count of its edits in place, if one is kept."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:

@@ -24,6 +24,7 @@ from anyattn._frameworks.torch.private import (
     in_forward_mode,
     jit_is_tracing,
     profiles,
+    storage_readers,
 )
 from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake, shapes_results
 from anyattn._problem.options import Arguments
@@ -31,14 +32,20 @@ from anyattn._problem.options import Arguments
 FLOATING_DTYPES = tuple(getattr(torch, dtype.name) for dtype in dtypes.FLOATING)
 
 # Older releases have no exchange API, and their tensors are borrowed in Python.
-if describe := tensor_describer(torch.Tensor):
-    read_tensors_through(describe, torch.Tensor, torch.nn.Parameter)
+if (describe := tensor_describer(torch.Tensor)) and (readers := storage_readers()):
+    types = {"tensor": id(torch.Tensor), "parameter": id(torch.nn.Parameter)}
+    read_tensors_through(describe_tensor=describe, **types, **readers)
 
 
 @lru_cache(maxsize=1024)
-def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: str) -> Form:
+def _form(
+    dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: str
+) -> tuple[Form, int]:
+    """With the bytes that it spans."""
     element = dtypes.by_name(str(dtype).removeprefix("torch."))
-    return Form(element, tuple(shape), tuple(step * element.size for step in strides), device)
+    steps = tuple(step * element.size for step in strides)
+    span = element.size + sum(step * (size - 1) for step, size in zip(steps, shape, strict=True))
+    return Form(element, tuple(shape), steps, device), 0 if 0 in shape else span
 
 
 @lru_cache(maxsize=256)
@@ -56,23 +63,28 @@ def borrow(name: str, array: torch.Tensor) -> Array:
             "make_fx record attention on tensors, with no score_mod or mask_mod"
         )
     if type(array) not in ORDINARY:
+        if array.is_nested:
+            raise _no_memory(name, array)
         array = torch_subclasses.readable(name, array)
     if array.is_neg():
         array = array.resolve_neg()
     try:
         on_host = array.is_cpu
         device = "cpu" if on_host else str(array.device)
-        form = _form(array.dtype, array.shape, array.stride(), device)
+        form, span = _form(array.dtype, array.shape, array.stride(), device)
         address = array.data_ptr()
     except (RuntimeError, TypeError):
         raise _no_memory(name, array) from None
-    # A view of freed or absent storage has its bare offset for an address.
-    if (
-        (on_host or array.is_cuda)
-        and address == array.storage_offset() * form.dtype.size
-        and array.numel()
-    ):
-        raise _no_memory(name, array)
+    if span and (on_host or array.is_cuda):
+        start = array.storage_offset() * form.dtype.size
+        # A view of freed or absent storage has its bare offset for an address.
+        if address == start:
+            raise _no_memory(name, array)
+        if start + span > (size := array.untyped_storage().nbytes()):
+            raise InputError(
+                f"{name} reaches to byte {start + span} of its storage, which has been shrunk to "
+                f"{size} bytes"
+            )
     return new_array((form, address, array))
 
 

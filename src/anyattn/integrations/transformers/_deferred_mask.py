@@ -8,7 +8,11 @@ from typing import Any
 import torch
 
 from anyattn._core.errors import UnsupportedError
-from anyattn._frameworks.torch.private import no_torch_function, tree_map_only
+from anyattn._frameworks.torch.private import (
+    no_torch_function,
+    tensor_without_memory,
+    tree_map_only,
+)
 from anyattn.integrations.transformers._visibility import Visibility
 
 
@@ -52,7 +56,7 @@ class DeferredMask(torch.Tensor):
     ) -> DeferredMask:
         """`rows` of the whole mask, which the first three arguments describe."""
         shape = (*sizes[:2], len(rows), sizes[3])
-        mask = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+        mask = tensor_without_memory(cls, shape, dtype, torch.device(device))
         mask._visibility, mask._lazy, mask._sizes, mask._rows = visibility, values, sizes, rows
         return mask
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from anyattn._frameworks.torch.operands import EncodedFunctions, encode_mask_mod
+from anyattn._frameworks.torch.private import assert_in_graph, version_of
 from anyattn._frameworks.torch.subclasses import is_fake
 from anyattn.integrations.transformers._visibility import MaskFunction, Visibility
 
@@ -17,7 +18,7 @@ def is_traced(tensor: Any = None) -> bool:
 
 def check(condition: torch.Tensor, message: str) -> None:
     """Fails with a `RuntimeError` when the graph runs, unless every element is true."""
-    torch._assert_async(condition.all(), message)
+    assert_in_graph(condition.all(), message)
 
 
 def same_ids(q_ids: torch.Tensor, k_ids: torch.Tensor) -> MaskFunction:
@@ -64,10 +65,10 @@ def visibility_of(mask: torch.Tensor, batch: int, queries: int, keys: int) -> Vi
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _stamp(mask: Any) -> None:
-    mask.anyattn_version = None if mask.is_inference() else mask._version
+    mask.anyattn_version = version_of(mask)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _one_if_unedited(mask: torch.Tensor) -> torch.Tensor:
     version = getattr(mask, "anyattn_version", None)
-    return torch.empty(int(version is not None and version == mask._version))
+    return torch.empty(int(version is not None and version == version_of(mask)))

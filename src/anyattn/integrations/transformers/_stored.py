@@ -10,7 +10,12 @@ from typing import Any
 import torch
 
 from anyattn._core.errors import UnsupportedError
-from anyattn._frameworks.torch.private import no_torch_function, tree_map_only
+from anyattn._frameworks.torch.private import (
+    is_mutating,
+    no_torch_function,
+    tensor_without_memory,
+    tree_map_only,
+)
 
 
 class StoredStates(torch.Tensor):
@@ -35,7 +40,7 @@ class StoredStates(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if operator._schema.is_mutable and isinstance(args[0], StoredStates):
+        if is_mutating(operator) and isinstance(args[0], StoredStates):
             raise _read_only()
         args, kwargs = tree_map_only(StoredStates, lambda x: x.dense(), (args, kwargs or {}))
         return operator(*args, **kwargs)
@@ -55,7 +60,7 @@ class QuantisedStates(StoredStates):
     def __new__(
         cls: type[QuantisedStates], stored: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
     ) -> QuantisedStates:
-        states = cls._make_wrapper_subclass(cls, stored.shape, dtype=dtype, device=stored.device)
+        states = tensor_without_memory(cls, stored.shape, dtype, stored.device)
         states.stored, states.scale = stored, scale
         return states
 
@@ -97,7 +102,7 @@ class PagedStates(StoredStates):
     def __new__(cls: type[PagedStates], pages: torch.Tensor, slots: torch.Tensor) -> PagedStates:
         _, _, heads, size = pages.shape
         shape = (1, heads, slots.shape[0], size)
-        states = cls._make_wrapper_subclass(cls, shape, dtype=pages.dtype, device=pages.device)
+        states = tensor_without_memory(cls, shape, pages.dtype, pages.device)
         states.pages, states.slots = pages, slots
         return states
 
