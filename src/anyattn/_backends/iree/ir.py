@@ -167,12 +167,22 @@ class Function:
 
     def one_kernel(self, write: Callable[[], Tensor]) -> Tensor:
         """Makes all that `write` adds a single dispatch."""
+        result, region = self._region(write, "flow.return")
+        kernel = f"flow.dispatch.region -> ({result.sized_type}) {region}"
+        return result._replace(name=self.value(kernel))
+
+    def replaced_if(self, condition: str, tensor: Tensor, write: Callable[[], Tensor]) -> Tensor:
+        """`tensor`, or another of its shape. The host decides, so `write` costs nothing unused."""
+        then, otherwise = (self._region(it, "scf.yield")[1] for it in (write, lambda: tensor))
+        name = self.value(f"scf.if {condition} -> ({tensor.type}) {then} else {otherwise}")
+        return tensor._replace(name=name)
+
+    def _region(self, write: Callable[[], Tensor], ending: str) -> tuple[Tensor, str]:
         before, self._lines = self._lines, []
         result = write()
-        body = _block([*self._lines, f"flow.return {_listed([result])}"])
+        body = _block([*self._lines, f"{ending} {_listed([result])}"])
         self._lines = before
-        region = f"flow.dispatch.region -> ({result.sized_type}) {{\n{body}\n}}"
-        return result._replace(name=self.value(region))
+        return result, f"{{\n{body}\n}}"
 
     def attention(
         self,

@@ -35,6 +35,8 @@ MASK_ELEMENTS = {"bool": "i1", "additive": "f32"}
 KNEE = 1e38
 """The op multiplies a mask by log2(e). So that none overflows, what lies beyond this is halved."""
 MASK_AXES = ("qk", "bqk", "bhqk")
+LAYOUTS = ("bhsd", "bmk")
+"""The second joins the batch and the heads, as iree-kernel-benchmark does."""
 
 
 # Each makes `%both`, whether a key is seen, from `%visible` and an element of the caller's mask.
@@ -73,12 +75,15 @@ class Signature:
     mask_axes: str = "qk"
     qkv_scales: bool = False
     dynamic: bool = False
+    layout: str = "bhsd"
 
     def __post_init__(self) -> None:
         if self.dtype not in ELEMENTS:
             raise UnsupportedError(f"IREE's attention op sums in float32, so not {self.dtype}")
         if max(self.head_size, self.value_size) > MAX_HEAD_SIZE:
             raise UnsupportedError(f"an IREE module takes head sizes up to {MAX_HEAD_SIZE}")
+        if self.layout == "bmk" and self.dynamic and "b" in self.mask_axes:
+            raise UnsupportedError("a dynamic module in the bmk layout has no batch for its mask")
         lanes = self.batch * self.heads
         per_lane = max(self.queries, self.keys) * max(self.head_size, self.value_size)
         mask = (
@@ -102,6 +107,11 @@ class Signature:
             return stored
         # IREE lists NVIDIA's float8 instructions, but cannot round the weights for them.
         return stored if target.family == "amd" and target.intrinsics_for(stored) else "f16"
+
+    @property
+    def may_hide_nan(self) -> bool:
+        hides = self.mask or (self.causal and self.queries > 1)
+        return bool(hides) and self.dtype.kind != "int"
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -147,11 +157,14 @@ class Writer:
         self.code = Function()
         self.rows = signature.row_loops
         self.loops = [*self.rows, "n", "k1", "k2"]
+        shared = [loop for loop in self.rows if loop[0] in "bh"]
+        self.uses = [*self.rows, "k1"], [*shared, "k2", "k1"], [*shared, "k2", "n"]
+        """The loops of q, k and v."""
         varying = signature.masked_axes or signature.row_loops["m"]
         self.mask_loops = [*(loop for loop, axes in self.rows.items() if axes[0] in varying), "k2"]
         self.lengths: dict[str, Length] = {**signature.lengths}
         if signature.dynamic:
-            self.lengths |= {"b": "%batch", "h": "%kv_heads"}
+            self.lengths |= {"b": 1 if signature.layout == "bmk" else "%batch", "h": "%kv_heads"}
         self.sizes: dict[str, Length] = {}
         self.padded: dict[str, Length] = {}
 
@@ -160,21 +173,29 @@ class Writer:
         q, k, v, mask = self._tensor_arguments()
         scale, v_scale = self._scales()
         self._measure_loops()
-        shared = [loop for loop in self.rows if loop[0] in "bh"]
-        uses = [*self.rows, "k1"], [*shared, "k2", "k1"], [*shared, "k2", "n"]
-        operands = [
-            (self._operand(tensor, loops, self.element), loops)
-            for tensor, loops in zip((q, k, v), uses, strict=True)
-        ]
-        if self.lowering and self.lowering.target.family == "cpu":
-            operands[1] = self._keys_along_lanes(*operands[1])
+        shape = (*q.shape[:-1], v.shape[-1])
+        pairs = zip((q, k, v), self.uses, strict=True)
+        q, k, v = (self._operand(tensor, loops, self.element) for tensor, loops in pairs)
         mask = mask and self._operand(mask, self.mask_loops, mask.element)
         counts = mask and self._visible_counts(mask)
-        out = code.one_kernel(
-            lambda: self._finish(self._attend(operands, mask, scale), counts, v_scale)
-        )
+
+        def result(k: Tensor, v: Tensor) -> Tensor:
+            operands = list(zip((q, k, v), self.uses, strict=True))
+            if self.lowering and self.lowering.target.family == "cpu":
+                operands[1] = self._keys_along_lanes(*operands[1])
+            return code.one_kernel(
+                lambda: self._finish(self._attend(operands, mask, scale), counts, v_scale)
+            )
+
+        def without_hidden_faults() -> Tensor:
+            finite = result(self._finite_part(k), self._finite_part(v))
+            return self._with_visible_faults(finite, k, v, mask, v_scale)
+
+        out = result(k, v)
+        if self.signature.may_hide_nan:  # In the op, a weight of zero does not keep a NaN out.
+            out = code.replaced_if(self._has_fault(out), out, without_hidden_faults)
         out = code.resized(out, [self.sizes[loop] for loop in (*self.rows, "n")])
-        out = code.reshaped(out, (*q.shape[:3], v.shape[3]))
+        out = code.reshaped(out, shape)
         aliases = {"tuning": self.lowering.compilation_info(self.loops)} if self.lowering else {}
         return code.module([out], aliases)
 
@@ -182,12 +203,18 @@ class Writer:
         it, code, stored = self.signature, self.code, ELEMENTS[self.signature.dtype]
         batch, kv_heads = self.lengths["b"], self.lengths["h"]
         heads: Length = "%heads" if it.dynamic else it.heads
-        q = code.argument("q", (batch, heads, it.queries, it.head_size), stored)
-        k = code.argument("k", (batch, kv_heads, it.keys, it.head_size), stored)
-        v = code.argument("v", (batch, kv_heads, it.keys, it.value_size), stored)
+
+        def outer(count: Length) -> tuple[Length, ...]:
+            if it.layout == "bhsd":
+                return batch, count
+            return (count if it.dynamic else code.times(batch, count),)
+
+        q = code.argument("q", (*outer(heads), it.queries, it.head_size), stored)
+        k = code.argument("k", (*outer(kv_heads), it.keys, it.head_size), stored)
+        v = code.argument("v", (*outer(kv_heads), it.keys, it.value_size), stored)
         if it.dynamic:
             expected = code.index(code.times(kv_heads, self.lengths["g"]))
-            code.require_equal("%heads", expected, "axis 1 of q")
+            code.require_equal("%heads", expected, f"axis {len(q.shape) - 3} of q")
         if not it.mask:
             return q, k, v, None
         axes = {"b": batch, "h": heads, "q": it.queries, "k": it.keys}
@@ -272,6 +299,69 @@ class Writer:
         )
         return out
 
+    def _has_fault(self, out: Tensor) -> str:
+        """Whether any element is not finite. One sum of them all would have a single workgroup."""
+        code = self.code
+        by_row = self._faults_by_row(out)
+        total = code.one_kernel(
+            lambda: code.generic(
+                [(by_row, range(len(by_row.shape)))],
+                code.filled((), "f32", code.number(0)),
+                ["%new = arith.addf %old, %in0 : f32"],
+                "%new",
+            )
+        )
+        value = code.value(f"tensor.extract {total.name}[] : {total.type}")
+        return code.value(f"arith.cmpf uno, {value}, {value} : f32")
+
+    def _faults_by_row(self, tensor: Tensor) -> Tensor:
+        """NaN for each row that is not finite, and 0 for the others."""
+        code = self.code
+        body = [*_testing("%in0", tensor.element), "%new = arith.addf %old, %fault : f32"]
+        start = code.filled(tensor.shape[:-1], "f32", code.number(0))
+        return code.generic([(tensor, range(len(tensor.shape)))], start, body, "%new")
+
+    def _finite_part(self, tensor: Tensor) -> Tensor:
+        code, element = self.code, tensor.element
+        body = [
+            *_testing("%in0", element),
+            f"%zero = arith.constant 0.0 : {element}",
+            f"%new = arith.select %is_finite, %in0, %zero : {element}",
+        ]
+        inputs = [(tensor, range(len(tensor.shape)))]
+        return code.one_kernel(
+            lambda: code.generic(inputs, code.empty(tensor.shape, element), body, "%new")
+        )
+
+    def _with_visible_faults(
+        self, out: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, v_scale: str | None
+    ) -> Tensor:
+        """Adds what `_finite_part` left out to the rows that see it: a key spoils a whole row."""
+        code, loops = self.code, [*self.rows, "n", "k2"]
+        operands = [(mask, self.mask_loops)] if mask else []
+        operands += [(self._faults_by_row(k), self.uses[1][:-1]), (v, self.uses[2])]
+        of_key, of_value = (f"%in{len(operands) - back}" for back in (2, 1))
+        body = [
+            *self._visibility(loops.index("m"), loops.index("k2")),
+            *(_JOINING[mask.element] if mask else []),
+            *_testing(of_value, v.element),
+            "%zero = arith.constant 0.0 : f32",
+            "%left_out = arith.select %is_finite, %zero, %wide : f32",
+            f"%either = arith.addf %left_out, {of_key} : f32",
+            f"%seen = arith.select {'%both' if mask else '%visible'}, %either, %zero : f32",
+            "%new = arith.addf %old, %seen : f32",
+        ]
+        inputs = [(it, [loops.index(loop) for loop in used]) for it, used in operands]
+        faults = code.generic(inputs, code.filled(out.shape, "f32", code.number(0)), body, "%new")
+        body = [
+            _converted("%wide", "%in0", out.element, "f32"),
+            f"%scaled = arith.mulf %in1, {v_scale or code.number(1)} : f32",
+            "%sum = arith.addf %wide, %scaled : f32",
+            _converted("%new", "%sum", "f32", out.element),
+        ]
+        inputs = [(it, list(range(len(out.shape)))) for it in (out, faults)]
+        return code.generic(inputs, code.empty(out.shape, out.element), body, "%new")
+
     def _whole_mask(self, given: Tensor | None) -> Tensor:
         """Adds causality and padding. The kernel computes it tile by tile, so it takes no memory.
 
@@ -336,3 +426,18 @@ class Writer:
         if not body:
             return out
         return code.generic(inputs, code.empty(out.shape, it.out_element), body, value)
+
+
+def _testing(value: str, element: str) -> list[str]:
+    """Defines the value as float32 in `%wide`, `%is_finite`, and `%fault`: 0 if so, else NaN."""
+    return [
+        _converted("%wide", value, element, "f32"),
+        "%fault = arith.subf %wide, %wide : f32",
+        "%is_finite = arith.cmpf ord, %fault, %fault : f32",
+    ]
+
+
+def _converted(name: str, value: str, before: str, after: str) -> str:
+    """To or from float32."""
+    operation = "bitcast" if before == after else "extf" if after == "f32" else "truncf"
+    return f"{name} = arith.{operation} {value} : {before} to {after}"

@@ -22,6 +22,13 @@ _GPU_FLAGS = {
 }
 # NV_WMMA is left out: IREE's attention pipeline cannot lay it out.
 _INTRINSIC = re.compile(r"<((?:MFMA|WMMA\w*?|NV_MMA_SYNC)_F32_(\d+)x(\d+)x(\d+)_([A-Z0-9]+))>")
+# A virtual intrinsic is a real one with its depth laid out anew. IREE's targets do not list them.
+_VIRTUAL_DEPTHS = {
+    "MFMA_F32_16x16x16_F16": 32,
+    "MFMA_F32_32x32x8_F16": 16,
+    "MFMA_F32_16x16x32_F8E4M3FNUZ": 32,
+    "MFMA_F32_32x32x16_F8E4M3FNUZ": 16,
+}
 
 Family = Literal["cpu", "amd", "nvidia"]
 
@@ -35,6 +42,8 @@ class Intrinsic(NamedTuple):
     k: int
     operand: str
     """In upper case, as in its name."""
+    real: Intrinsic | None = None
+    """The instruction behind a virtual one."""
 
 
 class Target(NamedTuple):
@@ -84,8 +93,13 @@ def _gpu(name: str, family: Family) -> Target | None:
     warp = re.search(r"subgroup_size_choices = \[(\d+)", description)
     if not warp:
         return None
-    intrinsics = tuple(
+    real = [
         Intrinsic(full, int(m), int(n), int(k), operand)
         for full, m, n, k, operand in _INTRINSIC.findall(description)
-    )
-    return Target(name, family, flags, int(warp[1]), intrinsics)
+    ]
+    virtual = [
+        it._replace(name=f"VMFMA_F32_{it.m}x{it.n}x{depth}_{it.operand}", k=depth, real=it)
+        for it in real
+        if (depth := _VIRTUAL_DEPTHS.get(it.name))
+    ]
+    return Target(name, family, flags, int(warp[1]), (*real, *virtual))

@@ -125,12 +125,16 @@ class Lowering:
         warps = _along(loops, {"m": self.warps_m, "n": self.warps_n}, 1)
         # Column-major results of the first product feed the second without leaving registers.
         layout = ", col_major = true" if self.target.family == "amd" else ""
+        # A deeper virtual intrinsic widens the first product's reads. One of the same depth takes
+        # its operand as the first product leaves it, and so serves the second.
+        named, real = self.intrinsic, self.intrinsic.real or self.intrinsic
+        first, second = (named, real) if named.k > real.k else (real, named)
         return [
             f"{product}_attrs = {{lowering_config = #iree_gpu.lowering_config<{{"
-            f"mma_kind = #iree_gpu.mma_layout<{self.intrinsic.name}{layout}>, "
+            f"mma_kind = #iree_gpu.{'virtual_' * bool(mma.real)}mma_layout<{mma.name}{layout}>, "
             f"promote_operands = [1], subgroup_basis = [{warps}, "
             f"{[index for index, loop in enumerate(loops) if loop != absent]}]}}>}}"
-            for product, absent in (("qk", "n"), ("pv", "k1"))
+            for product, mma, absent in (("qk", first, "n"), ("pv", second, "k1"))
         ]
 
     def _gpu_pipeline(self) -> str:
@@ -199,7 +203,8 @@ def _intrinsic(
             )
         )
     )
-    return min(offered.values(), key=lambda it: (it.m != (32 if is_large else 16), it.k))
+    real = (it for it in offered.values() if not it.real)
+    return min(real, key=lambda it: (it.m != (32 if is_large else 16), it.k))
 
 
 def _for_gpu(
