@@ -40,6 +40,7 @@ nav:
       - tuning.md
       - inspect.md
       - c.md
+      - wgsl.md
       - iree.md
       - max.md
   - Reference:

@@ -65,6 +65,15 @@ def backend_name(name: object) -> str:
     return backend_for(name).name
 
 
+def recorded_tiles(backend: Backend, problem: Problem) -> Tiles:
+    record = _record_for(backend, problem)
+    return record.tiles if record else Tiles()
+
+
+def _record_for(backend: Backend, problem: Problem) -> TuningRecord | None:
+    return store.in_use(backend.name).get(likeness_of(backend, problem, mean_queries(problem)))
+
+
 def _recorded_plan(backend: Backend, problem: Problem) -> Plan:
     """The back end's own plan, unless a record applies."""
     records = store.in_use(backend.name)
@@ -77,7 +86,7 @@ def _recorded_plan(backend: Backend, problem: Problem) -> Plan:
             if it.tiles != Tiles() and calls == likeness_of(backend, problem, calls.most_queries)
         )
         return backend.plan_by_sequence(problem, tuple(tuned))
-    record = records.get(likeness_of(backend, problem, mean_queries(problem)))
+    record = _record_for(backend, problem)
     if record is None or record.tiles == Tiles():
         return backend.plan(problem, Tiles())
     return _Recorded(backend.plan(problem, record.tiles), record)

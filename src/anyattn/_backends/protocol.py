@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from anyattn._core.arrays import Array
 from anyattn._core.checks import whole_number
@@ -162,6 +162,17 @@ class Plan(Protocol):
     def explain(self, inputs: Arguments) -> Explanation: ...
 
 
+class StagedPlan(Protocol):
+    """A way to time one problem on a device that the public calls do not reach."""
+
+    def load(
+        self, inputs: Arguments, threads: int
+    ) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+        """Moves the inputs there. Gives a call that waits for its result, and a reader of that."""
+
+    def explain(self, inputs: Arguments) -> Explanation: ...
+
+
 def why_not_on_host(device: str) -> str | None:
     return None if device == "cpu" else f"arrays on device {device}"
 
@@ -180,6 +191,10 @@ class Backend:
     """For a target that need not be present. Of a training problem, the backward kernel."""
     plan_by_sequence: Callable[[Problem, tuple[TunedTiles, ...]], Plan] | None = None
     """Present if each sequence of a batch can follow a tuning record of its own."""
+    for_target: Callable[[str], Backend] | None = None
+    """Present if its exports can be timed. It gives a back end that has `stage`."""
+    stage: Callable[[Problem, Tiles], StagedPlan] | None = None
+    """If present, the benchmark and the tuner use it in place of `plan`."""
 
     default_for: tuple[str, ...] = ()
     """The kinds of device, such as "cuda", whose arrays choose it."""

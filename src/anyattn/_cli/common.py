@@ -65,19 +65,36 @@ def add_tiles(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=count, metavar="N", help=text)
 
 
-def add_choice(parser: argparse.ArgumentParser) -> None:
-    """The flags of both `bench` and `tune`, each stored under the name of their argument."""
+class _SetColumn(argparse.Action):
+    def __call__(self, parser: Any, options: Any, text: Any, flag: str | None = None) -> None:
+        heading, equals, value = text.partition("=")
+        if not equals:
+            raise argparse.ArgumentError(self, f"must be COLUMN=VALUE, got {shown(text)}")
+        options.columns = (options.columns or {}) | {heading: value}
+
+
+def add_problems(parser: argparse.ArgumentParser) -> None:
+    """The flags that choose several problems, each stored under the name of its argument."""
     add = parser.add_argument
     add_problem(parser, several=True)
     add("--problems", dest="problems_file", metavar="FILE.csv", help="a file of problems")
+    text = "supply or override a column of that file, such as head_size=128; it repeats"
+    add("--set", dest="columns", action=_SetColumn, metavar="COLUMN=VALUE", help=text)
     add("--suite", metavar="NAME", help=", ".join(SUITES))
     for flag, text in {
         "group": "only this group of the suite; it repeats",
         "case": "only this case of the suite; it repeats",
-        "dtype": "run every problem in this dtype; it repeats",
+        "dtype": "take every problem in this dtype; it repeats",
     }.items():
         add(f"--{flag}", dest=f"{flag}s", action="append", default=[], metavar="NAME", help=text)
+
+
+def add_choice(parser: argparse.ArgumentParser) -> None:
+    """The flags of both `bench` and `tune`, each stored under the name of their argument."""
+    add = parser.add_argument
+    add_problems(parser)
     add_backend(parser)
+    add("--target", metavar="T", help="with IREE, time the modules for this target on its device")
     add_threads(parser)
     text = f"the time for each problem (default: {DEFAULT_SECONDS:g})"
     add("--max-seconds", type=float, metavar="S", help=text)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
+from typing import Any
 
 from anyattn._backends.iree.compiler import TIME_LIMIT
-from anyattn._backends.iree.module import MASK_AXES, MASK_ELEMENTS
+from anyattn._backends.iree.module import LAYOUTS, MASK_AXES, MASK_ELEMENTS
 from anyattn._backends.iree.targets import TARGET_HELP as IREE_TARGETS
 from anyattn._backends.protocol import Tiles
-from anyattn._cli.common import add_problem, add_tiles, count, print_rows
+from anyattn._backends.webgpu.targets import NAMED as WEBGPU_TARGETS
+from anyattn._cli.common import add_problem, add_problems, add_tiles, count, print_rows
 from anyattn._core.errors import InputError
 from anyattn._jit.named_targets import TARGET_HELP
-from anyattn.workbench import TuningSpec, export_c, export_mlir
+from anyattn.workbench import TuningSpec, export_c, export_mlir, export_mlir_batch, export_wgsl
 
 HELP = "write a kernel for use in another stack"
 
@@ -31,17 +34,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text, add_own, export in (
         ("mlir", "write an IREE module, and compile it", _add_mlir_arguments, _export_mlir),
         ("c", "write a CPU kernel as an object file with a C header", _add_c_arguments, _export_c),
+        ("wgsl", "write a WebGPU shader and its launch", _add_wgsl_arguments, _export_wgsl),
     ):
         own = formats.add_parser(name, help=text, description=text)
-        add_problem(own)
+        (add_problems if name == "mlir" else add_problem)(own)
         own.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
         add_own(own)
         own.set_defaults(export=export)
 
 
 def execute(options: argparse.Namespace) -> int:
-    options.export(options)
-    return 0
+    return options.export(options) or 0
+
+
+def _add_mask_and_scale(add: Callable[..., object]) -> None:
+    add("--mask", choices=MASK_ELEMENTS, help="take a mask: true keeps, or float32 to add")
+    add("--mask-axes", choices=MASK_AXES, help="of batch, heads, queries and keys (default: qk)")
+    add("--scale", type=float, metavar="S", help="a fixed scale (default: 1 / sqrt(head size))")
+
+
+def _named(options: argparse.Namespace, names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names.split()}
 
 
 def _add_mlir_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,9 +65,8 @@ def _add_mlir_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"end the compiler after this long (default: {TIME_LIMIT:g})")  # fmt: skip
 
     add = parser.add_argument_group("the module's arguments").add_argument
-    add("--mask", choices=MASK_ELEMENTS, help="take a mask: true keeps, or float32 to add")
-    add("--mask-axes", choices=MASK_AXES, help="of batch, heads, queries and keys (default: qk)")
-    add("--scale", type=float, metavar="S", help="a fixed scale (default: 1 / sqrt(head size))")
+    add("--layout", choices=LAYOUTS, default=LAYOUTS[0], help="bmk joins the batch and the heads")
+    _add_mask_and_scale(add)
     add("--runtime-scale", action="store_true", help="take the scale")
     add("--qkv-scales", action="store_true", help="take one scale each for q, k and v")
     add("--dynamic", action="store_true", help="take any batch and any number of key heads")
@@ -69,19 +81,18 @@ def _add_mlir_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-tuning", action="store_true", help="leave every choice to IREE")
 
 
-def _export_mlir(options: argparse.Namespace) -> None:
+def _export_mlir(options: argparse.Namespace) -> int:
     tuning = TuningSpec(**{it.name: getattr(options, it.name) for it in fields(TuningSpec)})
     if options.no_tuning and tuning.given():
         raise InputError(f"--no-tuning cannot go with --{min(tuning.given()).replace('_', '-')}")
-    shared = "target causal heads kv_heads mask mask_axes scale runtime_scale qkv_scales dynamic"
-    written = export_mlir(
-        options.problem,
-        options.output,
-        tuning=None if options.no_tuning else tuning,
-        compile=not options.no_compile,
-        timeout=options.timeout,
-        **{name: getattr(options, name) for name in shared.split()},
-    )
+    shared = _named(options, "causal heads kv_heads target layout mask mask_axes scale timeout")
+    shared |= _named(options, "runtime_scale qkv_scales dynamic")
+    shared |= {"tuning": None if options.no_tuning else tuning, "compile": not options.no_compile}
+    lists = _named(options, "problems_file columns suite groups cases dtypes")
+    if len(options.problems) != 1 or any(value not in (None, []) for value in lists.values()):
+        batch = export_mlir_batch(options.problems, options.output, verbose=True, **lists, **shared)
+        return 0 if batch.ok else 1
+    written = export_mlir(options.problems[0], options.output, **shared)
     for path in written.files:
         print_rows({"wrote": path})
     print_rows(written.tuning.given() if written.tuning else {"tuning": "left to IREE"})
@@ -89,6 +100,7 @@ def _export_mlir(options: argparse.Namespace) -> None:
         lds = report.shared_bytes and f"{report.shared_bytes} bytes"
         rows = {"registers": report.registers, "spills": report.spills, "shared (LDS)": lds}
         print_rows({name: value for name, value in rows.items() if value is not None})
+    return 0
 
 
 def _add_c_arguments(parser: argparse.ArgumentParser) -> None:
@@ -110,3 +122,16 @@ def _export_c(options: argparse.Namespace) -> None:
         tiles=Tiles(options.block_q, options.block_kv),
     )
     print(*files, sep="\n")
+
+
+def _add_wgsl_arguments(parser: argparse.ArgumentParser) -> None:
+    text = f"the adapter's limits and features: {', '.join(WEBGPU_TARGETS)} (default: baseline)"
+    parser.add_argument("--target", metavar="T", help=text)
+    _add_mask_and_scale(parser.add_argument)
+    add_tiles(parser)
+
+
+def _export_wgsl(options: argparse.Namespace) -> None:
+    shared = _named(options, "target causal heads kv_heads mask mask_axes scale")
+    tiles = Tiles(options.block_q, options.block_kv)
+    print(*export_wgsl(options.problem, options.output, tiles=tiles, **shared), sep="\n")

@@ -48,6 +48,8 @@ def execute(options: argparse.Namespace) -> int:
 
 def _chosen_records(options: argparse.Namespace) -> list[TuningRecord]:
     choice = Choice(*(getattr(options, name) for name in Choice._fields))
+    if options.target and not (options.problems or options.problems_file or options.suite):
+        raise InputError("--target chooses records only with a PROBLEM, --problems or --suite")
     if not (any(choice._replace(backend=None)) or options.backward or options.remove):
         name = backend_name(options.backend)
         return [it for it in tuning_records() if not options.backend or it.calls.backend == name]

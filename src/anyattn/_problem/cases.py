@@ -49,7 +49,11 @@ _AMBIGUOUS = {
     "int": "i8 or i32",
     "16": "f16 or bf16",
 }
-_PROBLEM_NAME = re.compile(r"(?:attention_)?" + r"([0-9]{1,9})x" * 5 + r"([a-z]\w{0,30})")
+_PROBLEM_NAME = re.compile(
+    r"(?:attention_(?:bmnk1k2_)?|attention_bshd_([0-9]{1,9})x([0-9]{1,9})x)?"
+    + r"([0-9]{1,9})x" * 5
+    + r"([a-z]\w{0,30})"
+)
 
 PYTORCH, ONNX_RUNTIME, OPENVINO = "PyTorch", "ONNX Runtime", "OpenVINO"
 FLEX_ATTENTION, FLASH_ATTENTION, CUDNN = "FlexAttention", "FlashAttention-2", "cuDNN"
@@ -154,9 +158,18 @@ def problem_name(case: Case) -> str:
 
 
 def parse_problem(
-    name: str, *, heads: int | None = None, kv_heads: int | None = None, causal: bool = False
+    name: str,
+    *,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    dtype: DType | None = None,
 ) -> Case:
-    """The case that a name such as `attention_20x4096x64x64x4096xf16` stands for."""
+    """The case that a name such as `attention_20x4096x64x64x4096xf16` stands for.
+
+    After `attention_bshd_`, the batch, the heads and the KV heads take the first size's place.
+    `dtype` stands in for one such as `fp8`, which says too little.
+    """
     if not isinstance(name, str):
         raise InputError(f"the problem must be a name, got {shown(name)}")
     name = name.strip()
@@ -166,17 +179,23 @@ def parse_problem(
             f"{shown(name)} is not a problem name such as attention_20x4096x64x64x4096xf16 "
             "(batch times heads, queries, V's head size, Q's head size, keys, dtype)"
         )
-    *sizes, dtype = match.groups()
-    all_heads, queries, value_size, head_size, keys = map(int, sizes)
-    if 0 in (all_heads, queries, value_size, head_size, keys):
+    *texts, spelling = filter(None, match.groups())
+    *split, first, queries, value_size, head_size, keys = sizes = list(map(int, texts))
+    if 0 in sizes:
         raise InputError(f"every size in {name} must be at least 1")
-    heads = all_heads if heads is None else whole_number("heads", heads, 1, LARGEST_SIZE)
-    kv_heads = heads if kv_heads is None else whole_number("kv_heads", kv_heads, 1, LARGEST_SIZE)
+    batch, own_heads = split or (1, first)
+    all_heads = batch * own_heads
+    heads = own_heads if heads is None else whole_number("heads", heads, 1, LARGEST_SIZE)
+    if kv_heads is None:
+        kv_heads = heads if first == own_heads else first
+    kv_heads = whole_number("kv_heads", kv_heads, 1, LARGEST_SIZE)
     if all_heads % heads:
         raise InputError(f"--heads {heads} must divide {all_heads}, the first size in {name}")
     if heads % kv_heads:
         raise InputError(f"--kv-heads {kv_heads} must divide the {heads} heads of {name}")
+    if dtype and spelling.replace("_", "") in _AMBIGUOUS:
+        name = name[: -len(spelling)] + (spelling := dtype_name(dtype))
     return Case(
         "problems", name, all_heads // heads, heads, kv_heads, queries, keys, head_size,
-        value_size, dtype_named(dtype), flag("causal", causal),
+        value_size, dtype_named(spelling), flag("causal", causal),
     )  # fmt: skip

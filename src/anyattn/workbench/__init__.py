@@ -3,12 +3,15 @@
 from anyattn._backends.iree.tuning import TuningSpec
 from anyattn._backends.protocol import KernelReport
 from anyattn._backends.records.model import Likeness, TuningRecord
+from anyattn.workbench._bench.files.comparison import Comparison
 from anyattn.workbench._bench.files.results import Result, read_results
 from anyattn.workbench._bench.running import Benchmark, bench
 from anyattn.workbench._export.c import CFiles, export_c
 from anyattn.workbench._export.mlir import MlirExport, export_mlir
+from anyattn.workbench._export.mlir_batch import MlirBatch, export_mlir_batch
+from anyattn.workbench._export.wgsl import WgslFiles, export_wgsl
 from anyattn.workbench._inspect import inspect
-from anyattn.workbench._plots import Ceiling, Roofline, peer_chart, roofline
+from anyattn.workbench._plots import Ceiling, Roofline, compare, peer_chart, roofline
 from anyattn.workbench._tune.managing import remove_tuning_records, tuning_records
 from anyattn.workbench._tune.running import Tuning, TuningResult, tune
 
@@ -16,8 +19,10 @@ __all__ = [
     "Benchmark",
     "CFiles",
     "Ceiling",
+    "Comparison",
     "KernelReport",
     "Likeness",
+    "MlirBatch",
     "MlirExport",
     "Result",
     "Roofline",
@@ -25,9 +30,13 @@ __all__ = [
     "TuningRecord",
     "TuningResult",
     "TuningSpec",
+    "WgslFiles",
     "bench",
+    "compare",
     "export_c",
     "export_mlir",
+    "export_mlir_batch",
+    "export_wgsl",
     "inspect",
     "peer_chart",
     "read_results",

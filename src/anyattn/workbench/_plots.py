@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._core.whole_files import check_writable, whole_file
 from anyattn._jit.target import host_target
 from anyattn.workbench._bench import limits
+from anyattn.workbench._bench.files.comparison import Comparison, side_by_side
 from anyattn.workbench._bench.files.results import Result, read_results
 from anyattn.workbench._checks import Path, one_or_many, path_text, positive
 
@@ -217,6 +218,29 @@ def _draw_roofline(
     axes.set_title("Attention roofline", loc="left", fontweight="bold")
 
 
+class _Compared(NamedTuple):
+    name: str
+    group: str
+    speeds: dict[str, float]
+    """By contender. The first is the one to judge."""
+
+
+def compare(first: Path, second: Path, output: Path | None = None) -> Comparison:
+    """Sets two results files side by side by problem, and draws them if there is an `output`."""
+    paths = [path_text("a results file", it) for it in (first, second)]
+    read = {it: read_results(it) for it in paths} if output is None else _read_inputs(paths, output)
+    names = [os.path.basename(it) for it in paths]
+    labels = names if names[0] != names[1] else paths
+    comparison = side_by_side((labels[0], labels[1]), read[paths[0]], read[paths[1]])
+    if output is not None:
+        base, judged = (f"{n}: {_label(it)}" for n, it in enumerate(labels, 1))
+        rows = [
+            _Compared(it.problem, it.tag, {judged: it.speedup, base: 1}) for it in comparison.pairs
+        ]
+        _draw_speeds(output, rows, "that in file 1", f"{judged} beside {base}")
+    return comparison
+
+
 def peer_chart(files: Path | Iterable[Path], output: Path) -> int:
     """Draws results of `bench(peers=True)` as PNG or SVG, and returns how many it drew.
 
@@ -226,12 +250,17 @@ def peer_chart(files: Path | Iterable[Path], output: Path) -> int:
     rows = [row for each in read.values() for row in each if _is_compared(row)]
     if not rows:
         raise InputError(f"no row of {', '.join(read)} has a peer's time; run bench with --peers")
+    compared = [_Compared(row.name, row.group, _speeds(row)) for row in rows]
+    machines = "; ".join(dict.fromkeys(map(_machine, rows)))
+    _draw_speeds(output, compared, "the fastest peer's", machines)
+    return len(rows)
+
+
+def _draw_speeds(output: Path, rows: Sequence[_Compared], over: str, title: str) -> None:
     bars = len(rows) <= _MOST_BARS
     with _picture(output, 8, 1.4 + 0.42 * len(rows) if bars else 4.4) as axes:
-        (_draw_bars if bars else _draw_points)(axes, rows)
-        machines = dict.fromkeys(map(_machine, rows))
-        axes.set_title(_label("; ".join(machines), 90), loc="left", fontweight="bold")
-    return len(rows)
+        (_draw_bars if bars else _draw_points)(axes, rows, over)
+        axes.set_title(_label(title, 90), loc="left", fontweight="bold")
 
 
 def _is_compared(row: Result) -> bool:
@@ -245,8 +274,8 @@ def _speeds(row: Result) -> dict[str, float]:
     return {name: fastest / time for name, time in times.items()}
 
 
-def _draw_bars(axes: Any, rows: Sequence[Result]) -> None:
-    speeds = [_speeds(row) for row in rows]
+def _draw_bars(axes: Any, rows: Sequence[_Compared], over: str) -> None:
+    speeds = [row.speeds for row in rows]
     libraries = list(dict.fromkeys(name for each in speeds for name in each))
     height = 0.84 / max(map(len, speeds))
     for name, colour in zip(libraries, _COLOURS, strict=False):
@@ -266,16 +295,17 @@ def _draw_bars(axes: Any, rows: Sequence[Result]) -> None:
             axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
     axes.axvline(1, color="#333333", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [_label(row.name) for row in rows])
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="speed over the fastest peer's; longer is faster")
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"speed over {over}; longer is faster")
     axes.margins(x=0.08)
     axes.grid(axis="x")
     axes.figure.legend(loc="outside lower center", ncols=len(libraries))
 
 
-def _draw_points(axes: Any, rows: Sequence[Result]) -> None:
+def _draw_points(axes: Any, rows: Sequence[_Compared], over: str) -> None:
     from matplotlib.ticker import LogLocator
 
-    ranked = sorted((_speeds(row)["anyattn"], row.group) for row in rows)
+    judged = next(iter(rows[0].speeds))
+    ranked = sorted((row.speeds[judged], row.group) for row in rows)
     groups, handles = list(dict.fromkeys(row.group for row in rows)), []
     for group, colour in zip(groups, itertools.cycle(_COLOURS)):
         xy = [(rank, ratio) for rank, (ratio, it) in enumerate(ranked, 1) if it == group]
@@ -284,7 +314,7 @@ def _draw_points(axes: Any, rows: Sequence[Result]) -> None:
     axes.set(
         yscale="log",
         xlabel="cases, from the worst",
-        ylabel="anyattn's speed over the fastest peer's",
+        ylabel=f"{judged}'s speed over {over}",
     )
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     axes.yaxis.set_major_formatter("{x:g}x")

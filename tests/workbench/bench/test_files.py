@@ -63,12 +63,14 @@ def test_a_short_file_keeps_its_letters_in_each_encoding(saved, name, encoding):
 def test_options_come_from_columns_or_flags(saved):
     path = saved('tag,name,Batch,Heads,KV heads,S,D,causal,owner\nllm,a b,2,8,2,"1,000",64,Yes,me')
     (case,), unused = read_problems(path)
-    assert (case.group, case.name, case.causal, unused) == ("llm", "a b", True, ["owner"])
+    assert (case.group, case.name, case.causal, unused) == (
+        "llm", "a b", True, ["Columns not used: owner"],
+    )  # fmt: skip
     assert (case.shape_text, dtype_name(case.dtype)) == ("2,8,2,1000,1000,64", "f32")
     (case,), _ = read_problems(saved("B,M,N,K1,K2\n12,5,6,7,8"), heads=4, kv_heads=2, causal=True)
     assert (case.shape_text, case.causal) == ("3,4,2,5,8,7/6", True)
-    with pytest.raises(InputError, match=r"column 3 \(H\): --heads is given too"):
-        read_problems(saved("S,D,H\n1,2,3"), heads=4)
+    (case,), notes = read_problems(saved("S,D,H\n1,2,3"), heads=4)
+    assert (case.heads, notes) == (4, ["Flags override these columns: 3 (H)"])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_options_come_from_columns_or_flags(saved):
         ("S,D\n4,096,8", "row 2, column 3: the row is longer"),
         ("S,D,causal\n8,8,maybe", "neither true nor false"),
         ("S,D,H,Hkv\n8,8,6,4", r"column 4 \(Hkv\): 4 key/value heads must divide 6"),
-        ("S,D,head_dim\n8,8,8", r"row 1, column 3 \(head_dim\): it means the same as column 2"),
+        ("S,D,head_dim\n8,8,9", r"row 2, column 3 \(head_dim\): it means the same as column 2"),
         ("B,H,M,N,D\n1,2,3,4,5", r"column 4 \(N\): without K1"),
         ("B,H,M,N,K1,K2\n2,2,3,4,5,6", r"column 1 \(B\): it could be the batch"),
         (f"name,M,K1\n{NAME},8,8", "the other columns describe attention_1x8x8x8x8xf16"),

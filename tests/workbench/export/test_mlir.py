@@ -1,6 +1,7 @@
 """Exported modules: their results on the CPU, and their assembly for GPUs."""
 
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from support import assert_accurate, exact_attention, random_mask, random_qkv, r
 
 from anyattn import InputError, UnsupportedError
 from anyattn._backends.iree.kernel import load
-from anyattn.workbench import TuningSpec, export_mlir
+from anyattn._cli import main as cli
+from anyattn.workbench import TuningSpec, export_mlir, export_mlir_batch
 
 SDXL = "attention_20x4096x64x64x4096xf16"
 
@@ -92,6 +94,62 @@ def test_tiles_on_the_cpu_with_one_head_and_a_fixed_scale(on_cpu):
     assert_accurate(out, exact_attention(q, k, v, scale=1)[0])
 
 
+@pytest.mark.parametrize("mask_kind", [None, "additive"])
+def test_a_key_spoils_only_the_rows_that_see_it(on_cpu, mask_kind):
+    main = on_cpu("4x37x20x9x50xf32", kv_heads=2, causal=True, mask=mask_kind, layout="bmk")
+    mask = random_mask((37, 50), "float32") if mask_kind else None
+    for name, poison in (("k", np.nan), ("v", np.nan), ("v", -np.inf), ("q", np.nan)):
+        arrays = random_qkv(37, 50, heads=4, kv_heads=2, head_size=9, value_size=20)
+        arrays["qkv".index(name)][0, 0, 33, 3] = poison
+        if mask_kind:
+            mask[:, 7], arrays[1][0, 1, 7], arrays[2][0, 1, 7] = -np.inf, np.inf, np.nan
+        out = main(*(it[0] for it in arrays), *([mask] if mask_kind else []))[None]
+        exact, _ = exact_attention(*arrays, causal=True, mask=mask)
+        finite = np.isfinite(exact)
+        assert 0.7 < finite.mean() < 1
+        np.testing.assert_array_equal(out[~finite], exact[~finite])
+        assert_accurate(np.where(finite, out, 0), np.where(finite, exact, 0))
+
+
+def test_irees_benchmark_runs_a_module_with_that_tools_inputs(export):
+    require("iree.runtime")
+    written = export("attention_bmnk1k2_3x40x8x16x24xfp16", target="cpu", layout="bmk")
+    inputs = [f"--input={it}xf16" for it in ("3x40x16", "3x24x16", "3x24x8")]
+    command = [
+        require("iree.runtime.benchmark").benchmark_exe(), f"--module={written.vmfb}",
+        "--device=local-sync", "--function=main", "--benchmark_min_time=2x", *inputs,
+    ]  # fmt: skip
+    assert "BM_main" in subprocess.check_output(command, text=True, timeout=120)
+
+
+def test_a_dynamic_module_of_three_axes(on_cpu):
+    main = on_cpu("attention_bshd_2x4x2x5x8x8x9xf32", layout="bmk", dynamic=True)
+    q, k, v = random_qkv(5, 9, heads=6, kv_heads=3)
+    assert_accurate(main(q[0], k[0], v[0])[None], exact_attention(q, k, v)[0])
+    with pytest.raises(Exception, match="axis 0 of q does not match"):
+        main(q[0, :4], k[0], v[0])
+
+
+def test_a_list_goes_on_past_a_failure(tmp_path, capsys):
+    (path := tmp_path / "in.csv").write_text(
+        "batch,heads,kv_heads,S,D,causal,window_left\n"
+        "1,4,4,8,300,no,\n1,4,4,8,8,no,\n2,2,1,8,8,yes,\n1,4,4,8,8,yes,3\n"
+    )
+    batch = export_mlir_batch((), tmp_path / "out", problems_file=path, layout="bmk")
+    plain = "attention_4x8x8x8x8xf32"
+    assert list(batch.written) == [plain, f"{plain}_h2_kv1_causal"]
+    assert "%k: tensor<2x8x8xf32>" in batch.written[f"{plain}_h2_kv1_causal"].mlir.read_text()
+    assert "up to 256" in batch.failed["attention_4x8x300x300x8xf32"] and not batch.ok
+    assert "window=(3, None)" in batch.skipped[plain]
+    assert len(list((tmp_path / "out").iterdir())) == 2
+    assert cli(["export", "mlir", "--problems", str(path), "-o", str(tmp_path)]) == 1
+    assert capsys.readouterr().out.endswith("written: 2, failed: 1, skipped: 1\n")
+    assert cli(["export", "mlir", "--suite", "bert", "--dtype", "bf16", "-o", str(tmp_path)]) == 0
+    assert (tmp_path / "attention_12x384x64x64x384xbf16.mlir").exists()
+    with pytest.raises(InputError, match="layout must be one of"):
+        export_mlir_batch([SDXL, SDXL], tmp_path, layout="bshd")
+
+
 @pytest.fixture(scope="module")
 def sdxl(export):
     return export(SDXL, target="gfx942")
@@ -127,7 +185,8 @@ def test_tiles_warps_and_flushing_reach_the_assembly(export, sdxl):
     """A warp gets twice the rows and twice the keys, so four times the products."""
     spec = TuningSpec(block_q=128, block_kv=64, warps_m=2, flush_denormals=False)
     tuned = export(SDXL, target="gfx942", tuning=spec, causal=True, kv_heads=10)
-    assert tuned.report.code["amdgcn"].count(".amdhsa_kernel ") == 1, "no kernel writes a mask"
+    kernels = re.findall(r"\.amdhsa_kernel (\w+)", tuned.report.code["amdgcn"])
+    assert [it for it in kernels if "attention" in it] == kernels[:1], "none first writes a mask"
     assert len(matrix_instructions(tuned)) == 4 * len(matrix_instructions(sdxl))
     assert tuned.report.shared_bytes > 1.9 * sdxl.report.shared_bytes
     assert setting(tuned, "max_flat_workgroup_size") == 2 * 64
@@ -141,6 +200,20 @@ def test_the_intrinsic_and_waves_reach_the_assembly_with_one_head(export):
     assert set(matrix_instructions(tuned)) == {"v_mfma_f32_32x32x8_f16"}
     assert tuned.report.registers <= 512 // 8
     assert tuned.report.spills > 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "intrinsic", "instruction"),
+    [
+        ("f16", "VMFMA_F32_32x32x16_F16", "v_mfma_f32_32x32x8_f16"),
+        ("f8E4M3FNUZ", "VMFMA_F32_16x16x32_F8E4M3FNUZ", "v_mfma_f32_16x16x32_fp8_fp8"),
+    ],
+)
+def test_a_virtual_intrinsic_serves_one_product(export, dtype, intrinsic, instruction):
+    spec = TuningSpec(intrinsic=intrinsic)
+    tuned = export(f"2x128x64x64x64x{dtype}", target="gfx942", tuning=spec)
+    assert tuned.mlir.read_text().count(f"virtual_mma_layout<{intrinsic}") == 1
+    assert (set(matrix_instructions(tuned)), tuned.report.spills) == ({instruction}, 0)
 
 
 @pytest.mark.parametrize(
@@ -218,6 +291,7 @@ def test_a_failure_is_kept_beside_the_last_export(tmp_path):
         ({"target": "gfx942", "tuning": TuningSpec(block_q=8)}, "multiple of"),
         ({"target": "gfx942", "tuning": TuningSpec(warps_m=8, warps_n=4)}, "at most 16"),
         ({"target": "gfx1100", "tuning": TuningSpec(intrinsic="MFMA")}, "one of WMMA"),
+        ({"layout": "bmk", "dynamic": True, "mask": "bool", "mask_axes": "bqk"}, "no batch"),
         ({"mask": "int"}, "mask must be one of"),
         ({"mask_axes": "bqk"}, "without a mask"),
         ({"scale": 1, "runtime_scale": True}, "not both"),

@@ -29,6 +29,13 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     return report_on(problem, tiles, target)
 
 
+def for_target(target: str) -> Backend:
+    from anyattn._backends.iree.on_device import modules_for
+    from anyattn._backends.iree.targets import find_target
+
+    return modules_for(find_target(target))
+
+
 def _why_not_installed() -> str | None:
     is_whole = is_installed("compiler") and is_installed("runtime")
     return None if is_whole else f"any call until {INSTALL} has been run"
@@ -45,6 +52,7 @@ BACKEND = Backend(
     plan=plan,
     inspect=inspect,
     plan_by_sequence=lambda problem, tuned: plan(problem, Tiles(), tuned),
+    for_target=for_target,
     why_not_here=lambda device: why_not_on_host(device) or _why_not_installed(),
     status=_status,
 )

@@ -84,7 +84,7 @@ def report_on(problem: Problem, tiles: Tiles, name: str | None) -> KernelReport:
     try:
         if target.family != "cpu":
             tuning = TuningSpec(block_q=tiles.block_q, block_kv=tiles.block_kv)
-            return build(draft(_signature_of(problem), target, tuning), target)[1]
+            return build(draft(signature_of(problem), target, tuning), target)[1]
         plan = IreePlan(problem, tiles)
         module = Draft(plan.specs[-1].source(target), plan.specs[-1].lowering(target))
         report = build(module, target, kernel="online_attention")[1]
@@ -95,17 +95,17 @@ def report_on(problem: Problem, tiles: Tiles, name: str | None) -> KernelReport:
     return replace(report, plan=tiling)
 
 
-def _signature_of(problem: Problem) -> Signature:
+def signature_of(problem: Problem) -> Signature:
     mask, scales = problem.options.mask, problem.used(Kind.SCALE)
     is_plain = set(problem.uses) <= {"scale", "causal", "mask", "return_lse", *scales}
     if not is_plain or not problem.q.dtype == problem.k.dtype == problem.v.dtype:
-        raise UnsupportedError(
-            "for a GPU, IREE takes one dtype, and causal, a mask and scales only"
-        )
+        raise UnsupportedError("an IREE module takes one dtype, and causal, a mask and scales only")
+    by_batch, by_head = problem.masks["mask"].without_repeats().shape[:2] if mask else (1, 1)
     return Signature(
         batch=problem.batch, heads=problem.heads, kv_heads=problem.kv_heads,
         queries=problem.queries, keys=problem.keys, head_size=problem.head_size,
         value_size=problem.value_size, dtype=problem.q.dtype, scale=problem.scale,
         causal=problem.causal, mask=mask and ("bool" if mask.dtype == BOOL else "additive"),
-        mask_axes="bhqk" if mask else "qk", qkv_scales=bool(scales),
+        mask_axes="bhqk" if by_head > 1 else "bqk" if by_batch > 1 else "qk",
+        qkv_scales=bool(scales),
     )  # fmt: skip

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import deque
+from collections.abc import Sequence
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -135,19 +136,16 @@ class Kernel:
         return [it.reshape(len(q), -1, *it.shape[3:])[:, : q.shape[1]] for it in results]
 
 
-def load(binary: bytes, driver: str) -> Any:
-    """The `main` of a compiled module."""
+def load(binary: bytes, device: Any) -> Any:
+    """The `main` of a compiled module, on one of IREE's devices or that of a driver's name."""
     from iree import runtime
 
-    config = runtime.Config(driver)
+    config = runtime.Config(device) if isinstance(device, str) else runtime.Config(device=device)
     module = runtime.VmModule.copy_buffer(config.vm_instance, binary)
     return runtime.load_vm_module(module, config).main
 
 
-@lru_cache(maxsize=64)
-def kernel_for(spec: Spec) -> Kernel:
-    target = find_target("cpu")
-    source, flags = spec.source(target), spec.lowering(target).flags
+def cached_binary(source: str, flags: Sequence[str]) -> bytes:
     inputs = (source, flags, host_target(), version("iree-base-compiler"))
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     binary = cache.read(key)
@@ -157,4 +155,10 @@ def kernel_for(spec: Spec) -> Kernel:
         except CompileError as error:
             raise error.kept_in_a_temporary_file() from None
         cache.write(key, binary)
-    return Kernel(binary)
+    return binary
+
+
+@lru_cache(maxsize=64)
+def kernel_for(spec: Spec) -> Kernel:
+    target = find_target("cpu")
+    return Kernel(cached_binary(spec.source(target), spec.lowering(target).flags))

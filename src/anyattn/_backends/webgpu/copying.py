@@ -58,4 +58,4 @@ def _kernel(storage: Storage) -> Kernel:
     for name, add_access in (("source", accessors.add_fetch), ("copy", accessors.add_put)):
         accessors.add_rows(source, name)
         add_access(source, name, storage)
-    return source.kernel("copy")
+    return source.kernel("copy", "copy")

@@ -124,7 +124,7 @@ class Device:
             self._queue.submit([encoder.finish()])
 
     def _compile(self, kernel: Kernel) -> tuple[Any, Any]:
-        types = ["storage" if each.is_written else "read-only-storage" for each in kernel.buffers]
+        types = [each.binding_type for each in kernel.buffers]
         layout = self._device.create_bind_group_layout(
             entries=[
                 {"binding": n, "visibility": "COMPUTE", "buffer": {"type": kind}}
@@ -135,7 +135,7 @@ class Device:
         module = self._device.create_shader_module(code=kernel.source.replace(ENABLE_SUBGROUPS, ""))
         return layout, self._device.create_compute_pipeline(
             layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={"module": module, "entry_point": "main"},
+            compute={"module": module, "entry_point": kernel.entry_point},
         )
 
 

@@ -48,18 +48,23 @@ class WebGpuPlan:
         self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None
     ) -> None:
         if 0 not in self.problem.out.shape:
-            _Call(self, inputs, {"out": out, "lse": lse}).run()
+            Call(self, inputs, {"out": out, "lse": lse}, the_device()).run()
+
+    def spec(
+        self, storage: dict[str, Storage], expressions: dict[str, Expression], wide: bool
+    ) -> kernels.Spec:
+        problem = self.problem
+        read = tuple(item for item in storage.items() if item[0] not in kernels.FINISHING)
+        options = wide, problem.is_paged, bool(problem.options.dropout_p), self.target.subgroups
+        return kernels.Spec(self.tiling, read, tuple(expressions.items()), *options)
 
     def build(
         self, storage: dict[str, Storage], expressions: dict[str, Expression], wide: bool
     ) -> tuple[Kernel, Kernel]:
         """The kernel that attends, and the one that finishes the rows."""
-        problem = self.problem
-        read = tuple(item for item in storage.items() if item[0] not in kernels.FINISHING)
-        options = wide, problem.is_paged, bool(problem.options.dropout_p), self.target.subgroups
-        spec = kernels.Spec(self.tiling, read, tuple(expressions.items()), *options)
-        finish = kernels.finishing_kernel(problem.value_size, *map(storage.get, kernels.FINISHING))
-        return kernels.attention_kernel(spec), finish
+        finishing = map(storage.get, kernels.FINISHING)
+        finish = kernels.finishing_kernel(self.problem.value_size, *finishing)
+        return kernels.attention_kernel(self.spec(storage, expressions, wide)), finish
 
     def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         raise UnsupportedError('the "webgpu" back end does not support gradients')
@@ -88,11 +93,13 @@ class WebGpuPlan:
         )
 
 
-class _Call:
+class Call:
+    """`device` is the `Device`, or an export's recorder."""
+
     def __init__(
-        self, plan: WebGpuPlan, inputs: Arguments, results: dict[str, Array | None]
+        self, plan: WebGpuPlan, inputs: Arguments, results: dict[str, Array | None], device: Any
     ) -> None:
-        self._plan, self._inputs, self._device = plan, inputs, the_device()
+        self._plan, self._inputs, self._device = plan, inputs, device
         problem = plan.problem
         self._functions = functions_of(problem, inputs)
         self._wide = any(it.magnitude >= _WITHIN_32_BITS for it in self._functions.values())

@@ -54,6 +54,22 @@ def expressions_of(problem: Problem) -> dict[str, Expression]:
 
 @lru_cache(maxsize=256)
 def attention_kernel(spec: Spec) -> Kernel:
+    return _attention_source(spec).kernel("attend", *_files_of(spec))
+
+
+def both_kernels(spec: Spec, out: Storage) -> Kernel:
+    """One module for an export, with the entry points `attend` and `finish`."""
+    source = _attention_source(spec)
+    _add_finishing(source, spec.tiling.value_size, out, None, None)
+    return source.kernel("attend", *_files_of(spec), "finish")
+
+
+def _files_of(spec: Spec) -> list[str]:
+    operators = ["operators"] if spec.expressions else []
+    return ["elements", *operators, "blocks", "scores", spec.tiling.kernel]
+
+
+def _attention_source(spec: Spec) -> Source:
     tiling, storage, expressions = spec.tiling, dict(spec.storage), dict(spec.expressions)
     masks = [storage[name].dtype for name in MASKS if name in storage]
     source = Source(
@@ -83,7 +99,7 @@ def attention_kernel(spec: Spec) -> Kernel:
             accessors.add_rows(source, name)
             accessors.add_gather(source, name, storage[name])
     if not expressions:
-        return source.kernel("elements", "blocks", "scores", tiling.kernel)
+        return source
     source.aliases["Int"] = "i64" if spec.wide else "i32"
     source.constants["LARGEST_CAST"] = LARGEST_CAST
     if source.constants["CHECKS_INDICES"]:
@@ -93,7 +109,7 @@ def attention_kernel(spec: Spec) -> Kernel:
             name = table_name(role, slot)
             accessors.add_gather(source, name, storage[name], table.dtype.kind == "int")
         add_expression(source, role, expression)
-    return source.kernel("elements", "operators", "blocks", "scores", tiling.kernel)
+    return source
 
 
 def _tile_constants(tiling: Tiling, values: Storage) -> dict[str, int]:
@@ -120,13 +136,16 @@ def _tile_constants(tiling: Tiling, values: Storage) -> dict[str, int]:
 def finishing_kernel(
     value_size: int, out: Storage, lse: Storage | None, sinks: Storage | None
 ) -> Kernel:
-    source = Source(
-        THREADS=FINISH_THREADS,
-        VALUE_QUADS=ceil_div(value_size, 4),
-        HAS_LSE=bool(lse),
-        HAS_SINKS=bool(sinks),
-    )
+    source = Source(VALUE_QUADS=ceil_div(value_size, 4))
     source.buffers += [Buffer("blocks", "Block"), Buffer("parts", "vec4f")]
+    _add_finishing(source, value_size, out, lse, sinks)
+    return source.kernel("finish", "elements", "blocks", "finish")
+
+
+def _add_finishing(
+    source: Source, value_size: int, out: Storage, lse: Storage | None, sinks: Storage | None
+) -> None:
+    source.constants.update(FINISH_THREADS=FINISH_THREADS, HAS_LSE=bool(lse), HAS_SINKS=bool(sinks))
     for name, storage, length in (("out", out, value_size), ("lse", lse, 1)):
         if storage:
             accessors.add_rows(source, name)
@@ -134,4 +153,3 @@ def finishing_kernel(
     if sinks:
         accessors.add_rows(source, "sinks")
         accessors.add_gather(source, "sinks", sinks)
-    return source.kernel("elements", "blocks", "finish")

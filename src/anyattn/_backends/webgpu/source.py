@@ -22,11 +22,16 @@ class Buffer(NamedTuple):
     element: str
     is_written: bool = False
 
+    @property
+    def binding_type(self) -> str:
+        return "storage" if self.is_written else "read-only-storage"
+
 
 class Kernel(NamedTuple):
     source: str
     buffers: tuple[Buffer, ...]
     arguments: tuple[str, ...]
+    entry_point: str
 
     def words(self, arguments: Mapping[str, int]) -> list[int]:
         """The contents of the uniform buffer."""
@@ -44,7 +49,7 @@ class Source:
     def add_function(self, signature: str, lines: list[str]) -> None:
         self.functions += [f"fn {signature} {{", *(f"    {line}" for line in lines), "}"]
 
-    def kernel(self, *file_names: str) -> Kernel:
+    def kernel(self, entry_point: str, *file_names: str) -> Kernel:
         folder = files("anyattn._backends.webgpu") / "wgsl"
         texts = [(folder / f"{name}.wgsl").read_text("utf-8") for name in file_names]
         lines = iter("\n".join(texts).splitlines())
@@ -59,7 +64,8 @@ class Source:
         for n, (name, element, is_written) in enumerate(self.buffers, 1):
             space = f"storage, {'read_write' if is_written else 'read'}"
             head.append(f"@group(0) @binding({n}) var<{space}> {name}: array<{element}>;")
-        return Kernel("\n".join([*head, "", body, ""]), tuple(self.buffers), arguments)
+        source = "\n".join([*head, "", body, ""])
+        return Kernel(source, tuple(self.buffers), arguments, entry_point)
 
 
 def _expanded(lines: Iterator[str], constants: Mapping[str, int | float]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _MOST_CHOICES_SHOWN = 24
 
 
 class Choice(NamedTuple):
-    """The arguments that `bench` and `tune` share, not yet checked."""
+    """The arguments that choose problems and a back end, not yet checked."""
 
     problems: str | Iterable[str]
     problems_file: Path | None
@@ -33,12 +33,15 @@ class Choice(NamedTuple):
     suite: str | None
     groups: str | Iterable[str]
     cases: str | Iterable[str]
-    backend: str | None
+    columns: Mapping[str, object] | None
+    backend: str | None = None
+    target: str | None = None
 
 
-def choose(choice: Choice) -> tuple[Suite, Backend, list[str]]:
-    """The suite, a back end that runs here, and a note on each thing left out or not used."""
-    own, notes = _own_cases(choice)
+def gather(choice: Choice) -> tuple[Suite, list[str]]:
+    """The suite, and a note on each thing left out or not used."""
+    dtypes = [dtype_named(name) for name in texts("dtypes", choice.dtypes)]
+    own, notes = _own_cases(choice, dtypes[0] if dtypes else None)
     groups, names = texts("groups", choice.groups), texts("cases", choice.cases)
     if own and not choice.suite:
         if groups or names:
@@ -49,31 +52,28 @@ def choose(choice: Choice) -> tuple[Suite, Backend, list[str]]:
         suite = suite._replace(cases=own + suite.cases)
     else:
         raise InputError(f"the suite must be one of {', '.join(SUITES)}; got {shown(name)}")
-    backend = _backend(choice, suite)
-
-    def leave_out(why: str, cases: Sequence[Case], fresh_groups: Sequence[str]) -> Suite:
-        if left := [*(it.name for it in cases), *fresh_groups]:
-            notes.append(f"Left out, as {why}: {', '.join(left)}")
-        return suite._replace(
-            cases=tuple(it for it in suite.cases if it not in cases),
-            fresh_groups=tuple(it for it in suite.fresh_groups if it not in fresh_groups),
-        )
-
-    dtypes = [dtype_named(name) for name in texts("dtypes", choice.dtypes)]
-    if dtypes or backend is not dispatch.backend_for(None):
-        suite = leave_out(
-            "they run only in float32 on the default back end", (), suite.fresh_groups
-        )
     if dtypes:
         fixed = [it for it in suite.cases if it.variant or it.training]
-        suite = leave_out("they run only in their own dtype", fixed, ())
+        suite = _leave_out(suite, notes, "they run only in their own dtype", fixed, ())
         retyped = (_in_dtype(case, dtype) for case in suite.cases for dtype in dtypes)
         suite = suite._replace(cases=tuple(dict.fromkeys(retyped)))
+    return suite, notes
+
+
+def choose(choice: Choice) -> tuple[Suite, Backend, list[str]]:
+    """As `gather`, with a back end that runs here."""
+    suite, notes = gather(choice)
+    backend = _backend(choice, suite)
+    if choice.dtypes or backend is not dispatch.backend_for(None):
+        why = "they run only in float32 on the default back end"
+        suite = _leave_out(suite, notes, why, (), suite.fresh_groups)
     if not (suite.cases or suite.fresh_groups):
         raise InputError(f"nothing is left to measure. {'. '.join(notes)}")
     # The flags are not at fault where a missing extra leaves nothing.
     if not find_spec("torch"):
-        suite = leave_out(
+        suite = _leave_out(
+            suite,
+            notes,
             "torch is not installed (pip install 'anyattn[torch]')",
             [it for it in suite.cases if it.training or it.device],
             [it for it in suite.fresh_groups if it == RING],
@@ -81,8 +81,24 @@ def choose(choice: Choice) -> tuple[Suite, Backend, list[str]]:
     return suite, backend, notes
 
 
+def _leave_out(
+    suite: Suite, notes: list[str], why: str, cases: Sequence[Case], fresh_groups: Sequence[str]
+) -> Suite:
+    if left := [*(it.name for it in cases), *fresh_groups]:
+        notes.append(f"Left out, as {why}: {', '.join(left)}")
+    return suite._replace(
+        cases=tuple(it for it in suite.cases if it not in cases),
+        fresh_groups=tuple(it for it in suite.fresh_groups if it not in fresh_groups),
+    )
+
+
 def _backend(choice: Choice, suite: Suite) -> Backend:
     backend = dispatch.backend_for(choice.backend, suite.device)
+    if choice.target is not None:
+        if not backend.for_target:
+            able = " or ".join(it.name for it in dispatch.BACKENDS.values() if it.for_target)
+            raise InputError(f"--target needs --backend {able}")
+        backend = backend.for_target(choice.target)
     device = backend.array_device()
     if suite.device != "cpu" and not device.startswith(suite.device):
         raise InputError(
@@ -116,20 +132,32 @@ def _check_known(kind: str, wanted: Sequence[str], known: Sequence[str]) -> None
             raise InputError(f"this suite has no {kind} {shown(name)}; choose from {choices}")
 
 
-def _own_cases(choice: Choice) -> tuple[tuple[Case, ...], list[str]]:
+def _own_cases(choice: Choice, dtype: DType | None) -> tuple[tuple[Case, ...], list[str]]:
     heads, kv_heads = count("heads", choice.heads), count("kv_heads", choice.kv_heads)
     names, causal = texts("problems", choice.problems), flag("causal", choice.causal)
     for name in names:
         if name.lower().endswith((".csv", ".tsv")):
             raise InputError(f"{shown(name)} is not a problem name; a file goes after --problems")
-    cases = [parse_problem(it, heads=heads, kv_heads=kv_heads, causal=causal) for it in names]
-    unused: list[str] = []
+    cases = [
+        parse_problem(it, heads=heads, kv_heads=kv_heads, causal=causal, dtype=dtype)
+        for it in names
+    ]
+    if not isinstance(choice.columns, Mapping | None):
+        raise InputError(f"columns must map headings to values, got {shown(choice.columns)}")
+    columns = {
+        str(name): "" if it is None else str(it) for name, it in (choice.columns or {}).items()
+    }
+    notes: list[str] = []
     if choice.problems_file is not None:
-        listed, unused = read_problems(choice.problems_file, heads, kv_heads, causal)
+        listed, notes = read_problems(
+            choice.problems_file, heads, kv_heads, causal, columns=columns, dtype=dtype
+        )
         cases += listed
+    elif columns:
+        raise InputError("--set applies to the file of --problems, and none is given")
     if not cases and (causal or heads or kv_heads):
         raise InputError("--causal, --heads and --kv-heads apply to a PROBLEM, and none is given")
-    return tuple(cases), [f"Columns not used: {', '.join(unused)}"] if unused else []
+    return tuple(cases), notes
 
 
 def _in_dtype(case: Case, dtype: DType) -> Case:

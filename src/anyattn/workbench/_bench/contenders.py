@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import anyattn
-from anyattn._backends.dispatch import backend_for
+from anyattn._api import prepare
+from anyattn._backends.dispatch import backend_for, recorded_tiles
 from anyattn._backends.protocol import Backend
+from anyattn._core.errors import UnsupportedError
 from anyattn._jit.runtime.threads import MAX_THREADS
 from anyattn._problem.cases import ONE_THREAD, PLAIN
 from anyattn.workbench._bench.workload import Runnable, Workload
@@ -65,7 +67,9 @@ def set_up(workload: Workload, backend: Backend, threads: int) -> Runnable:
         workload = workload.with_options(backend=backend.name)
     if device.startswith("cuda"):
         workload = replace(workload, device=device)
-    if workload.appends:
+    if backend.stage:
+        runnable = _staged(workload, backend, threads)
+    elif workload.appends:
         from anyattn.workbench._bench import appending
 
         runnable = appending.ours(workload)
@@ -105,6 +109,16 @@ def _is_dense(workload: Workload) -> bool:
     """Moving other workloads to a device would lose what sets them apart."""
     is_plain = workload.function is anyattn.attention and "mask_mod" not in workload.options
     return is_plain and workload.q.flags.c_contiguous
+
+
+def _staged(workload: Workload, backend: Backend, threads: int) -> Runnable:
+    assert backend.stage
+    if not _is_dense(workload) or workload.device or workload.appends:
+        raise UnsupportedError("an exported module takes only a plain call on contiguous arrays")
+    options: dict[str, Any] = workload.options | {"backend": "reference", "tiles": None}
+    call = prepare(workload.q, workload.k, workload.v, **options)
+    tiles = workload.options.get("tiles") or recorded_tiles(backend, call.problem)
+    return Runnable(*backend.stage(call.problem, tiles).load(call.inputs, threads))
 
 
 def _on_webgpu(workload: Workload) -> Runnable:

@@ -6,7 +6,7 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
@@ -57,6 +57,7 @@ def bench(
     problems: str | Iterable[str] = (),
     *,
     problems_file: Path | None = None,
+    columns: Mapping[str, object] | None = None,
     causal: bool = False,
     heads: int | None = None,
     kv_heads: int | None = None,
@@ -65,6 +66,7 @@ def bench(
     cases: str | Iterable[str] = (),
     dtypes: str | Iterable[str] = (),
     backend: str | None = None,
+    target: str | None = None,
     peers: bool = False,
     rounds: int | None = None,
     threads: int | None = None,
@@ -79,9 +81,11 @@ def bench(
     Args:
         problems: Names such as "attention_20x4096x64x64x4096xf16".
         problems_file: A CSV file of further problems.
+        columns: Values that supply or override that file's columns, by heading.
         causal, heads, kv_heads: Options of each of those problems.
         suite: A named set of cases, of which `groups` and `cases` choose a part.
         dtypes: Runs every problem in each of these instead of its own.
+        target: With IREE, times the exported modules for this target, on its device.
         peers: Also times the other libraries that are installed.
         rounds: Turns for each contender; the default is the suite's.
         max_seconds, max_gigabytes: A problem that would need more is skipped. The defaults are
@@ -95,8 +99,9 @@ def bench(
             f"the tag must be one line of at most {_LONGEST_TAG} characters, got {shown(tag)}"
         )
     choice = Choice(
-        problems, problems_file, causal, heads, kv_heads, dtypes, suite, groups, cases, backend
-    )
+        problems, problems_file, causal, heads, kv_heads, dtypes, suite, groups, cases, columns,
+        backend, target,
+    )  # fmt: skip
     with kept_threads(threads) as settled:
         chosen, runner, notes = choose(choice)
         chosen = chosen._replace(
@@ -161,9 +166,10 @@ class _Session:
             machine = f"{tensors.gpu_name(device)} with {machine}"
             versions += f", Triton {metadata.version('triton')}"
             bandwidth = tensors.read_bandwidth(device, limits.LARGEST_READ) / 1e9
-        elif not backend.computes_on_host:
+        elif not backend.computes_on_host or backend.stage:
             machine = f"{backend.device_name(device)} with {machine}"
-        elif self.csv and self.budget.gigabytes * 1e9 > limits.PAST_EVERY_CACHE:
+        has_room = self.budget.gigabytes * 1e9 > limits.PAST_EVERY_CACHE
+        if backend.computes_on_host and self.csv and has_room:
             anyattn.set_num_threads(threads)
             bandwidth = limits.memory_bandwidth() / 1e9
         self.shared = {

@@ -67,6 +67,7 @@ def tune(
     problems: str | Iterable[str] = (),
     *,
     problems_file: Path | None = None,
+    columns: Mapping[str, object] | None = None,
     causal: bool = False,
     heads: int | None = None,
     kv_heads: int | None = None,
@@ -76,6 +77,7 @@ def tune(
     cases: str | Iterable[str] = (),
     dtypes: str | Iterable[str] = (),
     backend: str | None = None,
+    target: str | None = None,
     threads: int | None = None,
     max_seconds: float | None = None,
     max_gigabytes: float | None = None,
@@ -92,8 +94,9 @@ def tune(
         verbose: Prints progress and the report, as the command does.
     """
     choice = Choice(
-        problems, problems_file, causal, heads, kv_heads, dtypes, suite, groups, cases, backend
-    )
+        problems, problems_file, causal, heads, kv_heads, dtypes, suite, groups, cases, columns,
+        backend, target,
+    )  # fmt: skip
     results = []
     with kept_threads(threads) as settled:
         chosen, runner, notes = cases_of(choice, flag("backward", backward))

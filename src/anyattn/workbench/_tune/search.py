@@ -138,7 +138,8 @@ class Candidates:
         """Planners round sizes, and shrink them to fit. Explaining reads no array."""
         problem = self._problem
         q, k, v = (Array(form, 0, None) for form in (problem.q, problem.k, problem.v))
-        return self._backend.plan(problem, tiles).explain(Arguments(q, k, v)).tiles
+        plan = self._backend.stage or self._backend.plan
+        return plan(problem, tiles).explain(Arguments(q, k, v)).tiles
 
 
 class Verdict(NamedTuple):

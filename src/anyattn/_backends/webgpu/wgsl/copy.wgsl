@@ -1,7 +1,7 @@
 // Copies a window of one strided array of four axes into another, an element for each thread.
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) thread: vec3u) {
+fn copy(@builtin(global_invocation_id) thread: vec3u) {
     let lengths = vec4i(args.length0, args.length1, args.length2, args.length3);
     let steps = vec4i(lengths.y * lengths.z * lengths.w, lengths.z * lengths.w, lengths.w, 1);
     if i32(thread.x) < lengths.x * steps.x {

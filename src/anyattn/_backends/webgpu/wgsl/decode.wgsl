@@ -57,7 +57,7 @@ fn add_values(
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3u, place: Thread) {
+fn attend(@builtin(workgroup_id) workgroup: vec3u, place: Thread) {
     let keys = share_of_keys(workgroup);
     if keys.start >= keys.stop && args.resumes != 0 {
         return;

@@ -1,13 +1,13 @@
 // Merges each row's splits and its sink, and writes the result and the log-sum-exp.
 
-const PIECES = VALUE_QUADS / OUT_QUADS;
+const OUT_PIECES = VALUE_QUADS / OUT_QUADS;
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
+@compute @workgroup_size(FINISH_THREADS)
+fn finish(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
     enter_block(workgroup);
-    let n = i32(workgroup.z * THREADS + thread);
-    let r = n / PIECES;
-    let quad = n % PIECES * OUT_QUADS;
+    let n = i32(workgroup.z * FINISH_THREADS + thread);
+    let r = n / OUT_PIECES;
+    let quad = n % OUT_PIECES * OUT_QUADS;
     if r >= block.rows {
         return;
     }

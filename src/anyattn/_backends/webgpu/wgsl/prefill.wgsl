@@ -90,7 +90,7 @@ fn products_with_values(tile: i32, team: i32, lane: i32, is_marked: bool) -> Sum
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3u, place: Thread) {
+fn attend(@builtin(workgroup_id) workgroup: vec3u, place: Thread) {
     let keys = share_of_keys(workgroup);
     if keys.start >= keys.stop && args.resumes != 0 {
         return;

@@ -6,9 +6,11 @@ import csv
 import io
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from anyattn._core.errors import InputError
 from anyattn._core.whole_files import whole_file
 from anyattn._problem.cases import (
     CUDNN,
@@ -122,7 +124,9 @@ COLUMNS = (
 _HEADINGS = Headings(
     {plain(column): column for column in (*COLUMNS, *_GPU_COLUMNS)},
     texts=[*(name for name, read in _FIELDS.items() if read is Row.text), *_GPU_TEXTS],
-    suffice=lambda has: {"arithmetic_intensity", "tflops"} <= set(has) or _is_of_gpu(has),
+    missing=lambda has: (
+        None if _is_of_gpu(has) else min({"arithmetic_intensity", "tflops"} - {*has}, default=None)
+    ),
     example=",".join(COLUMNS[:13]),
 )
 
@@ -187,6 +191,8 @@ def _result(row: Row) -> Result:
     values: dict[str, Any] = {name: read(row, name) for name, read in _FIELDS.items()}
     if "ok" not in row.labels:
         values["ok"] = bool(values["tflops"])
+    with suppress(InputError):  # A type such as `fp8` stays as it is written.
+        values["dtype"] = dtype_name(dtype_named(values["dtype"]))
     times = {name: row.measure(column) for name, column in _ALL_PEER_COLUMNS.items()}
     return Result(**values, peer_microseconds={name: it for name, it in times.items() if it})
 

@@ -18,8 +18,8 @@ MOST_BYTES = 8 << 20
 MOST_ROWS = 10_000
 _MOST_TITLE_ROWS = 50
 _LARGEST_COUNT = 10**18
-_TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai"), True)
-_TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "0.0", "falsch", "faux", ""), False)
+_TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1", "wahr", "vrai"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "falsch", "faux", ""), False)
 
 DECIMAL_MARKS = ".,"
 
@@ -35,8 +35,11 @@ class Headings(NamedTuple):
     """The column that each heading stands for, by the heading's `plain` form."""
     texts: Collection[str]
     """The columns that hold no numbers."""
-    suffice: Callable[[Collection[str]], bool]
+    missing: Callable[[Collection[str]], str | None]
+    """What a file with these columns lacks."""
     example: str
+    is_wanted: Callable[[Collection[str], Collection[str]], bool] = lambda has, filled: True
+    """Whether to read a row, by the file's columns and those that the row fills."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,10 @@ class Row:
 
     def truth(self, column: str) -> bool:
         text = self.text(column)
-        if text.lower() not in _TRUTHS:
+        word = re.sub(r"^([01])[.,]0+$", r"\1", text.lower())
+        if word not in _TRUTHS:
             raise self.error(column, f"{shown(text)} is neither true nor false")
-        return _TRUTHS[text.lower()]
+        return _TRUTHS[word]
 
     def measure(self, column: str) -> float | None:
         """None if the cell is empty."""
@@ -87,7 +91,9 @@ class Sheet(NamedTuple):
     header: Row
     rows: list[Row]
     unused: list[str]
-    """The headings that stand for no column."""
+    """The headings that stand for no column, and have something under them."""
+    passed_over: list[int]
+    """The rows that were not wanted."""
 
 
 def plain(heading: str) -> str:
@@ -100,12 +106,16 @@ def read_sheet(path: str, headings: Headings) -> Sheet:
     for delimiter in ",;\t|":
         for number, cells in islice(_records(path, text, delimiter), _MOST_TITLE_ROWS + 1):
             known = {column for cell in cells if (column := headings.columns.get(plain(cell)))}
-            if headings.suffice(known):
-                candidates.append(((len(known), -number, len(cells)), delimiter, number))
+            missing = headings.missing(known)
+            if len(known) > bool(missing):
+                rank = (not missing, len(known), -number, len(cells))
+                candidates.append((rank, delimiter, number, missing))
     if not candidates:
         raise InputError(f"{path} has no row of headings such as {headings.example}")
     # A title can hold a heading's word, so the row with the most of them wins.
-    _, delimiter, number = max(candidates, key=lambda it: it[0])
+    _, delimiter, number, missing = max(candidates, key=lambda it: it[0])
+    if missing:
+        raise InputError(f"{path}, row {number}: there is no column for {missing}")
     return _sheet(
         path, delimiter, islice(_records(path, text, delimiter), number - 1, None), headings
     )
@@ -141,20 +151,12 @@ def _records(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[s
 def _sheet(
     path: str, delimiter: str, records: Iterator[tuple[int, list[str]]], headings: Headings
 ) -> Sheet:
-    (heading_number, titles), places, labels = next(records), dict[str, int](), dict[str, str]()
-    for place, title in enumerate(titles):
-        if column := headings.columns.get(plain(title)):
-            label = f"{place + 1} ({title})"
-            if column in places:
-                raise InputError(
-                    f"{path}, row {heading_number}, column {label}: it means the same as "
-                    f"column {labels[column]}; keep one"
-                )
-            places[column], labels[column] = place, label
-    body = {}
+    heading_number, titles = next(records)
+    columns = [headings.columns.get(plain(title)) for title in titles]
+    labels = [f"{place} ({title})" for place, title in enumerate(titles, 1)]
+    first_labels = {column: labels[columns.index(column)] for column in columns if column}
+    rows, passed_over, used = [], [], set[int]()
     for number, cells in records:
-        padded = cells + [""] * (len(titles) - len(cells))
-        by_column = {column: padded[place] for column, place in places.items()}
         is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
         if not any(cells) or is_comment or list(map(plain, cells)) == list(map(plain, titles)):
             continue
@@ -163,15 +165,31 @@ def _sheet(
                 f"{path}, row {number}, column {len(titles) + 1}: the row is longer than the "
                 f"headings; put a cell that holds {shown(delimiter)} in quotes"
             )
-        body[number] = by_column
-        if len(body) > MOST_ROWS:
+        filled = [place for place, cell in enumerate(cells) if cell]
+        if not headings.is_wanted(first_labels, set(filter(None, (columns[it] for it in filled)))):
+            passed_over.append(number)
+            continue
+        # Several headings may stand for one column, if no row gives it two values.
+        places: dict[str, int] = {}
+        for place in filled:
+            column = columns[place]
+            if column and cells[first := places.setdefault(column, place)] != cells[place]:
+                raise InputError(
+                    f"{path}, row {number}, column {labels[place]}: it means the same as column "
+                    f"{labels[first]}, and has another value; keep one"
+                )
+        own_labels = first_labels | {column: labels[place] for column, place in places.items()}
+        rows.append((number, {it: cells[place] for it, place in places.items()}, own_labels))
+        used.update(filled)
+        if len(rows) > MOST_ROWS:
             raise InputError(f"{path} has more than {MOST_ROWS:,} rows")
-    numbers = {row[it] for row in body.values() for it in row if it not in headings.texts}
+    numbers = {row[it] for _, row, _ in rows for it in row if it not in headings.texts}
     marks = _decimal_marks(numbers, delimiter)
     return Sheet(
-        Row(path, heading_number, {}, labels, marks),
-        [Row(path, number, cells, labels, marks) for number, cells in body.items()],
-        [title for title in titles if title and plain(title) not in headings.columns],
+        Row(path, heading_number, {}, first_labels, marks),
+        [Row(path, *row, marks) for row in rows],
+        [titles[place] for place in sorted(used) if titles[place] and not columns[place]],
+        passed_over,
     )
 
 
