@@ -9,7 +9,9 @@ from anyattn._call.adapters import adapter
 from anyattn._call.inference import infer
 from anyattn._call.parsing import parsed
 from anyattn._frameworks.jax import tracing as jax_tracing
-from anyattn._problem.options import Arguments
+from anyattn._problem.options import PLACES, Arguments
+
+_SCORE_MOD = PLACES["score_mod"]
 
 
 def attend(arguments: tuple[Any, ...]) -> Any:
@@ -19,6 +21,11 @@ def attend(arguments: tuple[Any, ...]) -> Any:
         # torch.compile would rewrite the code below without seeing what the addresses point to.
         if torch.compiler.is_dynamo_compiling():
             return _attend_while_compiling(Arguments(*arguments))
+        if arguments[_SCORE_MOD] is not None and isinstance(arguments[0], torch.Tensor):
+            operator = adapter("torch.routing")
+            arguments = operator.with_score_mod_traced(arguments)
+            if operator.learns(arguments):
+                return operator.attend(operator.autocast(arguments))
         if adapter("torch.private").is_watching():
             return _attend_while_watched(Arguments._make(arguments))
         # `_taker` would say so too, but only after the native entry had read the call in vain.

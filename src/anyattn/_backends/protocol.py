@@ -138,7 +138,8 @@ class Gradients(NamedTuple):
     On a GPU, those of q, k and v have their inputs' types.
 
     Those of the mask and the bias may be broadcast, but one with a single sum for all keys is never
-    broadcast along other axes. That of the sinks has one number for each query row.
+    broadcast along other axes. That of the sinks has one number for each query row. That of the
+    slopes is `(B, H)`, and it and those of the tables are contiguous.
     """
 
     q: Array
@@ -147,6 +148,9 @@ class Gradients(NamedTuple):
     mask: Array | None = None
     bias: Array | None = None
     sinks: Array | None = None
+    alibi_slopes: Array | None = None
+    tables: tuple[Array | None, ...] = ()
+    """One for each table of `score_mod`, in its shape and on q's device, if any is wanted."""
 
 
 class Plan(Protocol):
@@ -202,6 +206,8 @@ class Backend:
     keeps_unchecked: bool = False
     """Whether `validate=False` leaves lengths, offsets and page numbers on the device, unread."""
     has_tiles: bool = True
+    learns_tables: bool = False
+    """Whether its backward pass gives the gradients of the slopes and of the tables."""
 
     why_not_here: Callable[[str], str | None] = why_not_on_host
     """Why this installation cannot run it on arrays of that device, if it cannot."""

@@ -26,8 +26,9 @@ from anyattn._backends.protocol import (
 )
 from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError
-from anyattn._expr.derive import derive
-from anyattn._expr.evaluate import evaluate
+from anyattn._expr.derive import derive, derive_by_tables
+from anyattn._expr.evaluate import evaluate, steps
+from anyattn._expr.nodes import Function
 from anyattn._problem.dropout import dropout_of, kept
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
@@ -60,6 +61,7 @@ BACKEND = Backend(
     plan=plan,
     inspect=inspect,
     has_tiles=False,
+    learns_tables=True,
 )
 
 
@@ -75,6 +77,8 @@ class _Rows(NamedTuple):
     scores: Floats
     slopes: list[Any]
     """The derivatives of softcap and of score_mod."""
+    leaves: dict[str, Any]
+    """What score_mod was given."""
     gains: Any
     """What dropout multiplies the weights by."""
     sink: float
@@ -117,7 +121,10 @@ class ReferencePlan:
 
     def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         out, grad_out = residuals.out.to_numpy(), residuals.grad_out.to_numpy()
-        totals = {name: array.to_numpy() for name, array in gradients._asdict().items() if array}
+        named = gradients._replace(tables=())._asdict()
+        totals = {name: array.to_numpy() for name, array in named.items() if array}
+        learned = {slot: array for slot, array in enumerate(gradients.tables) if array}
+        tables = {slot: np.zeros(array.form.shape) for slot, array in learned.items()}
         with np.errstate(all="ignore"):
             for rows in self._runs_of_rows(inputs):
                 weights, sink_weights, log_sums = _softmax(rows.scores, rows.sink)
@@ -143,6 +150,14 @@ class ReferencePlan:
                     np.add.at(totals[name], rows.score_place, of_addend)
                 if "sinks" in totals:
                     totals["sinks"][rows.q_place] = -sink_weights * delta
+                if "alibi_slopes" in totals:
+                    b, h, i, j = rows.score_place
+                    distances = np.abs(i + rows.leaves["offset"] - j)
+                    totals["alibi_slopes"][b, h] -= (of_addend * distances).sum()
+                if tables:
+                    _add_to_tables(tables, inputs.score_mod, rows, of_final)
+        for slot, array in learned.items():
+            array.to_numpy()[...] = tables[slot]
 
     def _runs_of_rows(self, inputs: Arguments) -> Iterator[_Rows]:
         problem, dropout = self.problem, dropout_of(inputs)
@@ -158,10 +173,10 @@ class ReferencePlan:
                 q_place = (q_entry, h, q_rows[i[:, 0]])
                 queries = self._real_values(inputs, "q", q_place)
                 products = problem.scale * (queries @ keys.T)
-                scores, slopes = self._modify(products, inputs, b, h, i, offset)
+                scores, slopes, leaves = self._modify(products, inputs, b, h, i, offset)
                 gains = kept(dropout, b, h, i, j) * dropout.gain if dropout else 1
                 places = (q_place, k_place, (b, h, i, j))
-                yield _Rows(*places, queries, keys, values, scores, slopes, gains, sink)
+                yield _Rows(*places, queries, keys, values, scores, slopes, leaves, gains, sink)
 
     def _places(self, inputs: Arguments, b: int) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
         """The batch and row indices of one sequence's queries, and of its keys."""
@@ -190,8 +205,8 @@ class ReferencePlan:
 
     def _modify(
         self, scores: Floats, inputs: Arguments, b: int, h: int, i: Any, offset: Any
-    ) -> tuple[Floats, list[Any]]:
-        """The final scores of rows `i`, with -inf for every hidden key, and `_Rows.slopes`."""
+    ) -> tuple[Floats, list[Any], dict[str, Any]]:
+        """The final scores of rows `i`, with -inf for every hidden key; the slopes; the leaves."""
         slopes: list[Any] = [1, 1]
         problem = self.problem
         p, j = i + offset, np.arange(scores.shape[1])[None, :]
@@ -231,7 +246,17 @@ class ReferencePlan:
             if problem.training:
                 derivative = function._replace(expression=derive(function.expression))
                 slopes[1] = evaluate(derivative, leaves, visible)
-        return np.where(visible, scores, -np.inf), slopes
+        return np.where(visible, scores, -np.inf), slopes, leaves
+
+
+def _add_to_tables(sums: dict[int, Floats], function: Function, rows: _Rows, upstream: Any) -> None:
+    expression, slopes = derive_by_tables(function.expression, tuple(sums))
+    values = steps(function._replace(expression=expression), rows.leaves, False)
+    counts = rows.visible & (upstream != 0)
+    for lookup, slope in slopes.items():
+        node = expression.nodes[lookup]
+        place = tuple(np.broadcast_to(values[at], counts.shape)[counts] for at in node.arguments)
+        np.add.at(sums[node.slot], place, (upstream * values[slope])[counts])
 
 
 def _softmax(scores: Floats, sink: float) -> tuple[Floats, Floats, Floats]:

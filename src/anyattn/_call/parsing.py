@@ -69,8 +69,8 @@ def borrow(name: str, array: Any) -> Array:
     framework = framework_of(name, array)
     if framework.needs_gradient(array):
         raise UnsupportedError(
-            f"{name} requires gradients, which only {', '.join(DIFFERENTIABLE[:-1])} and "
-            f"{DIFFERENTIABLE[-1]} can have, in reverse mode and with a PyTorch q; "
+            f"{name} requires gradients, which only {', '.join(DIFFERENTIABLE)}, scale and what "
+            "score_mod captures can have, and only with a PyTorch q; "
             "call under torch.no_grad() or detach it"
         )
     return framework.borrow(name, array)
@@ -133,10 +133,15 @@ def traced(name: str, function: Any, q: Any, describe: Borrow | None = None) -> 
     # Borrowing is slower, and fails for a q that is itself being traced.
     size = getattr(getattr(q, "dtype", None), "itemsize", None)
     scores = FLOAT64 if (size or framework.borrow("q", q).form.dtype.size) == 8 else FLOAT32
-    context = describe or borrow, scores, rules_of(q), framework.own_dtype
+    context = scores, rules_of(q), framework.own_dtype
     if name == "score_mod":
-        return trace(name, function, SCORE_LEAVES, "float", *context)
-    return trace(name, function, MASK_LEAVES, "bool", *context)
+        return trace(name, function, SCORE_LEAVES, "float", describe or borrow, *context)
+    return trace(name, function, MASK_LEAVES, "bool", describe or _borrow_constant, *context)
+
+
+def _borrow_constant(name: str, array: Any) -> Array:
+    """No gradient flows through a mask, so its arrays may require one."""
+    return array if type(array) is Array else framework_of(name, array).borrow(name, array)
 
 
 def _array(name: str, value: Any, q: Any) -> Array:

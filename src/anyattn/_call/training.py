@@ -15,7 +15,7 @@ import numpy as np
 from anyattn._backends.cpu.entry import Frame, give_back, raise_any_fault, take_frame
 from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.cpu.kernels import Kernels
-from anyattn._backends.dispatch import by_structure
+from anyattn._backends.dispatch import backend_for, by_structure
 from anyattn._backends.protocol import Gradients, Residuals
 from anyattn._call.adapters import framework_of
 from anyattn._call.inference import SETTINGS, remember
@@ -23,9 +23,10 @@ from anyattn._call.parsing import borrow, parsed
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import FLOATING, DType
-from anyattn._core.errors import InputError
+from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._expr.nodes import table_name
 from anyattn._jit.runtime.threads import get_num_threads
-from anyattn._problem.options import OPTIONS, Arguments, Kind
+from anyattn._problem.options import Arguments
 from anyattn._problem.sequences import is_known, rows_of
 from anyattn._problem.shapes import as_bhsd, broadcast_to_scores
 
@@ -75,7 +76,7 @@ def backward(
     wanted: Collection[str] = (),
     into: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The gradients of q, k and v, and of the options that are `wanted`.
+    """The gradients of q, k and v, and of the options and `table_name`s that are `wanted`.
 
     Each is contiguous, shaped like its input, and in the type of the sums. On a GPU those of q, k
     and v are written once, and so have their inputs' types. `into` holds such arrays, zeroed, for a
@@ -104,9 +105,21 @@ def backward(
         None if grad_lse is None else _checked("grad_lse", grad_lse, (*rows, 1), "bhsd"),
     )
     sums = _Sums(call, given.q, layout, into or {})
-    parts = {name: sums.for_tensor(name) for name in "qkv"}
-    for name in wanted:
-        parts[name] = sums.for_mask(name) if OPTIONS[name].kind == Kind.SCORES else sums.for_sinks()
+    parts: dict[str, Any] = {name: sums.for_tensor(name) for name in "qkv"}
+    parts |= {name: sums.for_mask(name) for name in problem.masks if name in wanted}
+    if "sinks" in wanted:
+        parts["sinks"] = sums.for_sinks()
+    if "alibi_slopes" in wanted:
+        parts["alibi_slopes"] = sums.for_slopes()
+    if inputs.score_mod:
+        parts["tables"] = sums.for_tables(wanted)
+    if "alibi_slopes" in parts or parts.get("tables"):
+        backend = backend_for(inputs.backend, problem.q.device)
+        if not backend.learns_tables:
+            raise UnsupportedError(
+                f'the "{backend.name}" back end has no gradients for alibi_slopes or for what '
+                "score_mod captures; detach them"
+            )
     if key and isinstance(plan, CpuPlan) and 0 not in problem.out.shape:
         zeros = framework_of("q", given.q).maker(problem.sum_dtype, zeroed=True)
         remember(key, (plan.backward_kernels(residuals, Gradients(**parts)), zeros))
@@ -235,6 +248,17 @@ class _Sums:
         by_row = self._zeros((*self._problem.lse_shape, 1))
         self._by_row["sinks"] = by_row._replace(form=as_bhsd(by_row.form, "bhsd"))
         return self._by_row["sinks"]
+
+    def for_slopes(self) -> Array:
+        self._total("alibi_slopes", self._inputs.alibi_slopes.form.shape)
+        self._by_row["alibi_slopes"] = self._zeros((self._problem.batch, self._problem.heads))
+        return self._by_row["alibi_slopes"]
+
+    def for_tables(self, wanted: Collection[str]) -> tuple[Array | None, ...]:
+        tables = self._inputs.score_mod.tables
+        shapes = {table_name("score_mod", slot): it.form.shape for slot, it in enumerate(tables)}
+        totals = {name: self._total(name, it) for name, it in shapes.items() if name in wanted}
+        return tuple(map(totals.get, shapes)) if totals else ()
 
     def finish(self) -> dict[str, Any]:
         for name, by_row in self._by_row.items():

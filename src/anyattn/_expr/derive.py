@@ -1,4 +1,4 @@
-"""The derivative of a score expression with respect to the score."""
+"""The derivatives of a score expression, by the score and by the elements of its tables."""
 
 from __future__ import annotations
 
@@ -17,28 +17,48 @@ def derive(expression: Expression) -> Expression:
     the result into NaN. At kinks they are PyTorch's.
     """
     chain = _Chain(expression)
-    for position, node in enumerate(expression.nodes):
-        slope = chain.slope_of(position, node) if node.kind in FLOATS else None
-        chain.slopes.append(slope)
-    chain.kind = expression.nodes[expression.result].kind
-    result = chain.or_zero(chain.slopes[expression.result])
+    result = chain.or_zero(chain.slope_by([node.op for node in expression.nodes].index("score")))
     return Expression(tuple(chain.nodes), result, expression.tables)
+
+
+@lru_cache(maxsize=256)
+def derive_by_tables(
+    expression: Expression, slots: tuple[int, ...]
+) -> tuple[Expression, dict[int, int]]:
+    """The same nodes and more, and for each lookup in these tables the position of its slope.
+
+    A lookup whose slope is zero everywhere is left out.
+    """
+    chain, slopes = _Chain(expression), {}
+    for position, node in enumerate(expression.nodes):
+        is_wanted = node.op == "lookup" and node.slot in slots
+        if is_wanted and (slope := chain.slope_by(position)) is not None:
+            slopes[position] = slope
+    return Expression(tuple(chain.nodes), expression.result, expression.tables), slopes
 
 
 class _Chain:
     """Values are positions of nodes, and a slope of None is zero everywhere."""
 
     def __init__(self, expression: Expression) -> None:
-        self.nodes = list(expression.nodes)
+        self._expression, self.nodes = expression, list(expression.nodes)
         self.slopes: list[int | None] = []
         self.kind: Kind = "float"
         """That of the step in hand, and so of its slope."""
         self._positions = {node: position for position, node in enumerate(self.nodes)}
 
-    def slope_of(self, result: int, node: Node) -> int | None:
+    def slope_by(self, source: int) -> int | None:
+        """The result's derivative by the step at that position."""
+        nodes, result = self._expression.nodes, self._expression.result
+        self.kind = nodes[source].kind
+        self.slopes = [*[None] * source, self._literal(1)]
+        for position, node in enumerate(nodes[source + 1 :], source + 1):
+            self.slopes.append(self._slope_of(position, node) if node.kind in FLOATS else None)
+        self.kind = nodes[result].kind
+        return self.slopes[result]
+
+    def _slope_of(self, result: int, node: Node) -> int | None:
         self.kind = node.kind
-        if node.op == "score":
-            return self._literal(1)
         slopes = [self.slopes[position] for position in node.arguments]
         if node.op in ("floor", "round", "floordiv") or all(slope is None for slope in slopes):
             return None
@@ -61,6 +81,9 @@ class _Chain:
 
     def _chained(self, node: Node, partial: int, slope: int) -> int:
         """What is flat stays flat even where the next step is vertical, as in sqrt(relu(x))."""
+        one = self._literal(1)
+        if one in (partial, slope):
+            return slope if partial == one else partial
         product = self._op("mul", partial, slope)
         return self._unless_zero(slope, product) if node.op in _MAY_BE_VERTICAL else product
 

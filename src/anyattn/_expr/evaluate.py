@@ -36,6 +36,11 @@ def evaluate(function: Function, leaves: Mapping[str, Any], matters: Any) -> NDA
 
     An index out of range is an error wherever `matters` is true.
     """
+    return np.asarray(steps(function, leaves, matters)[function.expression.result])
+
+
+def steps(function: Function, leaves: Mapping[str, Any], matters: Any) -> list[Any]:
+    """The value of each node."""
     values: list[Any] = []
     value: Any
     with np.errstate(all="ignore"):
@@ -52,7 +57,7 @@ def evaluate(function: Function, leaves: Mapping[str, Any], matters: Any) -> NDA
             if node.kind == "float" and node.precision != "loose":
                 value = np.asarray(value).astype(np.float32)
             values.append(np.asarray(value).astype(_TYPES[node.kind], copy=False))
-    return np.asarray(values[function.expression.result])
+    return values
 
 
 def index_error(function: Function, slot: int) -> InputError:

@@ -91,3 +91,8 @@ class Function(NamedTuple):
     numbers: tuple[int | float, ...]
     tables: tuple[Array, ...]
     """Their contents may change between two calls that get the same `Function`."""
+
+
+def table_name(function: str, slot: int) -> str:
+    """In messages, and among the operands and gradients of a call."""
+    return f"array {slot} in {function}"

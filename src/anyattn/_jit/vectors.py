@@ -65,6 +65,16 @@ def any_lane(flags: Value) -> Value:
     return flags.reinterpreted(Type("int", flags.type.lanes)).differs(0)
 
 
+def goes_by(integers: Value, step: int) -> Value:
+    """Whether each lane is `step` more than the one before."""
+    expected = constant(integers.type, [step * at for at in range(integers.type.lanes)])
+    return ~any_lane(integers.differs(expected + lane(integers, 0)))
+
+
+def reverse(vector: Value) -> Value:
+    return shuffle(vector, vector, range(vector.type.lanes)[::-1])
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transposes as many vectors as each has lanes: within 128-bit blocks, then between them."""
     lanes = len(rows)

@@ -76,7 +76,7 @@ class Arguments(NamedTuple):
     mask: Annotated[Any, Option(Kind.SCORES, gradient=True)] = None
     bias: Annotated[Any, Option(Kind.SCORES, gradient=True, takes_numbers=True)] = None
     sinks: Annotated[Any, Option(Kind.PER_HEAD, gradient=True, takes_numbers=True)] = None
-    alibi_slopes: Annotated[Any, Option(Kind.PER_HEAD, takes_numbers=True)] = None
+    alibi_slopes: Annotated[Any, Option(Kind.PER_HEAD, gradient=True, takes_numbers=True)] = None
     q_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="q")] = None
     k_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="k", per_channel=True)] = None
     v_scale: Annotated[Any, Option(Kind.SCALE, takes_numbers=True, of="v", per_channel=True)] = None

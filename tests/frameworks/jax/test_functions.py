@@ -100,12 +100,24 @@ def test_jax_functions_need_a_jax_call():
         anyattn.attention(Q, K, V, score_mod=lambda s, *_: jnp.tanh(s))
 
 
-def test_a_captured_value_has_no_gradient():
-    def loss(slope):
-        return anyattn.attention(jnp.asarray(Q), K, V, score_mod=lambda s, *_: s * slope).sum()
+def test_captured_values_and_slopes_have_gradients():
+    def learned(table, gain):
+        return lambda s, b, h, i, j: jnp.tanh(s * gain) * table[h, 0] + table[h, jnp.abs(i - j)]
 
-    with pytest.raises(UnsupportedError, match="in score_mod is being differentiated"):
-        jax.grad(loss)(2.0)
+    def loss(table, gain, slopes):
+        options = {"alibi_slopes": slopes, "mask_mod": lambda b, h, i, j: j + gain < 60}
+        return weighted(anyattn.attention(Q, K, V, score_mod=learned(table, gain), **options))
+
+    def dense_loss(table, gain, slopes):
+        k, v = (np.repeat(x, 2, axis=1) for x in (K, V))
+        _, h, i, j = grids = index_grids((2, 4, 29, 70))
+        scores = Q @ k.swapaxes(2, 3) / 8**0.5 - slopes[h] * abs(i + 41 - j)
+        scores = jnp.where(j + gain < 60, learned(table, gain)(scores, *grids), -jnp.inf)
+        return weighted(jax.nn.softmax(scores) @ v)
+
+    values = jnp.asarray(TABLE), 0.7, jnp.arange(4.0) / 64
+    ours, theirs = (jax.jit(jax.grad(f, (0, 1, 2)))(*values) for f in (loss, dense_loss))
+    assert_close(ours, theirs, 5e-5)
 
 
 @jax.custom_jvp

@@ -284,7 +284,7 @@ def test_refused_derivatives():
         jax.grad(lambda q: jax.grad(loss)(q).sum())(q)
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(loss, [q], [q])
-    for name, value in {"softcap": 3.0, "alibi_slopes": normal(4), "v_scale": 2.0}.items():
+    for name, value in {"softcap": 3.0, "v_scale": 2.0}.items():
         with pytest.raises(UnsupportedError, match=f"{name} is being differentiated"):
             jax.grad(lambda x: loss(q, **x))({name: value})
 

@@ -245,8 +245,8 @@ def test_errors_keep_their_types():
     compiled, (q, k, v) = torch.compile(anyattn.attention, backend="aot_eager"), qkv(5, 9)
     with pytest.raises(anyattn.InputError, match="same length"):
         compiled(q, k, learned(1, 1, 7, 8))
-    with pytest.raises(anyattn.UnsupportedError, match=r"^alibi_slopes requires gradients"):
-        compiled(q, k, v, alibi_slopes=learned(1))
+    with pytest.raises(anyattn.UnsupportedError, match=r"^q_scale requires gradients"):
+        compiled(q, k, v, q_scale=learned(1))
 
 
 def compile_before_any_other_call():

@@ -19,22 +19,12 @@ def refused(cause):
 
 
 @pytest.mark.parametrize("learns", [False, True], ids=["alone", "beside q"])
-@pytest.mark.parametrize(
-    "name", ["alibi_slopes", "q_scale", "k_scale", "v_scale", "scale", "softcap", "dropout_p"]
-)
+@pytest.mark.parametrize("name", ["q_scale", "k_scale", "v_scale", "softcap", "dropout_p"])
 def test_options_that_have_no_gradient(name, learns):
     call = {name: x.requires_grad_(learns) for name, x in tensors().items()}
-    call[name] = torch.full((2,) if name == "alibi_slopes" else (), 0.5, requires_grad=True)
+    call[name] = torch.full((), 0.5, requires_grad=True)
     with refused(f"^{name} requires gradients"):
         anyattn.attention(**call)
-
-
-@pytest.mark.parametrize("learns", [False, True], ids=["alone", "beside q"])
-@pytest.mark.parametrize("read", [lambda x, j: x[j], lambda x, j: x[3]], ids=["table", "number"])
-def test_captured_tensors_have_no_gradient(read, learns):
-    call, table = {name: x.requires_grad_(learns) for name, x in tensors().items()}, learned(9)
-    with refused("^an array in score_mod requires gradients"):
-        anyattn.attention(**call, score_mod=lambda s, b, h, i, j: s + read(table, j))
 
 
 def test_pages():

@@ -200,12 +200,15 @@ def test_jit_trace_is_refused():
             torch.jit.trace(self_attention, x)
 
 
-def test_make_fx_records_the_kernel_or_refuses():
+def test_make_fx_records_the_kernel():
     make_fx = require("torch.fx.experimental.proxy_tensor").make_fx
     x = tensors()[0]
     assert torch.equal(make_fx(self_attention)(x)(x * 2), self_attention(x * 2))
-    with pytest.raises(anyattn.UnsupportedError, match=r"^q is being traced"):
-        make_fx(lambda x: anyattn.attention(x, x, x, mask_mod=lambda b, h, i, j: i > j))(x)
+
+    def masked(x):
+        return anyattn.attention(x, x, x, mask_mod=lambda b, h, i, j: i > j)
+
+    assert torch.equal(make_fx(masked)(x)(x * 2), masked(x * 2))
 
 
 def test_a_dispatch_mode_that_only_watches_is_allowed():

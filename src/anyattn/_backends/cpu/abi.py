@@ -26,7 +26,8 @@ DECODE_ROWS = 16
 AXES = ("batch", "head", "row", "column")
 MASKS = names_of(Kind.SCORES)
 SCALES = names_of(Kind.SCALE)
-GRADIENTS = tuple(f"grad_{name}" for name in ("out", "lse", *DIFFERENTIABLE))
+GRADIENTS = tuple(f"grad_{it}" for it in ("out", "lse", *DIFFERENTIABLE) if it != "alibi_slopes")
+"""The slopes are a table of the adjustment, whose gradient goes through `windows`."""
 EXPRESSIONS = ("adjustment", *FUNCTIONS)
 """The adjustment is softcap and ALiBi together."""
 
@@ -67,6 +68,8 @@ CALL = Record(
     right=I64,
     # Whether tasks of different heads or batch entries add to the same gradient of a mask.
     units_share_gradients=I64,
+    # Where tasks sum the gradients of tables, if any are wanted.
+    windows=POINTER,
     kernels=POINTER,
     threads=I64,
     workspace=POINTER,

@@ -19,6 +19,7 @@ from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.spec import Access
 from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
+from anyattn._backends.cpu.table_gradients import LearnedTable, Window
 from anyattn._backends.cpu.tiles import (
     Panel,
     compute_scores,
@@ -49,6 +50,7 @@ from anyattn._jit.runtime.worker import still_wanted, wait_while
 from anyattn._jit.vectors import transpose
 
 _FINISHED = 1 << 40
+_RETIRED = _FINISHED + 1
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ class BackwardProgram:
         block, after = Block(tile, GradientStrip, (stop_unit - 1, stop_unit)), Place(task.group)
         turns = _Turns(tile.group.job, task.segment_start, task.first_unit)
         turns.pass_keys_below(block.keys.start)
+        if self.spec.grad_tables:
+            window, group = tile.window(turns.unit), tile.group
+            turns.wait_until_retired(window.last_user)
+            first_query = (stop_unit - 1) * group.recipe.unit_rows // group.job.group
+            window.origin.update(b=group.entry, h=group.kv_head * group.job.group, q=first_query)
         with block.strips() as strip:
             strip.held.put("stop", 0)
             with when(~strip.rows.sees_keys):
@@ -87,6 +94,8 @@ class BackwardProgram:
                     compute_scores(strip, keys)
                     strip.at_its_width(_multiply_for_weights, *rows)
                     _differentiate_scores(strip, keys.start, keys.size)
+                    for role in tile.inputs:
+                        _add_grad_tables(strip, turns.unit, keys.start, keys.size, role=role)
                     _multiply_for_values(strip, *rows)
                     _multiply_for_keys(strip, *rows)
                     if self.spec.mma.operand:
@@ -103,7 +112,7 @@ class BackwardProgram:
                         _add_grad_masks(strip)
                         strip.held.put("stop", 0)
                 turns.pass_keys_below(tile_keys.stop)
-        turns.finish()
+        turns.finish(lambda unit: tile.window(unit).flush() if self.spec.grad_tables else None)
 
 
 @dataclass(frozen=True)
@@ -113,6 +122,7 @@ class BackwardSpec(StripSpec):
     grad_masks: tuple[tuple[str, bool], ...]
     """The names of the wanted gradients, and whether each has a separate sum for each key."""
     grad_sinks: bool
+    grad_tables: tuple[LearnedTable, ...]
 
     @property
     def output_size(self) -> int:
@@ -142,10 +152,16 @@ class GradientTile(Tile):
         self.grad_scores = self.new_scores()
         functions = [name for name in ("adjustment", "score_mod") if getattr(spec, name)]
         self.slopes = {name: arena.grid(spec.vector, keys, width) for name in functions}
+        roles = dict.fromkeys(table.role for table in spec.grad_tables)
+        self.inputs = {role: arena.grid(spec.vector, keys, width) for role in roles}
+        self.grad_results = {role: arena.grid(spec.vector, keys, width) for role in roles}
         self.grad_k = arena.grid(spec.scalar, keys, spec.panel_pitch(spec.head_size))
         self.grad_v = arena.grid(spec.scalar, keys, self.values.pitch)
         self.finite_keys = arena.grid(spec.scalar, keys, self.grad_k.pitch)
         self.paired_rows = arena.grid(spec.vector, keys if spec.mma.operand else 0, width // 2)
+
+    def window(self, unit: Value) -> Window:
+        return Window(self.spec, self.spec.grad_tables, self.group.job, unit)
 
 
 class GradientStrip(Strip):
@@ -298,10 +314,14 @@ def _differentiate_scores(strip: GradientStrip, start: Value, count: Value) -> N
                     gradient = kept * tile.grad_scores.get(row, vector) - weight * delta
                 else:
                     gradient = weight * (tile.grad_scores.get(row, vector) - delta)
+                if grid := tile.grad_results.get("score_mod"):
+                    grid.put(row, vector, select(hidden, 0, gradient))
                 if spec.score_mod:
                     gradient = gradient * tile.slopes["score_mod"].get(row, vector)
                 if spec.grad_masks:
                     strip.grad_addends.put(row, vector, select(hidden, 0, gradient))
+                if grid := tile.grad_results.get("adjustment"):
+                    grid.put(row, vector, select(hidden, 0, gradient))
                 if spec.adjustment:
                     gradient = gradient * tile.slopes["adjustment"].get(row, vector)
                 tile.grad_scores.put(row, vector, select(hidden, 0, gradient))
@@ -312,6 +332,15 @@ def _differentiate_scores(strip: GradientStrip, start: Value, count: Value) -> N
         for grid in (tile.scores, tile.grad_scores):
             for at in range(spec.tile_rows - 1):
                 grid.put(count + at, vector, 0)
+
+
+@outlined
+def _add_grad_tables(
+    strip: GradientStrip, unit: Value, start: Value, count: Value, *, role: str
+) -> None:
+    tile = strip.tile
+    grids = tile.inputs[role], tile.grad_results[role]
+    tile.window(unit).add_scores(strip, role, (start, count), *grids)
 
 
 @outlined
@@ -454,24 +483,31 @@ class _Turns:
     """
 
     def __init__(self, job: Fields, segment_start: Value, within_segment: Value) -> None:
-        self._job, self._unit = job, segment_start + within_segment
+        self._job, self.unit = job, segment_start + within_segment
         self._first_rival = select(job.units_share_gradients.differs(0), 0, segment_start)
         self._finished_below = job.atomic("finished_units")
 
     def pass_keys_below(self, key: Index) -> None:
-        self._progress(self._unit).exchange(key)
+        self._progress(self.unit).exchange(key)
 
     def wait_for_keys_below(self, key: Value) -> None:
-        with loop(maximum(self._first_rival, self._finished_below.get()), self._unit) as rival:
+        with loop(maximum(self._first_rival, self._finished_below.get()), self.unit) as rival:
             progress = self._progress(rival)
             wait_while(lambda: (progress.get() < key) & still_wanted(self._job), self._job)
 
-    def finish(self) -> None:
+    def wait_until_retired(self, unit: Value) -> None:
+        wait_while(
+            lambda: (self._finished_below.get() <= unit) & still_wanted(self._job), self._job
+        )
+
+    def finish(self, retire: Callable[[Value], None]) -> None:
+        """Finished units are retired one at a time and in order, by whichever thread is there."""
         self.pass_keys_below(_FINISHED)
         with repeat() as advancing:
             oldest = self._finished_below.get()
-            advancing.only_while(self._progress(oldest).get().equals(_FINISHED))
-            self._finished_below.replace(oldest, oldest + 1)
+            advancing.only_while(self._progress(oldest).replace(_FINISHED, _RETIRED))
+            retire(oldest)
+            self._finished_below.exchange(oldest + 1)
 
     def _progress(self, unit: Value) -> Atomic:
         return Atomic(self._job.progress + unit * I64.size)

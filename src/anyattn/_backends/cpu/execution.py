@@ -9,6 +9,7 @@ from anyattn._backends.cpu.abi import GRADIENTS
 from anyattn._backends.cpu.kernels import Kernels, Structure, UncompiledKernels, kernels_for
 from anyattn._backends.cpu.mma import Mma
 from anyattn._backends.cpu.planner import Choice, Upstream
+from anyattn._backends.cpu.table_gradients import allocate_windows, learned_tables
 from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles, TunedTiles
 from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError
@@ -56,12 +57,16 @@ class CpuPlan:
 
     def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         kernels = self.backward_kernels(residuals, gradients)
-        arrays = (residuals.grad_out, residuals.grad_lse, *gradients)
-        placed = {name: array for name, array in zip(GRADIENTS, arrays, strict=True) if array}
+        arrays = residuals._asdict() | {f"grad_{n}": x for n, x in gradients._asdict().items()}
+        placed = {name: arrays[name] for name in ("out", "stats", *GRADIENTS) if arrays[name]}
         forms = [array.form for array in (gradients.mask, gradients.bias) if array]
         shared = any(form.without_repeats().shape[:2] != form.shape[:2] for form in forms)
-        placed |= {"out": residuals.out, "stats": residuals.stats}
-        _launch(kernels, inputs, None, None, placed, units_share_gradients=shared)
+        fields, windows = {"units_share_gradients": int(shared)}, None
+        if tables := learned_tables(gradients):
+            most = {"b": 1, "h": self.structure.group, "q": kernels.most_unit_queries}
+            spec, threads = self.structure.spec, get_num_threads()
+            fields["windows"], windows = allocate_windows(spec, tables, most, threads)
+        _launch(kernels, inputs, None, None, placed, (windows, tables), **fields)
 
     def explain(self, inputs: Arguments) -> Explanation:
         """The kernel of the longest queries stands for them all."""
@@ -104,6 +109,7 @@ def _launch(
     out: Array | None,
     lse: Array | None,
     placed: dict[str, Array],
+    kept: object = None,
     **fields: int,
 ) -> None:
     frame = entry.take_frame()
@@ -115,7 +121,7 @@ def _launch(
     frame.update(**fields)
     launch = (get_num_threads(), out, lse)
     status = frame.launch(kernels.address, *launch)
-    if status and not frame.finish(status, kernels, launch, (values, placed), inputs.q.owner):
+    if status and not frame.finish(status, kernels, launch, (values, placed, kept), inputs.q.owner):
         raise InputError("a length, an offset, a page number or an index changed during the call")
     entry.give_back(frame)
     entry.raise_any_fault(inputs, values)

@@ -14,7 +14,7 @@ from anyattn._expr.intervals import Interval
 from anyattn._expr.nodes import NARROW, Expression, Node
 from anyattn._jit import arithmetic, elementary, exact
 from anyattn._jit.convert import narrow, stored_type, widen
-from anyattn._jit.flow import Variable, loop, when
+from anyattn._jit.flow import Variable, loop, repeat, when
 from anyattn._jit.ir import (
     F32,
     F64,
@@ -29,9 +29,13 @@ from anyattn._jit.ir import (
     maximum,
     minimum,
     select,
+    splat,
 )
 from anyattn._jit.memory import load
-from anyattn._jit.vectors import any_lane, fold, from_lanes, lane
+from anyattn._jit.vectors import any_lane, fold, from_lanes, goes_by, lane, reverse
+
+_MOST_LOOKUPS_WITH_SHORTCUTS = 8
+"""More would take long to compile."""
 
 
 def _keeping_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -84,6 +88,8 @@ class Captures:
     def __init__(self, expression: Expression, address: Value, *, fixed: bool = True) -> None:
         self.expression = expression
         self.fields = record_of(expression).at(address, fixed=fixed)
+        lookups = sum(node.op == "lookup" for node in expression.nodes)
+        self._has_few_lookups = lookups <= _MOST_LOOKUPS_WITH_SHORTCUTS
 
     def axes(self, slot: int) -> list[tuple[Value, Value]]:
         """The length and the stride of each of a table's."""
@@ -110,10 +116,29 @@ class Captures:
         return Interval(low.value, high.value)
 
     def read_table(self, slot: int, offset: Value, element: Type) -> Value:
-        """The elements at byte offsets, lane by lane."""
+        """The elements at byte offsets."""
         dtype, table = self.expression.tables[slot].dtype, self.fields[f"table{slot}"]
-        offsets = (lane(offset, at).to(I64) for at in range(offset.type.lanes))
-        stored = from_lanes([load(stored_type(dtype), table + at) for at in offsets])
+        lanes, type = offset.type.lanes, stored_type(dtype)
+
+        def at_lane(number: int, count: int = 1) -> Value:
+            return load(type.vector(count), table + lane(offset, number).to(I64))
+
+        # Lanes often share one element, or have neighbouring ones, as in a relative bias.
+        shortcuts: dict[int, Callable[[], Value]] = {
+            0: lambda: splat(at_lane(0), lanes),
+            type.size: lambda: at_lane(0, lanes),
+            -type.size: lambda: reverse(at_lane(lanes - 1, lanes)),
+        }
+        found = Variable(constant(type.vector(lanes), 0))
+        with repeat() as search:
+            for step, read in shortcuts.items() if lanes > 1 and self._has_few_lookups else ():
+                applies = goes_by(offset, step)
+                with when(applies):
+                    found.set(read())
+                search.only_while(~applies)
+            found.set(from_lanes([at_lane(number) for number in range(lanes)]))
+            search.only_while(constant(I1, 0))
+        stored = found.value
         return stored.differs(0).to(element) if dtype == BOOL else widen(stored, dtype, element)
 
 
@@ -129,11 +154,13 @@ class Evaluation:
         self._types = {"bool": I1, "int": integer, "float": F32, "double": F64}
         self._values: dict[int, Value] = {}
         self._overruns: list[tuple[int, Value]] = []
+        self.indices: dict[int, list[Value]] = {}
+        """Of each lookup so far, by its position. They are clamped, and not negative."""
 
     def given(self, leaves: Mapping[str, Value]) -> Evaluation:
         later = Evaluation(self._captures, self._types["int"], self._fault)
         values, later._overruns = dict(self._values), list(self._overruns)
-        later._values = values
+        later._values, later.indices = values, dict(self.indices)
         for position, node in enumerate(self._captures.expression.nodes):
             if position in values:
                 continue
@@ -146,7 +173,10 @@ class Evaluation:
                     self._types[node.kind]
                 )
             elif node.arguments and all(argument in values for argument in node.arguments):
-                values[position] = later._compute(node, [values[at] for at in node.arguments])
+                arguments = [values[at] for at in node.arguments]
+                if node.op == "lookup":
+                    arguments = later.indices[position] = later._clamped(node, arguments)
+                values[position] = later._compute(node, arguments)
         return later
 
     def result(self, matters: Value) -> Value:
@@ -176,16 +206,21 @@ class Evaluation:
             return arithmetic.to_integer(value, I64, LARGEST_CAST).to(wanted)
         return value.to(wanted)
 
-    def _look_up(self, node: Node, indices: Sequence[Value]) -> Value:
-        """Every index is clamped: padding and hidden positions are computed too."""
-        integer, offsets, overruns = self._types["int"], [], []
-        for index, axis in zip(indices, self._captures.axes(node.slot), strict=True):
-            length, stride = (number.to(integer) for number in axis)
+    def _clamped(self, node: Node, indices: Sequence[Value]) -> list[Value]:
+        """Padding and hidden positions are computed too, so any index may be out of range."""
+        clamped, overruns = [], []
+        for index, (length, _) in zip(indices, self._captures.axes(node.slot), strict=True):
+            length = length.to(self._types["int"])
             wrapped = select(index < 0, index + length, index)
             safe = clamp(wrapped, 0, length - 1)
             overruns.append(safe.differs(wrapped) | length.equals(0))
-            offsets.append(safe * stride)
+            clamped.append(safe)
         self._overruns.append((node.slot, reduce(operator.or_, overruns)))
+        return clamped
+
+    def _look_up(self, node: Node, indices: Sequence[Value]) -> Value:
+        strides = (stride.to(self._types["int"]) for _, stride in self._captures.axes(node.slot))
+        offsets = map(operator.mul, indices, strides)
         return self._captures.read_table(
             node.slot, reduce(operator.add, offsets), self._types[node.kind]
         )

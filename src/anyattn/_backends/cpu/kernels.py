@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from anyattn._backends.cpu import planner
@@ -89,6 +89,14 @@ class Kernels:
         if spec.has_expressions:
             functions |= self._load(Bounds(spec.adjustment, spec.score_mod, spec.mask_mod), "bound")
         ctypes.memmove(self.address, KERNELS.pack(structure.header() | functions), KERNELS.size)
+
+    @cached_property
+    def most_unit_queries(self) -> int:
+        """The most queries that one unit of work has rows of, in any sequence."""
+        structure = self.structure
+        choices = [structure._replace(tuned=()).choose(1)]
+        choices += [structure.choose(it.most_queries) for it in structure.tuned]
+        return max(it.recipe.unit_rows for it in choices) // structure.group + 2
 
     def fill(self, slot: int, queries: int) -> None:
         choice = self.structure.choose(queries, has_few_heads=slot >= SLOTS)

@@ -14,6 +14,7 @@ from anyattn._backends.cpu.abi import DECODE_ROWS, Recipe
 from anyattn._backends.cpu.mma import FMA, Mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile
+from anyattn._backends.cpu.table_gradients import LearnedTable, learned_tables
 from anyattn._backends.protocol import Gradients, Residuals, Tiles
 from anyattn._core.arrays import Form
 from anyattn._core.dtypes import DType
@@ -57,6 +58,7 @@ class Upstream(NamedTuple):
     grad_lse: DType | None
     grad_masks: tuple[tuple[str, bool], ...]
     grad_sinks: bool
+    grad_tables: tuple[LearnedTable, ...] = ()
 
     @classmethod
     def of(cls, residuals: Residuals, gradients: Gradients) -> Upstream:
@@ -67,6 +69,7 @@ class Upstream(NamedTuple):
             residuals.grad_lse.form.dtype if residuals.grad_lse else None,
             tuple((name, it.form.strides[3] != 0) for name, it in masks.items() if it),
             gradients.sinks is not None,
+            tuple(learned_tables(gradients)),
         )
 
 

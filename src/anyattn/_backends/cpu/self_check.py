@@ -66,5 +66,6 @@ def _results(mma: Mma, target: Target, training: bool) -> list[Any]:
     gradients = [array(FLOAT32, rows) for rows in lengths if training]
     plan.run(inputs, out, None, stats if training else None)
     if training:
-        plan.backward(inputs, Residuals(out, stats, grad_out, None), Gradients(*gradients))
+        sums = Gradients(gradients[0], gradients[1], gradients[2])
+        plan.backward(inputs, Residuals(out, stats, grad_out, None), sums)
     return [it.owner.astype(np.float64) for it in (out, *gradients)]

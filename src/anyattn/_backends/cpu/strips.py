@@ -111,6 +111,8 @@ class Tile:
         self.prefetcher = TilePrefetcher(self.group, arena)
         self.slopes: dict[str, Grid] = {}
         """Where to put the derivative of each function of the scores, if it is wanted."""
+        self.inputs: dict[str, Grid] = {}
+        """Likewise for the scores that each function was given."""
 
     def new_scores(self) -> Grid:
         """A block of steps may start before the first key."""

@@ -376,6 +376,8 @@ def _modify_scores(strip: Strip, start: Value, stop: Value, *, name: str) -> Non
         visible = old.differs(-math.inf) if name == "score_mod" else constant(I1, 1)
         evaluation = evaluation.given({"score": old, "kv": key})
         result = evaluation.result(visible)
+        if name in strip.tile.inputs:
+            strip.tile.inputs[name].put(row, vector, old)
         if slopes:
             slopes.put(row, vector, splat(result, strip.spec.lanes))
         strip.tile.scores.put(row, vector, select(visible, evaluation.step(expression.result), old))

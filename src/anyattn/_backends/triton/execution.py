@@ -101,7 +101,7 @@ class TritonPlan:
         problem, upstream = self.problem, residuals.grad_out
         entries, heads, tokens, _ = problem.q.shape
         terms = Form.contiguous(FLOAT32, (entries, heads, 3, round_up(tokens, 16)))
-        views = [array and stage.view(array) for array in (*residuals, *gradients)]
+        views = [array and stage.view(array) for array in (*residuals, *gradients[:6])]
         flow = Flow._make((*views, stage.scratch(terms), None))
         streamed = (
             (backward.query_gradients, (inputs.k, problem.k), (inputs.v, problem.v)),

@@ -62,7 +62,7 @@ def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
         return list(plan.launches(stage, inputs, (stage.scratch(problem.out), lse or None, None)))
     out = _stand_in(problem.out)
     residuals = Residuals(out, _stand_in(plan.stats_form), out, None)
-    gradients = Gradients(*map(_stand_in, (problem.q, problem.k, problem.v)))
+    gradients = Gradients(_stand_in(problem.q), _stand_in(problem.k), _stand_in(problem.v))
     return list(plan.backward_launches(stage, inputs, residuals, gradients))
 
 

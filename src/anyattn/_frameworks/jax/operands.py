@@ -13,7 +13,7 @@ from anyattn._call.preparing import Call, prepare_call
 from anyattn._core import checks
 from anyattn._core.dtypes import FLOAT64
 from anyattn._core.errors import InputError
-from anyattn._expr.nodes import Expression, Function, TableType
+from anyattn._expr.nodes import Expression, Function, TableType, table_name
 from anyattn._frameworks import numpy_arrays
 from anyattn._frameworks.jax import functions
 from anyattn._frameworks.jax.arrays import as_jax, is_traced
@@ -37,15 +37,18 @@ _SCALARS = tuple(
 _SIDES = {name: (f"{name}[0]", f"{name}[1]") for name in names_of(Kind.WINDOW)}
 
 
-def _table_name(function: str, slot: int) -> str:
-    return f"array {slot} in {function}"
-
-
 class Recipe(NamedTuple):
     """Hashable, and with no hidden state: equal operands give equal results."""
 
     options: Arguments
     """With None for each argument that is an operand."""
+
+    def tables(self, function: str) -> list[str]:
+        """The names of the operands that hold its tables."""
+        given = getattr(self.options, function)
+        return [
+            table_name(function, at) for at in range(len(given.expression.tables) if given else 0)
+        ]
 
     def as_call(self, arrays: Operands) -> Arguments:
         """The call on these NumPy arrays."""
@@ -60,7 +63,7 @@ class Recipe(NamedTuple):
                 given[name] = tuple(map(arrays.get, sides, getattr(options, name)))
         for name in FUNCTIONS:
             if function := getattr(options, name):
-                given[name] = _with_tables(function, arrays)
+                given[name] = _with_tables(function, self.tables(name), arrays)
         return options._replace(**given)
 
     def check(self, operands: Operands, *, training: bool = False) -> Call:
@@ -87,8 +90,7 @@ def _from_words(table: Any) -> Any:
     return np.ascontiguousarray(table).view(np.float64) if table.dtype == np.uint32 else table
 
 
-def _with_tables(function: Function, arrays: Operands) -> Function:
-    names = [_table_name(function.name, slot) for slot in range(len(function.expression.tables))]
+def _with_tables(function: Function, names: list[str], arrays: Operands) -> Function:
     tables = tuple(
         borrow(name, _from_words(arrays[name]) if type.dtype == FLOAT64 else arrays[name])
         for name, type in zip(names, function.expression.tables, strict=True)
@@ -121,7 +123,7 @@ def split(arguments: Arguments) -> tuple[Recipe, Operands]:
             # Its constants, such as the -inf that hides a key, are no results for JAX to check.
             with jax.debug_infs(False), jax.debug_nans(False):
                 function = functions.traced(name, given[name], operands["q"])
-            operands |= {_table_name(name, at): x.owner for at, x in enumerate(function.tables)}
+            operands |= {table_name(name, at): x.owner for at, x in enumerate(function.tables)}
             given[name] = function._replace(tables=())
     recipe = Recipe(Arguments._make(map(given.get, Arguments._fields)))
     options = _hashable(recipe.options, recipe.check(operands).problem.out.dtype.name)

@@ -47,13 +47,15 @@ def _forward_and_save(recipe: Recipe, primals: Operands) -> tuple[Operands, Any]
     wanted = dict.fromkeys(
         name
         for name, primal in primals.items()
-        if primal.perturbed and jnp.issubdtype(operands[name].dtype, jnp.floating)
+        if primal.perturbed
+        and jnp.issubdtype(operands[name].dtype, jnp.floating)
+        and name not in recipe.tables("mask_mod")
     )
     for name in wanted:
-        if name not in _DIFFERENTIABLE:
+        if name not in (*_DIFFERENTIABLE, *recipe.tables("score_mod")):
             raise UnsupportedError(
-                f"{name} is being differentiated, and only {', '.join(_DIFFERENTIABLE)} have "
-                "gradients; pass it through jax.lax.stop_gradient"
+                f"{name} is being differentiated, and only {', '.join(_DIFFERENTIABLE)} and what "
+                "score_mod captures have gradients; pass it through jax.lax.stop_gradient"
             )
     factors = None
     if "scale" in wanted:  # The kernels have no gradient for it, so it joins q.
@@ -73,7 +75,7 @@ def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
     given = {f"grad_{name}": x for name, x in upstream.items() if not isinstance(x, SymbolicZero)}
     if "grad_out" not in given:
         given["grad_out"] = jnp.zeros_like(saved["out"])
-    names = [name for name in DIFFERENTIABLE if name in wanted or name in ("q", "k", "v")]
+    names = [name for name in dict.fromkeys(("q", "k", "v", *wanted)) if name != "scale"]
     wide = np.dtype(f"f{saved['stats'].dtype.itemsize}")
     shapes = {name: (saved[name].shape, wide) for name in names}
     sums = primitive.run(primitive.backward, recipe, saved | given, shapes)

@@ -17,12 +17,13 @@ import torch
 from torch import Tensor
 
 from anyattn._backends.protocol import Tiles
-from anyattn._call.parsing import borrow, on_host, parsed
+from anyattn._call.parsing import borrow, on_host, parsed, traced
 from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import FLOATING
-from anyattn._expr.nodes import Expression, Function, Node, TableType
-from anyattn._frameworks.torch import tensors
+from anyattn._expr.nodes import Expression, Function, Node, TableType, table_name
+from anyattn._frameworks.torch import private, tensors
+from anyattn._frameworks.torch.subclasses import is_fake, with_values
 from anyattn._problem.options import (
     ARRAYS,
     DEFAULTS,
@@ -95,18 +96,46 @@ def encode(given: dict[str, Any]) -> Operands:
     return operands
 
 
+def trace(name: str, function: Any, q: Tensor) -> Function | None:
+    """A table has no address if PyTorch must follow it, and the call then needs the operator."""
+    return traced(name, function, q, _described)
+
+
+def _described(name: str, array: Any) -> Array:
+    if isinstance(array, Tensor) and (
+        tensors.needs_gradient(array) or is_fake(array) or private.is_recording()
+    ):
+        return tensors.described(name, with_values(name, array))
+    return borrow(name, array)
+
+
 def convert(given: dict[str, Any]) -> Operands:
     """Encodes any valid call: one with NumPy arrays, functions, or numbers of other types."""
+    functions = {name: trace(name, given[name], given["q"]) for name in FUNCTIONS if name in given}
+    rest = {name: value for name, value in given.items() if name not in FUNCTIONS}
+    return encode(rest if is_plain(rest) else _converted(rest)) | _encode_functions(functions)
+
+
+def _converted(given: dict[str, Any]) -> dict[str, Any]:
     # Grad mode stays as it is, so that any other tensor which needs a gradient is refused.
     detached = {n: x.detach() for n in DIFFERENTIABLE if isinstance(x := given.get(n), Tensor)}
     checked = parsed(Arguments(**given | detached))
-    plain = {name: value for name, value in given.items() if name not in (*FUNCTIONS, "seed")}
+    plain = {name: value for name, value in given.items() if name != "seed"}
     if foreign := [name for name, value in plain.items() if not is_plain({name: value})]:
         prepare_call(checked)  # It words the error for whatever cannot be converted.
         plain |= {name: _made_plain(name, getattr(checked, name)) for name in foreign}
     if checked.dropout_p:
         plain["seed"] = checked.seed
-    return encode(plain) | _encode_functions([getattr(checked, name) for name in FUNCTIONS])
+    return plain
+
+
+def differentiable(operands: Operands) -> dict[str, Any]:
+    """Every operand that may have a gradient, or None, by the name that its gradient has."""
+    found = {name: operands.get(name) for name in DIFFERENTIABLE}
+    # Those of score_mod come first, and no other needs a gradient.
+    for slot, table in enumerate(operands.get("tables", ())):
+        found[table_name("score_mod", slot)] = table
+    return found
 
 
 def decode(operands: Operands) -> Arguments:
@@ -246,18 +275,23 @@ def _copy(array: Array) -> Tensor:
     return copy.to(array.form.device).expand(array.form.shape)
 
 
-def _encode_functions(given: list[Function | None]) -> Operands:
+def _encode_functions(given: dict[str, Function | None]) -> Operands:
     """Their structure and numbers as text, and all their tables in order."""
-    functions = [function for function in given if function]
+    functions = [function for function in given.values() if function]
     if not functions:
         return {}
     entries = [
         (each.name, each.expression.nodes, each.expression.result, each.numbers, len(each.tables))
         for each in functions
     ]
-    tables = [table for each in functions for table in each.tables]
-    owners = [each.owner if isinstance(each.owner, Tensor) else _copy(each) for each in tables]
-    return {"functions": json.dumps(entries), "tables": owners}
+    tables = [_operand(each.name, table) for each in functions for table in each.tables]
+    return {"functions": json.dumps(entries), "tables": tables}
+
+
+def _operand(function: str, table: Array) -> Tensor:
+    """No gradient flows through a mask."""
+    tensor = table.owner if isinstance(table.owner, Tensor) else _copy(table)
+    return tensor.detach() if function == "mask_mod" and tensor.requires_grad else tensor
 
 
 def _decode_functions(text: str, tables: Sequence[Tensor]) -> dict[str, Function]:

@@ -20,6 +20,7 @@ from anyattn._frameworks.torch.operands import (
     TENSORS,
     Operands,
     decode,
+    differentiable,
     flatten,
     unflatten,
 )
@@ -68,29 +69,31 @@ def _sums(q: Tensor, shape: Any) -> Tensor:
 
 
 def _attention_backward(*values: Any) -> list[Tensor]:
-    """The gradients of the `DIFFERENTIABLE` operands that `needed` marks."""
+    """The gradients of the `differentiable` operands that `needed` marks."""
     *residuals, needed = values[:5]
     operands = unflatten(values[5:])
     with torch.no_grad():
         gradients = _run_backward(operands, needed, *residuals)
-    return [gradients.pop(name).to(operands[name].dtype) for name in _marked(needed)]
+    return [
+        gradients.pop(name).to(x.device, x.dtype) for name, x in _marked(operands, needed).items()
+    ]
 
 
 def _fake_attention_backward(*values: Any) -> list[Tensor]:
     operands = unflatten(values[5:])
-    return [operands[name].new_empty(operands[name].shape) for name in _marked(values[4])]
+    return [x.new_empty(x.shape) for x in _marked(operands, values[4]).values()]
 
 
 def _run_backward(operands: Operands, needed: Sequence[bool], *residuals: Any) -> dict[str, Any]:
     out, stats, grad_out, grad_lse = residuals
-    wanted = [*compress(DIFFERENTIABLE[3:], needed[3:])]  # q, k and v always get theirs.
+    wanted = [*compress(differentiable(operands), (0, 0, 0, *needed[3:]))]  # q, k and v get theirs.
     return training.backward(
         decode(operands), out=out, stats=stats, grad_out=grad_out, grad_lse=grad_lse, wanted=wanted
     )
 
 
-def _marked(needed: Sequence[bool]) -> list[str]:
-    return [*compress(DIFFERENTIABLE, needed)]
+def _marked(operands: Operands, needed: Sequence[bool]) -> dict[str, Tensor]:
+    return dict(compress(differentiable(operands).items(), needed))
 
 
 def _save(ctx: Any, operands: Operands, out: Tensor, stats: Tensor, *, is_direct: bool) -> None:
@@ -107,8 +110,8 @@ def _save(ctx: Any, operands: Operands, out: Tensor, stats: Tensor, *, is_direct
 
 def _gradients(
     ctx: Any, needed: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None = None
-) -> dict[str, Any]:
-    """By name. `needed` marks the `DIFFERENTIABLE` operands."""
+) -> list[Tensor | None]:
+    """One for each `differentiable` operand, of which `needed` marks some."""
     if torch.is_grad_enabled() and not ctx.differentiable_backward:
         raise UnsupportedError(
             "anyattn has no second derivatives, so its backward pass cannot run with "
@@ -121,16 +124,23 @@ def _gradients(
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
     if torch.is_grad_enabled():
-        gradients: dict[str, Any] = ctx.differentiable_backward(operands, _marked(needed), grad_out)
-        return gradients
-    residuals = (out, stats, grad_out, grad_lse)
+        gradients = ctx.differentiable_backward(operands, [*_marked(operands, needed)], grad_out)
+    else:
+        residuals = (out, stats, grad_out, grad_lse)
+        gradients = _first_order(operands, needed, residuals, is_direct=is_direct)
+    return [*map(gradients.get, differentiable(operands))]
+
+
+def _first_order(
+    operands: Operands, needed: Sequence[bool], residuals: tuple[Any, ...], *, is_direct: bool
+) -> dict[str, Any]:
     # Autograd rounds each gradient to its input's dtype, and drops those that it does not need.
-    if is_direct and not torch.compiler.is_compiling() and may_skip_operator((grad_out,)):
+    if is_direct and not torch.compiler.is_compiling() and may_skip_operator(residuals[2:3]):
         return _run_backward(operands, needed, *residuals)
     if not torch.compiler.is_compiling():
         flops.register()
     results = attention_backward(*residuals, list(needed), *flatten({**operands, **_TRAINING}))
-    return dict(zip(_marked(needed), results, strict=True))
+    return dict(zip(_marked(operands, needed), results, strict=True))
 
 
 class _EagerAttention(torch.autograd.Function):
@@ -141,7 +151,7 @@ class _EagerAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, operands: Operands, *differentiable: Tensor | None) -> Any:
+    def forward(ctx: Any, operands: Operands, *leaves: Tensor | None) -> Any:
         if is_direct := may_skip_operator(operands.values()):
             out, lse, stats = training.forward(decode(operands))
         else:
@@ -151,8 +161,7 @@ class _EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
-        gradients = _gradients(ctx, ctx.needs_input_grad[1:], *upstream)
-        return None, *map(gradients.get, DIFFERENTIABLE)
+        return None, *_gradients(ctx, ctx.needs_input_grad[1:], *upstream)
 
 
 # `Function.apply` adds only the handling of `torch.func`, whose calls do not come this way.
@@ -163,7 +172,6 @@ def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Ten
     operands, (out, _, stats) = unflatten(inputs), output
     _save(ctx, operands, out, stats, is_direct=False)
     ctx.keeps_stats = operands["keep_stats"]
-    ctx.table_count = len(operands["tables"])
     ctx.mark_non_differentiable(stats)
 
 
@@ -175,8 +183,9 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
             "this graph recorded anyattn without the gradients that are now asked for; "
             "trace it again with inputs that require them"
         )
-    gradients = _gradients(ctx, [needs.get(name, False) for name in DIFFERENTIABLE], *upstream[:2])
-    gradients["tables"] = [None] * ctx.table_count
+    needed = [*(needs.get(name, False) for name in DIFFERENTIABLE), *needs["tables"]]
+    found = _gradients(ctx, needed, *upstream[:2])
+    gradients = dict(zip(DIFFERENTIABLE, found, strict=False), tables=found[len(DIFFERENTIABLE) :])
     return tuple(map(gradients.get, needs))
 
 

@@ -9,18 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._core.errors import UnsupportedError
+from anyattn._core.arrays import Array
+from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch import flops, operators, private, tensors
 from anyattn._frameworks.torch.operands import (
     Operands,
     convert,
+    differentiable,
     encode,
     flatten,
     given_in,
     is_plain,
+    trace,
 )
 from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake, is_sharded, with_values
-from anyattn._problem.options import DIFFERENTIABLE, Arguments
+from anyattn._problem.options import PLACES, Arguments, replaced
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -39,6 +42,17 @@ def autocast(arguments: Arguments) -> Arguments:
     dtype = torch.get_autocast_dtype(device)
     q, k, v = [x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in (q, k, v)]
     return arguments._replace(q=q, k=k, v=v)
+
+
+def with_score_mod_traced(arguments: Arguments) -> Arguments:
+    """Only its trace tells whether a function captures something that needs a gradient."""
+    function = trace("score_mod", arguments[PLACES["score_mod"]], arguments[0])
+    return replaced(arguments, {"score_mod": function})
+
+
+def learns(arguments: Arguments) -> bool:
+    """Whether the traced `score_mod` has a table that PyTorch must follow."""
+    return not all(table.address for table in arguments.score_mod.tables)
 
 
 def is_needed(arguments: Arguments) -> bool:
@@ -76,7 +90,24 @@ def attend(arguments: Arguments) -> Any:
     # A subclass's own dispatch would be handed the operator, and knows nothing of it.
     if _has_subclasses(given):
         given = {name: with_values(name, value) for name, value in given.items()}
+    if isinstance(scale := given.get("scale"), Tensor) and tensors.needs_gradient(scale):
+        given["q"], held = _with_learned_scale(given["q"], scale)
+        given["scale"] = held.item()
     return _run(encode(given) if is_plain(given) else convert(given))
+
+
+def _with_learned_scale(q: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """A q and a constant scale that give the same scores, and pass the gradient on to `scale`.
+
+    q is multiplied by exactly 1, or by 0 if that is the scale, so it is never rounded.
+    """
+    if scale.numel() != 1:
+        raise InputError(f"scale must be one number, got shape {tuple(scale.shape)}")
+    scale = scale.reshape(())
+    held = torch.where(scale == 0, 1, scale.detach())
+    wide = q.to(torch.promote_types(q.dtype, torch.float32))
+    finite = torch.where(wide.isfinite(), wide, 0)  # Padding may hold NaN.
+    return (wide + (scale / held - 1) * finite).to(q.dtype), held
 
 
 def exports_to_onnx() -> bool:
@@ -96,10 +127,10 @@ def attend_in_graph(arguments: Arguments) -> Any:
 
 
 def _run(operands: Operands) -> Any:
-    differentiable = tuple(map(operands.get, DIFFERENTIABLE))
-    trains = _needs_gradients(differentiable)
+    leaves = differentiable(operands).values()
+    trains = _needs_gradients(leaves)
     if trains and not (torch.compiler.is_compiling() or private.fx_is_tracing()):
-        return operators.attend_eagerly(operands, *differentiable)
+        return operators.attend_eagerly(operands, *leaves)
     out, lse, _ = operators.attention(*flatten({**operands, "keep_stats": trains}))
     return (out, lse) if operands.get("return_lse") else out
 
@@ -118,10 +149,12 @@ def _check_supported(given: dict[str, Any]) -> None:
                 raise UnsupportedError(
                     f"{name} requires gradients in forward mode, and anyattn has only reverse mode"
                 )
+    tables = getattr(given.get("score_mod"), "tables", ())
+    values = (*given.values(), *(table.owner for table in tables if type(table) is Array))
     if "out" in given:
-        cause = "with gradients" if _needs_gradients(given.values()) else "while tracing"
+        cause = "with gradients" if _needs_gradients(values) else "while tracing"
         raise UnsupportedError(f"out cannot be used {cause}; take the returned tensor instead")
-    if "block_table" in given and _needs_gradients(given.values()):
+    if "block_table" in given and _needs_gradients(values):
         raise UnsupportedError(
             "paged_attention has no gradients; call it under torch.no_grad(), and train with "
             "attention or varlen_attention"

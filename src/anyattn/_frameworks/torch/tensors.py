@@ -60,7 +60,7 @@ def borrow(name: str, array: torch.Tensor) -> Array:
         # The trace would hold the result's allocation and not the kernel that fills it.
         raise UnsupportedError(
             f"{name} is being traced, and this call cannot be recorded; torch.export and "
-            "make_fx record attention on tensors, with no score_mod or mask_mod"
+            "make_fx record attention on tensors"
         )
     if type(array) not in ORDINARY:
         if array.is_nested:
@@ -86,6 +86,12 @@ def borrow(name: str, array: torch.Tensor) -> Array:
                 f"{size} bytes"
             )
     return new_array((form, address, array))
+
+
+def described(name: str, array: torch.Tensor) -> Array:
+    """With no address, as for a tensor that is fake or that autograd has to follow."""
+    dtype = dtypes.by_name(str(array.dtype).removeprefix("torch."))
+    return Array(Form(dtype, tuple(array.shape), (0,) * array.dim(), str(array.device)), 0, array)
 
 
 def needs_operator(arguments: Arguments, values: list[Any]) -> bool:
