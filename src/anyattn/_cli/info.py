@@ -12,7 +12,7 @@ from anyattn._backends.dispatch import BACKENDS, backend_name
 from anyattn._backends.records import store
 from anyattn._cli.common import print_rows
 from anyattn._jit import cache
-from anyattn._jit.runtime.threads import usable_processors
+from anyattn._jit.runtime.threads import usable_cores
 from anyattn._jit.target import host_target
 
 HELP = "show the processor, threads, kernel cache, back ends and versions"
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     target = host_target()
     default = backend_name(None)
-    threads = f"{anyattn.get_num_threads()} (usable processors: {usable_processors()})"
+    threads = f"{anyattn.get_num_threads()} (usable cores: {usable_cores()})"
     if os.environ.get("ANYATTN_NUM_THREADS", "").strip():
         threads += ", set by ANYATTN_NUM_THREADS"
     print_rows(

@@ -113,7 +113,7 @@ def test_the_caller_works_alone_if_no_thread_can_start():
 
 
 def test_threads_beyond_the_processors_do_not_keep_ctrl_c_waiting(monkeypatch):
-    monkeypatch.setattr(team, "usable_processors", lambda: 2)
+    monkeypatch.setattr(team, "usable_cores", lambda: 2)
     monkeypatch.setattr(pool, "run", None)
     check_tally(64, seconds=20)
 

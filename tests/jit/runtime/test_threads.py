@@ -15,7 +15,7 @@ from anyattn._jit.runtime import threads
 def forget_settings(monkeypatch):
     monkeypatch.delitem(sys.modules, "torch", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    remembered = (threads._from_environment, threads._openmp_threads, threads.usable_processors)
+    remembered = (threads._from_environment, threads._openmp_threads, threads.usable_cores)
     for function in remembered:
         function.cache_clear()
     yield
@@ -24,7 +24,7 @@ def forget_settings(monkeypatch):
 
 
 def imitate(monkeypatch, processors, quota=None, torch=None):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(processors), raising=False)
+    monkeypatch.setattr(threads, "performance_cores", lambda: processors)
     monkeypatch.setattr(threads, "container_quota", lambda: quota)
     if torch:
         monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(get_num_threads=lambda: torch))

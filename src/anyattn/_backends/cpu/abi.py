@@ -15,7 +15,7 @@ from anyattn._core import dtypes
 from anyattn._jit.flow import Variable, define, loop
 from anyattn._jit.ir import F64, I64, POINTER, Index, Value
 from anyattn._jit.memory import Fields, Record
-from anyattn._jit.runtime.worker import HEADER, NAP_FIELDS, shared_counters
+from anyattn._jit.runtime.worker import HEADER, shared_counters
 from anyattn._problem.options import ARRAYS, DIFFERENTIABLE, FUNCTIONS, Kind, names_of
 
 MAX_LENGTH = 1 << 30
@@ -74,7 +74,8 @@ CALL = Record(
     threads=I64,
     workspace=POINTER,
     workspace_size=I64,
-    **NAP_FIELDS,
+    # The table of `waiting`. It is null in a C library, whose threads never wait.
+    sleepers=POINTER,
 )
 
 SCHEDULE = Record(
@@ -99,10 +100,16 @@ SCHEDULE = Record(
     buffers_taken=POINTER,
     # For the backward kernel: a word for each unit, and one more.
     progress=POINTER,
+    # A `CLAIM` for each thread.
+    claims=POINTER,
     # The range of the lengths and offsets, for the bounds of expressions.
     **dict.fromkeys(("most_queries", "most_keys", "lowest_offset", "highest_offset"), I64),
 )
-PHASES = shared_counters("next_mask_row", "scanned_mask_rows", "next_padding", "finished_units")
+PHASES = shared_counters(
+    "next_mask_row", "scanned_mask_rows", "next_padding", "finished_units", "next_claim"
+)
+CLAIM = shared_counters("start", "stop")
+"""The units that a thread has claimed, and that no thread has begun."""
 
 JOB = HEADER + PHASES + SCHEDULE + CALL
 

@@ -46,7 +46,8 @@ from anyattn._jit.ir import (
     select,
 )
 from anyattn._jit.memory import Atomic, Buffer, Fields, Grid, Record
-from anyattn._jit.runtime.worker import still_wanted, wait_while
+from anyattn._jit.runtime.waiting import wait_while, wake
+from anyattn._jit.runtime.worker import still_wanted
 from anyattn._jit.vectors import transpose
 
 _FINISHED = 1 << 40
@@ -488,17 +489,14 @@ class _Turns:
         self._finished_below = job.atomic("finished_units")
 
     def pass_keys_below(self, key: Index) -> None:
-        self._progress(self.unit).exchange(key)
+        self._announce(self._progress(self.unit), key)
 
     def wait_for_keys_below(self, key: Value) -> None:
         with loop(maximum(self._first_rival, self._finished_below.get()), self.unit) as rival:
-            progress = self._progress(rival)
-            wait_while(lambda: (progress.get() < key) & still_wanted(self._job), self._job)
+            self._wait_for(self._progress(rival), key)
 
     def wait_until_retired(self, unit: Value) -> None:
-        wait_while(
-            lambda: (self._finished_below.get() <= unit) & still_wanted(self._job), self._job
-        )
+        self._wait_for(self._finished_below, unit + 1)
 
     def finish(self, retire: Callable[[Value], None]) -> None:
         """Finished units are retired one at a time and in order, by whichever thread is there."""
@@ -507,7 +505,14 @@ class _Turns:
             oldest = self._finished_below.get()
             advancing.only_while(self._progress(oldest).replace(_FINISHED, _RETIRED))
             retire(oldest)
-            self._finished_below.exchange(oldest + 1)
+            self._announce(self._finished_below, oldest + 1)
+
+    def _announce(self, word: Atomic, number: Index) -> None:
+        word.exchange(number)
+        wake(self._job.sleepers, word)
+
+    def _wait_for(self, word: Atomic, least: Value) -> None:
+        wait_while(self._job.sleepers, word, lambda now: (now < least) & still_wanted(self._job))
 
     def _progress(self, unit: Value) -> Atomic:
         return Atomic(self._job.progress + unit * I64.size)

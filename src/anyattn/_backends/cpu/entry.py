@@ -24,7 +24,7 @@ from anyattn._core.dtypes import DType
 from anyattn._jit import cpython
 from anyattn._jit.loader import keep_forever, load
 from anyattn._jit.runtime import ready, team
-from anyattn._jit.runtime.pool import nap_fields
+from anyattn._jit.runtime.waiting import sleepers_table
 from anyattn._jit.runtime.worker import ENTRY
 from anyattn._jit.target import host_target
 from anyattn._problem.dropout import dropout_of
@@ -58,7 +58,7 @@ class Frame:
             cpython.builtin(name, functions[name], self._address)
             for name in ("read", "place", "launch")
         )
-        self.update(known=ctypes.addressof(known_objects()), **nap_fields())
+        self.update(known=ctypes.addressof(known_objects()), sleepers=sleepers_table())
         self._grow(_SMALLEST_WORKSPACE)
 
     def __getitem__(self, field: str) -> int:

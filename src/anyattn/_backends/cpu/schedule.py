@@ -11,6 +11,7 @@ from typing import NamedTuple
 from anyattn._backends.cpu import indices
 from anyattn._backends.cpu.abi import (
     AXES,
+    CLAIM,
     DECODE_ROWS,
     KERNELS,
     MASKS,
@@ -457,6 +458,7 @@ def _reserve_for_threads(job: Fields, kernels: Fields, needs: _Needs) -> None:
     job.update(
         segments=_reserve(job, needs.split_segments * SEGMENT.size),
         buffers_taken=_reserve(job, buffers * I64.size),
+        claims=_reserve(job, job.workers * CLAIM.size),
         progress=_reserve(job, kernels.is_backward * (job.units + 1) * I64.size),
     )
     counters_size = job.workspace_used - first_counter

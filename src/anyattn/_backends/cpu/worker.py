@@ -1,12 +1,14 @@
 """Generated code that each thread enters to do a share of a scheduled job.
 
 A thread scans the masks, fills in padded rows, and then claims units and hands them to their
-sequences' kernels. It waits only for work that another thread has begun, so any number may enter.
+sequences' kernels. When all are claimed, it helps with the claims of slower threads. It waits only
+for work that another thread has begun, so any number may enter.
 """
 
 from __future__ import annotations
 
 from anyattn._backends.cpu.abi import (
+    CLAIM,
     KERNELS,
     MASKS,
     PLACE,
@@ -20,7 +22,7 @@ from anyattn._backends.cpu.abi import (
     sequence_of,
     view_of,
 )
-from anyattn._jit.flow import Variable, call, function, loop, repeat, when
+from anyattn._jit.flow import Variable, call, function, loop, repeat, subroutine, when
 from anyattn._jit.ir import (
     F32,
     F64,
@@ -35,7 +37,8 @@ from anyattn._jit.ir import (
 )
 from anyattn._jit.memory import Atomic, Fields, store
 from anyattn._jit.processor import pause
-from anyattn._jit.runtime.worker import claims, still_wanted, wait_while
+from anyattn._jit.runtime.waiting import wait_while, wake
+from anyattn._jit.runtime.worker import claims, still_wanted
 
 _TASKS_PER_CLAIM = 16
 _MASK_BYTES_PER_TASK = 1 << 17
@@ -59,15 +62,29 @@ def work(address: Value, scratch: Value) -> None:
             stop = select((first > start) & (stop < first + size), first, stop)
         return stop
 
+    own = CLAIM.at(job.claims + job.atomic("next_claim").add(1) * CLAIM.size)
     with claims(job, end_of_claim) as (start, stop):
-        position = Variable(start)
-        with repeat() as tasks:
-            tasks.only_while((position.value < stop) & still_wanted(job))
-            unit = _Unit(job, position.value)
-            room = minimum(stop, unit.run[0] + unit.run[1]) - position.value
-            count = ceil_divide(room, ceil_divide(room, unit.recipe.most_units))
-            position.set(position.value + count)
-            _run_task(unit, count, _Unit(job, minimum(position.value, job.units - 1)), scratch)
+        # Claims only rise, so between these two the record looks empty.
+        own.atomic("start").exchange(start)
+        own.atomic("stop").exchange(stop)
+        subroutine("run_claim", _run_claim, address, own.address, scratch)
+    with loop(0, job.workers) as number:
+        subroutine("run_claim", _run_claim, address, job.claims + number * CLAIM.size, scratch)
+    with when(~still_wanted(job)):
+        wake(job.sleepers)
+
+
+def _run_claim(address: Value, claim: Value, scratch: Value) -> None:
+    """Every thread takes its tasks from the front, which bounds the unfinished segments."""
+    job, next_unit = attention_job(address), CLAIM.at(claim).atomic("start")
+    with repeat() as tasks:
+        stop, start = CLAIM.at(claim).atomic("stop").get(), next_unit.get()
+        tasks.only_while((start < stop) & still_wanted(job))
+        unit = _Unit(job, start)
+        room = minimum(stop, unit.run[0] + unit.run[1]) - start
+        count = ceil_divide(room, ceil_divide(room, unit.recipe.most_units))
+        with when(next_unit.replace(start, start + count)):
+            _run_task(unit, count, _Unit(job, minimum(start + count, job.units - 1)), scratch)
 
 
 class _Unit:
@@ -141,7 +158,7 @@ def _is_taken(job: Fields, buffer: Value) -> Atomic:
 def _scan_masks(job: Fields) -> None:
     """The rows of all the masks are numbered one after another."""
     counts = [job[f"{name}_spans_shape0"] for name in MASKS]
-    total = sum(counts[1:], counts[0])
+    total, scanned = sum(counts[1:], counts[0]), job.atomic("scanned_mask_rows")
     with when(total > 0):
         step = maximum(ceil_divide(constant(I64, _MASK_BYTES_PER_TASK), maximum(job.keys, 1)), 1)
         with repeat() as tasks:
@@ -154,9 +171,9 @@ def _scan_masks(job: Fields) -> None:
                     scan = KERNELS.at(job.kernels)[f"scan_{name}"]
                     call(scan, job.address_of(name), job[f"{name}_spans"], *rows)
                 first = first + count
-            job.atomic("scanned_mask_rows").add(stop - start)
-        scanned = job.atomic("scanned_mask_rows")
-        wait_while(lambda: (scanned.get() < total) & still_wanted(job), job)
+            with when((scanned.add(stop - start) + (stop - start)).equals(total)):
+                wake(job.sleepers, scanned)
+        wait_while(job.sleepers, scanned, lambda rows: (rows < total) & still_wanted(job))
 
 
 def _fill_padding(job: Fields) -> None:

@@ -11,7 +11,6 @@ import os
 import threading
 from ctypes import c_int, c_int64, c_ulong, c_void_p
 from dataclasses import dataclass
-from functools import cache
 
 from anyattn._jit.cpython import api_address
 from anyattn._jit.flow import Variable, call, define, loop, repeat, when
@@ -21,7 +20,7 @@ from anyattn._jit.memory import Fields, Record
 from anyattn._jit.processor import pause
 from anyattn._jit.runtime import ready
 from anyattn._jit.runtime.threads import MAX_THREADS
-from anyattn._jit.runtime.worker import NAP_FIELDS, SPINS, wait_while
+from anyattn._jit.runtime.waiting import SPINS, sleepers_table, wait_while, wake
 from anyattn._jit.target import host_target
 
 POOL = Record(
@@ -34,7 +33,7 @@ POOL = Record(
     # CPython's portable locks, which work without the GIL.
     acquire=POINTER,
     release=POINTER,
-    **NAP_FIELDS,
+    sleepers=POINTER,
 )
 HELPER = Record(asleep=I64, lock=POINTER, pool=POINTER)
 
@@ -55,6 +54,7 @@ def _serve(address: Value) -> None:
         with when(seats > 0), when(pool.atomic("seats").replace(seats, seats - 1)):
             call(pool.entry, pool.job)
             pool.atomic("finished").add(1)
+            wake(pool.sleepers, pool.atomic("finished"))
             idle.set(0)
         pause()
         idle.set(idle.value + 1)
@@ -82,7 +82,7 @@ def _share(address: Value, entry: Value, job: Value, seats: Value) -> None:
     call(entry, job)
     with when(has_pool):
         seated = seats - pool.atomic("seats").exchange(0)
-        wait_while(lambda: pool.atomic("finished").get() < seated, pool)
+        wait_while(pool.sleepers, pool.atomic("finished"), lambda finished: finished < seated)
         pool.atomic("busy").exchange(0)
 
 
@@ -113,12 +113,6 @@ def _held_lock() -> int:
     return lock
 
 
-@cache
-def nap_fields() -> dict[str, int]:
-    """The values of `worker.NAP_FIELDS`."""
-    return {"acquire_timed": api_address("PyThread_acquire_lock_timed"), "held_lock": _held_lock()}
-
-
 class _Pool:
     def __init__(self) -> None:
         self._serve, share = load(PoolProgram(), host_target(), "serve", "share").values()
@@ -132,7 +126,7 @@ class _Pool:
             "helpers": self._address + POOL.size,
             "acquire": api_address("PyThread_acquire_lock"),
             "release": api_address("PyThread_release_lock"),
-            **nap_fields(),
+            "sleepers": sleepers_table(),
         }
         ctypes.memmove(self._address, POOL.pack(state), POOL.size)
 
@@ -158,7 +152,6 @@ _pools: dict[str, _Pool] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pools.clear)
-    os.register_at_fork(after_in_child=nap_fields.cache_clear)
 
 
 def run(entry: int, job: int, workers: int) -> None:

@@ -6,7 +6,7 @@ import ctypes
 import threading
 
 from anyattn._jit.runtime import openmp, pool
-from anyattn._jit.runtime.threads import usable_processors
+from anyattn._jit.runtime.threads import usable_cores
 from anyattn._jit.runtime.worker import HEADER
 
 SECONDS_WORTH_INTERRUPTING = 0.4
@@ -31,8 +31,8 @@ def run(
 
 
 def _must_wait_for_signals(seconds: float, workers: int) -> bool:
-    # Threads beyond the processors make a job no shorter.
-    is_long = seconds > min(workers, usable_processors()) * SECONDS_WORTH_INTERRUPTING
+    # Threads beyond the cores make a job no shorter.
+    is_long = seconds > min(workers, usable_cores()) * SECONDS_WORTH_INTERRUPTING
     return is_long and threading.current_thread() is threading.main_thread()
 
 

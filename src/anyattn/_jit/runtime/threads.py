@@ -9,6 +9,7 @@ from pathlib import Path
 from sys import modules
 
 from anyattn._core.checks import whole_number
+from anyattn._jit.runtime.cores import performance_cores
 
 MAX_THREADS = 1024
 
@@ -24,16 +25,16 @@ def set_num_threads(n: int | None) -> None:
 def get_num_threads() -> int:
     """The most threads that a call uses.
 
-    Unless `set_num_threads` or `ANYATTN_NUM_THREADS` says otherwise, it is the number of
-    processors that this process may use, but no more than PyTorch's setting if that is loaded, or
-    than `OMP_NUM_THREADS` if it is not.
+    Unless `set_num_threads` or `ANYATTN_NUM_THREADS` says otherwise, it is the number of physical
+    performance cores that this process may use, but no more than PyTorch's setting if that is
+    loaded, or than `OMP_NUM_THREADS` if it is not.
     """
     chosen = _chosen or _from_environment()
     if chosen:
         return chosen
     # PyTorch starts from OMP_NUM_THREADS too, and its user may have changed that since.
     wanted: int = getattr(modules.get("torch"), "get_num_threads", _openmp_threads)()
-    return wanted if wanted < (usable := usable_processors()) else usable
+    return wanted if wanted < (usable := usable_cores()) else usable
 
 
 @cache
@@ -54,10 +55,9 @@ def _from_environment() -> int | None:
 
 
 @cache
-def usable_processors() -> int:
-    """The processors left by this process's affinity and its container's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+def usable_cores() -> int:
+    """The performance cores left by this process's affinity and its container's quota."""
+    count = performance_cores()
     return min(count, container_quota() or count, MAX_THREADS)
 
 
@@ -86,4 +86,4 @@ def _quota(*files: Path) -> int | None:
 
 if hasattr(os, "register_at_fork"):
     # Workers of a process pool often pin themselves before their first call.
-    os.register_at_fork(after_in_child=usable_processors.cache_clear)
+    os.register_at_fork(after_in_child=usable_cores.cache_clear)

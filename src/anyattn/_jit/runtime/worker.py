@@ -1,16 +1,19 @@
-"""The frame of a parallel job: each thread enters `worker(job)`, claims units, and may wait."""
+"""The frame of a parallel job: each thread enters `worker(job)` and claims units."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from anyattn._jit.flow import Variable, call, define, repeat, subroutine, when
-from anyattn._jit.ir import I32, I64, POINTER, Value, constant, maximum, select
+from anyattn._jit.flow import define, repeat, subroutine, when
+from anyattn._jit.ir import I64, POINTER, Value, maximum
 from anyattn._jit.memory import CACHE_LINE, Fields, Record
-from anyattn._jit.processor import own_float_mode, pause
+from anyattn._jit.processor import own_float_mode
 
 ENTRY = "worker"
+
+_SLOWDOWN = 3
+"""A thread that is this many times slower than the others still finishes its share in time."""
 
 
 def shared_counters(*names: str) -> Record:
@@ -58,28 +61,8 @@ def claims(
         start = counter.get()
         left = job.units - start
         attempts.only_while((left > 0) & still_wanted(job))
-        share = maximum((left + job.workers) // (2 * job.workers), 1)
-        stop = end_of_claim(start, select(job.workers > 1, share, left))
+        parts = _SLOWDOWN * (job.workers - 1) + 1
+        share = maximum((left + parts // 2) // parts, 1)
+        stop = end_of_claim(start, share)
         with when(counter.replace(start, stop)):
             yield start, stop
-
-
-# A turn takes 15 to 50 ns, so this spans the Python between two calls and little more.
-SPINS = 8192
-_NAP_MICROSECONDS = 50
-
-NAP_FIELDS = {"acquire_timed": POINTER, "held_lock": POINTER}
-"""A portable sleep: CPython's timed wait, which needs no GIL, on a lock that is never released."""
-
-
-def wait_while(condition: Callable[[], Value], nap: Fields) -> None:
-    turns = Variable(0)
-    with repeat() as waiting:
-        waiting.only_while(condition())
-        pause()
-        turns.set(turns.value + 1)
-        with when(turns.value > SPINS):
-            # The other thread may have lost its core, perhaps to this very loop.
-            call(
-                nap.acquire_timed, nap.held_lock, constant(I64, _NAP_MICROSECONDS), constant(I32, 0)
-            )
