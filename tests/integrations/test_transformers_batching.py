@@ -1,7 +1,15 @@
 """Continuous batching, against each request generated alone."""
 
 import pytest
-from integrations.tiny_models import CONFIGS, DECODER, ENCODER, TOKENS, tiny
+from integrations.tiny_models import (
+    CONFIGS,
+    DECODER,
+    ENCODER,
+    NEW_TOKENS,
+    PROMPTS,
+    generate_batch,
+    tiny,
+)
 from optional import require
 
 import anyattn
@@ -11,24 +19,11 @@ transformers = require("transformers")
 
 pytestmark = pytest.mark.usefixtures("calls")
 
-NEW_TOKENS = 6
-FIRST, SECOND, THIRD = TOKENS.tolist()
-# The last finds its first pages in the cache.
-PROMPTS = [FIRST, SECOND[:1], THIRD[:4], SECOND[:7], FIRST[:9] + THIRD[:2]]
 LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
 MODELS = {
     "diffllama": DECODER,  # It works on the values between its cache and its attention.
     "deepseek_v3": {**ENCODER, **LATENT, "v_head_dim": 8, "num_key_value_heads": 4},
 }
-
-
-def generate_batch(model, **options):
-    sizes = {"page_size": 4, "num_blocks": 32, "max_batch_tokens": 8, "max_requests_per_batch": 3}
-    settings = transformers.GenerationConfig(
-        max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1
-    )
-    batching = transformers.ContinuousBatchingConfig(**sizes, **options)
-    return list(model.generate_batch(PROMPTS, settings, batching).values())
 
 
 def assert_greedy(results, eager):
@@ -70,6 +65,17 @@ def test_padded_steps(monkeypatch):
     monkeypatch.setattr(ModelRunner, "pad_inputs", property(lambda _: True, lambda *_: None), False)
     results = generate_batch(tiny("gemma2"), q_padding_interval_size=4, kv_padding_interval_size=8)
     assert_greedy(results, tiny("gemma2", using="eager"))
+
+
+@pytest.mark.parametrize(("using", "is_captured"), [("anyattn", False), ("eager", True)])
+def test_steps_are_not_captured_on_a_gpu(monkeypatch, using, is_captured):
+    from transformers.generation.continuous_batching import initialization
+
+    monkeypatch.setattr(initialization, "get_accelerator_graph_name", lambda: "cuda")
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=4, q_padding_interval_size=4)
+    manager = tiny("llama", using=using).init_continuous_batching(continuous_batching_config=sizes)
+    assert manager.continuous_batching_config.use_cuda_graph == (is_captured, is_captured)
+    assert sizes.use_cuda_graph is None
 
 
 def test_other_implementations_are_left_alone():

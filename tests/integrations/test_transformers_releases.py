@@ -6,10 +6,12 @@ import pytest
 from integrations.tiny_models import (
     CACHE,
     LENGTH,
+    NEW_TOKENS,
     TOKENS,
     assert_like_eager,
     assert_no_dense_masks,
     forward,
+    generate_batch,
     generation,
     positions_of,
     real_tokens,
@@ -28,7 +30,7 @@ if release := os.environ.get("TRANSFORMERS_RELEASE"):
     assert transformers.__version__.startswith(f"{release}."), "another release was imported"
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", [None, "dynamic", "static"])
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
 def test_generation(calls, kind, cache):
     assert_like_eager(generation("left", cache_implementation=cache), kind)
@@ -54,6 +56,25 @@ def test_packed_documents(calls, cache):
         ours(TOKENS, **inputs).logits.flatten(0, 1), apart, atol=1e-4, rtol=0
     )
     assert_no_dense_masks(calls)
+
+
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_a_cache_that_was_reset_is_as_new(dtype):
+    model = tiny("gemma2")
+    cache = {CACHE: anyattn.integrations.transformers.Cache(model.config, dtype)}
+    first = model(TOKENS, **cache).logits
+    cache[CACHE].reset()
+    assert torch.equal(model(TOKENS, **cache).logits, first)
+
+
+if not transformers.__version__.startswith(("4.", "5.0.")):  # Their batching needs a GPU.
+
+    @pytest.mark.parametrize("kind", ["llama", "gemma2"])
+    def test_continuous_batching(kind):
+        results = (generate_batch(tiny(kind, using=using)) for using in ("anyattn", "eager"))
+        ours, eager = ([it.generated_tokens for it in each] for each in results)
+        assert ours == eager
+        assert [len(tokens) for tokens in ours] == [NEW_TOKENS] * 5
 
 
 def test_weights():

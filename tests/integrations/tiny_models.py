@@ -110,6 +110,29 @@ def generation(padding, **options):
     return run
 
 
+NEW_TOKENS = 6
+FIRST, SECOND, THIRD = TOKENS.tolist()
+# The last finds its first pages in the cache.
+PROMPTS = [FIRST, SECOND[:1], THIRD[:4], SECOND[:7], FIRST[:9] + THIRD[:2]]
+
+
+def generate_batch(model, **options):
+    """The sizes have had two homes and two names."""
+    settings = transformers.GenerationConfig(
+        max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1
+    )
+    sizes = {"num_blocks": 32, "max_batch_tokens": 8, **options}
+    if make := getattr(transformers, "ContinuousBatchingConfig", None):
+        known = inspect.signature(make).parameters
+        sizes["page_size" if "page_size" in known else "block_size"] = 4
+        if "max_requests_per_batch" in known:
+            sizes["max_requests_per_batch"] = 3
+        return list(model.generate_batch(PROMPTS, settings, make(**sizes)).values())
+    vars(settings).update(sizes, block_size=4)
+    results = model.generate_batch(PROMPTS, settings).values()
+    return sorted(results, key=lambda result: result.request_id)
+
+
 def positions_of(*rows):
     """The position ids of rows that hold documents of the given lengths."""
     return torch.tensor([[at for length in row for at in range(length)] for row in rows])

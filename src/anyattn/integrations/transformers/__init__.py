@@ -28,10 +28,10 @@ def register() -> None:
         import torch  # noqa: F401
         from transformers import AttentionInterface, AttentionMaskInterface
 
-        from anyattn.integrations.transformers._batching import watch_batching
+        from anyattn.integrations.transformers._batching import PAGED_NAME, watch_batching
         from anyattn.integrations.transformers._cache import watch_generation
         from anyattn.integrations.transformers._documents import watch_masks
-        from anyattn.integrations.transformers._forward import attention_forward
+        from anyattn.integrations.transformers._forward import attention_forward, paged_forward
         from anyattn.integrations.transformers._masks import create_mask
         from anyattn.integrations.transformers._own_attention import watch_models
         from anyattn.integrations.transformers._visibility import NAME
@@ -44,6 +44,7 @@ def register() -> None:
     # Given no mask function under the same name, transformers drops padding and causality.
     AttentionMaskInterface.register(NAME, create_mask)
     AttentionInterface.register(NAME, attention_forward)
+    AttentionInterface.register(PAGED_NAME, paged_forward)
     watch_models()
     watch_masks()
     watch_generation()

@@ -104,6 +104,9 @@ class Cache(DynamicCache):
 
     def reset(self) -> None:
         self._buffers.clear()
+        layer: Any
+        for layer in filter(_is_known, self.layers):  # Older releases would zero the tokens.
+            layer.keys, layer.values, layer.is_initialized = None, None, False
         super().reset()  # type: ignore[no-untyped-call]
 
     def reorder_cache(self, beam_idx: Any) -> None:

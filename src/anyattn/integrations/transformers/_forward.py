@@ -11,13 +11,14 @@ import torch
 
 from anyattn._api import attention
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn.integrations.transformers._batching import PAGED_NAME, gathered
 from anyattn.integrations.transformers._deferred_mask import DeferredMask
 from anyattn.integrations.transformers._documents import separate, separate_in_layer
 from anyattn.integrations.transformers._graphs import visibility_of
 from anyattn.integrations.transformers._private import is_paged_cache, scale_kept_by
 from anyattn.integrations.transformers._selections import selection, selects_blocks
 from anyattn.integrations.transformers._stored import operands
-from anyattn.integrations.transformers._visibility import EVERY_KEY, Visibility
+from anyattn.integrations.transformers._visibility import EVERY_KEY, NAME, Visibility
 from anyattn.integrations.transformers._weights import are_collected, weights
 
 
@@ -125,6 +126,22 @@ def attention_forward(
         sinks = s_aux[..., None, None]
     visibility = visibility._replace(mask=mask)
     return out, weights(query, key, visibility, scaling, softcap, position_bias, sinks)
+
+
+def paged_forward(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    **keywords: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """What older releases call under continuous batching."""
+    if not is_paged_cache(keywords.get("cache")):
+        raise UnsupportedError(f'"{PAGED_NAME}" is only for continuous batching; use "{NAME}"')
+    keywords["anyattn_requests"], key, value = gathered(module, key, value, keywords)
+    del keywords["cache"]
+    return attention_forward(module, query, key, value, attention_mask, **keywords)
 
 
 def _decode(
