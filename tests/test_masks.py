@@ -87,6 +87,21 @@ def test_kernels_agree_with_the_dense_mask_in_prefill_and_decoding(make):
     assert_accurate(anyattn.attention(q[:, :, -40:], k, v, mask_mod=make()), exact[:, :, -40:])
 
 
+def test_a_mask_without_tables_is_parsed_once_and_one_with_tables_is_still_checked(monkeypatch):
+    window, ids = masks.sliding_window(3, sink_tokens=1), masks.documents([0] * 9)
+    for mask in (window, ids):
+        anyattn.attention(*random_qkv(4, 9), mask_mod=mask)
+    with pytest.raises(anyattn.InputError, match="out of range"):
+        anyattn.attention(*random_qkv(4, 10), mask_mod=ids)
+    with pytest.raises(anyattn.InputError, match="same length"):
+        anyattn.attention(*random_qkv(4, 9)[:2], random_qkv(4, 8)[2], mask_mod=window)
+    monkeypatch.delattr("anyattn._call.inference.parsed")
+    for keys in (5, 700):
+        arrays = random_qkv(4, keys)
+        exact, _ = exact_attention(*arrays, mask=dense(window, keys, keys)[:, :, -4:])
+        assert_accurate(anyattn.attention(*arrays, mask_mod=window), exact)
+
+
 def near(b, h, q_idx, kv_idx, *, q_pos):
     return abs(q_pos - kv_idx) <= 1
 

@@ -11,23 +11,26 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from anyattn._backends import dispatch
+from anyattn._backends.cpu import captures
+from anyattn._backends.cpu.captures import Block
 from anyattn._backends.cpu.entry import give_back, raise_any_fault, take_frame
 from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.cpu.kernels import Kernels
 from anyattn._call.adapters import framework_of
-from anyattn._call.parsing import parsed, parsers
+from anyattn._call.parsing import borrow, parsed, parsers
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import DType
+from anyattn._expr.trace import MaskBase
 from anyattn._jit.runtime.threads import get_num_threads
-from anyattn._problem.options import Arguments, Kind, names_of
+from anyattn._problem.options import PLACES, Arguments, Kind, names_of
 from anyattn._problem.scores import may_index_out_of_range
 
 Taker = Callable[[Arguments, list[Any]], ModuleType | None]
 """Is shown the arguments that need parsing, and gives the adapter that must have the call."""
 
 SETTINGS = slice(-len(names_of(Kind.SETTING)), None)
-_OUT = Arguments._fields.index("out")
+_OUT, _MASK_MOD = PLACES["out"], PLACES["mask_mod"]
 _MOST_STRUCTURES = 1024
 
 
@@ -46,8 +49,12 @@ _warm: dict[tuple[Any, ...], _Warm] = dispatch.by_structure
 def infer(given: tuple[Any, ...], like: Any, taker: Taker | None = None) -> Any:
     """`given` is in the order of `Arguments`. The results are of the kind that `like` is."""
     frame = take_frame()
-    structure, arguments, values = frame.read(given), given, None
-    if type(structure) is int and structure:
+    structure, arguments, values, block = frame.read(given), given, None, None
+    if type(structure) is not int:
+        pass
+    elif structure == 1 << _MASK_MOD and (block := _block_of(given[_MASK_MOD])):
+        structure = frame.read((*given[:_MASK_MOD], block, *given[_MASK_MOD + 1 :]))
+    elif structure:
         arguments = tuple.__new__(Arguments, given)
         if taker and (adapter := taker(arguments, [given[it[0]] for it in parsers(structure)])):
             give_back(frame)
@@ -69,12 +76,28 @@ def infer(given: tuple[Any, ...], like: Any, taker: Taker | None = None) -> Any:
         lse = lse_dtype and framework.allocate(lse_dtype, lse_shape)
     threads = get_num_threads()
     status = frame.launch(address, threads, out, lse)
-    if status and not frame.finish(status, kernels, (threads, out, lse), (arguments, values), like):
-        return _infer_cold(Arguments._make(arguments), like, given[_OUT], None)
+    if status:
+        owners = (arguments, values, block)
+        if not frame.finish(status, kernels, (threads, out, lse), owners, like):
+            return _infer_cold(Arguments._make(arguments), like, given[_OUT], None)
     give_back(frame)
     if values:
         raise_any_fault(arguments, values)
     return out if empty_like else _finished(like, out, lse, given[_OUT])
+
+
+def _block_of(mask: Any) -> Block | None:
+    """The captures of a ready-made mask that reads no table, and so needs no more parsing.
+
+    For any other mask they are None or empty.
+    """
+    kept = isinstance(mask, MaskBase) and mask._kept
+    if not kept or kept.arrays:
+        return None
+    if kept.captures is None:
+        function = kept.of(mask, borrow)
+        kept.captures = b"" if function.tables else captures.pack(function)
+    return Block(kept.captures)  # A copy, since the scheduler writes to it.
 
 
 def check(arguments: tuple[Any, ...]) -> None:

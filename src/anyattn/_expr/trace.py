@@ -149,6 +149,8 @@ class KeptTrace:
 
     def __init__(self, arrays: tuple[Any, ...]) -> None:
         self.arrays = arrays
+        self.captures: Any = None
+        """As the CPU's kernels take them, if there is no table."""
         self._last: tuple[list[Any], Function, list[Any]] | None = None
 
     def of(self, mask: Any, borrow: Borrow) -> Function:
