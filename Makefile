@@ -9,8 +9,10 @@ LOCK := constraints-dev.txt
 
 # Older releases of transformers, each pinned in .ci/transformers.
 TRANSFORMERS ?= 4.57 5.16
+# The oldest release that the `triton` extra allows.
+OLDEST_TRITON := 3.6.0
 
-.PHONY: run test test-transformers lint docs lock bench gpu-check
+.PHONY: run test test-transformers test-triton lint docs lock bench gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
@@ -29,6 +31,11 @@ test-transformers: $(TRANSFORMERS:%=build/transformers-%/.installed)
 		$(DEV)/bin/pytest tests/integrations/test_transformers_releases.py \
 			tests/integrations/test_transformers_graphs.py -k 'releases or static_cache or one_linear_graph'; \
 	done
+
+test-triton: build/triton-$(OLDEST_TRITON)/.installed
+	PYTHONPATH=$(<D):src OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(DEV)/bin/pytest --numprocesses $(WORKERS) -k triton \
+		tests/conformance/test_every_*.py tests/backends/triton/test_kernels.py
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check
@@ -79,6 +86,11 @@ $(CORE)/.installed: pyproject.toml
 build/transformers-%/.installed: .ci/transformers/%.txt | $(DEV)/.installed
 	rm -rf $(@D)
 	$(DEV)/bin/uv pip install --quiet --python $(DEV) --target $(@D) --no-deps --requirements $<
+	touch $@
+
+build/triton-%/.installed: | $(DEV)/.installed
+	rm -rf $(@D)
+	$(DEV)/bin/uv pip install --quiet --python $(DEV) --target $(@D) --no-deps triton==$*
 	touch $@
 
 # PyTorch comes first: the extras' open range would take its newest release.

@@ -5,8 +5,8 @@ The cases here add what those calls cannot show. A key is a test's place, less e
 case is named by its id, less the back end's name.
 """
 
-# For every slow back end. On lavapipe each new kernel takes about a second, so most of these share
-# the plain float32 ones.
+# For every slow back end but the emulated GPU. On lavapipe each new kernel takes about a second,
+# so most of these share the plain float32 ones.
 EVERYWHERE = {
     "conformance/accuracy::one_key_far_above_the_rest": ["decode-512"],
     "conformance/edge_cases::row_with_no_key_is_zero": ["folded heads-131-66-float32"],
@@ -32,6 +32,43 @@ EVERYWHERE = {
     ],
     "expr/types::the_buckets_of_t5": ["decode"],
 }
+
+# For "triton" on the emulated GPU, where each new kernel takes one or two seconds. Each paragraph
+# shares its kernels.
+ON_THE_EMULATED_GPU = {
+    "conformance/accuracy::one_key_far_above_the_rest": ["decode-512"],
+    "conformance/edge_cases::nan_in_a_query_is_not_swallowed": ["one head-131"],
+    "conformance/edge_cases::scores_below_a_stand_in_for_minus_infinity": ["one head-1e+18-131"],
+    "conformance/not_finite::one_nan_in_a_key_spoils_its_head": ["decode-None-512"],
+    "conformance/not_finite::one_nan_in_a_value_spoils_its_column": ["decode-64"],
+    "conformance/shapes::empty_axes": ["decode-queries"],
+
+    "conformance/edge_cases::row_with_no_key_is_zero": ["folded heads-131-66-float32"],
+    "conformance/edge_cases::row_of_the_lowest_number_is_not_hidden": ["folded heads-float32-131"],
+
+    "conformance/edge_cases::nan_in_an_unused_cache_slot": ["one head-131"],
+
+    "conformance/edge_cases::zero_or_negative_scale": ["one head-0-rows0", "one head--1-rows1"],
+
+    "conformance/varlen::nan_stays_in_its_sequence": ["3"],
+
+    "expr/tables::an_index_out_of_range_raises_before_anything_is_written": [
+        "decode-149-0-mask_mod"
+    ],
+
+    "tune/search::each_back_end_has_candidates_and_follows_their_records": ["1", "500"],
+}  # fmt: skip
+
+# Parts of the names of the cases that run on the emulated A100. All others run on the H100.
+ON_SM_80 = [
+    "test_calls[triton-plain-decode",
+    "test_calls[triton-bshd-decode",
+    "test_calls[triton-paged-decode",
+    "test_calls[triton-varlen",
+    "test_calls[triton-odd head sizes",
+    "test_every_dtype[triton-bfloat16",
+    "test_every_option[triton-varlen",
+]
 
 # For the back ends that can afford a case of every test. They run a test's first case that is not
 # float64, unless that is trivial or beyond them, and another is named here.

@@ -5,7 +5,7 @@ import tempfile
 import gpu_runs
 import pytest
 import shared_functions
-from backend_rules.triton import INTERPRETED
+from backend_rules.triton import using_gpu
 
 import anyattn
 
@@ -16,8 +16,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["ANYATTN_CACHE_DIR"] = _cache.name
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(_cache.name, "triton"))
 os.environ.pop("ANYATTN_NUM_THREADS", None)
-if INTERPRETED:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
 
 # Inductor would start a pool of processes, and compile a trial program for each instruction set.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -50,7 +48,15 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(autouse=True)
 def rules_of_the_back_end(request, monkeypatch):
-    gpu_runs.route_calls(monkeypatch, request.node)
+    with gpu_runs.route_calls(monkeypatch, request.node):
+        yield
+
+
+@pytest.fixture
+def gpu(request):
+    """Makes `"cuda"` a GPU, real or emulated. An indirect parameter picks its architecture."""
+    with using_gpu(getattr(request, "param", "sm_90")):
+        yield
 
 
 @pytest.fixture(autouse=True)

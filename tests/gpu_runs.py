@@ -15,7 +15,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, wraps
 from pathlib import Path
@@ -62,11 +62,13 @@ class Rules:
     """Matches what follows "does not support". Any other `UnsupportedError` fails its test."""
     not_promised: dict[str, str] = field(default_factory=dict)
     """Names of tests, each with the reason why it is not run."""
-    needs_hardware: dict[str, str] = field(default_factory=dict)
-    """Likewise, for tests that an emulator gets wrong. These are skipped."""
     keeps_out_hidden_nan: bool = False
     runs_every_test: bool = True
-    """Whether it can afford a case of each test that `chosen_cases.EVERYWHERE` does not name."""
+    """Whether it can afford a case of each test that `cases` does not name."""
+    cases: dict[str, list[str]] = field(default_factory=lambda: chosen_cases.EVERYWHERE)
+    """Those that it always runs, by the place of their test."""
+    context: Callable = lambda item: nullcontext()
+    """Makes the context in which a test runs."""
     set_up: Callable = lambda monkeypatch: None
     """Runs before each test."""
     adapt: Callable = lambda function: function
@@ -113,9 +115,7 @@ def deselect(config, items):
     for item in items:
         if rules := rules_of(item):
             cases[rules.backend, _place(item)].append(item)
-            if reason := rules.needs_hardware.get(item.originalname):
-                item.add_marker(pytest.mark.skip(reason=reason))
-            elif reason := rules.not_promised.get(item.originalname):
+            if reason := rules.not_promised.get(item.originalname):
                 item.add_marker(pytest.mark.xfail(reason=reason, run=False))
     if config.args_source == config.ArgsSource.TESTPATHS and not config.getoption("lf", False):
         _check_choices(cases)
@@ -144,7 +144,7 @@ def _is_asked_for(config, item):
 def _chosen(rules, place, cases):
     if cases[0].get_closest_marker("every_case"):
         return cases
-    named = chosen_cases.EVERYWHERE.get(place)
+    named = rules.cases.get(place)
     if not named and (not rules.runs_every_test or place in chosen_cases.REPLACED):
         return []
     if named := named or chosen_cases.IN_PLACE_OF_THE_FIRST.get(place):
@@ -154,10 +154,11 @@ def _chosen(rules, place, cases):
 
 def _check_choices(cases):
     """A case that was renamed must not drop out of the run unnoticed."""
-    named = chosen_cases.EVERYWHERE | chosen_cases.IN_PLACE_OF_THE_FIRST
+    lists = (chosen_cases.IN_PLACE_OF_THE_FIRST, *(it.cases for it in all_rules().values()))
+    named = [*((it, ()) for it in chosen_cases.REPLACED), *(x for it in lists for x in it.items())]
     found = {place: set(map(_case, items)) for (_, place), items in cases.items()}
     files = {place.partition("::")[0] for place in found}  # Without PyTorch some are skipped.
-    for place, wanted in (dict.fromkeys(chosen_cases.REPLACED, ()) | named).items():
+    for place, wanted in named:
         exists = place in found and found[place].issuperset(wanted)
         if not exists and place.partition("::")[0] in files:
             raise pytest.UsageError(f"chosen_cases.py names what no test has: {place} {wanted}")
@@ -175,11 +176,13 @@ def in_full(item):
 
 
 def route_calls(monkeypatch, item):
-    if rules := rules_of(item):
-        rules.set_up(monkeypatch)
-        for name in ("attention", "varlen_attention", "paged_attention", "explain"):
-            routed = rules.route(getattr(anyattn, name), item.originalname)
-            monkeypatch.setattr(anyattn, name, routed)
+    """Returns the context in which the test must run."""
+    if not (rules := rules_of(item)):
+        return nullcontext()
+    rules.set_up(monkeypatch)
+    for name in ("attention", "varlen_attention", "paged_attention", "explain"):
+        monkeypatch.setattr(anyattn, name, rules.route(getattr(anyattn, name), item.originalname))
+    return rules.context(item)
 
 
 def leave_out(reason, outcome=pytest.xfail):

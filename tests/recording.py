@@ -24,7 +24,8 @@ def records_file(monkeypatch, tmp_path):
 def record(arrays, tiles, *, backend="cpu", causal=False, training=False):
     """Keeps and returns a record, as if a search on these arrays had found `tiles`."""
     problem = prepare(*arrays, causal=causal, backend="reference").problem
-    problem = replace(problem, training=training)
+    q = problem.q._replace(device=dispatch.BACKENDS[backend].array_device())
+    problem = replace(problem, q=q, training=training)
     made = TuningRecord(
         calls=likeness_of(dispatch.BACKENDS[backend], problem, problem.queries),
         tiles=tiles, problems=("mine",), fewest_heads=problem.batch * problem.heads,

@@ -47,7 +47,7 @@ def run_examples():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(read(page))])
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, request, tmp_path, monkeypatch):
     script = script_of(page)
     assert re.search(r"^\s*assert ", script, re.MULTILINE), "the examples must check a result"
     imported = set(re.findall(r"^(?:import|from) (\w+)", script, re.MULTILINE))
@@ -55,9 +55,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         require(module)
     if extra := EXTRAS.get(Path(page).stem):
         require(extra)
-    if 'device="cuda"' in script and not require("torch").cuda.is_available():
-        compile(script, page, "exec")
-        pytest.skip("needs a GPU")
+    if 'device="cuda"' in script:
+        request.getfixturevalue("gpu")
 
     (tmp_path / "examples.py").write_text(script, encoding="utf-8")
     monkeypatch.chdir(tmp_path)

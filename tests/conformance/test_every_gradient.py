@@ -45,7 +45,7 @@ def every_option(dtype):
         "seed": 2**63 + 5,
         "out_dtype": dtype,
         "return_lse": True,
-        "tiles": anyattn.Tiles(block_kv=64),
+        "tiles": anyattn.Tiles(16, 16),
     }
 
 
@@ -73,9 +73,14 @@ def test_every_dtype(backend, dtype):
     assert_gradients(*tensors, causal=True, backend=backend)
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_every_derivative(backend, name):
-    def score_mod(score, b, h, q_idx, kv_idx):
-        return OPERATIONS[name](score)
+def test_every_derivative(backend):
+    """Each head has its own operations, so that one kernel serves them all."""
 
-    assert_gradients(*qkv(5, 30), score_mod=score_mod, backend=backend, slack=4)
+    def score_mod(score, b, h, q_idx, kv_idx):
+        chosen = score
+        for head, operations in enumerate(OPERATIONS.values()):
+            chosen = torch.where(h == head, operations(score), chosen)
+        return chosen
+
+    tensors = qkv(5, 30, heads=len(OPERATIONS))
+    assert_gradients(*tensors, score_mod=score_mod, backend=backend, slack=4)

@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 from backend_rules import triton, webgpu
-from optional import require
 from support import assert_matches_reference, normal, random_mask, random_qkv
 
 import anyattn
@@ -19,8 +18,7 @@ def check(request, monkeypatch):
     if request.param == "webgpu":
         webgpu.require_adapter()
     else:
-        require("triton")
-        triton.speed_up_interpreter(monkeypatch)
+        request.getfixturevalue("gpu")
         monkeypatch.setattr(anyattn, "attention", triton.on_device(anyattn.attention))
     return partial(assert_matches_reference, backend=request.param, return_lse=True)
 

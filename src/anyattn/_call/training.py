@@ -292,7 +292,9 @@ class _Sums:
 
 
 def _on_host(array: Array) -> Any:
-    return array.to_numpy() if array.form.device == "cpu" else array.owner.cpu().numpy()
+    if array.form.device == "cpu":
+        return array.to_numpy()
+    return array.owner.cpu().numpy().reshape(array.form.shape)
 
 
 def _sum_into(total: Any, terms: Any) -> None:

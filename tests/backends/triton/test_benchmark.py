@@ -1,9 +1,8 @@
-"""`anyattn bench --suite gpu` at small sizes: on the GPU, or else in Triton's interpreter."""
+"""`anyattn bench --suite gpu` at small sizes: on the GPU, or else emulated."""
 
 from dataclasses import replace
 
-from backend_rules.triton import DEVICE, speed_up_interpreter
-from optional import require
+from backend_rules.triton import EMULATED
 from support import visible_keys
 
 from anyattn import workbench
@@ -13,6 +12,7 @@ from anyattn.workbench._bench.suites import SUITES, Suite
 from anyattn.workbench._bench.workload import make_workload
 
 ONE_OF_EACH = {(it.group, it.variant, it.window): it for it in SUITES["gpu"].cases}.values()
+FEW_KERNELS = {it.group: it for it in ONE_OF_EACH if it.group in ("train", "decode")}.values()
 
 
 def small(case, **changes):
@@ -30,15 +30,12 @@ def test_flops_count_only_visible_scores():
     assert workload.flops_and_bytes()[0] == 4 * 16 * visible.sum()
 
 
-def test_each_kind_of_case_is_checked_timed_and_written(monkeypatch, tmp_path):
-    require("torch")
-    require("triton")
-    speed_up_interpreter(monkeypatch)
+def test_each_kind_of_case_is_checked_timed_and_written(gpu, monkeypatch, tmp_path):
     cases = tuple(
-        small(it, device=DEVICE, rivals=tuple({FLASH_ATTENTION} & set(it.rivals)))
-        for it in ONE_OF_EACH
+        small(it, device="cuda", rivals=tuple({FLASH_ATTENTION} & set(it.rivals)))
+        for it in (FEW_KERNELS if EMULATED else ONE_OF_EACH)
     )
-    monkeypatch.setitem(SUITES, "gpu", Suite(cases, with_peers=True, device=DEVICE))
+    monkeypatch.setitem(SUITES, "gpu", Suite(cases, with_peers=True, device="cuda"))
     monkeypatch.setattr(race, "time_turn", lambda call, share: timing.time_once(call))
     workbench.bench(suite="gpu", backend="triton", rounds=1, csv=tmp_path / "gpu.csv")
     rows = workbench.read_results(tmp_path / "gpu.csv")

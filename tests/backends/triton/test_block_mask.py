@@ -5,7 +5,7 @@ Were they read, the NaN that these tests put there would spread through weights 
 
 import numpy as np
 import pytest
-from backend_rules.triton import on_device, speed_up_interpreter
+from backend_rules.triton import on_device
 from optional import require
 from support import assert_matches_reference, normal, random_mask, random_qkv
 
@@ -21,8 +21,7 @@ UNREAD = slice(128, 384)
 
 
 @pytest.fixture(autouse=True)
-def routed_calls(monkeypatch):
-    speed_up_interpreter(monkeypatch)
+def routed_calls(gpu, monkeypatch):
     for name in ("attention", "varlen_attention"):
         monkeypatch.setattr(anyattn, name, on_device(getattr(anyattn, name)))
 

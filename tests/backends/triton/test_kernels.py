@@ -1,12 +1,12 @@
-"""What is particular to these kernels. They run on a GPU if there is one, or else interpreted."""
+"""What is particular to these kernels. They run on a GPU if there is one, or else emulated."""
 
 import numpy as np
 import pytest
 from backend_rules.triton import (
-    DEVICE,
-    INTERPRETED,
+    ARCHITECTURES,
+    EMULATED,
+    QUICK_TILES,
     on_device,
-    speed_up_interpreter,
     to_numpy,
     to_tensor,
 )
@@ -17,12 +17,7 @@ from support import assert_result, exact_attention, meaning_of, normal, random_q
 import anyattn
 
 torch = require("torch")
-require("triton")
-
-
-@pytest.fixture(autouse=True)
-def faster_interpreter(monkeypatch):
-    speed_up_interpreter(monkeypatch)
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 def check(q, k, v, **options):
@@ -33,13 +28,15 @@ def check(q, k, v, **options):
 
 def unchecked(function, **call):
     moved = {name: to_tensor(value) for name, value in call.items()}
-    return function(**moved | {"backend": "triton", "validate": False, "return_lse": False})
+    fixed = {"backend": "triton", "validate": False, "return_lse": False}
+    return function(**moved | fixed, tiles=QUICK_TILES if EMULATED else None)
 
 
-# The interpreter has one plan for every head size.
-WIDE_HEADS = [] if INTERPRETED else [(64, "float16"), (128, "bfloat16"), (256, "float16")]
+# Each would take the emulated GPU several seconds to compile.
+WIDE_HEADS = [] if EMULATED else [(64, "float16"), (128, "bfloat16"), (256, "float16")]
 
 
+@pytest.mark.parametrize("gpu", ARCHITECTURES, indirect=True)
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 @pytest.mark.parametrize(("size", "dtype"), [(40, "bfloat16"), *WIDE_HEADS])
 def test_long_16_bit_prefill_with_nan_past_the_length(size, dtype, layout):
@@ -64,12 +61,12 @@ def test_decoding_folds_heads_and_splits_the_keys():
     check(*arrays, sinks=normal(8), kv_lengths=[1500])
 
 
-@pytest.mark.parametrize("form", ["varlen", "paged", "packed and paged"])
+@pytest.mark.parametrize("form", ["packed and paged", *([] if EMULATED else ["varlen", "paged"])])
 def test_unchecked_calls_equal_checked_ones(form):
     batch = Ragged.random([3, 0, 40], [50, 9, 140]).using(causal=True, return_lse=False)
     function = anyattn.varlen_attention if form == "varlen" else anyattn.paged_attention
     call = batch.as_varlen() if form == "varlen" else batch.as_paged(16, form != "paged")
-    call |= {"kv_lengths": np.array([50, 8, 131], np.int32), "q_offset": np.array([47, 0, 70])}
+    call |= {"kv_lengths": np.array([50, 8, 131]), "q_offset": np.array([47, 0, 70])}
     call["q_lengths"] = np.array([2, 0, 33])
     checked = on_device(function)(**call, backend="triton")
     np.testing.assert_array_equal(to_numpy(unchecked(function, **call)), checked)
@@ -111,7 +108,7 @@ def test_unchecked_page_numbers_are_clamped():
 @pytest.mark.parametrize("bounds", [[0, 9, 25], [-4, 30, 20], [15, 3, 2**31 - 1]], ids=str)
 def test_unchecked_boundaries_stay_inside_the_arrays(bounds):
     x, bounds = normal((20, 2, 8)), np.array(bounds, np.int32)
-    buffer = torch.zeros(3, *x.shape, device=DEVICE)
+    buffer = torch.zeros(3, *x.shape, device="cuda")
     call = {name: fenced(x) for name in "qkv"} | {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
     unchecked(anyattn.varlen_attention, **call, out=buffer[1])
     assert buffer[1].isfinite().all()
@@ -123,14 +120,13 @@ def test_a_table_index_out_of_range_raises_unless_unchecked():
     table = anyattn.table(fenced(np.zeros(10, np.float32)))
     call = {"q": q, "k": k, "v": v, "score_mod": lambda score, b, h, i, j: score + table[j]}
     with pytest.raises(anyattn.InputError, match="index out of range"):
-        anyattn.attention(**call, backend="triton")
+        anyattn.attention(**call, backend="triton", tiles=QUICK_TILES)
     assert unchecked(anyattn.attention, **call).isfinite().all()
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        # Under the interpreter, a list of integers becomes an array on q's device.
         ({"cu_seqlens_q": [0.0, 4.0]}, "cu_seqlens_q must be an array on"),
         ({"cu_seqlens_q": np.array([0, 2, 4])}, "cu_seqlens_k must have 3 entries"),
         ({"cu_seqlens_k": np.array([0.0, 4.0])}, "cu_seqlens_k must hold integers"),
@@ -152,14 +148,18 @@ def test_what_is_missing_is_refused(sizes, message):
         anyattn.attention(*map(to_tensor, random_qkv(4, 9, **sizes)), backend="triton")
 
 
-def test_host_arrays_are_refused_without_the_interpreter(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_host_arrays_are_refused():
     with pytest.raises(anyattn.UnsupportedError, match=r"host memory.*that do: cpu, reference"):
         anyattn.attention(*random_qkv(3, 11, head_size=13), backend="triton")
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(40, "float16"), *WIDE_HEADS])
-@pytest.mark.parametrize("options", [{}, {"window": (270, 0), "kv_lengths": [330]}], ids=str)
+@pytest.mark.parametrize(
+    ("gpu", "options"),
+    [("sm_90", {}), ("sm_80", {"window": (270, 0), "kv_lengths": [330]})],
+    indirect=["gpu"],
+    ids=str,
+)
 def test_16_bit_gradients_across_full_and_partial_blocks(monkeypatch, size, dtype, options):
     oracle = require("training.oracle")
     monkeypatch.setattr(anyattn, "attention", on_device(anyattn.attention))

@@ -1,13 +1,13 @@
 """What only a real GPU can show."""
 
 import pytest
-from backend_rules.triton import INTERPRETED
+from backend_rules.triton import EMULATED
 from optional import require
 
 import anyattn
 
 torch = require("torch")
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+pytestmark = pytest.mark.skipif(EMULATED, reason="needs a GPU")
 
 
 def normal(*shape):

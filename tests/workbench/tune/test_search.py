@@ -5,8 +5,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from backend_rules.webgpu import require_adapter
-from optional import require
 from recording import record
 from support import random_qkv
 
@@ -151,16 +149,12 @@ def test_a_suites_case_is_filed_under_the_call_that_it_makes(variant):
 @pytest.mark.parametrize("queries", [1, 500])
 @pytest.mark.parametrize("backend", ["cpu", "triton", "webgpu", "iree"])
 def test_each_back_end_has_candidates_and_follows_their_records(backend, queries):
-    require({"cpu": "numpy", "triton": "triton", "webgpu": "wgpu", "iree": "iree.runtime"}[backend])
-    if backend == "webgpu":
-        require_adapter()
     problem = parse_problem(f"2x{queries}x16x16x900xf32").problem(BACKENDS[backend].array_device())
     walk = search.Candidates(BACKENDS[backend], [problem])
     found = list(iter(lambda: walk.next_to(Tiles()), None))
     assert 2 <= len(found) == len(set(found)) <= 18
-    if not problem.q.device.startswith("cuda"):
-        arrays = random_qkv(queries, 900, heads=2, kv_heads=2, head_size=16, value_size=16)
-        default = anyattn.explain(*arrays, backend=backend)
-        record(arrays, found[0], backend=backend)
-        tuned = anyattn.explain(*arrays, backend=backend)
-        assert tuned.record and tuned.tiles != default.tiles
+    arrays = random_qkv(queries, 900, heads=2, kv_heads=2, head_size=16, value_size=16)
+    default = anyattn.explain(*arrays, backend=backend)
+    record(arrays, found[0], backend=backend)
+    tuned = anyattn.explain(*arrays, backend=backend)
+    assert tuned.record and tuned.tiles != default.tiles
