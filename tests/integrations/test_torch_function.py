@@ -1,4 +1,5 @@
 import importlib
+import itertools
 import sys
 
 import numpy as np
@@ -108,12 +109,38 @@ def test_causal_biases(corner):
     torch.testing.assert_close(ours(*inputs, bias), theirs(*inputs, bias))
 
 
-def test_the_result_is_laid_out_as_the_query():
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
+def test_the_result_is_laid_out_as_pytorchs(order):
+    """Models call `view` on it."""
     q, k, v = tensors()
-    assert ours(q, k, v).is_contiguous()
-    q = q.transpose(1, 2).contiguous().transpose(1, 2)
-    assert ours(q, k, v).stride() == theirs(q, k, v).stride()
-    assert_like_pytorch(q.requires_grad_(), k, v, torch.rand(4, 25, 67) > 0.3)
+    q = torch.empty_permuted(q.shape, order).copy_(q)
+    for *inputs, options in (
+        (q, k, v, {}),
+        (q[:, :, :9], k, v, {}),
+        (q[:1].expand_as(q), k, v, {}),
+        (q[:, :1].expand_as(q), k, v, {}),
+        (q, k[:, :2], v[:, :2], {"enable_gqa": True}),
+        (q, k[:, :1], v[:, :1], {}),
+        (q, k[:1], v[:1], {}),
+        (q[0], k[0], v[0], {}),
+        (q, k, v[..., :3], {}),
+        (q, k.mT.contiguous().mT, v, {}),
+        (q, k, v, {"dropout_p": 0.5}),
+        *((q, k, v, torch.randn((2, 4, 25, 67)[-rank:]), {}) for rank in (2, 3, 4)),
+        (q, k, v, torch.randn(25, 67, requires_grad=True), {}),
+    ):
+        assert ours(*inputs, **options).stride() == theirs(*inputs, **options).stride()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert ours(q, k, v).stride() == theirs(q, k, v).stride()
+    assert_like_pytorch(q.requires_grad_(), k, v, torch.rand(25, 67) > 0.3)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3)])
+def test_the_layout_holds_in_one_graph(order):
+    q, k, v = tensors()
+    q = torch.empty_permuted(q.shape, order).copy_(q)
+    out = torch.compile(ours, backend="eager", fullgraph=True)(q, k, v)
+    torch.testing.assert_close(out, theirs(q, k, v), check_stride=True)
 
 
 def test_jagged_tensors():

@@ -44,6 +44,7 @@ def scaled_dot_product_attention(
     check_dtypes("query, key and value", query, key, value)
     grouped = enable_gqa is not False and flag("enable_gqa", enable_gqa)
     causal = is_causal is not False and flag("is_causal", is_causal)
+    options: dict[str, Any]
     options = {"scale": scale, "causal": causal, "q_offset": 0, "dropout_p": dropout_p}
     if query.is_nested or key.is_nested or value.is_nested:
         return _attend_jagged(query, key, value, attn_mask, grouped, options)
@@ -53,24 +54,49 @@ def scaled_dot_product_attention(
         if hasattr(attn_mask, "seq_len_kv"):
             options |= _causal_bias(attn_mask, causal)
             attn_mask = None
-    if _broadcasting.is_aligned(query, key, value, grouped):
-        return _attend(query, key, value, attn_mask, options)
-    return _broadcasting.attend(
-        lambda q, k, v, mask: _attend(q, k, v, mask, options), query, key, value, attn_mask, grouped
-    )
+    if not _broadcasting.is_aligned(query, key, value, grouped):
+
+        def core(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            part: Tensor = attention(q, k, v, mask=mask, **options)
+            return part
+
+        return _broadcasting.attend(core, query, key, value, attn_mask, grouped)
+    if not query.is_contiguous() and _is_fused(query, key, value, attn_mask, dropout_p):
+        return _attend_like_the_query(query, key, value, attn_mask, options)
+    out: Tensor = attention(query, key, value, mask=attn_mask, **options)
+    return out
 
 
-def _attend(
+# Models call `view` on the result, so it must be laid out as PyTorch's would be.
+
+
+def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
+    """PyTorch's fused kernels follow the query's layout. Its other results are contiguous."""
+    if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
+        return False
+    if not q.is_cpu:
+        return True
+    if mask is not None and (mask.requires_grad or mask.dim() == 3):
+        return False
+    if dropout_p or q.shape[3] != v.shape[3]:
+        return False
+    # Dynamo cannot read the flag that `sdpa_kernel` sets.
+    return torch.compiler.is_dynamo_compiling() or torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+
+
+def _attend_like_the_query(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    _, head_stride, row_stride, _ = q.stride()
-    if head_stride >= row_stride or q.is_contiguous():
-        out: Tensor = attention(q, k, v, mask=mask, **options)
+    batch_stride, head_stride, row_stride, _ = q.stride()
+    is_batch_outside = q.shape[0] == 1 or not 0 < batch_stride < max(head_stride, row_stride)
+    if is_batch_outside and 0 < head_stride < row_stride:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        by_token: Tensor = attention(q, k, v, mask=mask, layout="bshd", **options)
+        return by_token.transpose(1, 2)
+    out: Tensor = attention(q, k, v, mask=mask, **options)
+    if is_batch_outside or q.shape[3] != v.shape[3]:
         return out
-    # PyTorch lays the result out as the query is, and models join its heads with `view`.
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    by_token: Tensor = attention(q, k, v, mask=mask, layout="bshd", **options)
-    return by_token.transpose(1, 2)
+    return torch.empty_like(q, dtype=out.dtype).copy_(out)
 
 
 def _causal_bias(bias: Any, is_causal: bool) -> dict[str, Any]:
