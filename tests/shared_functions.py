@@ -21,6 +21,7 @@ from anyattn._jit.cache import key_of
 from anyattn._jit.ir import current
 
 _LOCAL, _GLOBAL = re.compile(r"(?<=[%\n])(v\d+)\b"), re.compile(r"@([\w.]+)")
+_PURE = re.compile(r"%(v\d+) = (?:getelementptr|add|sub|mul|udiv|load (?!atomic|volatile))")
 _HEADER = re.compile(r"define \w+ (.+?\))")
 _addresses = {}
 
@@ -50,7 +51,9 @@ class _NewFunctions:
         def new_name(name):
             if name in texts and name not in self.names:
                 self.names[name] = "itself"
-                text = _GLOBAL.sub(lambda it: f"@{new_name(it[1])}", texts[name])
+                text = _GLOBAL.sub(
+                    lambda it: f"@{new_name(it[1])}", _without_dead_code(texts[name])
+                )
                 new = self.names[name] = _digest(f"{module.target}{text}")
                 text = text.replace("@itself", f"@{new}")
                 if (_folder() / new).exists():
@@ -62,6 +65,17 @@ class _NewFunctions:
 
         for name in texts:
             new_name(name)
+
+
+def _without_dead_code(text):
+    """Each function works out where all its kernel's buffers lie, whichever it uses."""
+    used, kept = set(), []
+    for line in reversed(text.split("\n")):
+        pure = _PURE.match(line)
+        if not pure or pure[1] in used:
+            used.update(_LOCAL.findall(line))
+            kept.append(line)
+    return "\n".join(reversed(kept))
 
 
 def _digest(text):

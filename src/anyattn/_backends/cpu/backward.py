@@ -151,15 +151,15 @@ class GradientTile(Tile):
         super().__init__(spec, job, scratch, group)
         arena, keys, width = self.arena, spec.panel_rows, spec.strip_vectors
         self.grad_scores = self.new_scores()
+        self.grad_k = arena.grid(spec.scalar, keys, spec.panel_pitch(spec.head_size))
+        self.grad_v = arena.grid(spec.scalar, keys, self.values.pitch)
+        self.finite_keys = arena.grid(spec.scalar, keys, self.grad_k.pitch)
+        self.paired_rows = arena.grid(spec.vector, keys if spec.mma.operand else 0, width // 2)
         functions = [name for name in ("adjustment", "score_mod") if getattr(spec, name)]
         self.slopes = {name: arena.grid(spec.vector, keys, width) for name in functions}
         roles = dict.fromkeys(table.role for table in spec.grad_tables)
         self.inputs = {role: arena.grid(spec.vector, keys, width) for role in roles}
         self.grad_results = {role: arena.grid(spec.vector, keys, width) for role in roles}
-        self.grad_k = arena.grid(spec.scalar, keys, spec.panel_pitch(spec.head_size))
-        self.grad_v = arena.grid(spec.scalar, keys, self.values.pitch)
-        self.finite_keys = arena.grid(spec.scalar, keys, self.grad_k.pitch)
-        self.paired_rows = arena.grid(spec.vector, keys if spec.mma.operand else 0, width // 2)
 
     def window(self, unit: Value) -> Window:
         return Window(self.spec, self.spec.grad_tables, self.group.job, unit)

@@ -225,12 +225,12 @@ class Heads:
 
         self.arena = arena = Arena(scratch)
         pitch = round_up(spec.block_kv + spec.pass_keys, spec.lanes) + spec.lanes
-        self.rows = RowTable(spec, arena, MAX_SLOTS)
         self.scores = arena.grid(spec.scalar, spec.pass_rows, pitch)
         self.weights = arena.grid(spec.scalar, spec.pass_rows, pitch)
         self.rescale = arena.buffer(spec.vector, spec.pass_rows)
         self.addends = arena.grid(spec.scalar, spec.pass_rows, pitch)
         self.scales = arena.buffer(spec.scalar, pitch)
+        self.rows = RowTable(spec, arena, MAX_SLOTS)
         tensors = ("k", "v", *(name for name, _ in spec.scales if name != "q_scale"))
         scattered = tensors if spec.is_paged or spec.kv_indices else ()
         self.located = {name: arena.buffer(POINTER, 2 * spec.block_kv + 1) for name in scattered}

@@ -105,10 +105,10 @@ class Tile:
         steps = spec.mma.steps_for(spec.block_kv + spec.mma.span - 1)
         self.by_column = arena.grid(spec.scalar, columns, spec.panel_pitch(steps))
         self.scores = self.new_scores()
+        self.prefetcher = TilePrefetcher(self.group, arena)
         mask_rows = spec.strip_rows if spec.masks else 0
         self.addends = arena.grid(spec.scalar, mask_rows, round_up(keys, spec.lanes))
         self.shown = arena.grid(spec.vector.as_int, keys if spec.mask_mod else 0, width)
-        self.prefetcher = TilePrefetcher(self.group, arena)
         self.slopes: dict[str, Grid] = {}
         """Where to put the derivative of each function of the scores, if it is wanted."""
         self.inputs: dict[str, Grid] = {}
@@ -132,12 +132,13 @@ class Strip:
         self.state = (*tile.state, address)
         self.arena = arena = Arena(address)
         spec, width = tile.spec, tile.spec.strip_vectors
-        self.rows = RowTable(spec, arena, spec.strip_rows)
         self.extent = arena.fields(_EXTENT)
         self.rescale = arena.buffer(spec.vector, width)
         self.queries = arena.grid(spec.vector, spec.key_words, width)
         vectors = (spec.statistics + round_up(spec.output_size, spec.overrun)) * width
         self.softmax = spec.softmax_at(arena.buffer(spec.vector, vectors).address)
+        # Its size depends on the options. Placed last, it leaves the other steps' code alone.
+        self.rows = RowTable(spec, arena, spec.strip_rows)
 
     def rebuilt(self, *state: Value) -> Strip:
         return type(self)(self.tile.rebuilt(*state[:-1]), state[-1])
