@@ -133,7 +133,7 @@ def test_unpadding_rows_of_several_sequences():
     lengths = torch.tensor([[2, 1, 0, 0], [4, 0, 0, 0]])
     tokens, indices, cu, longest = padding.unpad_input_for_concatenated_sequences(x, lengths)
     assert (indices.tolist(), cu.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 2, 3, 7], 4)
-    chosen, residual = padding.index_first_axis_residual(x.flatten(0, 1), indices)
+    chosen, residual = padding.IndexFirstAxisResidual.apply(x.flatten(0, 1), indices)
     assert torch.equal(chosen, tokens)
     (padding.index_put_first_axis(chosen, indices, 8) + residual).sum().backward()
     assert x.grad[..., 0].tolist() == [[2, 2, 2, 1], [2, 2, 2, 2]]

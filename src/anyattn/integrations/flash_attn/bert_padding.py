@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
+
 import torch
 from torch import Tensor
 
 from anyattn._core.errors import InputError
 
 __all__ = [
+    "IndexFirstAxis",
+    "IndexFirstAxisResidual",
+    "IndexPutFirstAxis",
     "index_first_axis",
     "index_first_axis_residual",
     "index_put_first_axis",
@@ -29,6 +34,12 @@ def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, T
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
     """Undoes `index_first_axis`, with zeros in the other rows."""
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
+
+
+# FlashAttention's autograd functions, whose `apply` some programs call.
+IndexFirstAxis = SimpleNamespace(apply=index_first_axis)
+IndexFirstAxisResidual = SimpleNamespace(apply=index_first_axis_residual)
+IndexPutFirstAxis = SimpleNamespace(apply=index_put_first_axis)
 
 
 def unpad_input(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from anyattn.integrations.flash_attn._conventions import split_heads, unpacked
 from anyattn.integrations.flash_attn.ops.triton.rotary import apply_rotary, overwritten
 
 __all__ = [
+    "ApplyRotaryEmb",
+    "ApplyRotaryEmbKV_",
+    "ApplyRotaryEmbQKV_",
     "RotaryEmbedding",
     "apply_rotary",
     "apply_rotary_emb",
@@ -93,6 +97,12 @@ def apply_rotary_emb_kv_(
     k, v = unpacked("kv", kv, ("batch", "seqlen"))
     k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
     return overwritten(kv, torch.stack((k, v), 2))
+
+
+# FlashAttention's autograd functions, whose `apply` some programs call.
+ApplyRotaryEmb = SimpleNamespace(apply=apply_rotary_emb)
+ApplyRotaryEmbKV_ = SimpleNamespace(apply=apply_rotary_emb_kv_)
+ApplyRotaryEmbQKV_ = SimpleNamespace(apply=apply_rotary_emb_qkv_)
 
 
 class RotaryEmbedding(torch.nn.Module):
