@@ -16,6 +16,7 @@ from anyattn._jit.ir import (
     current,
     emit,
     emit_void,
+    select,
 )
 
 # "no-builtins" stops LLVM from turning loops into calls of memset or memcpy.
@@ -114,6 +115,18 @@ def in_runs(start: Index, stop: Index, run: int, body: Callable[[Value, int], No
     if run > 1:
         with loop(whole, stop) as index:
             body(index, 1)
+
+
+def last_where(count: Value, holds: Callable[[Value], Value]) -> Value:
+    """Binary search for the last of `count` indices that holds. It must hold up to there."""
+    low, high = Variable(0), Variable(count)
+    with repeat() as search:
+        search.only_while(low.value + 1 < high.value)
+        middle = (low.value + high.value) >> 1
+        is_later = holds(middle)
+        low.set(select(is_later, middle, low.value))
+        high.set(select(is_later, high.value, middle))
+    return low.value
 
 
 def define(

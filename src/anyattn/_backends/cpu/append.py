@@ -20,7 +20,7 @@ from anyattn._backends.cpu.abi import DTYPE_CODES, VIEW, view_of
 from anyattn._core import dtypes
 from anyattn._core.dtypes import FLOAT32, FLOAT64, INT32, QUANTISED, DType, largest_of
 from anyattn._jit.convert import narrow, stored_type, widen
-from anyattn._jit.flow import Variable, in_runs, loop, repeat, subroutine, when
+from anyattn._jit.flow import Variable, in_runs, last_where, loop, repeat, subroutine, when
 from anyattn._jit.ir import (
     F64,
     I1,
@@ -218,14 +218,7 @@ class Append:
 
 
 def _run_of(job: Fields, unit: Value) -> Value:
-    low, high = Variable(0), Variable(job.run_count)
-    with repeat() as search:
-        search.only_while(low.value + 1 < high.value)
-        middle = (low.value + high.value) >> 1
-        is_later = RUN.at(job.runs + middle * RUN.size).first <= unit
-        low.set(select(is_later, middle, low.value))
-        high.set(select(is_later, high.value, middle))
-    return low.value
+    return last_where(job.run_count, lambda at: RUN.at(job.runs + at * RUN.size).first <= unit)
 
 
 class _Row(NamedTuple):

@@ -69,7 +69,7 @@ _ENTRY_MASK = (1 << _ENTRY_BITS) - 1
 _FEWEST_SHARED_KEYS = 64
 _MOST_FAMILY_SPLITS = 1024
 """Of all its members, whose partials wait for one merge."""
-_HASH_FACTOR = 0x61C8864680B583EB
+HASH_FACTOR = 0x61C8864680B583EB
 _LEADER = Record(tag=I64, place=POINTER)
 
 
@@ -86,8 +86,8 @@ def _schedule(address: Value) -> Value:
     require(absolute(job.scale) <= kernels.largest_scale, Status.REFUSED)
     clear(address, HEADER.size + PHASES.size)
     job.put("workspace_used", 0)
-    job.put("sequences", _reserve(job, job.batch * SEQUENCE.size))
-    job.put("order", _reserve(job, job.batch * PLACE.size))
+    job.put("sequences", reserve(job, job.batch * SEQUENCE.size))
+    job.put("order", reserve(job, job.batch * PLACE.size))
     _require_memory(job)
     _locate_sequences(job, kernels)
     with when(has(job, "block_table")):
@@ -113,10 +113,10 @@ def _schedule(address: Value) -> Value:
     return workers
 
 
-def _reserve(job: Fields, size: Value) -> Value:
+def reserve(job: Fields, size: Value) -> Value:
     """The address of some workspace, which may be used only after `_require_memory`."""
     used = job.workspace_used
-    job.put("workspace_used", used + _aligned(size))
+    job.put("workspace_used", used + aligned(size))
     return job.workspace + used
 
 
@@ -124,7 +124,7 @@ def _require_memory(job: Fields) -> None:
     require(job.workspace_used <= job.workspace_size, Status.NO_MEMORY)
 
 
-def _aligned(size: Value) -> Value:
+def aligned(size: Value) -> Value:
     return (size + (ALIGNMENT - 1)) & -ALIGNMENT
 
 
@@ -210,7 +210,7 @@ def _copy_pages(job: Fields) -> None:
     total = Variable(0)
     with loop(0, job.batch) as entry:
         total.set(total.value + ceil_divide(sequence_of(job, entry).length, page_size))
-    unused = Variable(_reserve(job, total.value * I64.size))
+    unused = Variable(reserve(job, total.value * I64.size))
     _require_memory(job)
     with loop(0, job.batch) as entry:
         sequence, pages = sequence_of(job, entry), Buffer(unused.value, I64)
@@ -300,7 +300,7 @@ def _form_families(job: Fields, spare_heads: Value) -> None:
     """
     bits = bit_length(job.order_size) + 1
     size = as_value(1, I64) << bits
-    table = _reserve(job, size * _LEADER.size)
+    table = reserve(job, size * _LEADER.size)
     _require_memory(job)
     clear(table, size * _LEADER.size)
     kept = Variable(job.order)
@@ -316,7 +316,7 @@ def _form_families(job: Fields, spare_heads: Value) -> None:
             column = (first | (_FEWEST_SHARED_KEYS - 1)) * job.page_factor >> job.page_shift
             page = Buffer(sequence.pages, I64).get(column)
             kind = sequence.recipe.as_integer() + sequence.first_split
-            tag = (page * _HASH_FACTOR + kind) * _HASH_FACTOR
+            tag = (page * HASH_FACTOR + kind) * HASH_FACTOR
             slot = Variable(tag >> (64 - bits))
             with repeat() as search:
                 found = _LEADER.at(table + (slot.value & (size - 1)) * _LEADER.size)
@@ -411,7 +411,7 @@ def _divide(job: Fields, spare_heads: Value) -> _Needs:
 
         scratch = recipe.scratch_size + blocks(recipe.most_units) * recipe.block_scratch_size
         scratch = scratch + indices.scratch_size(job)
-        sequence.update(first_segment=segments.value, member_scratch_size=_aligned(scratch))
+        sequence.update(first_segment=segments.value, member_scratch_size=aligned(scratch))
         in_common = select(sequence.members > 1, recipe.family_scratch_size, 0)
         scratch = sequence.members * sequence.member_scratch_size + in_common
         scratch_size.set(maximum(scratch_size.value, scratch))
@@ -445,7 +445,7 @@ def _reserve_spans(job: Fields, name: str) -> None:
             is_distinct = mask[axis].differs(0)
             spans.put(axis, select(is_distinct, rows * SPAN.size, 0))
             rows = select(is_distinct, rows * length, rows)
-        spans.update(data=_reserve(job, rows * SPAN.size), shape0=rows)
+        spans.update(data=reserve(job, rows * SPAN.size), shape0=rows)
         row_size = select(mask.column.differs(0), mask.shape3, 1) * element_size(mask)
         seconds = rows.to(F64) * row_size.to(F64) * constant(F64, _SECONDS_PER_MASK_BYTE)
         job.put("seconds", job.seconds + seconds)
@@ -456,20 +456,20 @@ def _reserve_for_threads(job: Fields, kernels: Fields, needs: _Needs) -> None:
     buffers = minimum(needs.split_segments, job.workers + 1)
     first_counter = job.workspace_used
     job.update(
-        segments=_reserve(job, needs.split_segments * SEGMENT.size),
-        buffers_taken=_reserve(job, buffers * I64.size),
-        claims=_reserve(job, job.workers * CLAIM.size),
-        progress=_reserve(job, kernels.is_backward * (job.units + 1) * I64.size),
+        segments=reserve(job, needs.split_segments * SEGMENT.size),
+        buffers_taken=reserve(job, buffers * I64.size),
+        claims=reserve(job, job.workers * CLAIM.size),
+        progress=reserve(job, kernels.is_backward * (job.units + 1) * I64.size),
     )
     counters_size = job.workspace_used - first_counter
     job.update(
         buffer_count=buffers,
-        buffer_size=_aligned(needs.partials_size),
-        scratch_size=_aligned(needs.scratch_size),
+        buffer_size=aligned(needs.partials_size),
+        scratch_size=aligned(needs.scratch_size),
     )
     job.update(
-        buffers=_reserve(job, buffers * job.buffer_size),
-        scratch=_reserve(job, job.workers * job.scratch_size),
+        buffers=reserve(job, buffers * job.buffer_size),
+        scratch=reserve(job, job.workers * job.scratch_size),
     )
     _require_memory(job)
     clear(job.workspace + first_counter, counters_size)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from anyattn._backends.cpu import append
 from anyattn._backends.cpu.abi import element_size, has, view_of
 from anyattn._backends.cpu.append import RUN, Fault
-from anyattn._backends.cpu.schedule import ALIGNMENT, integer_at
+from anyattn._backends.cpu.schedule import HASH_FACTOR, aligned, integer_at, reserve
 from anyattn._jit.flow import Variable, leave_with, loop, repeat, require, when
 from anyattn._jit.ir import (
     F64,
@@ -74,7 +74,6 @@ JOB = append.JOB + Record(
 _SEQUENCE = Record(length=I64, row=I64, count=I64)
 _ELEMENTS_WORTH_A_THREAD = 1 << 15
 _LARGEST_CAPACITY = 1 << 62
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 def find_slots(address: Value, threads: Value) -> Index:
@@ -112,20 +111,15 @@ def find_slots(address: Value, threads: Value) -> Index:
         _new_run(job, job.q_shape2, entry=entry, row=0, **place)
 
     row_size = select(has(job, "cos"), maximum(job.k_size, job.q_size) * F64.size, 0)
-    job.update(workers=workers.value, scratch_size=_aligned(row_size))
+    job.update(workers=workers.value, scratch_size=aligned(row_size))
     job.put("scratch", _reserve(job, job.workers * job.scratch_size))
     return 0
 
 
-def _aligned(size: Value) -> Value:
-    return (size + (ALIGNMENT - 1)) & -ALIGNMENT
-
-
 def _reserve(job: Fields, size: Value) -> Value:
-    used = job.workspace_used
-    job.put("workspace_used", used + _aligned(size))
+    address = reserve(job, size)
     require(job.workspace_used <= job.workspace_size, Fault.NO_MEMORY)
-    return job.workspace + used
+    return address
 
 
 def _refuse_if(job: Fields, condition: Value, fault: Fault, **details: Value) -> None:
@@ -201,7 +195,7 @@ class _RunsByPage:
         clear(self._buckets.address, size)
 
     def _bucket(self, page: Value) -> Value:
-        return (page * _GOLDEN_RATIO) >> self._shift
+        return (page * HASH_FACTOR) >> self._shift
 
     def add(self, run: Fields) -> None:
         bucket = self._bucket(run.page)

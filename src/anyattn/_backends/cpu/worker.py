@@ -22,7 +22,7 @@ from anyattn._backends.cpu.abi import (
     sequence_of,
     view_of,
 )
-from anyattn._jit.flow import Variable, call, function, loop, repeat, subroutine, when
+from anyattn._jit.flow import Variable, call, function, last_where, loop, repeat, subroutine, when
 from anyattn._jit.ir import (
     F32,
     F64,
@@ -109,14 +109,9 @@ class _Unit:
 
 def _find_sequence(address: Value, unit: Value) -> Value:
     job = attention_job(address)
-    low, high = Variable(0), Variable(job.order_size)
-    with repeat() as search:
-        search.only_while(low.value + 1 < high.value)
-        middle = (low.value + high.value) >> 1
-        is_later = PLACE.at(job.order + middle * PLACE.size).first_unit <= unit
-        low.set(select(is_later, middle, low.value))
-        high.set(select(is_later, high.value, middle))
-    return low.value
+    return last_where(
+        job.order_size, lambda at: PLACE.at(job.order + at * PLACE.size).first_unit <= unit
+    )
 
 
 def _run_task(unit: _Unit, count: Value, following: _Unit, scratch: Value) -> None:
