@@ -61,7 +61,7 @@ def test_shares_are_of_the_runs_best_peak_and_the_cases_best_bandwidth(command, 
     monkeypatch.setattr(race, "time_turn", lambda call, share: 1.0)
     # Each case takes 2048 FLOPs and moves 1024 bytes.
     peaks = iter([1000, 2000, 8192, 3000])
-    monkeypatch.setattr(limits, "fma_peak", lambda share, in_pairs: next(peaks))
+    monkeypatch.setattr(limits, "fma_peak", lambda share, products: next(peaks))
     bandwidths = iter([2048, 500, 500, 10240])
     monkeypatch.setattr(limits, "read_bandwidth", lambda size, share: next(bandwidths))
     finished = command("bench", "1x8x8x8x8xf32", "1x8x8x8x8xf32", "--rounds", "2")
@@ -72,7 +72,7 @@ def test_shares_are_of_the_runs_best_peak_and_the_cases_best_bandwidth(command, 
 def test_an_interrupted_run_prints_the_rows_it_has(command, monkeypatch):
     peaks = [1e11]
 
-    def interrupt_the_second_case(share, in_pairs):
+    def interrupt_the_second_case(share, products):
         if not peaks:
             raise KeyboardInterrupt
         return peaks.pop()

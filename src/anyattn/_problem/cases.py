@@ -56,6 +56,7 @@ _PROBLEM_NAME = re.compile(
 )
 
 PYTORCH, ONNX_RUNTIME, OPENVINO = "PyTorch", "ONNX Runtime", "OpenVINO"
+ONNX_RUNTIME_GQA, OPENVINO_PAGED = "ONNX Runtime GQA", "OpenVINO paged"
 FLEX_ATTENTION, FLASH_ATTENTION, CUDNN = "FlexAttention", "FlashAttention-2", "cuDNN"
 PLAIN = "anyattn, plain"
 """anyattn itself, computing the same result without the feature that is measured."""
@@ -91,6 +92,8 @@ class Case:
     """q, k and v are views of `(B, S, H, D)` memory, as a model's projections leave them."""
     score_deviation: float = 1.0
     """Well above 1, a few keys take nearly all of each row's weight."""
+    layers: int = 1
+    """Calls take turns on this many copies of K and V, so that those come from memory."""
 
     @property
     def rough_flops(self) -> int:
@@ -132,7 +135,7 @@ class Case:
     def problem(self, device: str = "cpu") -> Problem:
         """With a cache in its own dtype, but without the case's other options."""
         request = self.request(device)
-        if self.variant == "int8":
+        if self.variant and self.variant.endswith("int8"):
             k, v = (Form.contiguous(dtypes.INT8, it.shape, device) for it in (request.k, request.v))
             request = request._replace(k=k, v=v)
         return validate(request, self.training)

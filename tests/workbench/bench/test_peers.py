@@ -1,15 +1,20 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from optional import require
 
+from anyattn._backends.dispatch import backend_for
 from anyattn._core.dtypes import BFLOAT16, FLOAT16, INT8
 from anyattn._problem.cases import Case
+from anyattn.workbench._bench.contenders import Contender, Library, own_libraries
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import race
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.suites import SUITES
+from anyattn.workbench._bench.workload import Runnable, make_workload
 
 CASES = [
     Case("g", "plain", 2, 2, 2, 9, 13, 8, 8),
@@ -60,7 +65,7 @@ def test_peers_get_our_number_of_threads(peers, single_call_turns):
 def test_loading_starts_no_telemetry_and_leaves_home_alone(peers, tmp_path):
     script = """
 import os, sys
-from anyattn.workbench._bench.peers import onnx_runtime, open_vino
+from anyattn.workbench._bench.peers import onnx_runtime_gqa, open_vino_paged
 assert not [name for name in sys.modules if "telemetry" in name or ".ovc" in name]
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 """
@@ -68,3 +73,50 @@ assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     del environment["ORT_DISABLE_TELEMETRY"]
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert list(tmp_path.iterdir()) == []
+
+
+SERVING = {case.name: case for case in SUITES["serving"].cases}
+
+
+def small(name):
+    case = SERVING[name]
+    sizes = {"batch": min(case.batch, 3), "heads": 16, "kv_heads": min(case.kv_heads, 2)}
+    sizes |= {"queries": min(case.queries, 70), "keys": 70, "layers": min(case.layers, 2)}
+    narrower = 32 * (case.value_size < case.head_size)
+    return make_workload(replace(case, **sizes, head_size=64, value_size=64 - narrower))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["prefill-f32", "decode-float8", "ragged-bf16", "ragged-int8", "tokens-4-f16", "mla-int8"],
+)
+def test_the_serving_kernels_compute_our_problem(peers, name, single_call_turns):
+    libraries = [own_libraries(backend_for(None))[0], *load_peers(SERVING[name].rivals)[0]]
+    outcomes = race(small(name), libraries, threads=1, rounds=1)
+    assert [it for it in outcomes if it.fault] == []
+    expected = {"anyattn", *SERVING[name].rivals} - {"mla" in name and "ONNX Runtime GQA"}
+    assert {it.library for it in outcomes} == expected
+
+
+def test_a_time_is_that_of_one_layer_and_each_has_its_own_cache(monkeypatch):
+    workload, caches = small("mla-f16"), []
+
+    def forms(layer, threads):
+        assert np.shares_memory(layer.k, layer.v)
+        return [Contender("", lambda: Runnable(lambda: caches.append(layer.k) or layer.call()()))]
+
+    monkeypatch.setattr("anyattn.workbench._bench.race.time_turn", lambda call, share: 6.0)
+    (outcome,) = race(workload, [Library("ours", "1", forms)], threads=1, rounds=1)
+    assert outcome.times == [3.0]
+    assert len(caches) == 2 and not np.shares_memory(*caches)
+
+
+def test_only_the_keys_in_use_count_and_a_latent_counts_once():
+    ragged, latent = small("ragged-bf16"), small("mla-f16")
+    lengths, (flops, size) = ragged.options["kv_lengths"], ragged.flops_and_bytes()
+    assert len(set(lengths)) > 1 and flops == 4 * 16 * 64 * lengths.sum()
+    assert (
+        abs(size - 2 * ragged.q.nbytes - 2 * 2 * 64 * 2 * lengths.sum())
+        < 3 * 2 * ragged.k[0].nbytes
+    )
+    assert latent.flops_and_bytes()[1] == latent.k.nbytes + 3 * latent.q.nbytes // 2

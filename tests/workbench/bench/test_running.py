@@ -8,10 +8,12 @@ from optional import require
 import anyattn
 from anyattn import InputError, UnsupportedError
 from anyattn._backends import dispatch
+from anyattn._backends.cpu.mma import AMX, BFLOAT16_PAIRS, FMA
 from anyattn._problem.cases import ONE_THREAD, ONNX_RUNTIME, Case, parse_problem
 from anyattn.workbench._bench import budget, limits, race, running
 from anyattn.workbench._bench.files.problems import read_problems
 from anyattn.workbench._bench.files.results import read_results
+from anyattn.workbench._bench.limits import fma_peak
 from anyattn.workbench._bench.running import bench
 from anyattn.workbench._bench.suites import SUITES, Suite
 from anyattn.workbench._bench.workload import make_workload
@@ -80,8 +82,12 @@ def test_finished_rows_are_on_disk_while_the_next_is_measured(tmp_path, monkeypa
     assert os.listdir(tmp_path) == ["out.csv"]
 
 
+def test_a_matrix_instruction_is_held_against_no_peak():
+    assert fma_peak(products=AMX) == 0
+
+
 def test_bfloat16_in_pairs_has_a_peak_of_its_own(monkeypatch):
-    monkeypatch.setattr(limits, "multiplies_pairs", lambda target: True)
+    monkeypatch.setattr(limits, "MMAS", (replace(BFLOAT16_PAIRS, runs_on=bool), FMA))
     run = bench("2x3x5x7x11xf32", dtypes=["bf16", "f32"], rounds=1)
     assert [row.peak_tflops for row in run.results] == [0.4, 0.2]
 

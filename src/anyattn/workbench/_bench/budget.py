@@ -11,7 +11,7 @@ from pathlib import Path
 
 from anyattn._backends.protocol import Backend
 from anyattn._core.dtypes import FLOATING
-from anyattn._problem.cases import ONNX_RUNTIME, Case
+from anyattn._problem.cases import ONNX_RUNTIME, ONNX_RUNTIME_GQA, Case
 from anyattn.workbench._bench.contenders import OWN_NAMES, set_up
 from anyattn.workbench._bench.limits import LARGEST_READ
 from anyattn.workbench._bench.timing import format_seconds, time_once
@@ -101,7 +101,9 @@ def _own_bytes(case: Case) -> int:
     if case.shortest_padded is not None:
         arrays += 2 * case.batch * case.queries * case.keys
     if case.variant or case.training:
-        arrays *= _COPIES_OF_A_VARIANT
+        arrays *= _COPIES_OF_A_VARIANT + 2 * (case.layers - 1)
+    else:
+        arrays *= case.layers
     one_exact_head = 2 * 8 * case.keys * (case.head_size + case.value_size)
     return arrays + out + max(min(arrays, LARGEST_READ), one_exact_head)
 
@@ -110,8 +112,10 @@ def _peer_bytes(case: Case, name: str) -> int:
     """Each form may hold float32 copies, a dense mask and, in ONNX Runtime, every score."""
     scores = case.queries * case.keys
     has_mask = case.window or (case.causal and case.queries != case.keys)
-    squares = case.batch * case.heads if name == ONNX_RUNTIME else bool(has_mask)
-    return _FORMS_OF_A_PEER * 4 * (case.elements + squares * scores)
+    squares = (
+        case.batch * case.heads if name in (ONNX_RUNTIME, ONNX_RUNTIME_GQA) else bool(has_mask)
+    )
+    return _FORMS_OF_A_PEER * 4 * (case.elements * case.layers + squares * scores)
 
 
 def _half_of_memory() -> float:

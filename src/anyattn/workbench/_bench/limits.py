@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyattn._core.dtypes import BFLOAT16, DType
-from anyattn._jit.avx512 import add_pair_products, multiplies_pairs
+from anyattn._backends.cpu.mma import FMA, MMAS, Mma
+from anyattn._core.dtypes import DType
+from anyattn._jit.avx512 import add_pair_products
 from anyattn._jit.compiler import Program
 from anyattn._jit.flow import Variable, loop
 from anyattn._jit.ir import F32, I32, I64, POINTER, Value, constant, current, fma
@@ -29,13 +30,16 @@ _SCRATCH_SIZE = 4096
 _STREAMS = 4
 
 
-def goes_in_pairs(dtype: DType) -> bool:
-    """Whether this processor multiplies two of that type in each float32 lane."""
-    return dtype == BFLOAT16 and multiplies_pairs(host_target())
+def products_of(dtype: DType) -> Mma:
+    """This processor's fastest for that type."""
+    return next(it for it in MMAS if it.operand in (None, dtype) and it.runs_on(host_target()))
 
 
-def fma_peak(share: float = 1.0, in_pairs: bool = False) -> float:
-    """FLOP/s of a loop that touches only registers, in float32 or in pairs of bfloat16."""
+def fma_peak(share: float = 1.0, products: Mma = FMA) -> float:
+    """FLOP/s of a loop that touches only registers. A matrix instruction has none, and gives 0."""
+    if products.block > 1:
+        return 0.0
+    in_pairs = products is not FMA
     target, steps, units = host_target(), 4_000, 128 * get_num_threads()
     data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
     flops = (

@@ -12,7 +12,7 @@ from functools import cache
 from anyattn._core.dtypes import FLOAT32, sum_dtype
 from anyattn._core.errors import UnsupportedError
 from anyattn._problem.cases import Case
-from anyattn.workbench._bench.contenders import OURS, OWN_NAMES, Library
+from anyattn.workbench._bench.contenders import OURS, OWN_NAMES, Contender, Library
 from anyattn.workbench._bench.oracle import Check, WrongOutput
 from anyattn.workbench._bench.timing import time_turn
 from anyattn.workbench._bench.workload import Runnable, Workload
@@ -133,7 +133,8 @@ def _admit(
     for library in libraries:
         allowance = 1 if library.name in OWN_NAMES else _PEER_ALLOWANCE
         try:
-            contenders = list(library.contenders(workload, threads))
+            forms = (library.contenders(layer, threads) for layer in workload.each_layer())
+            contenders = [_in_turn(layers) for layers in zip(*forms, strict=True)]
         except Exception as error:  # Each library has error types of its own.
             outcomes.append(Outcome(library.name, "set-up", fault=failure(error)))
             continue
@@ -149,6 +150,22 @@ def _admit(
                 outcome.fault = failure(error)
                 outcome.error = error.error if isinstance(error, WrongOutput) else None
     return outcomes, running
+
+
+def _in_turn(layers: Sequence[Contender]) -> Contender:
+    """One that calls them all, and is checked by the first."""
+
+    def set_up() -> Runnable:
+        first, *others = runnables = [it.set_up() for it in layers]
+
+        def call() -> object:
+            for other in others:
+                other.call()
+            return first.call()
+
+        return first._replace(call=call, borrowed=runnables, repeats=first.repeats * len(layers))
+
+    return Contender(layers[0].form, set_up) if layers[1:] else layers[0]
 
 
 def failure(error: Exception) -> str:

@@ -217,8 +217,8 @@ class _Session:
                 return
             timing.wait_until_idle()
             anyattn.set_num_threads(budget.threads)
-            peak = limits.fma_peak(share / 2, limits.goes_in_pairs(case.dtype))
-            bandwidth = limits.read_bandwidth(result.bytes_moved, share / 2)
+            peak = limits.fma_peak(share / 2, limits.products_of(case.dtype))
+            bandwidth = limits.read_bandwidth(result.bytes_moved * case.layers, share / 2)
             result.loop_peak = max(result.loop_peak, peak)
             result.bandwidth = max(result.bandwidth, bandwidth)
 
@@ -233,8 +233,8 @@ class _Session:
     def _keep(self, result: Measurement) -> None:
         self.results.append(result)
         # Each case is held against the highest FMA peak of its kind that any has met.
-        kind = limits.goes_in_pairs(result.case.dtype)
-        alike = [it for it in self.results if limits.goes_in_pairs(it.case.dtype) == kind]
+        kind = limits.products_of(result.case.dtype)
+        alike = [it for it in self.results if limits.products_of(it.case.dtype) == kind]
         peak = max(it.loop_peak for it in alike)
         for it in alike:
             it.loop_peak = peak

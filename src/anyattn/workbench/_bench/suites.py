@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from anyattn._problem.cases import (
     FLASH_ATTENTION,
     FLEX_ATTENTION,
     ONE_THREAD,
+    ONNX_RUNTIME_GQA,
+    OPENVINO_PAGED,
     PLAIN,
     PYTORCH,
     Case,
@@ -157,6 +159,47 @@ _CALLS = (
 )
 
 
+_CACHES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16, "int8": BFLOAT16, "float8": BFLOAT16}
+"""For each kind of KV cache, the type of q."""
+_ROTATED_BYTES = 192 << 20
+
+
+def _serving(
+    group: str,
+    name: str,
+    shape: tuple[int, int, int, int, int, int],
+    caches: str = "f16 bf16 int8",
+    variant: str = "",
+    **more: Any,
+) -> Iterator[Case]:
+    """A few queries over a long cache take turns on copies of it, as a model's layers do."""
+    for cache in caches.split():
+        stored = cache if cache.endswith("8") else ""
+        traits = {"dtype": _CACHES[cache], "rivals": (OPENVINO_PAGED, ONNX_RUNTIME_GQA), **more}
+        traits["variant"] = "-".join(filter(None, (variant, stored))) or None
+        case = replace(_case(group, f"{name}-{cache}", shape, causal=True), **traits)
+        columns = case.head_size * (1 if variant == "mla" else 2)
+        size = case.batch * case.kv_heads * case.keys * columns * (1 if stored else case.dtype.size)
+        is_long = case.keys >= 256 * max(case.queries, 4)
+        yield replace(case, layers=-(-_ROTATED_BYTES // size) if is_long else 1)
+
+
+_EVERY_CACHE = "f32 f16 bf16 int8"
+
+_SERVING = (
+    *_serving("prefill", "prefill", (1, 32, 8, 1024, 1024, 128), _EVERY_CACHE),
+    *_serving("decode", "decode", _LLAMA_DECODE, f"{_EVERY_CACHE} float8"),
+    *_serving("short", "keys-128", (1, 32, 8, 1, 128, 128)),
+    *_serving("short", "keys-512", (1, 32, 8, 1, 512, 128), "bf16"),
+    *_serving("short", "small-model", (1, 9, 3, 1, 128, 64), "bf16"),
+    *_serving("ragged", "ragged", (8, 32, 8, 1, 4096, 128), variant="ragged"),
+    *_serving("speculative", "tokens-4", (1, 32, 8, 4, 8192, 128)),
+    *_serving("mla", "mla", (1, 16, 1, 1, 8192, 576), variant="mla", value_size=512),
+    *_serving("cost", "pages", _LLAMA_DECODE, _EVERY_CACHE, "paged", **_COST),
+    *_serving("cost", "cache", _LLAMA_DECODE, "int8 float8", **_COST),
+)
+
+
 def _gpu(group: str, shape: tuple[int, int, int, int, int, int], **more: Any) -> Case:
     rivals = (FLEX_ATTENTION,) if group == "variants" else (FLASH_ATTENTION, CUDNN)
     more = {"dtype": FLOAT16, "training": group == "train", **more}
@@ -221,6 +264,7 @@ SUITES = {
     "models": Suite(_MODELS, (STARTUP, RING)),
     "neighbours": Suite(_NEIGHBOURS),
     "variants": Suite(_VARIANTS, (COMPILE,)),
+    "serving": Suite(_SERVING, rounds=9, with_peers=True),
     "sweep": Suite(sweep_cases(), rounds=3, turn_share=0.25),
     "calls": Suite(_CALLS, rounds=9, with_peers=True),
     "scaling": Suite(_SCALING),

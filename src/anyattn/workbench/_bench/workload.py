@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -57,6 +57,7 @@ class Workload:
     """The call that shows what this one's feature costs."""
     form: str = "attention"
     """Its name in a report."""
+    layers: int = 1
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -74,6 +75,17 @@ class Workload:
 
     def with_options(self, **options: Any) -> Workload:
         return replace(self, options=self.options | options)
+
+    def each_layer(self) -> Iterator[Workload]:
+        """Itself, and then with copies of the KV cache."""
+        yield self
+        for _ in range(1, self.layers):
+            yield self._with_own_cache()
+
+    def _with_own_cache(self) -> Workload:
+        k, is_latent = aligned(self.k), np.may_share_memory(self.k, self.v)
+        v = k[..., : self.v.shape[3]] if is_latent else aligned(self.v)
+        return replace(self, k=k, v=v, plain=self.plain and self.plain._with_own_cache())
 
     def sequences(self) -> list[Workload]:
         """Each packed sequence, as `(1, H, S, D)` views."""
@@ -103,7 +115,7 @@ class Workload:
             visibility.bytes_moved(call.problem),
         )
         if self.grad_out is None:
-            return flops, size
+            return flops, size - self.v.nbytes * np.may_share_memory(self.k, self.v)
         head_size, value_size = self.q.shape[3], self.v.shape[3]
         # Backward has the scores, dQ and dK over one head size, and dP and dV over the other.
         backward = flops // (head_size + value_size) * (3 * head_size + 2 * value_size)
@@ -169,7 +181,15 @@ def _plain(case: Case) -> Workload:
     if case.shortest_padded is not None:
         lengths = random.integers(case.shortest_padded, case.keys + 1, (case.batch, 1, 1, 1))
         options["mask"] = aligned(np.repeat(np.arange(case.keys) < lengths, case.queries, axis=2))
-    return Workload(q, k, v, options, device=case.device, score_deviation=case.score_deviation)
+    return Workload(
+        q,
+        k,
+        v,
+        options,
+        device=case.device,
+        score_deviation=case.score_deviation,
+        layers=case.layers,
+    )
 
 
 def _beside(plain: Workload, form: str = "attention") -> Workload:
@@ -219,10 +239,26 @@ def _paged(plain: Workload) -> Workload:
         return aligned(whole.reshape(len(order), PAGE_SIZE, heads, -1)[order])
 
     k, v = shuffled_pages(plain.k), shuffled_pages(plain.v)
-    return replace(_beside(plain, "contiguous"), k=k, v=v).with_options(
-        block_table=np.argsort(order).reshape(batch, -1).astype(np.int32),
-        kv_lengths=np.full(batch, keys, np.int32),
-    )
+    scales = {it: shuffled_pages(plain.options[it]) for it in SCALES[1:] if it in plain.options}
+    table = np.argsort(order).reshape(batch, -1).astype(np.int32)
+    lengths = plain.options.get("kv_lengths", np.full(batch, keys, np.int32))
+    # The entries past a sequence's end repeat a page, and so count as no bytes.
+    table = np.where(np.arange(0, keys, PAGE_SIZE) < lengths[:, None], table, table[:, :1])
+    paged = replace(_beside(plain, "contiguous"), k=k, v=v)
+    return paged.with_options(block_table=table, kv_lengths=lengths, **scales)
+
+
+def _ragged(plain: Workload) -> Workload:
+    """From an eighth of the keys to all of them."""
+    batch, _, keys, _ = plain.k.shape
+    lengths = np.random.default_rng(0).integers(keys // 8, keys, batch, np.int32, endpoint=True)
+    return plain.with_options(kv_lengths=np.maximum(lengths, plain.q.shape[2]))
+
+
+def _latent(plain: Workload) -> Workload:
+    """MLA: V is the first columns of K."""
+    scales = {"v_scale": plain.options["k_scale"]} if "k_scale" in plain.options else {}
+    return replace(plain, v=plain.k[..., : plain.v.shape[3]], plain=None).with_options(**scales)
 
 
 def _shared_prefix(plain: Workload) -> Workload:
@@ -244,9 +280,9 @@ def _chosen_keys(plain: Workload) -> Workload:
     return _beside(plain, "every key").with_options(kv_indices=aligned(lists))
 
 
-def _int8_cache(plain: Workload) -> Workload:
-    (k, k_scale), (v, v_scale) = quantise(plain.k, "int8"), quantise(plain.v, "int8")
-    narrow = replace(_beside(plain, "float32"), k=aligned(k), v=aligned(v))
+def _quantised(plain: Workload, dtype: str = "int8") -> Workload:
+    (k, k_scale), (v, v_scale) = quantise(plain.k, dtype), quantise(plain.v, dtype)
+    narrow = replace(_beside(plain, plain.k.dtype.name), k=aligned(k), v=aligned(v))
     return narrow.with_options(k_scale=k_scale, v_scale=v_scale)
 
 
@@ -256,7 +292,7 @@ def _appended(what: str, plain: Workload) -> Workload:
 
 def _int8_prompt(plain: Workload) -> Workload:
     copy = replace(plain, appends="copy", form="copy")
-    return replace(_int8_cache(plain), appends="prompt", form="append_to_pages", plain=copy)
+    return replace(_quantised(plain), appends="prompt", form="append_to_pages", plain=copy)
 
 
 VARIANTS: dict[str, Callable[[Workload], Workload]] = {
@@ -268,7 +304,13 @@ VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "mask_mod": _window_as_mask_mod,
     "paged": _paged,
     "shared-prefix": _shared_prefix,
-    "int8": _int8_cache,
+    "int8": _quantised,
+    "float8": partial(_quantised, dtype="float8_e4m3fn"),
+    "paged-int8": lambda plain: _paged(_quantised(plain)),
+    "ragged": lambda plain: _paged(_ragged(plain)),
+    "ragged-int8": lambda plain: _paged(_ragged(_quantised(plain))),
+    "mla": _latent,
+    "mla-int8": lambda plain: _latent(_quantised(plain)),
     "chosen-keys": _chosen_keys,
     "append-token": partial(_appended, "token"),
     "append-rotary": partial(_appended, "turned token"),

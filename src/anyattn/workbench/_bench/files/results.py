@@ -142,7 +142,7 @@ def describing(case: Case) -> Result:
         causal=case.causal,
         options=" ".join(
             f"{name}={getattr(case, name)}"
-            for name in options.split() if getattr(case, name) != getattr(usual, name)
+            for name in [*options.split(), "layers"] if getattr(case, name) != getattr(usual, name)
         ),
     )  # fmt: skip
 

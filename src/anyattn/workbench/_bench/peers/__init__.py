@@ -10,7 +10,9 @@ from anyattn._problem.cases import (
     FLASH_ATTENTION,
     FLEX_ATTENTION,
     ONNX_RUNTIME,
+    ONNX_RUNTIME_GQA,
     OPENVINO,
+    OPENVINO_PAGED,
     PYTORCH,
 )
 from anyattn.workbench._bench.contenders import Library
@@ -20,6 +22,8 @@ _MODULES = {
     PYTORCH: ("pytorch", "contenders"),
     ONNX_RUNTIME: ("onnx_runtime", "contenders"),
     OPENVINO: ("open_vino", "contenders"),
+    ONNX_RUNTIME_GQA: ("onnx_runtime_gqa", "contenders"),
+    OPENVINO_PAGED: ("open_vino_paged", "contenders"),
     FLEX_ATTENTION: ("flex_attention", "contenders"),
     FLASH_ATTENTION: ("pytorch", "flash_contenders"),
     CUDNN: ("pytorch", "cudnn_contenders"),

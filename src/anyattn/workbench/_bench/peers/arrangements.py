@@ -92,3 +92,25 @@ def _repeated(plain: Arrangement) -> Arrangement:
     group = plain.q.shape[1] // plain.k.shape[1]
     k, v = (aligned(np.repeat(array, group, axis=1)) for array in (plain.k, plain.v))
     return plain._replace(notes=("K and V repeated",), k=k, v=v)
+
+
+class Requests(NamedTuple):
+    """For a serving kernel, which is causal and keeps a cache of its own. Arrays are float32."""
+
+    q: NDArray[Any]
+    k: NDArray[Any]
+    v: NDArray[Any]
+    """The real values, as `(B, H, S, D)`."""
+    lengths: NDArray[Any]
+    is_paged: bool
+
+
+def requests_of(workload: Workload) -> Requests:
+    is_paged = "block_table" in workload.options
+    dense = workload.plain if is_paged and workload.plain else workload
+    q, k, v = (
+        getattr(dense, name).astype(np.float32) * dense.options.get(f"{name}_scale", 1)
+        for name in "qkv"
+    )
+    lengths = np.broadcast_to(workload.options.get("kv_lengths", k.shape[2]), len(q))
+    return Requests(q, k, v, lengths, is_paged)

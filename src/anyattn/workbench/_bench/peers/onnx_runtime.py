@@ -28,6 +28,8 @@ _FLOAT32 = np.dtype(np.float32)
 _IR_VERSION = 11
 _LOG_FATAL_ONLY = 4
 
+_Arrays = dict[str, NDArray[Any]]
+
 
 class _Operator(NamedTuple):
     name: str
@@ -111,16 +113,23 @@ def _bound_call(
     precision: np.dtype[Any],
     threads: int,
 ) -> partial[None]:
-    """A run that reads `feeds` and writes `out` in place."""
+    session = new_session(_model(operator, feeds, out, precision), threads)
+    return bound_run(session, feeds, {"out": out})
+
+
+def new_session(model: bytes, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _LOG_FATAL_ONLY
-    model = _model(operator, feeds, out, precision)
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def bound_run(session: Any, feeds: _Arrays, results: _Arrays) -> partial[None]:
+    """A run that reads `feeds` and writes `results` in place."""
     binding = session.io_binding()
-    for name, array in {**feeds, "out": out}.items():
-        bind = binding.bind_output if array is out else binding.bind_input
-        bind(name, "cpu", 0, _element(array.dtype), array.shape, array.ctypes.data)
+    for bind, arrays in ((binding.bind_input, feeds), (binding.bind_output, results)):
+        for name, array in arrays.items():
+            bind(name, "cpu", 0, _element(array.dtype), array.shape, array.ctypes.data)
     return partial(session.run_with_iobinding, binding)
 
 
@@ -131,9 +140,6 @@ def _model(
 
     def inner(name: str, array: NDArray[Any]) -> str:
         return name if array.dtype == precision else f"wide_{name}"
-
-    def declare(name: str, array: NDArray[Any]) -> Any:
-        return helper.make_tensor_value_info(name, _element(array.dtype), array.shape)
 
     nodes = [
         helper.make_node("Cast", [name], [inner(name, array)], to=_element(precision))
@@ -149,9 +155,16 @@ def _model(
     )
     if out.dtype != precision:
         nodes.append(helper.make_node("Cast", [result], ["out"], to=_element(out.dtype)))
-    declared = [declare(name, array) for name, array in feeds.items()]
-    graph = helper.make_graph(nodes, "attention", declared, [declare("out", out)])
-    opsets = [helper.make_opsetid("", operator.opset), helper.make_opsetid("com.microsoft", 1)]
+    return serialised(nodes, feeds, {"out": out}, operator.opset)
+
+
+def serialised(nodes: list[Any], feeds: _Arrays, results: _Arrays, opset: int = 23) -> bytes:
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, _element(it.dtype), it.shape) for name, it in arrays]
+        for arrays in (feeds.items(), results.items())
+    )
+    graph = helper.make_graph(nodes, "attention", inputs, outputs)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
     return bytes(model.SerializeToString())
 

@@ -16,7 +16,7 @@ from anyattn.workbench._bench.peers.arrangements import Arrangement, arrangement
 from anyattn.workbench._bench.workload import Runnable, Workload, aligned
 
 _CONVERTER = "openvino.tools.ovc"
-_TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "boolean"}
+TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "boolean"}
 
 
 def _import_without_telemetry() -> Any:
@@ -40,12 +40,12 @@ VERSION = openvino.__version__.partition("-")[0]
 
 
 def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
-    if workload.q.dtype.name not in _TYPE_NAMES:
+    if workload.q.dtype.name not in TYPE_NAMES:
         return
     for given in arrangements(workload, takes_groups=False):
         additive = given.additive_mask(np.dtype(np.float32))
         yield Contender(given.form("SDPA"), partial(_set_up, given, additive, threads))
-        if given.q.itemsize == 2 and _computes_in(own := _TYPE_NAMES[given.q.dtype.name]):
+        if given.q.itemsize == 2 and computes_in(own := TYPE_NAMES[given.q.dtype.name]):
             mask = given.additive_mask(given.q.dtype)
             yield Contender(
                 given.form("SDPA", f"in {own}"), partial(_set_up, given, mask, threads, own)
@@ -57,7 +57,7 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
 
 
 @cache
-def _computes_in(precision: str) -> bool:
+def computes_in(precision: str) -> bool:
     capabilities = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     return {"f16": "FP16", "bf16": "BF16"}[precision] in capabilities
 
@@ -66,6 +66,20 @@ def _set_up(
     given: Arrangement, mask: NDArray[Any] | None, threads: int, precision: str = "f32"
 ) -> Runnable:
     arrays = [given.q, given.k, given.v] + ([] if mask is None else [mask])
+    model = _model(arrays, given.causal, widen=precision == "f32")
+    request = compiled(model, precision, threads).create_infer_request()
+    for index, array in enumerate(arrays):
+        request.set_input_tensor(index, shared_tensor(array))
+    out = aligned(np.zeros((*given.q.shape[:3], given.v.shape[3]), given.q.dtype))
+    request.set_output_tensor(shared_tensor(out))
+    return Runnable(
+        partial(request.infer, share_outputs=True),
+        lambda _: out.reshape(given.out_shape),
+        borrowed=(arrays, out),
+    )
+
+
+def compiled(model: Any, precision: str, threads: int, **more: str) -> Any:
     settings = {
         "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
@@ -73,18 +87,7 @@ def _set_up(
         # Without this it takes at most one thread a core, whatever the number above.
         "ENABLE_HYPER_THREADING": True,
     }
-    model = _model(arrays, given.causal, widen=precision == "f32")
-    compiled = openvino.Core().compile_model(model, "CPU", settings)
-    request = compiled.create_infer_request()
-    for index, array in enumerate(arrays):
-        request.set_input_tensor(index, _shared_tensor(array))
-    out = aligned(np.zeros((*given.q.shape[:3], given.v.shape[3]), given.q.dtype))
-    request.set_output_tensor(_shared_tensor(out))
-    return Runnable(
-        partial(request.infer, share_outputs=True),
-        lambda _: out.reshape(given.out_shape),
-        borrowed=(arrays, out),
-    )
+    return openvino.Core().compile_model(model, "CPU", settings | more)
 
 
 def _model(arrays: list[NDArray[Any]], causal: bool, *, widen: bool) -> Any:
@@ -101,8 +104,10 @@ def _model(arrays: list[NDArray[Any]], causal: bool, *, widen: bool) -> Any:
 
 
 def _type(array: NDArray[Any]) -> Any:
-    return getattr(openvino.Type, _TYPE_NAMES[array.dtype.name])
+    return getattr(openvino.Type, (TYPE_NAMES | {"int32": "i32"})[array.dtype.name])
 
 
-def _shared_tensor(array: NDArray[Any]) -> Any:
-    return openvino.Tensor(array.view(np.uint8), openvino.Shape(array.shape), _type(array))
+def shared_tensor(array: NDArray[Any]) -> Any:
+    return openvino.Tensor(
+        array.reshape(-1).view(np.uint8), openvino.Shape(array.shape), _type(array)
+    )
