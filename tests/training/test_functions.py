@@ -7,7 +7,7 @@ from training.oracle import assert_same, gradients, learned, qkv, torch
 
 import anyattn
 
-softplus = torch.nn.functional.softplus
+gelu, softplus = torch.nn.functional.gelu, torch.nn.functional.softplus
 
 # Several operations share each kernel. In float64 a fault in any one of them stands out.
 OPERATIONS = {
@@ -18,6 +18,8 @@ OPERATIONS = {
     "powers": lambda s: s**3 / 50 + (s * s + 1) ** -2 + (s * s + 0.5) ** 0.3 + s**0 + s**1,
     "traced powers": lambda s: (s * s + 1) ** s.tanh() + (s.abs() + 1).reciprocal(),
     "activations": lambda s: s.tanh() + s.sigmoid() + s.relu() - softplus(s),
+    "series": lambda s: s.erf() + gelu(s) + gelu(s, approximate="tanh") + s.atan2(1 - s * s),
+    "detach": lambda s: s * s.detach().tanh(),
     "waves": lambda s: s.sin() + (2 * s).cos(),
     "choices": lambda s: (
         torch.where(s > 0.2, s / 2, s * 3)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from anyattn._expr.nodes import FLOATS, Expression, Kind, Node
 
 _MAY_BE_VERTICAL = ("div", "log", "sqrt", "pow", "power", "exp", "exp2", "expm1", "log2", "log10")
+_FLAT = ("floor", "round", "floordiv", "detach")
 
 
 @lru_cache(maxsize=256)
@@ -60,7 +61,7 @@ class _Chain:
     def _slope_of(self, result: int, node: Node) -> int | None:
         self.kind = node.kind
         slopes = [self.slopes[position] for position in node.arguments]
-        if node.op in ("floor", "round", "floordiv") or all(slope is None for slope in slopes):
+        if node.op in _FLAT or all(slope is None for slope in slopes):
             return None
         if node.op in ("cast", "narrow"):  # As in the frameworks, rounding passes a slope on.
             slope = self.or_zero(slopes[0])

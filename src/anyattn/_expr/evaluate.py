@@ -23,6 +23,7 @@ _UFUNC_NAMES = {
     "floordiv": "floor_divide",
     "pow": "power",
     "neg": "negative",
+    "detach": "positive",
     "round": "rint",
     "and": "bitwise_and",
     "or": "bitwise_or",

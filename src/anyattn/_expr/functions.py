@@ -16,6 +16,7 @@ from anyattn._core.dtypes import FLOAT32, FLOAT64, INT64, DType, by_name
 from anyattn._core.errors import InputError
 from anyattn._expr.nodes import SMOOTH
 from anyattn._expr.promotion import UINT64, WEAK, Least, Type, flag_type, result_type, working_type
+from anyattn._expr.series import ATAN, ERF, ERFC
 from anyattn._expr.symbols import (
     Symbol,
     as_type,
@@ -371,6 +372,49 @@ def _trunc(value: Any) -> Any:
     return _where(value < 0, -_floor(-value), _floor(value))
 
 
+def _erf(value: Any, *, complement: bool = False) -> Any:
+    is_negative = _below(value, 0)
+    size = _where(is_negative, -value, value)
+    is_small = _below(size, 1)
+    near = value * ERF(value * value)
+    t = _true_divide(1, 2 + size)
+    tail = _exp(-size * size) * t * ERFC(t)
+    if complement:
+        return _where(is_small, 1 - near, _where(is_negative, 2 - tail, tail))
+    return _where(is_small, near, _where(is_negative, tail - 1, 1 - tail))
+
+
+def _gelu(value: Any, approximate: str = "none") -> Any:
+    if approximate not in ("none", "tanh"):
+        raise TypeError(f'approximate must be "none" or "tanh", got {approximate!r}')
+
+    def gelu(x: Any) -> Any:
+        if approximate == "none":
+            return 0.5 * x * _erf(x * -math.sqrt(0.5), complement=True)
+        return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+
+    return _rounded_once(gelu)(value)
+
+
+def _atan2(y: Any, x: Any) -> Any:
+    """From the smaller over the larger. No `abs` is in the value, whose slope at 0 would be 0."""
+
+    def has_minus(value: Any) -> Any:
+        return _below(value, 0) | _below(_true_divide(1, value), 0)
+
+    is_steep, half_turn = _below(abs(x), abs(y)), _filled(y, math.pi)
+    small, large = _where(is_steep, x, y), _where(is_steep, y, x)
+    ratio = _where(_compare("equal", large, 0, SMOOTH), small, small / large)
+    both_infinite = _compare("equal", abs(small), math.inf, SMOOTH) & ~_is_nan(large)
+    ratio = _where(both_infinite, _sign(small) * _sign(large), ratio)
+    angle, half_turn = ratio * ATAN(ratio * ratio), _where(has_minus(y), -half_turn, half_turn)
+    return _where(is_steep, half_turn / 2 - angle, _where(has_minus(x), half_turn + angle, angle))
+
+
+def _detach(value: Any) -> Any:
+    return record("detach", value._type, value) if category_of(value) == "float" else value
+
+
 _minimum, _maximum = _or_on_bools("minimum", "and"), _or_on_bools("maximum", "or")
 _less, _less_equal = (
     _ordering("less", math.floor, math.ceil),
@@ -430,6 +474,12 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "softplus": _rounded_once(_softplus),
     "logsigmoid log_sigmoid": _rounded_once(lambda x: -_softplus(-x)),
     "silu": _rounded_once(lambda x: x * _sigmoid(x)),
+    "erf": _rounded_once(_erf),
+    "erfc": _rounded_once(partial(_erf, complement=True)),
+    "gelu": _gelu,
+    "atan2 arctan2": _rounded_once(_atan2),
+    "atan arctan": _rounded_once(lambda x: _atan2(x, _filled(x, 1))),
+    "detach": _detach,
     "floor": _rounding(_floor),
     "ceil": _rounding(lambda x: -_floor(-x)),
     "trunc": _rounding(_trunc),

@@ -68,6 +68,8 @@ def intervals(
             found.append(None)
         elif node.op == "number":
             found.append(Interval(*[arithmetic.number(node)] * 2))
+        elif node.op == "literal":
+            found.append(rules.fixed(node.slot, node.slot))
         elif not arguments:
             found.append(box[node.op])
         elif any(argument is None for argument in arguments):

@@ -8,6 +8,7 @@ was, the outcome is remembered for those values alone. So no rule of promotion i
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,8 +33,8 @@ class _Outcome(NamedTuple):
     """Each is an operand's index and its conversion, or None and a constant."""
 
 
-def apply(function: Callable[..., Any], like: Symbol, *operands: Any) -> Any:
-    """`function(*operands)`, where `like` is one of the operands."""
+def apply(function: Callable[..., Any], like: Any, *operands: Any) -> Any:
+    """`function(*operands)`, where `like` is a value of their trace. Vectors give a vector."""
     recorder = like._recorder
     if recorder.lesson:
         return function(*operands)
@@ -42,6 +43,8 @@ def apply(function: Callable[..., Any], like: Symbol, *operands: Any) -> Any:
     for operand in operands:
         kind = type(operand)
         if kind is not type(like) and kind not in _NO_ARRAYS and _is_array(operand):
+            if like._is_vector(operand):
+                return like._for_each(partial(apply, function, like), operands)
             operand = plain(operand, like)
             kind = type(operand)
         if kind is type(like) and operand._recorder is recorder:
@@ -113,7 +116,7 @@ def _learn(function: Callable[..., Any], like: Symbol, key: Any, values: list[An
 
 
 def _is_array(value: Any) -> bool:
-    is_table = hasattr(value, "_whole_array")
+    is_table = hasattr(value, "_whole_array") or hasattr(type(value), "_numbers")
     return is_table or isinstance(value, np.generic) or hasattr(type(value), "__dlpack__")
 
 

@@ -35,10 +35,11 @@ class Node(NamedTuple):
     | op | arguments |
     | --- | --- |
     | a name in LEAVES, number | none; `slot` says which number |
-    | literal | none; `slot` is its value. Only derivatives have these |
+    | literal | none; `slot` is its value. Vectors and derivatives have these |
     | lookup | one int for each axis; `slot` says which table |
     | add sub mul floordiv mod minimum maximum; neg abs | ints or floats, of the node's kind |
     | div pow; exp exp2 expm1 log log2 log10 tanh sqrt floor round sin cos | floats |
+    | detach | a float, which it gives back with no slope |
     | power | a base of the node's kind and an int, not negative if the base is an int |
     | less less_equal equal | two ints or two floats |
     | and or xor; not | bools or ints, of the node's kind |

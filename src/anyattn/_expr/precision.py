@@ -13,7 +13,9 @@ _ROUGH, _TYPED, _EXACT = range(3)
 _JUMPS = ("floor", "round", "mod", "floordiv", "narrow")
 _SUMS = ("add", "sub", "less", "less_equal", "equal")
 _CONVERSIONS = ("cast", "narrow")
-_KEEP_RELATIVE_ERROR = ("number", "lookup", "cast", "neg", "abs", "where", "minimum", "maximum")
+_KEEP_RELATIVE_ERROR = (
+    "number", "lookup", "cast", "detach", "neg", "abs", "where", "minimum", "maximum"
+)  # fmt: skip
 
 
 def settle(nodes: tuple[Node, ...], result: int, scores: Kind) -> tuple[tuple[Node, ...], int]:

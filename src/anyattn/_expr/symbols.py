@@ -87,6 +87,11 @@ def _new(like: Any, op: str, type: Type, arguments: tuple[int, ...], slot: int) 
     return like.__class__(like._recorder, like._recorder.add(node), type)
 
 
+def literal(like: Symbol, number: Any) -> Any:
+    """An integer that is part of the structure, as the place of a number in a vector is."""
+    return _new(like, "literal", PYTHON_TYPES[int], (), read(number))
+
+
 def retyped(value: Any, type: Type) -> Any:
     """The same step, under a type that has its value and its kind."""
     return value if value._type is type else value.__class__(value._recorder, value._position, type)

@@ -17,7 +17,7 @@ from anyattn._expr.nodes import Function, Kind, Node
 from anyattn._expr.promotion import NUMPY, STRONG, Rules, Type, type_of
 from anyattn._expr.recorder import Borrow, Recorder
 from anyattn._expr.symbols import as_type, category_of, plain
-from anyattn._expr.traced import Traced
+from anyattn._expr.traced import Traced, Vector
 
 MASK_LEAVES = ("b", "h", "q", "kv")
 SCORE_LEAVES = ("score", *MASK_LEAVES)
@@ -114,7 +114,12 @@ def _as_result(returned: Any, type: Type, like: Traced) -> Any:
     name = like._recorder.name
     if returned is None:
         raise InputError(f"{name} must return a value, got None")
-    value = plain(returned, like)
+    if isinstance(returned, Vector) and len(returned) != 1:
+        raise InputError(
+            f"{name} must return one number, got a vector of {len(returned)}; reduce it, as with "
+            "sum(), or index anyattn.table(array) with one integer for each axis"
+        )
+    value = plain(returned[0] if isinstance(returned, Vector) else returned, like)
     if type.category == "bool" and category_of(value) != "bool":
         raise InputError(
             f"{name} must return a boolean, such as a comparison, got {category_of(value)}; "

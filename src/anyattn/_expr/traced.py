@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import lru_cache, partial, partialmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache, partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,9 +21,12 @@ from anyattn._expr.symbols import (
     category_of,
     element_type,
     first_symbol,
+    literal,
     plain,
+    promoted,
     record,
 )
+from anyattn._expr.vectors import DOTS, MAX_WIDTH, REDUCTIONS, dot
 
 _BINARY = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
@@ -36,7 +39,7 @@ _CASTS = {
     "char": dtypes.INT8, "byte": dtypes.UNSIGNED[0], "bool": dtypes.BOOL,
 }  # fmt: skip
 _HARMLESS_KEYWORDS = {"inplace": False, "out": None}
-_KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max"}
+_KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max", "axis": "dim", "keepdims": "keepdim", "ord": "p"}
 
 
 def _new_number(like: Any, number: int, size: Any, dtype: Any = None, device: Any = None) -> Any:
@@ -45,32 +48,31 @@ def _new_number(like: Any, number: int, size: Any, dtype: Any = None, device: An
     return as_type(number, like._type, like).to(dtype=dtype)
 
 
-class Traced(Symbol):
-    """Takes operators, NumPy's and PyTorch's elementwise functions, and tensor methods."""
+class _Spellings:
+    """Takes operators, NumPy's and PyTorch's functions, and tensor methods."""
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
     device = "cpu"
-
-    def __repr__(self) -> str:
-        return f"<traced {self._type.dtype}>"
+    _like: Traced
+    """A single number of the same trace."""
 
     def __bool__(self) -> NoReturn:
         raise InputError(
-            f"{self._recorder.name} branches on a traced value, which stands for every position at "
+            f"{self._like._recorder.name} branches on a traced value, which stands for every position at "
             "once; use where() for `if`, & | ~ for `and` `or` `not` and chained comparisons, "
             "and minimum() or maximum() for min and max"
         )
 
     def __float__(self) -> NoReturn:
         raise InputError(
-            f"{self._recorder.name} needs a traced value as a Python number; use NumPy's or "
+            f"{self._like._recorder.name} needs a traced value as a Python number; use NumPy's or "
             "PyTorch's functions in place of math's, and .float() or .long() to convert"
         )
 
     def __index__(self) -> NoReturn:
         raise InputError(
-            f"{self._recorder.name} uses a traced value as a plain index or number; wrap arrays "
+            f"{self._like._recorder.name} uses a traced value as a plain index or number; wrap arrays "
             "and lists as anyattn.table(array)[index], and convert with .long()"
         )
 
@@ -88,12 +90,13 @@ class Traced(Symbol):
     def __torch_function__(
         cls, function: Any, types: Any, operands: Any = (), keywords: Any = None
     ) -> Any:
-        name, keywords = function.__name__, keywords or {}
+        name = function.__name__.removeprefix("special_").removeprefix("linalg_")
+        keywords = keywords or {}
         if name == "__getitem__":
             return Table(operands[0])[operands[1]]
         if name.startswith("__"):
             name = name.strip("_")
-            if name not in FUNCTIONS and name[1:] in FUNCTIONS:  # __rsub__ and the like.
+            if name not in _NAMES and name[1:] in _NAMES:  # __rsub__ and the like.
                 name, operands = name[1:], operands[::-1]
         elif name == "where" and "Tensor" in function.__qualname__:
             operands = (operands[1], operands[0], *operands[2:])
@@ -104,25 +107,25 @@ class Traced(Symbol):
             raise AttributeError(name)
         if name in _CASTS:
             return partial(self._cast, _CASTS[name])
-        if name not in FUNCTIONS:
+        if name not in _NAMES:
             raise _UnknownAttributeError(self._unknown(name))
         return partial(self._call, name, self)
 
     @property
     def dtype(self) -> Any:
-        return self._recorder.dtype_of(self._type.dtype)
+        return self._like._recorder.dtype_of(self._like._numbers_of(self)[0]._type.dtype)
 
     def astype(self, dtype: Any) -> Any:
         """Takes any framework's dtype, its name, or a value that has it."""
         found = dtype._type.dtype if isinstance(dtype, Symbol) else _dtype_meant(dtype)
         if found.kind == "other":
             raise InputError(
-                f"{self._recorder.name} converts to {found}; use a bool, int or float type"
+                f"{self._like._recorder.name} converts to {found}; use a bool, int or float type"
             )
         return self._cast(found)
 
     def _cast(self, dtype: dtypes.DType) -> Any:
-        return apply(_cast_by_name, self, self, dtype.name)
+        return apply(_cast_by_name, self._like, self, dtype.name)
 
     type = type_as = astype
 
@@ -132,9 +135,10 @@ class Traced(Symbol):
             dtype = target
         return self if dtype is None else self.astype(dtype)
 
-    # FlexAttention's and_masks, or_masks and noop_mask start from these.
-    new_zeros = partialmethod(_new_number, 0)
-    new_ones = partialmethod(_new_number, 1)
+    def __matmul__(self, other: Any) -> Any:
+        return self._call("matmul", self, other)
+
+    __rmatmul__ = __matmul__
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self._call("floordiv", self, other), self._call("mod", self, other)
@@ -143,6 +147,14 @@ class Traced(Symbol):
         return self._call("where", condition, self, other)
 
     def _call(self, name: str, /, *operands: Any, **keywords: Any) -> Any:
+        if name in ("min", "max") and _reduces(operands, keywords):
+            name = f"a{name}"
+        if name in _OF_VECTORS:
+            try:
+                return _OF_VECTORS[name](self._like, *operands, **keywords)
+            except TypeError as error:
+                problem = f"{self._like._recorder.name} cannot trace this call of {name}: {error}"
+                raise InputError(problem) from error
         if name not in FUNCTIONS:
             raise InputError(self._unknown(name))
         function = FUNCTIONS[name]
@@ -154,24 +166,201 @@ class Traced(Symbol):
             }
             function = _by_position(name, len(operands), tuple(keywords))
         try:
-            return apply(function, self, *operands, *keywords.values())
+            return apply(function, self._like, *operands, *keywords.values())
         except TypeError as error:
             raise InputError(
-                f"{self._recorder.name} calls {name} with arguments that cannot be traced; "
+                f"{self._like._recorder.name} calls {name} with arguments that cannot be traced; "
                 "pass only its operands, by position"
             ) from error
 
     def _unknown(self, name: str) -> str:
         if name == "shape":  # The first thing that JAX's functions ask for.
             return (
-                f"{self._recorder.name} uses shape, which cannot be traced; its arguments stand "
+                f"{self._like._recorder.name} uses shape, which cannot be traced; its arguments stand "
                 "for single numbers, and jax.numpy's functions take them only if q is a JAX array"
             )
         return (
-            f"{self._recorder.name} uses {name}, which cannot be traced; write it with operators, "
+            f"{self._like._recorder.name} uses {name}, which cannot be traced; write it with operators, "
             "where, minimum, maximum, clip, abs, exp, log, tanh, sigmoid, sqrt, sin, cos, floor "
             "and the like, or compute it beforehand and look it up through anyattn.table"
         )
+
+
+class Traced(_Spellings, Symbol):
+    """One number."""
+
+    __slots__ = ()
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        return f"<traced {self._type.dtype}>"
+
+    @property
+    def _like(self) -> Traced:  # type: ignore[override]
+        return self
+
+    # FlexAttention's and_masks, or_masks and noop_mask start from these.
+    new_zeros = partialmethod(_new_number, 0)
+    new_ones = partialmethod(_new_number, 1)
+
+    def __getitem__(self, index: Any) -> Any:
+        items = index if isinstance(index, tuple) else (index,)
+        if not all(item is None or item is ... for item in items):
+            raise TypeError("a single number has no axis to index")
+        return _with_axes(self, self, *[1 for item in items if item is None])
+
+    def _is_vector(self, operand: Any) -> bool:
+        if isinstance(operand, Vector):
+            return True
+        shape = () if isinstance(operand, Symbol) else getattr(operand, "shape", ())
+        return len(shape) == 1 and shape[0] != 1
+
+    def _numbers_of(self, operand: Any) -> list[Any]:
+        """A single number gives one."""
+        if isinstance(operand, Vector):
+            return operand._numbers
+        if not self._is_vector(operand):
+            return [operand]
+        whole = operand if isinstance(operand, Table) else Table(operand)
+        return Rows(self, whole._whole_array, whole._indices)._numbers
+
+    def _for_each(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Vector:
+        columns = [*map(self._numbers_of, operands)]
+        width = max(map(len, columns))
+        if other := {*map(len, columns)} - {1, width}:
+            raise InputError(
+                f"{self._recorder.name} combines vectors of {other.pop()} and {width} numbers"
+            )
+        rows = zip(*(column * (width // len(column)) for column in columns), strict=True)
+        return Vector([function(*row) for row in rows])
+
+
+class Vector(_Spellings):
+    """A few traced numbers along one axis."""
+
+    _numbers: Any = ()
+
+    def __init__(self, numbers: list[Any]) -> None:
+        self._like, self._numbers = numbers[0], numbers
+        _check_width(len(numbers), self._like)
+
+    def __repr__(self) -> str:
+        return f"<traced vector of {len(self)}>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self._numbers),)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[at] for at in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        items = [it for it in (index if isinstance(index, tuple) else (index,)) if it is not ...]
+        (index,), numbers = items or [slice(None)], self._numbers
+        if isinstance(index, Vector):
+            return self._like._for_each(self.__getitem__, (index,))
+        if not isinstance(index, Symbol):
+            return Vector(numbers[index]) if isinstance(index, slice) else numbers[index]
+        # Looking the index up in a table of the places checks its range, as for any table.
+        place, found = Table(np.arange(len(numbers)))[index], numbers[0]
+        for at, number in enumerate(numbers[1:], 1):
+            found = number.where(place == at, found)
+        return found
+
+
+class Rows(Vector):
+    """A table that has been indexed along some axes. It is read only if it is computed with."""
+
+    def __init__(self, like: Traced, array: Any, indices: tuple[Any, ...]) -> None:
+        self._like, self._table = like, Table(array, indices)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._table.shape
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._table[index]
+
+    @cached_property
+    def _numbers(self) -> list[Any]:
+        return self._table._read_vector((*self._table._indices, slice(None)), self._like)._numbers
+
+
+def _check_width(width: int, like: Symbol) -> None:
+    if not 1 <= width <= MAX_WIDTH:
+        raise InputError(
+            f"{like._recorder.name} computes with a vector of {width} numbers, and vectors may "
+            f"have 1 to {MAX_WIDTH}; index it down to one number, as in anyattn.table(array)[q_idx]"
+        )
+
+
+def _reduces(operands: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Whether `min` or `max` is of one vector, and not of two operands."""
+    takes_axis = len(operands) == 2 and isinstance(operands[0], Vector) and type(operands[1]) is int
+    if takes_axis or "dim" in keywords:
+        raise TypeError("min and max along an axis also give a place; use amin, amax or clip")
+    return len(operands) == 1 and "other" not in keywords
+
+
+def _reduced(name: str, like: Traced, operand: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Keywords are PyTorch's or NumPy's. By position, a norm's order comes before the axis."""
+    names = ("p", "dim", "keepdim")["norm" not in name :]
+    keywords |= zip(names, arguments, strict=False)
+    given = {_KEYWORD_SPELLINGS.get(key, key): it for key, it in keywords.items() if it is not None}
+    if given.pop("dim", -1) not in (0, -1):
+        raise TypeError("a vector has one axis")
+    keeps_axis, order = given.pop("keepdim", False), [given.pop("p")] if "p" in given else []
+    if unknown := [key for key, it in given.items() if _HARMLESS_KEYWORDS.get(key, ...) is not it]:
+        raise TypeError(f"it takes no {unknown[0]}")
+    found = REDUCTIONS[name](like._numbers_of(operand), *order)
+    return Vector([found]) if keeps_axis else found
+
+
+def _with_axes(like: Traced, operand: Any, *shape: Any) -> Any:
+    """`reshape` and `expand`, to no axis or one."""
+    numbers = like._numbers_of(operand)
+    if len(shape) == 1 and isinstance(shape[0], (tuple, list)):
+        shape = tuple(shape[0])
+    if shape == () and len(numbers) == 1:
+        return numbers[0]
+    if len(shape) != 1 or (shape[0] not in (-1, len(numbers)) and len(numbers) != 1):
+        raise TypeError(f"it would have the shape {shape}, and a vector has one axis")
+    return Vector(numbers * max(shape[0] // len(numbers), 1))
+
+
+def _with_new_axis(like: Traced, operand: Any, *_: Any, **__: Any) -> Any:
+    return _with_axes(like, operand, *getattr(operand, "shape", ()), 1)
+
+
+def _squeezed(like: Traced, operand: Any, *_: Any, **__: Any) -> Any:
+    numbers = like._numbers_of(operand)
+    return numbers[0] if len(numbers) == 1 else operand
+
+
+def _joined(like: Traced, parts: Any, *_: Any, **__: Any) -> Vector:
+    numbers = [number for part in parts for number in like._numbers_of(part)]
+    return Vector(promoted(numbers, "bool", like)[1])
+
+
+def _stacked(like: Traced, parts: Any, *_: Any, **__: Any) -> Vector:
+    return _joined(like, [_with_new_axis(like, part) if like._is_vector(part) else part for part in parts])
+
+
+_OF_VECTORS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_reduced, name) for name in REDUCTIONS},
+    **dict.fromkeys(DOTS, lambda like, x, y: dot(like._numbers_of(x), like._numbers_of(y))),
+    **dict.fromkeys(("reshape", "view", "expand", "broadcast_to"), _with_axes),
+    **dict.fromkeys(("flatten", "ravel"), lambda like, x: _with_axes(like, x, -1)),
+    **dict.fromkeys(("unsqueeze", "expand_dims"), _with_new_axis),
+    **dict.fromkeys(("contiguous", "clone", "copy"), lambda like, x: x),
+    **dict.fromkeys(("cat", "concat", "concatenate"), _joined),
+    "stack": _stacked,
+    "squeeze": _squeezed,
+}
+_NAMES = {*FUNCTIONS, *_OF_VECTORS}
 
 
 def _cast_by_name(value: Any, name: str) -> Any:
@@ -207,24 +396,26 @@ def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda value, other: function(other, value)
 
 
-def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda value, *more: apply(function, value, value, *more)
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda value, *more: apply(function, value._like, value, *more)
 
 
 for _name in _BINARY:
     _function = reflected_divide if _name == "truediv" else _reflected(FUNCTIONS[_name])
     setattr(Traced, f"__r{_name}__", operator(_function))
+    setattr(Vector, f"__r{_name}__", _method(_function))
 for _name in (*_BINARY, *_COMPARISONS):
     setattr(Traced, f"__{_name}__", operator(FUNCTIONS[_name]))
+    setattr(Vector, f"__{_name}__", _method(FUNCTIONS[_name]))
 for _name in _UNARY:
-    setattr(Traced, f"__{_name}__", _unary(FUNCTIONS[_name]))
+    setattr(_Spellings, f"__{_name}__", _method(FUNCTIONS[_name]))
 
 
 def _find_traced(operands: Any) -> Any:
     nested = (
         item for operand in operands if isinstance(operand, (list, tuple)) for item in operand
     )
-    return first_symbol((*operands, *nested))
+    return next(it for it in (*operands, *nested) if isinstance(it, _Spellings))
 
 
 def _is_traced_integer(index: Any) -> bool:
@@ -241,6 +432,16 @@ def _checked(indices: tuple[Any, ...], shape: tuple[int, ...], like: Symbol) -> 
             f"axis, got {indices}; .long() converts a traced value"
         )
     return indices
+
+
+def _spelled_out(indices: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    """With slices in place of `...`, and none at the end that takes its whole axis."""
+    found: list[Any] = []
+    for item in indices:
+        found += [slice(None)] * (rank + 1 - len(indices)) if item is ... else [item]
+    while isinstance(found[-1], slice) and found[-1] == slice(None):
+        found.pop()
+    return tuple(found)
 
 
 def _look_up(type: Type, *indices: Any) -> Any:
@@ -274,18 +475,43 @@ class Table:
     def __getitem__(self, index: Any) -> Any:
         indices = (*self._indices, *(index if isinstance(index, tuple) else (index,)))
         for like in indices:
-            if isinstance(like, Symbol):
+            if isinstance(like, _Spellings):
                 break
         else:
             return self._index_eagerly(indices)
+        if not all(map(_is_traced_integer, indices)):
+            like = like._like
+            if any(isinstance(it, Vector) for it in indices):
+                return like._for_each(lambda *each: Table(self._whole_array)[each], indices)
+            indices = _spelled_out(indices, len(self._whole_array.shape))
+            if any(isinstance(it, slice) for it in indices):
+                return self._read_vector(indices, like)
         array = like._recorder.borrow(self._whole_array)
         shape = array.form.shape
         if len(indices) != len(shape) or not all(map(_is_traced_integer, indices)):
             indices = _checked(indices, shape, like)
             if len(indices) < len(shape):
-                return Table(self._whole_array, indices)
+                return Rows(like, self._whole_array, indices)
         like._recorder.capture_table(array)
         return apply(_look_up, like, element_type(self._whole_array, array.form.dtype), *indices)
+
+    def _read_vector(self, indices: tuple[Any, ...], like: Any) -> Vector:
+        """Along the one axis whose index is a slice."""
+        array = like._recorder.borrow(self._whole_array)
+        shape, name = array.form.shape, like._recorder.name
+        axis, *others = [at for at, it in enumerate(indices) if isinstance(it, slice)]
+        if others or len(indices) != len(shape):
+            raise InputError(
+                f"{name} computes with more than one axis of a table of shape {shape}; index it "
+                "down to a row or a number, with one integer for each other axis"
+            )
+        places = range(shape[axis])[indices[axis]]
+        _check_width(len(places), like)
+        rest = _checked((*indices[:axis], *indices[axis + 1 :]), shape, like)
+        like._recorder.capture_table(array)
+        look_up = partial(apply, _look_up, like, element_type(self._whole_array, array.form.dtype))
+        steps = (apply(literal, like, like, place) for place in places)
+        return Vector([look_up(*rest[:axis], step, *rest[axis:]) for step in steps])
 
     def _index_eagerly(self, indices: tuple[Any, ...]) -> Any:
         """Plain numbers and arrays as indices, so that a function also runs without tracing."""

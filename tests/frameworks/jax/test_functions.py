@@ -120,6 +120,30 @@ def test_captured_values_and_slopes_have_gradients():
     assert_close(ours, theirs, 5e-5)
 
 
+def test_vectors_and_their_gradients():
+    def learned(points, weights):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            apart = points[q_idx] - points[kv_idx]
+            angle = jnp.arctan2(apart[0], 1 + apart[-1] ** 2) + jnp.dot(apart[1:], weights[:2, h])
+            near = jax.nn.gelu(apart, approximate=False).max() + apart[h] + jnp.any(apart > 1)
+            waves = jnp.cos(jnp.arange(3.0) * score).sum() * jax.lax.stop_gradient(score)
+            return score + angle + near + waves / 4 + jax.lax.erf(points[q_idx] @ weights[:, 0])
+
+        return score_mod
+
+    def loss(*tables):
+        return weighted(anyattn.attention(Q, K, V, score_mod=learned(*tables)))
+
+    def dense_loss(*tables):
+        k, v = (np.repeat(x, 2, axis=1) for x in (K, V))
+        leaves = Q @ k.swapaxes(2, 3) / 8**0.5, *index_grids((2, 4, 29, 70))
+        return weighted(jax.nn.softmax(jnp.vectorize(learned(*tables))(*leaves)) @ v)
+
+    tables = jnp.asarray(TABLE[:3].T), jnp.asarray(TABLE[:3, :4])
+    ours, theirs = (jax.jit(jax.value_and_grad(f, (0, 1)))(*tables) for f in (loss, dense_loss))
+    assert_close(ours, theirs, 5e-5)
+
+
 @jax.custom_jvp
 def own_rule(x):
     return x
@@ -131,11 +155,10 @@ own_rule.defjvps(lambda tangent, *_: 0 * tangent)
 @pytest.mark.parametrize(
     ("score_mod", "error", "message"),
     [
-        (lambda s, b, h, i, j: jax.lax.erf(s), UnsupportedError, "uses erf"),
-        (lambda s, b, h, i, j: jax.lax.stop_gradient(s), UnsupportedError, "uses stop_gradient"),
+        (lambda s, b, h, i, j: jax.lax.erf_inv(s), UnsupportedError, "uses erf_inv"),
         (lambda s, b, h, i, j: own_rule(jnp.abs(s)), UnsupportedError, "custom_jvp"),
-        (lambda s, b, h, i, j: jnp.asarray(TABLE)[h].sum(), UnsupportedError, "reduce_sum"),
-        (lambda s, b, h, i, j: (s * jnp.ones(3))[h], InputError, r"shape \(3,\)"),
+        (lambda s, b, h, i, j: jnp.asarray(TABLE)[h].sum(), InputError, "1 to 64"),
+        (lambda s, b, h, i, j: (s * jnp.ones((3, 2)))[h, b], InputError, r"shape \(3, 2\)"),
         (lambda s, b, h, i, j: jnp.ones(3) * s, InputError, "one number"),
         (lambda s, b, h, i, j: s if jnp.abs(i) else 0, InputError, "JAX cannot trace score_mod"),
         (lambda s: s, InputError, "must be a function of"),

@@ -52,6 +52,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "pow": arithmetic.power,
     "power": arithmetic.whole_power,
     "neg": operator.neg,
+    "detach": lambda x: x,
     "abs": absolute,
     "minimum": _keeping_nan(minimum),
     "maximum": _keeping_nan(maximum),

@@ -39,6 +39,7 @@ _TEMPLATES = {
     "maximum": "tl.maximum({0}, {1})",
     "maximum float": f"tl.maximum({{0}}, {{1}}, {_KEEP_NAN})",
     "neg": "-{0}",
+    "detach": "{0}",
     "abs": "tl.abs({0})",
     "pow": "float_pow({0}, {1})",
     "power": "whole_power({0}, {1})",

@@ -41,6 +41,7 @@ _TEMPLATES = {
     "maximum": "max({0}, {1})",
     "maximum float": "float_maximum({0}, {1})",
     "neg": "-{0}",
+    "detach": "{0}",
     "abs": "abs({0})",
     "pow": "float_pow({0}, {1})",
     "power": "{kind}_power({0}, {1})",
@@ -104,6 +105,8 @@ def _values(role: str, expression: Expression) -> Iterator[str]:
         arguments = [f"x{argument}" for argument in node.arguments]
         if node.op == "number":
             yield _number(role, node)
+        elif node.op == "literal":
+            yield f"Ints(Int({node.slot}))"
         elif node.op == "lookup":
             yield f"{_TYPES[node.kind]}({_lookup(role, node, arguments)})"
         elif node.op == "cast":

@@ -1,12 +1,13 @@
 """Runs the jaxpr of a score or mask function on traced values, to make an expression of it.
 
 A value is one of three things: a JAX or NumPy array, which depends on no position; a list of traced
-numbers, of which only an index has more than one; or a `_Rows`.
+numbers, which has at most one axis longer than 1; or a `_Rows`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +18,9 @@ from jax.extend.core import Literal
 from anyattn._core.dtypes import dtype_of
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._expr.functions import FUNCTIONS
-from anyattn._expr.symbols import Symbol, as_index, as_type, category_of, plain, promoted
-from anyattn._expr.traced import Table
+from anyattn._expr.symbols import Symbol, as_index, as_type, category_of, plain, promoted, value_type
+from anyattn._expr.traced import Rows, Table, Vector
+from anyattn._expr.vectors import MAX_WIDTH, REDUCTIONS, dot
 
 
 def _shift_in_zeros(value: Any, count: Any) -> Any:
@@ -29,11 +31,12 @@ def _shift_in_zeros(value: Any, count: Any) -> Any:
 
 _SAME_NAMES = (
     "add sub mul neg abs sign pow square sqrt rsqrt exp exp2 expm1 log log1p tanh sin cos "
-    "floor ceil min max lt le gt ge eq ne and or xor"
+    "erf erfc atan atan2 floor ceil min max lt le gt ge eq ne and or xor"
 )
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: FUNCTIONS[name] for name in _SAME_NAMES.split()},
     "not": FUNCTIONS["invert"],
+    "stop_gradient": FUNCTIONS["detach"],
     "rem": FUNCTIONS["fmod"],
     "logistic": FUNCTIONS["sigmoid"],
     "is_finite": FUNCTIONS["isfinite"],
@@ -45,6 +48,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
         x, y, rounding_mode="trunc" if category_of(x) == "int" else None
     ),
 }
+_REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin", "or": "any", "and": "all"}
 _RESHAPES = ("squeeze", "reshape", "broadcast_in_dim", "copy")
 # Taken whole, because intervals cannot follow their steps, and so would skip no blocks.
 _KEPT_WHOLE = ("floor_divide", "remainder")
@@ -66,7 +70,7 @@ def replay(name: str, closed: Any, *leaves: Any) -> Any:
 
 
 class _Replay:
-    def __init__(self, name: str, like: Symbol) -> None:
+    def __init__(self, name: str, like: Any) -> None:
         self._name, self._like = name, like
 
     def run(self, closed: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -106,8 +110,19 @@ class _Replay:
             return results if step.primitive.multiple_results else [results]
         if name in _RESHAPES and _lengths(step.invars[0]) == _lengths(step.outvars[0]):
             return operands[:1]
-        if name == "concatenate" and len(_lengths(step.outvars[0])) == 1:
+        result, reduction = step.outvars[0].aval, _REDUCTIONS.get(name.removeprefix("reduce_"))
+        if name in ("concatenate", "stack") and len(_lengths(step.outvars[0])) == 1:
             return [[number for operand in operands for number in self._numbers(operand)]]
+        if name == "broadcast_in_dim":
+            return [self._elementwise(step, lambda x: x, operands)]
+        if name == "dot_general" or (reduction and name.startswith("reduce_")):
+            if result.size != 1:
+                raise self._not_one_number(result.shape)
+            vectors = [
+                [self._symbol(number, variable.aval) for number in self._numbers(operand)]
+                for operand, variable in zip(operands, step.invars, strict=True)
+            ]
+            return [[self._symbol((REDUCTIONS[reduction] if reduction else dot)(*vectors), result)]]
         if name in ("dynamic_slice", "slice", "gather"):
             return [self._index(step, operands)]
         return [self._elementwise(step, self._function_of(step), operands)]
@@ -128,18 +143,16 @@ class _Replay:
 
     def _elementwise(self, step: Any, function: Callable[..., Any], operands: list[Any]) -> Any:
         result = step.outvars[0].aval
-        if result.size != 1:
+        if len(_lengths(step.outvars[0])) > 1 or not 0 < result.size <= MAX_WIDTH:
             raise self._not_one_number(result.shape)
         if jnp.issubdtype(result.dtype, jnp.complexfloating):
             raise self._unknown(f"arithmetic in {result.dtype}")
-        numbers = [self._numbers(operand)[0] for operand in operands]
-        found = function(
-            *(
-                self._symbol(number, variable.aval) if isinstance(number, Symbol) else number
-                for number, variable in zip(numbers, step.invars, strict=True)
-            )
-        )
-        return [self._symbol(found, result)]
+        columns = [
+            [self._symbol(it, variable.aval) if isinstance(it, Symbol) else it for it in numbers]
+            for numbers, variable in zip(map(self._numbers, operands), step.invars, strict=True)
+        ]
+        rows = zip(*(column * (result.size // len(column)) for column in columns), strict=True)
+        return [self._symbol(function(*row), result) for row in rows]
 
     def _index(self, step: Any, operands: list[Any]) -> Any:
         """As in JAX, an index past an end reads the last entry, or `gather`'s fill value."""
@@ -153,11 +166,12 @@ class _Replay:
             by_axis = dict(zip(axes, starts, strict=True))
             starts = [by_axis.get(axis, 0) for axis in range(len(shape))]
         starts = params.get("start_indices", starts)
-        pairs = zip(sizes, shape, strict=True)
-        if isinstance(source, list) or any(n not in (1, m) for n, m in pairs):
-            raise self._not_one_number(sizes)
-        if not isinstance(source, _Rows):
+        is_part = any(n not in (1, m) for n, m in zip(sizes, shape, strict=True))
+        is_part |= any(stride != 1 for stride in params.get("strides") or ())
+        if not isinstance(source, (list, _Rows)):
             source = _Rows(source, tuple(0 if length == 1 else None for length in shape))
+        if isinstance(source, list) or is_part:
+            return self._part(step, source, starts)
         chosen = iter(
             FUNCTIONS["clip"](as_index(start, self._like), 0, length - 1) if size == 1 else None
             for start, size, length in zip(starts, sizes, shape, strict=True)
@@ -177,12 +191,43 @@ class _Replay:
                 found = FUNCTIONS["where"]((start >= 0) & (start < length), found, fill)
         return [found]
 
+    def _part(self, step: Any, source: list[Any] | _Rows, starts: Any) -> list[Any]:
+        """Some numbers of a vector, or along one axis of a table."""
+        shape, params, result = step.invars[0].aval.shape, step.params, step.outvars[0]
+        fills = params.get("mode") == jax.lax.GatherScatterMode.FILL_OR_DROP
+        if fills or len(_lengths(result)) > 1 or result.aval.size > MAX_WIDTH:
+            raise self._not_one_number(result.aval.shape)
+        if step.primitive.name == "slice":
+            strides = params["strides"] or [1] * len(shape)
+            axes: list[Any] = [*map(range, starts, params["limit_indices"], strides)]
+        else:
+            axes = [
+                [as_index(start, self._like).clip(0, length - size) + at for at in range(size)]
+                for start, size, length in zip(starts, params["slice_sizes"], shape, strict=True)
+            ]
+        found = []
+        for place in product(*(it for it, length in zip(axes, shape, strict=True) if length != 1)):
+            if isinstance(source, list):
+                found.append(Vector(source)[place])
+            else:
+                chosen = iter(place)
+                indices = (next(chosen) if at is None else at for at in source.indices)
+                found.append(Table(source.array)[tuple(as_index(at, self._like) for at in indices)])
+        return found
+
     def _numbers(self, value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [plain(value, self._like)]
+        if isinstance(value, _Rows):
+            indices = (slice(None) if at is None else as_index(at, self._like) for at in value.indices)
+            return [*Table(value.array)._read_vector(tuple(indices), self._like)]
+        if isinstance(value, list):
+            return value
+        if np.size(value) == 1:
+            return [plain(value, self._like)]
+        return [*Rows(self._like, value.reshape(-1), ())._numbers]
 
     def _symbol(self, number: Any, aval: Any) -> Any:
         """With the dtype that JAX has worked out, and under JAX's rules."""
-        type = self._like._type.but(dtype_of(aval.dtype), loose=number._type.loose)
+        type = self._like._type.but(dtype_of(aval.dtype), loose=value_type(number).loose)
         return as_type(number, type, self._like)
 
     def _unknown(self, what: str) -> UnsupportedError:
@@ -195,7 +240,7 @@ class _Replay:
     def _not_one_number(self, shape: Sequence[int]) -> InputError:
         return InputError(
             f"{self._name} computes with an array of shape {tuple(shape)}; index it down to one "
-            "number, as in array[h, q_idx]"
+            f"number, as in array[h, q_idx], or to a row of up to {MAX_WIDTH}"
         )
 
 
