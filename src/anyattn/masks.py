@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -19,7 +19,7 @@ from anyattn._core import checks
 from anyattn._core.errors import InputError
 from anyattn._expr.trace import KeptTrace, MaskBase, query_offset, takes_position
 from anyattn._expr.traced import table
-from anyattn._frameworks.torch import uncompiled
+from anyattn._frameworks.torch import is_compiling, uncompiled
 
 __all__ = [
     "Mask",
@@ -35,6 +35,7 @@ _MaskMod = Callable[..., Any]
 _Parameters = ParamSpec("_Parameters")
 
 _LONGEST = 1 << 30
+_integers = uncompiled(host_arrays.integers)
 _PLAIN = (int, bool, type(None))
 
 
@@ -78,11 +79,15 @@ class Mask(MaskBase):
     __array_ufunc__ = None
 
     def __invert__(self) -> Mask:
-        # `~` would turn a plain True into -2.
-        return _join(np.logical_not, self)
+        return _join(_negated, self)
 
     def __bool__(self) -> bool:
         raise InputError("masks combine with &, | and ~; `and`, `or` and `not` would drop one")
+
+
+def _negated(keeps: Any) -> Any:
+    """`~` would turn a plain True into -2."""
+    return keeps == 0
 
 
 class _Joined(MaskBase):
@@ -102,10 +107,9 @@ def _ready_made(function: _MaskMod, *values: Any) -> Mask:
     return mask
 
 
-@uncompiled
 def _join(join: Callable[..., Any], *operands: _MaskMod) -> Mask:
     parts = [part if type(part) is Mask else Mask(part) for part in operands]
-    if parts[0]._is_shared and parts[-1]._is_shared:
+    if parts[0]._is_shared and parts[-1]._is_shared and not is_compiling():
         return _shared_mask(_join_ready_made, join, *parts)
     if parts[0]._kept and parts[-1]._kept:
         return _join_ready_made(join, *parts)
@@ -127,7 +131,6 @@ def _shared_mask(make: Callable[..., Mask], /, *arguments: Any, **keywords: Any)
 def _shared(make: Callable[_Parameters, Mask]) -> Callable[_Parameters, Mask]:
     """Equal plain numbers give the same mask, so one that is made for each call keeps its trace."""
 
-    @uncompiled
     @wraps(make)
     def share(*arguments: Any, **keywords: Any) -> Mask:
         for value in (*arguments, *keywords.values()):
@@ -135,7 +138,7 @@ def _shared(make: Callable[_Parameters, Mask]) -> Callable[_Parameters, Mask]:
                 type(value) is not tuple or {*map(type, value)} != {int}
             ):
                 return make(*arguments, **keywords)
-        return _shared_mask(make, *arguments, **keywords)
+        return (make if is_compiling() else partial(_shared_mask, make))(*arguments, **keywords)
 
     return share
 
@@ -146,7 +149,6 @@ def causal(*, q_offset: Any = None) -> Mask:
     return _on_positions(lambda b, p, j: j <= p, q_offset, -_LONGEST)
 
 
-@uncompiled
 def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = None) -> Mask:
     """Keeps the keys of a query's own document.
 
@@ -162,7 +164,7 @@ def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = None) -> Mask:
 
     if q_ids is None:
         return _on_positions(keeps, q_offset, 0, ids)
-    if q_offset is not None and host_arrays.integers("q_offset", q_offset).any():
+    if q_offset is not None and _integers("q_offset", q_offset).any():
         raise InputError("q_ids has an id for each query row, so q_offset must be left out")
     query_id = _per_token("q_ids", q_ids)
     return _ready_made(lambda b, h, i, j: query_id(b, i) == key_id(b, j), ids, q_ids)
@@ -222,7 +224,7 @@ def neighbourhood(
     def near(query: Any, key: Any, side: int, extent: int) -> Any:
         first = query - side // 2
         if shift:
-            first = np.minimum(np.maximum(first, 0), extent - side)
+            first = (first.clip if hasattr(first, "clip") else partial(np.clip, first))(0, extent - side)
         return (key >= first) & (key < first + side)
 
     def keeps(b: Any, p: Any, j: Any) -> Any:
@@ -247,12 +249,14 @@ def _per_batch(name: str, value: Any, lowest: int) -> Callable[[Any], Any]:
         return lambda b: value
     now = _reader(name, value, (0, 1), "be one integer or one for each batch entry, got shape")
     values = now()
-    for extreme in (values.min(), values.max()) if values.size else ():
+    for extreme in (values.min(), values.max()) if not is_compiling() and values.size else ():
         checks.whole_number(name, int(extreme), lowest, _LONGEST)
 
     def at(b: Any) -> Any:
         values = now()
-        return values.item() if values.size == 1 else table(values)[b]
+        if values.ndim and len(values) != 1:
+            return table(values)[b]
+        return values.reshape(()) if is_compiling() else values.item()
 
     return at
 
@@ -273,11 +277,12 @@ def _per_token(name: str, value: Any) -> Callable[[Any, Any], Any]:
 
 def _reader(name: str, value: Any, ranks: tuple[int, int], rule: str) -> Callable[[], Any]:
     """Views an array anew each time, since a tensor's memory moves when it is resized."""
-    source = value if host_arrays.is_array(value) else host_arrays.integers(name, value)
+    source = value if host_arrays.is_array(value) else _integers(name, value)
     is_own_view = type(source) is np.ndarray and source.dtype in (np.int64, np.int32)
 
     def now() -> Any:
-        values = source if is_own_view else host_arrays.integers(name, source)
+        is_operand = is_compiling() and hasattr(source, "requires_grad")
+        values = source if is_own_view or is_operand else _integers(name, source)
         if values.ndim not in ranks:
             raise InputError(f"{name} must {rule} {values.shape}")
         return values

@@ -13,6 +13,8 @@ from anyattn._expr.precision import settle
 
 Borrow = Callable[[str, Any], Array]
 
+_DEVICES = ("cpu", "cuda", "webgpu", "meta")
+
 MAX_REMEMBERED = 20_000
 """The tree is dropped when it has this many entries, which take about 8 MB."""
 
@@ -107,7 +109,7 @@ class Recorder:
     def borrow(self, array: Any) -> Array:
         table = self._borrow(f"an array in {self.name}", array)
         dtype = table.form.dtype
-        if dtype.kind == "other" or not table.form.device.startswith(("cpu", "cuda", "webgpu")):
+        if dtype.kind == "other" or not table.form.device.startswith(_DEVICES):
             raise InputError(
                 f"an array in {self.name} must hold booleans, integers or floats in host memory "
                 f"or on q's GPU, got {dtype} on device {table.form.device}"

@@ -147,6 +147,8 @@ def plain(value: Any, like: Symbol) -> Any:
         return value
     if isinstance(value, np.generic):
         value = np.asarray(value)
+    elif type(value).__name__ in ("SymInt", "SymFloat"):  # It varies in an exported program.
+        value = recorder.borrow(value).owner
     elif isinstance(value, (int, float)):
         return int(value) if isinstance(value, int) else float(value)
     is_table = hasattr(value, "_whole_array")

@@ -24,6 +24,8 @@ SCORE_LEAVES = ("score", *MASK_LEAVES)
 
 # Not an argument, so that a ready-made mask finds it even inside a function of four indices.
 _OFFSET: ContextVar[Callable[[], Any]] = ContextVar("offset", default=lambda: 0)
+taped_offsets: list[Any] = []
+"""Its place under `torch.compile`, which reads no context variable. Only Dynamo's copy is filled."""
 
 
 class MaskBase:
@@ -35,7 +37,7 @@ class MaskBase:
 
 def query_offset() -> Any:
     """The position of row 0 in the call that is being traced, and 0 outside any."""
-    return _OFFSET.get()()
+    return taped_offsets[-1] if taped_offsets else _OFFSET.get()()
 
 
 def takes_position(function: Any) -> bool:

@@ -90,17 +90,8 @@ class _Spellings:
     def __torch_function__(
         cls, function: Any, types: Any, operands: Any = (), keywords: Any = None
     ) -> Any:
-        name = function.__name__.removeprefix("special_").removeprefix("linalg_")
-        keywords = keywords or {}
-        if name == "__getitem__":
-            return Table(operands[0])[operands[1]]
-        if name.startswith("__"):
-            name = name.strip("_")
-            if name not in _NAMES and name[1:] in _NAMES:  # __rsub__ and the like.
-                name, operands = name[1:], operands[::-1]
-        elif name == "where" and "Tensor" in function.__qualname__:
-            operands = (operands[1], operands[0], *operands[2:])
-        return _find_traced((*operands, *keywords.values()))._call(name, *operands, **keywords)
+        is_method = "Tensor" in getattr(function, "__qualname__", "")
+        return call_torch(function.__name__, is_method, operands, keywords or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -411,6 +402,23 @@ for _name in _UNARY:
     setattr(_Spellings, f"__{_name}__", _method(FUNCTIONS[_name]))
 
 
+def call_torch(name: str, is_method: bool, operands: Any, keywords: dict[str, Any]) -> Any:
+    """One of PyTorch's functions or tensor methods, with a traced value among its operands."""
+    first, bare = operands[0] if operands else None, name.strip("_")
+    if bare == "getitem":
+        return (first if isinstance(first, _Spellings) else Table(first))[operands[1]]
+    if is_method and isinstance(first, _Spellings) and name in (*dir(type(first)), *_CASTS):
+        return getattr(first, name)(*operands[1:], **keywords)
+    bare = bare.removeprefix("special_").removeprefix("linalg_")
+    if name.startswith("__r") and bare not in _NAMES:  # __rsub__ and the like.
+        bare, operands = bare[1:], operands[::-1]
+    elif name == "where" and is_method:
+        operands = (operands[1], operands[0], *operands[2:])
+    elif name.endswith("_") and not name.startswith("__") and bare not in ("and", "or"):
+        bare = name  # It would change a captured tensor in place.
+    return _find_traced((*operands, *keywords.values()))._call(bare, *operands, **keywords)
+
+
 def _find_traced(operands: Any) -> Any:
     nested = (
         item for operand in operands if isinstance(operand, (list, tuple)) for item in operand
@@ -434,7 +442,7 @@ def _checked(indices: tuple[Any, ...], shape: tuple[int, ...], like: Symbol) -> 
     return indices
 
 
-def _spelled_out(indices: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+def spelled_out(indices: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
     """With slices in place of `...`, and none at the end that takes its whole axis."""
     found: list[Any] = []
     for item in indices:
@@ -483,7 +491,7 @@ class Table:
             like = like._like
             if any(isinstance(it, Vector) for it in indices):
                 return like._for_each(lambda *each: Table(self._whole_array)[each], indices)
-            indices = _spelled_out(indices, len(self._whole_array.shape))
+            indices = spelled_out(indices, len(self._whole_array.shape))
             if any(isinstance(it, slice) for it in indices):
                 return self._read_vector(indices, like)
         array = like._recorder.borrow(self._whole_array)

@@ -212,7 +212,7 @@ def test_dropout_is_fresh_on_every_call_and_replayed_for_the_gradient(compiler, 
 
 
 @pytest.mark.filterwarnings("error:Dynamo detected a call")
-def test_ready_made_masks_are_made_between_graphs():
+def test_ready_made_masks_may_be_made_while_compiling():
     ids = torch.arange(9) // 4
 
     def layer(q, k, v):
@@ -225,7 +225,7 @@ def test_ready_made_masks_are_made_between_graphs():
         assert_like_eager(compiled, layer, *qkv(5, 9))
 
 
-def test_functions_run_between_graphs_with_their_current_values():
+def test_functions_run_with_their_current_values():
     table, captured = torch.ones(9), {"gain": 1.0}
 
     def layer(q, k, v):

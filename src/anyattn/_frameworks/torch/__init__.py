@@ -11,12 +11,17 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
+def is_compiling() -> bool:
+    """Whether Dynamo is reading this code. It does not import PyTorch."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Keeps a function from `torch.compile`, which cannot follow memory by its address."""
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if is_compiling():
             from anyattn._frameworks.torch.eager import call_eagerly
 
             result: _Result = call_eagerly(partial(function, *arguments, **keywords))

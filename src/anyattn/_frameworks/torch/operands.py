@@ -96,14 +96,20 @@ def encode(given: dict[str, Any]) -> Operands:
     return operands
 
 
-def trace(name: str, function: Any, q: Tensor) -> Function | None:
+def trace(name: str, function: Any, q: Tensor) -> Function:
     """A table has no address if PyTorch must follow it, and the call then needs the operator."""
-    return traced(name, function, q, _described)
+    found = traced(name, function, q, _described)
+    assert found
+    return found
 
 
 def _described(name: str, array: Any) -> Array:
+    if isinstance(array, (torch.SymInt, torch.SymFloat)):
+        dtype = torch.int64 if isinstance(array, torch.SymInt) else torch.float64
+        array = torch.ones((), dtype=dtype, device="cpu") * array
+        array.weak_type = True
     if isinstance(array, Tensor) and (
-        tensors.needs_gradient(array) or is_fake(array) or private.is_recording()
+        tensors.needs_gradient(array) or is_fake(array) or array.is_meta or private.is_recording()
     ):
         return tensors.described(name, with_values(name, array))
     return borrow(name, array)
@@ -270,22 +276,22 @@ def _made_plain(name: str, value: Any) -> Any:
 def _copy(array: Array) -> Tensor:
     """Autograd cannot see a foreign array change, so it gets its own. Broadcasts stay small."""
     compact = array.form.without_repeats()
-    copy = torch.empty(compact.shape, dtype=tensors.own_dtype(compact.dtype), device="cpu")
-    borrow("a copy", copy).to_numpy()[...] = array.to_numpy(compact)
+    bits = np.array(array.to_numpy(compact)).view(f"i{compact.dtype.size}")
+    copy = torch.from_numpy(bits).view(tensors.own_dtype(compact.dtype))
     return copy.to(array.form.device).expand(array.form.shape)
 
 
-def _encode_functions(given: dict[str, Function | None]) -> Operands:
-    """Their structure and numbers as text, and all their tables in order."""
-    functions = [function for function in given.values() if function]
-    if not functions:
-        return {}
-    entries = [
-        (each.name, each.expression.nodes, each.expression.result, each.numbers, len(each.tables))
-        for each in functions
-    ]
-    tables = [_operand(each.name, table) for each in functions for table in each.tables]
-    return {"functions": json.dumps(entries), "tables": tables}
+def _encode_functions(given: dict[str, Function]) -> Operands:
+    """All their tables share one operand, in order."""
+    tables = [_operand(name, table) for name, each in given.items() for table in each.tables]
+    text = f"[{', '.join(map(text_of, given.values()))}]"
+    return {"functions": text, "tables": tables} if given else {}
+
+
+def text_of(function: Function) -> str:
+    """Its structure and numbers, as one entry of a JSON list."""
+    name, expression, numbers, tables = function
+    return json.dumps((name, expression.nodes, expression.result, numbers, len(tables)))
 
 
 def _operand(function: str, table: Array) -> Tensor:

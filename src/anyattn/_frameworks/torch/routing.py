@@ -23,7 +23,7 @@ from anyattn._frameworks.torch.operands import (
     trace,
 )
 from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake, is_sharded, with_values
-from anyattn._problem.options import PLACES, Arguments, replaced
+from anyattn._problem.options import FUNCTIONS, PLACES, Arguments, replaced
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -90,10 +90,17 @@ def attend(arguments: Arguments) -> Any:
     # A subclass's own dispatch would be handed the operator, and knows nothing of it.
     if _has_subclasses(given):
         given = {name: with_values(name, value) for name, value in given.items()}
-    if isinstance(scale := given.get("scale"), Tensor) and tensors.needs_gradient(scale):
-        given["q"], held = _with_learned_scale(given["q"], scale)
-        given["scale"] = held.item()
+    if _learns_scale(given):
+        given["q"], held = _with_learned_scale(given["q"], given["scale"])
+        is_unknown = is_fake(held) and "q_scale" not in given
+        given |= {"q_scale": held, "scale": 1.0} if is_unknown else {"scale": held.item()}
     return _run(encode(given) if is_plain(given) else convert(given))
+
+
+def _learns_scale(given: dict[str, Any]) -> bool:
+    scale = given.get("scale")
+    are_tensors = isinstance(scale, Tensor) and isinstance(given["q"], Tensor)
+    return are_tensors and tensors.needs_gradient(given["scale"])
 
 
 def _with_learned_scale(q: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,13 +124,21 @@ def exports_to_onnx() -> bool:
 
 def attend_in_graph(arguments: Arguments) -> Any:
     """For a call that dynamo is reading. None if it has to run outside the graph."""
-    given = given_in(arguments)
+    given = given_in(autocast(arguments))
+    functions = {name: given.pop(name) for name in FUNCTIONS if name in given}
+    if _learns_scale(given) and "q_scale" not in given:
+        given["q"], given["q_scale"] = _with_learned_scale(given["q"], given["scale"])
+        given["scale"] = 1.0
     if not is_plain(given) or _has_subclasses(given):
         return None
     # Asked last, since dynamo records the question, and would make a graph of it alone.
     if private.transforms() or private.in_forward_mode():
         return None
-    return _run(encode(given_in(autocast(arguments))))
+    if not is_plain(functions):
+        from anyattn._frameworks.torch.taping import taped
+
+        functions = {"score_mod": taped(functions, given["q"])}
+    return _run(encode(given | functions)) if is_plain(functions) else None
 
 
 def _run(operands: Operands) -> Any:
