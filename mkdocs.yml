@@ -31,6 +31,7 @@ nav:
   - Switching:
       - PyTorch: switching/pytorch.md
       - transformers: switching/transformers.md
+      - FlexAttention: switching/flex-attention.md
       - flash-attn: switching/flash-attn.md
       - JAX and Flax: switching/jax.md
       - ONNX: switching/onnx.md

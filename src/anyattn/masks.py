@@ -224,7 +224,9 @@ def neighbourhood(
     def near(query: Any, key: Any, side: int, extent: int) -> Any:
         first = query - side // 2
         if shift:
-            first = (first.clip if hasattr(first, "clip") else partial(np.clip, first))(0, extent - side)
+            first = (first.clip if hasattr(first, "clip") else partial(np.clip, first))(
+                0, extent - side
+            )
         return (key >= first) & (key < first + side)
 
     def keeps(b: Any, p: Any, j: Any) -> Any:

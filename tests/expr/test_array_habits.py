@@ -61,4 +61,4 @@ def test_a_traced_dtype_belongs_to_the_framework_of_q():
 def test_a_method_of_a_partly_indexed_table_says_what_to_do():
     values = anyattn.table(np.ones((1, 5)))
     with pytest.raises(anyattn.InputError, match="index it down"):
-        anyattn.attention(*random_qkv(4, 5), score_mod=lambda s, b, h, i, j: values[h].float()[j])
+        anyattn.attention(*random_qkv(4, 5), score_mod=lambda s, b, h, i, j: values[0].float()[j])

@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from anyattn._core.dtypes import BOOL, FLOAT32, DType
@@ -25,7 +25,7 @@ SCORE_LEAVES = ("score", *MASK_LEAVES)
 # Not an argument, so that a ready-made mask finds it even inside a function of four indices.
 _OFFSET: ContextVar[Callable[[], Any]] = ContextVar("offset", default=lambda: 0)
 taped_offsets: list[Any] = []
-"""Its place under `torch.compile`, which reads no context variable. Only Dynamo's copy is filled."""
+"""The same for `torch.compile`, which reads no context variable. Only its own copy is filled."""
 
 
 class MaskBase:
@@ -41,8 +41,11 @@ def query_offset() -> Any:
 
 
 def takes_position(function: Any) -> bool:
-    # A decorator's `__wrapped__` or `__signature__` would be in the function's `__dict__`.
-    if type(function) is FunctionType and not function.__dict__:
+    if type(function) is MethodType:
+        function = function.__func__
+    if type(function) is FunctionType and not (
+        hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
+    ):
         code = function.__code__
         first, count = code.co_argcount, code.co_kwonlyargcount
         return count > 0 and "q_pos" in code.co_varnames[first : first + count]

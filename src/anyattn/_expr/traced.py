@@ -28,7 +28,7 @@ from anyattn._expr.symbols import (
 )
 from anyattn._expr.vectors import DOTS, MAX_WIDTH, REDUCTIONS, dot
 
-_BINARY = (
+BINARY = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 )  # fmt: skip
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -39,7 +39,13 @@ _CASTS = {
     "char": dtypes.INT8, "byte": dtypes.UNSIGNED[0], "bool": dtypes.BOOL,
 }  # fmt: skip
 _HARMLESS_KEYWORDS = {"inplace": False, "out": None}
-_KEYWORD_SPELLINGS = {"a_min": "min", "a_max": "max", "axis": "dim", "keepdims": "keepdim", "ord": "p"}
+_KEYWORD_SPELLINGS = {
+    "a_min": "min",
+    "a_max": "max",
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "ord": "p",
+}
 
 
 def _new_number(like: Any, number: int, size: Any, dtype: Any = None, device: Any = None) -> Any:
@@ -57,22 +63,26 @@ class _Spellings:
     _like: Traced
     """A single number of the same trace."""
 
+    @property
+    def _name(self) -> str:
+        return self._like._recorder.name
+
     def __bool__(self) -> NoReturn:
         raise InputError(
-            f"{self._like._recorder.name} branches on a traced value, which stands for every position at "
+            f"{self._name} branches on a traced value, which stands for every position at "
             "once; use where() for `if`, & | ~ for `and` `or` `not` and chained comparisons, "
             "and minimum() or maximum() for min and max"
         )
 
     def __float__(self) -> NoReturn:
         raise InputError(
-            f"{self._like._recorder.name} needs a traced value as a Python number; use NumPy's or "
+            f"{self._name} needs a traced value as a Python number; use NumPy's or "
             "PyTorch's functions in place of math's, and .float() or .long() to convert"
         )
 
     def __index__(self) -> NoReturn:
         raise InputError(
-            f"{self._like._recorder.name} uses a traced value as a plain index or number; wrap arrays "
+            f"{self._name} uses a traced value as a plain index or number; wrap arrays "
             "and lists as anyattn.table(array)[index], and convert with .long()"
         )
 
@@ -110,9 +120,7 @@ class _Spellings:
         """Takes any framework's dtype, its name, or a value that has it."""
         found = dtype._type.dtype if isinstance(dtype, Symbol) else _dtype_meant(dtype)
         if found.kind == "other":
-            raise InputError(
-                f"{self._like._recorder.name} converts to {found}; use a bool, int or float type"
-            )
+            raise InputError(f"{self._name} converts to {found}; use a bool, int or float type")
         return self._cast(found)
 
     def _cast(self, dtype: dtypes.DType) -> Any:
@@ -144,7 +152,7 @@ class _Spellings:
             try:
                 return _OF_VECTORS[name](self._like, *operands, **keywords)
             except TypeError as error:
-                problem = f"{self._like._recorder.name} cannot trace this call of {name}: {error}"
+                problem = f"{self._name} cannot trace this call of {name}: {error}"
                 raise InputError(problem) from error
         if name not in FUNCTIONS:
             raise InputError(self._unknown(name))
@@ -160,18 +168,18 @@ class _Spellings:
             return apply(function, self._like, *operands, *keywords.values())
         except TypeError as error:
             raise InputError(
-                f"{self._like._recorder.name} calls {name} with arguments that cannot be traced; "
+                f"{self._name} calls {name} with arguments that cannot be traced; "
                 "pass only its operands, by position"
             ) from error
 
     def _unknown(self, name: str) -> str:
         if name == "shape":  # The first thing that JAX's functions ask for.
             return (
-                f"{self._like._recorder.name} uses shape, which cannot be traced; its arguments stand "
+                f"{self._name} uses shape, which cannot be traced; its arguments stand "
                 "for single numbers, and jax.numpy's functions take them only if q is a JAX array"
             )
         return (
-            f"{self._like._recorder.name} uses {name}, which cannot be traced; write it with operators, "
+            f"{self._name} uses {name}, which cannot be traced; write it with operators, "
             "where, minimum, maximum, clip, abs, exp, log, tanh, sigmoid, sqrt, sin, cos, floor "
             "and the like, or compute it beforehand and look it up through anyattn.table"
         )
@@ -203,7 +211,7 @@ class Traced(_Spellings, Symbol):
     def _is_vector(self, operand: Any) -> bool:
         if isinstance(operand, Vector):
             return True
-        shape = () if isinstance(operand, Symbol) else getattr(operand, "shape", ())
+        shape: Any = () if isinstance(operand, Symbol) else getattr(operand, "shape", ())
         return len(shape) == 1 and shape[0] != 1
 
     def _numbers_of(self, operand: Any) -> list[Any]:
@@ -229,11 +237,13 @@ class Traced(_Spellings, Symbol):
 class Vector(_Spellings):
     """A few traced numbers along one axis."""
 
-    _numbers: Any = ()
-
     def __init__(self, numbers: list[Any]) -> None:
-        self._like, self._numbers = numbers[0], numbers
+        self._like, self._given = numbers[0], numbers
         _check_width(len(numbers), self._like)
+
+    @property
+    def _numbers(self) -> list[Any]:
+        return self._given
 
     def __repr__(self) -> str:
         return f"<traced vector of {len(self)}>"
@@ -337,7 +347,9 @@ def _joined(like: Traced, parts: Any, *_: Any, **__: Any) -> Vector:
 
 
 def _stacked(like: Traced, parts: Any, *_: Any, **__: Any) -> Vector:
-    return _joined(like, [_with_new_axis(like, part) if like._is_vector(part) else part for part in parts])
+    return _joined(
+        like, [_with_new_axis(like, part) if like._is_vector(part) else part for part in parts]
+    )
 
 
 _OF_VECTORS: dict[str, Callable[..., Any]] = {
@@ -391,11 +403,11 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda value, *more: apply(function, value._like, value, *more)
 
 
-for _name in _BINARY:
+for _name in BINARY:
     _function = reflected_divide if _name == "truediv" else _reflected(FUNCTIONS[_name])
     setattr(Traced, f"__r{_name}__", operator(_function))
     setattr(Vector, f"__r{_name}__", _method(_function))
-for _name in (*_BINARY, *_COMPARISONS):
+for _name in (*BINARY, *_COMPARISONS):
     setattr(Traced, f"__{_name}__", operator(FUNCTIONS[_name]))
     setattr(Vector, f"__{_name}__", _method(FUNCTIONS[_name]))
 for _name in _UNARY:
@@ -406,7 +418,7 @@ def call_torch(name: str, is_method: bool, operands: Any, keywords: dict[str, An
     """One of PyTorch's functions or tensor methods, with a traced value among its operands."""
     first, bare = operands[0] if operands else None, name.strip("_")
     if bare == "getitem":
-        return (first if isinstance(first, _Spellings) else Table(first))[operands[1]]
+        return (first if isinstance(first, (Traced, Vector)) else Table(first))[operands[1]]
     if is_method and isinstance(first, _Spellings) and name in (*dir(type(first)), *_CASTS):
         return getattr(first, name)(*operands[1:], **keywords)
     bare = bare.removeprefix("special_").removeprefix("linalg_")

@@ -7,6 +7,7 @@ _NAMES = (
     "flash_attn",
     "flash_attn_interface",
     "flax",
+    "flex_attention",
     "jax",
     "max",
     "onnx",

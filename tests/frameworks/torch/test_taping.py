@@ -1,5 +1,7 @@
 """`score_mod` and `mask_mod` in one graph, under `torch.compile` and `torch.export`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from training.oracle import learned, qkv, torch
@@ -107,6 +109,22 @@ def test_ready_made_masks():
         torch.testing.assert_close(compiled(*tensors), attend(*tensors))
         ids //= 2
     assert len(graphs) == 1
+
+
+def scaled(gain, score, b, h, i, j):
+    return score * gain
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, score, b, h, i, j):
+        return score * 2
+
+
+@pytest.mark.parametrize("function", [partial(scaled, 2), Scaled(), Scaled().forward])
+def test_other_callables(function):
+    compiled, tensors = counted(anyattn.attention)[0], qkv(9, 20)
+    found = compiled(*tensors, score_mod=function)
+    torch.testing.assert_close(found, anyattn.attention(*tensors, score_mod=function))
 
 
 def test_a_learned_scale():

@@ -87,7 +87,8 @@ class BackwardProgram:
                 with when(seen.start.equals(strip.rows.keys.start)):
                     strip.open_strip()
                     _open_gradients(strip)
-                with unless_hidden(strip, tile_keys, seen) as keys:
+                at_once = bool(self.spec.grad_masks)  # A strip holds one run of their gradients.
+                with unless_hidden(strip, tile_keys, seen, at_once=at_once) as keys:
                     with when(~is_packed.value):
                         lost_keys.set(_start_tile(tile, *tile_keys))
                         is_packed.set(1)

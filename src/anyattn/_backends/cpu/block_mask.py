@@ -5,7 +5,8 @@ Nothing is stored for a block, so a mask function needs no memory at any length.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from anyattn._backends.cpu.addressing import HeadGroup
@@ -14,11 +15,24 @@ from anyattn._backends.cpu.rows import KeyRange
 from anyattn._expr.intervals import Arithmetic, Interval, intervals
 from anyattn._expr.nodes import Expression, Node
 from anyattn._jit import arithmetic
-from anyattn._jit.flow import stack_slot, subroutine, when
-from anyattn._jit.ir import I1, I64, Index, Value, as_value, clamp, constant, maximum, select
+from anyattn._jit.flow import Variable, loop, stack_slot, subroutine, when
+from anyattn._jit.ir import (
+    I1,
+    I64,
+    Index,
+    Value,
+    as_value,
+    bit_length,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
 from anyattn._jit.memory import Buffer
 
 _MOST_ELEMENTS_SCANNED = 2048
+_FEWEST_STEP_KEYS = 8
 
 
 class Verdict(NamedTuple):
@@ -37,6 +51,40 @@ def box_of_rows(group: HeadGroup, first_row: Index, stop_row: Value, kv_heads: I
     size = group.job.group
     heads = Interval(group.kv_head * size, (group.kv_head + kv_heads) * size - 1)
     return RowBox(heads, Interval(as_value(first_row, I64) // size, (stop_row - 1) // size))
+
+
+@contextmanager
+def steps_of(group: HeadGroup, keys: KeyRange) -> Iterator[KeyRange]:
+    """Loops over the keys of a tile, one block at a time if `mask_mod` has a table of blocks.
+
+    Steps end at fixed keys, so a row's bits still do not depend on the rows beside it.
+    """
+    expression = group.spec.mask_mod
+    slot = _block_width_slot(expression) if expression else None
+    if not expression or slot is None:
+        yield keys
+        return
+    width, tile = (
+        Captures(expression, group.job.mask_mod).fields[f"number{slot}"],
+        group.spec.block_kv,
+    )
+    width = select((width >= _FEWEST_STEP_KEYS) & (width < tile), width, tile)
+    with loop(keys.start - keys.start % width, keys.stop, width) as first:
+        yield KeyRange(maximum(first, keys.start), minimum(first + width, keys.stop))
+
+
+def _block_width_slot(expression: Expression) -> int | None:
+    """Of the number n in a lookup such as `table[q_idx // m, kv_idx // n]`."""
+    nodes, follows_query = expression.nodes, set[int]()
+    for position, node in enumerate(nodes):
+        if node.op == "q" or follows_query.intersection(node.arguments):
+            follows_query.add(position)
+            for index in node.arguments if node.op == "lookup" else ():
+                quotient = nodes[nodes[index].arguments[0] if nodes[index].op == "wrap" else index]
+                operands = [nodes[at] for at in quotient.arguments]
+                if quotient.op == "floordiv" and [it.op for it in operands] == ["kv", "number"]:
+                    return operands[1].slot
+    return None
 
 
 def classify(group: HeadGroup, rows: RowBox, keys: KeyRange) -> Verdict:
@@ -85,7 +133,12 @@ class BlockArithmetic(Arithmetic):
         return select(condition, as_value(chosen, self.integer), otherwise)
 
     def floor_divide(self, value: Value, divisor: Value) -> Value:
-        return arithmetic.floor_divide(value, divisor)
+        """Blocks are mostly powers of two, and a division is most of a block's time."""
+        shifts = (divisor > 0) & (divisor & (divisor - 1)).equals(0) & (value >= 0)
+        quotient = Variable(value >> ((bit_length(divisor) - 1) & 63))
+        with when(~shifts):
+            quotient.set(arithmetic.floor_divide(value, divisor))
+        return quotient.value
 
     def power(self, base: Value, exponent: Value) -> Value:
         return arithmetic.whole_power(base, exponent)

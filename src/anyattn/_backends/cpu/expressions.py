@@ -14,7 +14,7 @@ from anyattn._expr.intervals import Interval
 from anyattn._expr.nodes import NARROW, Expression, Node
 from anyattn._jit import arithmetic, elementary, exact
 from anyattn._jit.convert import narrow, stored_type, widen
-from anyattn._jit.flow import Variable, loop, repeat, when
+from anyattn._jit.flow import Variable, loop, repeat, stack_slot, subroutine, when
 from anyattn._jit.ir import (
     F32,
     F64,
@@ -31,10 +31,10 @@ from anyattn._jit.ir import (
     select,
     splat,
 )
-from anyattn._jit.memory import load
+from anyattn._jit.memory import load, store
 from anyattn._jit.vectors import any_lane, fold, from_lanes, goes_by, lane, reverse
 
-_MOST_LOOKUPS_WITH_SHORTCUTS = 8
+_MOST_LOOKUPS_INLINED = 8
 """More would take long to compile."""
 
 
@@ -83,6 +83,31 @@ def _wrapped(value: Value, dtype: DType) -> Value:
     return value.to(stored_type(dtype)).to(value.type.element)
 
 
+def _gather(type: Type, table: Value, offsets: Value) -> Value:
+    """Lanes often share one element, or have neighbouring ones, as in a relative bias."""
+
+    def at_lane(number: int, read: Type = type.element) -> Value:
+        return load(read, table + lane(offsets, number).to(I64))
+
+    if type.lanes == 1:
+        return at_lane(0)
+    shortcuts: dict[int, Callable[[], Value]] = {
+        0: lambda: splat(at_lane(0), type.lanes),
+        type.element.size: lambda: at_lane(0, type),
+        -type.element.size: lambda: reverse(at_lane(type.lanes - 1, type)),
+    }
+    found = Variable(constant(type, 0))
+    with repeat() as search:
+        for step, read in shortcuts.items():
+            applies = goes_by(offsets, step)
+            with when(applies):
+                found.set(read())
+            search.only_while(~applies)
+        found.set(from_lanes([at_lane(number) for number in range(type.lanes)]))
+        search.only_while(constant(I1, 0))
+    return found.value
+
+
 class Captures:
     """A kernel's view of one function's captured values."""
 
@@ -90,7 +115,7 @@ class Captures:
         self.expression = expression
         self.fields = record_of(expression).at(address, fixed=fixed)
         lookups = sum(node.op == "lookup" for node in expression.nodes)
-        self._has_few_lookups = lookups <= _MOST_LOOKUPS_WITH_SHORTCUTS
+        self._has_few_lookups = lookups <= _MOST_LOOKUPS_INLINED
 
     def axes(self, slot: int) -> list[tuple[Value, Value]]:
         """The length and the stride of each of a table's."""
@@ -119,27 +144,17 @@ class Captures:
     def read_table(self, slot: int, offset: Value, element: Type) -> Value:
         """The elements at byte offsets."""
         dtype, table = self.expression.tables[slot].dtype, self.fields[f"table{slot}"]
-        lanes, type = offset.type.lanes, stored_type(dtype)
-
-        def at_lane(number: int, count: int = 1) -> Value:
-            return load(type.vector(count), table + lane(offset, number).to(I64))
-
-        # Lanes often share one element, or have neighbouring ones, as in a relative bias.
-        shortcuts: dict[int, Callable[[], Value]] = {
-            0: lambda: splat(at_lane(0), lanes),
-            type.size: lambda: at_lane(0, lanes),
-            -type.size: lambda: reverse(at_lane(lanes - 1, lanes)),
-        }
-        found = Variable(constant(type.vector(lanes), 0))
-        with repeat() as search:
-            for step, read in shortcuts.items() if lanes > 1 and self._has_few_lookups else ():
-                applies = goes_by(offset, step)
-                with when(applies):
-                    found.set(read())
-                search.only_while(~applies)
-            found.set(from_lanes([at_lane(number) for number in range(lanes)]))
-            search.only_while(constant(I1, 0))
-        stored = found.value
+        type = stored_type(dtype).vector(offset.type.lanes)
+        if type.lanes == 1 or self._has_few_lookups:
+            stored = _gather(type, table, offset)
+        else:
+            result = stack_slot(type)
+            subroutine(
+                f"gather_{dtype}_{offset.type.suffix}",
+                lambda into, *place: store(into, _gather(type, *place)),
+                *(result, table, offset),
+            )
+            stored = load(type, result)
         return stored.differs(0).to(element) if dtype == BOOL else widen(stored, dtype, element)
 
 

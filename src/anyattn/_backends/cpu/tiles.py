@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
 from anyattn._backends.cpu.abi import DROPOUT
 from anyattn._backends.cpu.addressing import Scaling, read_number
-from anyattn._backends.cpu.block_mask import classify
+from anyattn._backends.cpu.block_mask import box_of_rows, classify, steps_of
 from anyattn._backends.cpu.expressions import Evaluation, evaluating
 from anyattn._backends.cpu.masking import (
     FiniteCheck,
@@ -66,7 +66,17 @@ class Shown(NamedTuple):
 
 
 @contextmanager
-def unless_hidden(strip: Strip, tile_keys: KeyRange, seen: KeyRange) -> Iterator[Shown]:
+def unless_hidden(
+    strip: Strip, tile_keys: KeyRange, seen: KeyRange, *, at_once: bool = False
+) -> Iterator[Shown]:
+    """Runs the body for each step of `seen` that shows any key, or `at_once` for them all."""
+    with nullcontext(seen) if at_once else steps_of(strip.group, seen) as step:
+        with _narrowed(strip, tile_keys, step) as shown:
+            yield shown
+
+
+@contextmanager
+def _narrowed(strip: Strip, tile_keys: KeyRange, seen: KeyRange) -> Iterator[Shown]:
     """Narrows `seen` by `mask_mod`, and skips the body if that or the masks leave no key."""
     spec = strip.spec
     start, stop, mask_row = Variable(seen.start), Variable(seen.stop), Variable(-1)
@@ -333,14 +343,27 @@ def _apply_mask_mod(strip: Strip, start: Value, stop: Value) -> None:
     """Computes `mask_mod` into `tile.shown`."""
     spec, rows, lanes = strip.spec, strip.rows, strip.spec.lanes
 
+    def as_flags(shown: Value) -> Value:
+        return select(shown, constant(spec.vector.as_int, -1), 0)
+
     def decide(evaluation: Evaluation, vector: Value, key: Value, row: Value) -> None:
         starts, stops = (it.get(vector * lanes, lanes) for it in (rows.starts, rows.stops))
         in_range = (key.to(I32) >= starts) & (key.to(I32) < stops)
         shown = evaluation.given({"kv": key}).result(in_range) & in_range
-        strip.tile.shown.put(row, vector, select(shown, constant(spec.vector.as_int, -1), 0))
+        strip.tile.shown.put(row, vector, as_flags(shown))
 
     assert spec.mask_mod
-    _over_scores(strip, "mask_mod", spec.mask_mod, KeyRange(start, stop), decide)
+    keys, first_row = KeyRange(start, stop), strip.extent.first_row
+    # A table's blocks may be lower than the strip, and so settle each vector of rows.
+    with loop(0, strip.width) as vector:
+        stop_row = minimum(first_row + (vector + 1) * lanes, strip.extent.stop_row)
+        box = box_of_rows(strip.group, first_row + vector * lanes, stop_row)
+        verdict = classify(strip.group, box, keys)
+        is_mixed = verdict.shows_any & ~verdict.shows_all
+        with when(is_mixed):
+            _over_scores(strip, "mask_mod", spec.mask_mod, keys, decide, (vector, vector + 1))
+        with when(~is_mixed), loop(0, stop - start) as row:
+            strip.tile.shown.put(row, vector, as_flags(verdict.shows_all))
 
 
 def _is_hidden(strip: Strip, mask_row: Value) -> Value:
@@ -392,6 +415,7 @@ def _over_scores(
     expression: Expression,
     keys: KeyRange,
     body: Callable[[Evaluation, Value, Value, Value], None],
+    vectors: tuple[Value, Value] | None = None,
 ) -> None:
     """Calls `body(evaluation, vector, key, row of scores)` with the leaves of the rows given."""
     group, lanes = strip.group, strip.spec.lanes
@@ -399,7 +423,7 @@ def _over_scores(
 
     def run(evaluation: Evaluation, is_usual: bool) -> None:
         of_call = evaluation.given({"b": group.entry, "offset": group.offset})
-        with loop(0, strip.width) as vector:
+        with loop(*vectors or (0, strip.width)) as vector:
             of_rows = of_call.given(strip.rows.leaves(vector * lanes, lanes))
 
             def over_keys(first: Value, count: int) -> None:

@@ -18,7 +18,15 @@ from jax.extend.core import Literal
 from anyattn._core.dtypes import dtype_of
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._expr.functions import FUNCTIONS
-from anyattn._expr.symbols import Symbol, as_index, as_type, category_of, plain, promoted, value_type
+from anyattn._expr.symbols import (
+    Symbol,
+    as_index,
+    as_type,
+    category_of,
+    plain,
+    promoted,
+    value_type,
+)
 from anyattn._expr.traced import Rows, Table, Vector
 from anyattn._expr.vectors import MAX_WIDTH, REDUCTIONS, dot
 
@@ -48,7 +56,14 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
         x, y, rounding_mode="trunc" if category_of(x) == "int" else None
     ),
 }
-_REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin", "or": "any", "and": "all"}
+_REDUCTIONS = {
+    "sum": "sum",
+    "prod": "prod",
+    "max": "amax",
+    "min": "amin",
+    "or": "any",
+    "and": "all",
+}
 _RESHAPES = ("squeeze", "reshape", "broadcast_in_dim", "copy")
 # Taken whole, because intervals cannot follow their steps, and so would skip no blocks.
 _KEPT_WHOLE = ("floor_divide", "remainder")
@@ -217,7 +232,9 @@ class _Replay:
 
     def _numbers(self, value: Any) -> list[Any]:
         if isinstance(value, _Rows):
-            indices = (slice(None) if at is None else as_index(at, self._like) for at in value.indices)
+            indices = (
+                slice(None) if at is None else as_index(at, self._like) for at in value.indices
+            )
             return [*Table(value.array)._read_vector(tuple(indices), self._like)]
         if isinstance(value, list):
             return value

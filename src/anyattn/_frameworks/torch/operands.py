@@ -106,7 +106,7 @@ def trace(name: str, function: Any, q: Tensor) -> Function:
 def _described(name: str, array: Any) -> Array:
     if isinstance(array, (torch.SymInt, torch.SymFloat)):
         dtype = torch.int64 if isinstance(array, torch.SymInt) else torch.float64
-        array = torch.ones((), dtype=dtype, device="cpu") * array
+        array = torch.ones((), dtype=dtype, device="cpu") * array  # type: ignore[operator]
         array.weak_type = True
     if isinstance(array, Tensor) and (
         tensors.needs_gradient(array) or is_fake(array) or array.is_meta or private.is_recording()

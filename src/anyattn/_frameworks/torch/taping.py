@@ -19,12 +19,12 @@ from torch.overrides import TorchFunctionMode
 
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._expr import trace as tracing
-from anyattn._expr.traced import call_torch, spelled_out
+from anyattn._expr.traced import BINARY, call_torch, spelled_out
 from anyattn._frameworks.torch.operands import EncodedFunctions, text_of, trace
 from anyattn._frameworks.torch.subclasses import ORDINARY
 
 _CONSTANTS = (type(None), type(...), bool, str, torch.dtype, torch.device)
-_IN_PLACE = {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor".split()}
+_IN_PLACE = {f"i{name}" for name in BINARY}
 _QUESTIONS = ("__get__", "__len__", "dim", "size", "numel", "is_floating_point")
 _ANY_LENGTH = 2
 """Stands for a length that varies, on which an expression does not depend."""
@@ -93,7 +93,7 @@ def _blanked(value: Any) -> Any:
 
 class _Tape(TorchFunctionMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.steps: list[Any] = []
         self.captured: list[tuple[Tensor, bool]] = []
         """Each with whether it holds a Python number."""

@@ -86,10 +86,12 @@ _NEIGHBOURS = (
 )
 
 _LONG = (1, 8, 8, 4096, 4096, 64)
+_MEDIUM = (1, 8, 8, 2048, 2048, 64)
 _LLAMA_DECODE = (1, 32, 8, 1, 8192, 128)
 _FLEX: dict[str, Any] = {"causal": True, "rivals": (FLEX_ATTENTION,)}
 _LOOP: dict[str, Any] = {"variant": "packed", "rivals": (PYTORCH,)}
 _COST: dict[str, Any] = {"rivals": (PLAIN,)}
+_CAUSAL_COST: dict[str, Any] = {"causal": True, **_COST}
 _CHOSEN: dict[str, Any] = {"variant": "chosen-keys", **_COST}
 
 _VARIANTS = (
@@ -97,6 +99,14 @@ _VARIANTS = (
     _case("flex", "alibi", _LONG, variant="alibi", **_FLEX),
     _case("flex", "window", _LONG, window=(255, 0), **_FLEX),
     _case("flex", "documents", _LONG, variant="documents", **_FLEX),
+    *(_case("drop-in", it, _MEDIUM, variant=it, **_FLEX) for it in ("drop-in", "drop-in-lists")),
+    *(
+        _case("blocks", it, _MEDIUM, variant=it, **_CAUSAL_COST)
+        for it in ("blocks-32", "blocks-16")
+    ),
+    _case(
+        "learned", "learned-bias", _MEDIUM, variant="learned-bias", training=True, **_CAUSAL_COST
+    ),
     _case("packed", "varlen", _LONG, **_LOOP),
     _case("packed", "varlen-causal", _LONG, causal=True, **_LOOP),
     _case("indexed", "chosen-keys", (1, 32, 8, 1, 32768, 128), **_CHOSEN),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anyattn import masks
+from anyattn._core.errors import UnsupportedError
 from anyattn.workbench._bench import timing
 from anyattn.workbench._bench.workload import Runnable, Workload
 
@@ -45,15 +46,36 @@ def ours(workload: Workload) -> Runnable:
     }
     if workload.document_ids is not None:
         options["mask_mod"] = masks.documents(tensor(workload.document_ids, workload.device))
-    return through(partial(workload.function, **options), workload)
+    if workload.block_mask:
+        return through(_drop_in(workload), workload)
+    learned = []
+    if workload.relative_bias is not None:
+        table = tensor(workload.relative_bias, workload.device)
+        learned = [table.requires_grad_()] if workload.learns_bias else []
+        options["score_mod"] = lambda score, b, h, i, j: score + table[h, i - j]
+    return through(partial(workload.function, **options), workload, learned)
 
 
-def through(attend: Attend, workload: Workload) -> Runnable:
+def _drop_in(workload: Workload) -> Attend:
+    from torch.nn.attention import flex_attention as theirs
+
+    from anyattn.integrations import flex_attention
+    from anyattn.workbench._bench.peers import flex_attention as peer
+
+    if workload.options.keys() != {"causal"}:
+        raise UnsupportedError("the FlexAttention drop-in takes no back end and no tiles")
+    maker = flex_attention if workload.block_mask == "our" else theirs
+    lengths = workload.q.shape[2], workload.k.shape[2]
+    blocks = maker.create_block_mask(peer.mask_mod(workload), None, None, *lengths, workload.device)
+    return partial(flex_attention.flex_attention, block_mask=blocks)
+
+
+def through(attend: Attend, workload: Workload, learned: Sequence[Tensor] = ()) -> Runnable:
     q, k, v = (tensor(it, workload.device) for it in (workload.q, workload.k, workload.v))
     runnable = Runnable(partial(attend, q, k, v), as_array)
     if workload.grad_out is not None:
         grad_out = tensor(workload.grad_out, workload.device)
-        runnable = Runnable(step_of(attend, q, k, v, grad_out), as_array)
+        runnable = Runnable(step_of(attend, q, k, v, grad_out, learned=learned), as_array)
     elif workload.views:
         runnable = _on_fresh_views(attend, _views(q, k, v, workload.views == "new"))
         runnable = runnable._replace(checked=(workload, runnable.call))  # Before any is queued.
@@ -66,14 +88,16 @@ def through(attend: Attend, workload: Workload) -> Runnable:
     return runnable._replace(call=call, borrowed=(q, k, v), repeats=_QUEUED_CALLS)
 
 
-def step_of(attend: Attend, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
-    """From q, k, v and the output's gradient, it gives the output and the other three gradients."""
+def step_of(
+    attend: Attend, *tensors: Tensor, learned: Sequence[Tensor] = ()
+) -> Callable[[], Sequence[Tensor]]:
+    """From q, k, v and the output's gradient, it gives the output and the other gradients."""
     *inputs, grad_out = tensors
     leaves = [it.detach().requires_grad_() for it in inputs]
 
     def step() -> Sequence[Tensor]:
         out = attend(*leaves)
-        return (out, *torch.autograd.grad(out, leaves, grad_out))
+        return (out, *torch.autograd.grad(out, [*leaves, *learned], grad_out))
 
     return step
 

@@ -29,6 +29,7 @@ _SOFTCAP = 30.0
 _DOCUMENTS = 8
 _CHOSEN_KEYS = 2048
 _OWN_TOKENS = 64
+_BLOCK_DENSITY = 0.1
 # Lengths of prompts and passages are roughly log-normal: mostly short, with a long tail.
 _MEDIAN_LENGTH = 100
 _LOG_LENGTH_DEVIATION = 1.0
@@ -49,6 +50,11 @@ class Workload:
     score_deviation: float = 1.0
     document_ids: NDArray[np.int32] | None = None
     """What the mask function looks up, for peers to write their own."""
+    relative_bias: NDArray[Any] | None = None
+    """If set, a `score_mod` adds this table, `(H, Sq + Sk)`, by the distance from query to key."""
+    learns_bias: bool = False
+    block_mask: str | None = None
+    """If set, the call goes through the FlexAttention drop-in, with "our" or "PyTorch's" mask."""
     views: str | None = None
     """If set, each call gets other views of the tensors, with "new" or "repeated" strides."""
     appends: str | None = None
@@ -230,6 +236,25 @@ def _window_as_mask_mod(plain: Workload) -> Workload:
     return replace(_beside(plain, "window="), options=options)
 
 
+def _block_sparse(size: int, plain: Workload) -> Workload:
+    """Each head has its own random blocks."""
+    shape = (plain.q.shape[1], *(-(-it.shape[2] // size) for it in (plain.q, plain.k)))
+    blocks = anyattn.table(np.random.default_rng(0).random(shape) < _BLOCK_DENSITY)
+    options = {"mask_mod": lambda b, h, i, j: blocks[h, i // size, j // size]}
+    return _beside(plain, "every block").with_options(**options)
+
+
+def _learned_bias(plain: Workload) -> Workload:
+    shape = (plain.q.shape[1], plain.q.shape[2] + plain.k.shape[2])
+    table = np.random.default_rng(2).standard_normal(shape, np.float32)
+    frozen = replace(plain, relative_bias=table, device=plain.device or "cpu")
+    return replace(_beside(frozen, "frozen table"), learns_bias=True)
+
+
+def _through_drop_in(whose: str, plain: Workload) -> Workload:
+    return replace(plain, block_mask=whose, device=plain.device or "cpu", form="flex_attention")
+
+
 def _paged(plain: Workload) -> Workload:
     batch, heads, keys, _ = plain.k.shape
     order = np.random.default_rng(0).permutation(batch * -(-keys // PAGE_SIZE))
@@ -302,6 +327,11 @@ VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "documents": _documents,
     "packed": _packed,
     "mask_mod": _window_as_mask_mod,
+    "blocks-32": partial(_block_sparse, 32),
+    "blocks-16": partial(_block_sparse, 16),
+    "learned-bias": _learned_bias,
+    "drop-in": partial(_through_drop_in, "our"),
+    "drop-in-lists": partial(_through_drop_in, "PyTorch's"),
     "paged": _paged,
     "shared-prefix": _shared_prefix,
     "int8": _quantised,

@@ -40,7 +40,7 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
 
 def _set_up(workload: Workload, block_size: int) -> Runnable:
     lengths, device = (workload.q.shape[2], workload.k.shape[2]), workload.device or "cpu"
-    blocks = create_block_mask(_mask_mod(workload), None, None, *lengths, device, block_size)
+    blocks = create_block_mask(mask_mod(workload), None, None, *lengths, device, block_size)
     attend = partial(_compile(flex_attention), score_mod=_score_mod(workload), block_mask=blocks)
     return through(attend, workload)
 
@@ -63,7 +63,7 @@ def _score_mod(workload: Workload) -> Callable[..., Any] | None:
     return None
 
 
-def _mask_mod(workload: Workload) -> Callable[..., Any]:
+def mask_mod(workload: Workload) -> Callable[..., Any]:
     rules: list[Callable[..., Any]] = []
     left, right = workload.options.get("window", (None, None))
     if workload.options.get("causal"):
