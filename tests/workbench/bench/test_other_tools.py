@@ -148,6 +148,13 @@ def test_a_dtype_gets_past_fp8(saved):
     assert not any("fp8" in it.name for it in cases)
 
 
+def test_a_row_of_totals_is_no_problem(saved):
+    path = saved(f"```csv\n{IREE}Total:,,,10,72,24,40,136,f16,58,64,4.5,4.5,\n```")
+    cases, notes = read_problems(path, dtype=FLOAT16)
+    assert (len(cases), notes) == (3, ["Rows left out, as they are totals: 6"])
+    assert len(read_results(path)) == 3
+
+
 def test_a_bshd_name_has_its_heads(saved):
     name = "attention_bshd_2x6x3x5x8x16x70xbf16"
     assert parse_problem(name).shape_text == "2,6,3,5,70,16/8"

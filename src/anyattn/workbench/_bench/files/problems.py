@@ -105,7 +105,7 @@ def read_problems(
     _check_headings(replace(sheet.header, labels=rows[0].labels), sheet.header.labels)
     checks_name = not given.keys() & {*_IN_A_NAME, "heads", "dtype"}
     cases: dict[Case, None] = {}
-    passed_over = {"they are of other routines": sheet.passed_over}
+    passed_over = {"they are of other routines": sheet.passed_over, "they are totals": sheet.totals}
     for row in rows:
         case = _case(row, heads, dtype, checks_name)
         reason = _why_not_computed(row, case, dtype)

@@ -20,6 +20,7 @@ _MOST_TITLE_ROWS = 50
 _LARGEST_COUNT = 10**18
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1", "wahr", "vrai"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "falsch", "faux", ""), False)
+_TOTAL = re.compile("(grand|sub)?total|sum|average|mean|geomean")
 
 DECIMAL_MARKS = ".,"
 
@@ -94,6 +95,8 @@ class Sheet(NamedTuple):
     """The headings that stand for no column, and have something under them."""
     passed_over: list[int]
     """The rows that were not wanted."""
+    totals: list[int]
+    """The rows that sum up the others."""
 
 
 def plain(heading: str) -> str:
@@ -155,9 +158,9 @@ def _sheet(
     columns = [headings.columns.get(plain(title)) for title in titles]
     labels = [f"{place} ({title})" for place, title in enumerate(titles, 1)]
     first_labels = {column: labels[columns.index(column)] for column in columns if column}
-    rows, passed_over, used = [], [], set[int]()
+    rows, passed_over, totals, used = [], [], [], set[int]()
     for number, cells in records:
-        is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
+        is_comment = cells and cells[0].startswith(("#", "```")) and not any(cells[1:])
         if not any(cells) or is_comment or list(map(plain, cells)) == list(map(plain, titles)):
             continue
         if any(cells[len(titles) :]):
@@ -166,6 +169,9 @@ def _sheet(
                 f"headings; put a cell that holds {shown(delimiter)} in quotes"
             )
         filled = [place for place, cell in enumerate(cells) if cell]
+        if _TOTAL.fullmatch(plain(cells[filled[0]])):
+            totals.append(number)
+            continue
         if not headings.is_wanted(first_labels, set(filter(None, (columns[it] for it in filled)))):
             passed_over.append(number)
             continue
@@ -190,6 +196,7 @@ def _sheet(
         [Row(path, *row, marks) for row in rows],
         [titles[place] for place in sorted(used) if titles[place] and not columns[place]],
         passed_over,
+        totals,
     )
 
 
