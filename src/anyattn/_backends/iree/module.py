@@ -303,9 +303,11 @@ class Writer:
         """Whether any element is not finite. One sum of them all would have a single workgroup."""
         code = self.code
         by_row = self._faults_by_row(out)
+        # On a GPU, IREE cannot reduce a dynamic axis together with another.
+        by_row = code.reshaped(by_row, [reduce(code.times, by_row.shape)])
         total = code.one_kernel(
             lambda: code.generic(
-                [(by_row, range(len(by_row.shape)))],
+                [(by_row, [0])],
                 code.filled((), "f32", code.number(0)),
                 ["%new = arith.addf %old, %in0 : f32"],
                 "%new",
