@@ -30,7 +30,7 @@ def attend(arguments: tuple[Any, ...]) -> Any:
             return _attend_while_watched(Arguments._make(arguments))
         # `_taker` would say so too, but only after the native entry had read the call in vain.
         if type(q := arguments[0]) is torch.Tensor and q.requires_grad and torch.is_grad_enabled():
-            return adapter("torch.routing").attend(tuple.__new__(Arguments, arguments))
+            return adapter("torch.routing").attend_unwatched(tuple.__new__(Arguments, arguments))
     return infer(arguments, arguments[0], _taker)
 
 

@@ -300,9 +300,10 @@ def test_eager_training_needs_no_operator(name, monkeypatch):
     CALLS[name]().sum().backward()
 
 
-def test_a_mode_may_watch_only_the_backward_pass_of_a_checkpoint():
+@pytest.mark.parametrize("options", [{"dropout_p": 0.5}, {"scale": 0.3, "causal": True}], ids=str)
+def test_a_mode_may_watch_only_the_backward_pass_of_a_checkpoint(options):
     tensors = qkv(5, 9)
-    out = checkpoint(anyattn.attention, *tensors, dropout_p=0.5, use_reentrant=False)
+    out = checkpoint(anyattn.attention, *tensors, **options, use_reentrant=False)
     with Recorder() as recorder:
         actual = torch.autograd.grad(out.sum(), tensors, retain_graph=True)
     names = [operator.name() for operator, _ in recorder.calls]
@@ -317,13 +318,13 @@ def test_the_profiler_sees_the_operators():
     assert {"anyattn::attention", "anyattn::attention_backward"} <= names
 
 
-def test_compiled_autograd_records_the_operator():
+@pytest.mark.parametrize("has_options", [False, True])
+def test_compiled_autograd_records_the_operator(has_options):
     graphs, tensors, table = [], qkv(5, 9), torch.rand(9)
+    options = {"window": (3, None), "score_mod": lambda s, b, h, i, j: s * table[j]}
 
     def loss():
-        return anyattn.attention(
-            *tensors, window=(3, None), score_mod=lambda s, b, h, i, j: s * table[j]
-        ).sum()
+        return anyattn.attention(*tensors, **options if has_options else {}).sum()
 
     def record(graph, inputs):
         graphs.append(graph.code)

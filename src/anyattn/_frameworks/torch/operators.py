@@ -13,7 +13,7 @@ from torch import Tensor
 from anyattn._call import training
 from anyattn._call.inference import infer
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.torch import flops
+from anyattn._frameworks.torch import flops, private
 from anyattn._frameworks.torch.operands import (
     NAMES,
     SCHEMA,
@@ -22,10 +22,11 @@ from anyattn._frameworks.torch.operands import (
     decode,
     differentiable,
     flatten,
+    given_in,
     unflatten,
 )
 from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, may_skip_operator
-from anyattn._problem.options import DIFFERENTIABLE
+from anyattn._problem.options import DIFFERENTIABLE, Arguments
 
 _TRAINING = {"keep_stats": True}
 
@@ -166,6 +167,36 @@ class _EagerAttention(torch.autograd.Function):
 
 # `Function.apply` adds only the handling of `torch.func`, whose calls do not come this way.
 attend_eagerly: Any = super(torch.autograd.Function, _EagerAttention).apply
+
+
+class _PlainAttention(torch.autograd.Function):
+    """The same for a call whose only arrays are q, k and v, which needs no operands.
+
+    Making them and taking them apart again would be a third of a tiny training step.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, arguments: Arguments, *tensors: Tensor) -> Any:
+        out, _, stats = training.forward(arguments)
+        _save(ctx, given_in(arguments), out, stats, is_direct=True)
+        ctx.options = arguments[3:]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None) -> tuple[Any, ...]:
+        is_usual = not (
+            torch.compiler.is_compiling() or torch.is_grad_enabled() or private.is_watching()
+        )
+        if not is_usual or type(grad_out) is not Tensor:
+            needed = (*ctx.needs_input_grad[1:], *[False] * len(DIFFERENTIABLE[3:]))
+            return None, *_gradients(ctx, needed, grad_out)[:3]
+        out, stats, *tensors = ctx.saved_tensors
+        arguments = tuple.__new__(Arguments, (*tensors, *ctx.options))
+        found = training.backward(arguments, out=out, stats=stats, grad_out=grad_out)
+        return None, found["q"], found["k"], found["v"]
+
+
+attend_plainly: Any = super(torch.autograd.Function, _PlainAttention).apply
 
 
 def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:

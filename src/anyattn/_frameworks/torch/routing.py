@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,9 +24,10 @@ from anyattn._frameworks.torch.operands import (
     trace,
 )
 from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake, is_sharded, with_values
-from anyattn._problem.options import FUNCTIONS, PLACES, Arguments, replaced
+from anyattn._problem.options import FUNCTIONS, OPTIONS, PLACES, Arguments, Kind, replaced
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PLAIN_TYPES = {Kind.TENSOR: Tensor, Kind.NUMBER: float, Kind.FLAG: bool, Kind.LAYOUT: str}
 
 
 def autocast(arguments: Arguments) -> Arguments:
@@ -64,6 +66,23 @@ def is_needed(arguments: Arguments) -> bool:
         or private.in_fake_mode()
         or any(map(is_fake, given))
         or (private.dispatch_modes() > 0 and arguments.out is None)
+    )
+
+
+def attend_unwatched(arguments: Arguments) -> Any:
+    """For an eager call whose q needs a gradient."""
+    if _are_plain(*map(type, arguments)) and not (arguments.dropout_p or arguments.return_lse):
+        q, k, v = arguments[:3]
+        if not (q.is_meta or k.is_meta or v.is_meta):
+            return operators.attend_plainly(arguments, q, k, v)
+    return attend(arguments)
+
+
+@lru_cache(maxsize=256)
+def _are_plain(*types: type) -> bool:
+    return all(
+        kind is _PLAIN_TYPES.get(option.kind) or (kind is type(None) and option.kind != Kind.TENSOR)
+        for kind, option in zip(types, OPTIONS.values(), strict=True)
     )
 
 

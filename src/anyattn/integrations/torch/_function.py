@@ -44,8 +44,9 @@ def scaled_dot_product_attention(
     check_dtypes("query, key and value", query, key, value)
     grouped = enable_gqa is not False and flag("enable_gqa", enable_gqa)
     causal = is_causal is not False and flag("is_causal", is_causal)
-    options: dict[str, Any]
-    options = {"scale": scale, "causal": causal, "q_offset": 0, "dropout_p": dropout_p}
+    options: dict[str, Any] = {"scale": scale, "dropout_p": dropout_p}
+    if causal:
+        options |= {"causal": True, "q_offset": 0}
     if query.is_nested or key.is_nested or value.is_nested:
         return _attend_jagged(query, key, value, attn_mask, grouped, options)
     if attn_mask is not None and type(attn_mask) is not Tensor:
@@ -103,9 +104,8 @@ def _causal_bias(bias: Any, is_causal: bool) -> dict[str, Any]:
     """Such a tensor holds no values, only the corner that its triangle starts from."""
     if is_causal:
         raise InputError("is_causal must be False when attn_mask is a CausalBias")
-    if bias.variant.name == "UPPER_LEFT":
-        return {"causal": True}
-    return {"causal": True, "q_offset": bias.seq_len_kv - bias.seq_len_q}
+    is_upper_left = bias.variant.name == "UPPER_LEFT"
+    return {"causal": True, "q_offset": 0 if is_upper_left else bias.seq_len_kv - bias.seq_len_q}
 
 
 def _attend_jagged(
