@@ -88,7 +88,7 @@ def small(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["prefill-f32", "decode-float8", "ragged-bf16", "ragged-int8", "tokens-4-f16", "mla-int8"],
+    ["prefill-f32", "decode-float8", "ragged-bf16", "ragged-int8", "tokens-4-f16", "mla-f16"],
 )
 def test_the_serving_kernels_compute_our_problem(peers, name, single_call_turns):
     libraries = [own_libraries(backend_for(None))[0], *load_peers(SERVING[name].rivals)[0]]
