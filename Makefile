@@ -19,9 +19,10 @@ run: $(CORE)/.installed
 
 # With several workers, OpenMP threads that spin would take the cores from each other. Without
 # cached bytecode, each of the many processes that tests start would compile its imports again.
+# xdist would leave the files with the fewest tests for last, and some of those take a minute.
 test: lint docs
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
-		$(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile
+		$(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 # The plugins of the newest release's dependencies would look for their modules in the older ones.
 test-transformers: $(TRANSFORMERS:%=build/transformers-%/.installed)

@@ -253,7 +253,8 @@ def compile_before_any_other_call():
     def layer(q, k, v):
         return anyattn.merge(*zip(anyattn.attention(q, k, v, return_lse=True), strict=True))
 
-    assert_like_eager(whole_graph(layer), layer, *qkv(5, 9))
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_like_eager(compiled, layer, *qkv(5, 9))
 
 
 def test_compiling_as_the_first_use_in_a_process():
