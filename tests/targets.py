@@ -10,7 +10,7 @@ from anyattn import _api
 from anyattn._backends import dispatch
 from anyattn._backends.cpu import entry, execution
 from anyattn._backends.cpu.kernels import Kernels, UncompiledKernels
-from anyattn._call import inference
+from anyattn._call import inference, training
 from anyattn._jit.named_targets import named_target
 from anyattn._jit.target import describe_processor, host_target
 
@@ -79,8 +79,10 @@ def run_no_kernel(monkeypatch, instead=lambda *_, **__: None):
         frame.launch = lambda kernels, threads, *results: launch(kernels, -abs(threads), *results)
 
     monkeypatch.setattr(entry.Frame, "__init__", only_scheduling)
-    monkeypatch.setattr(entry, "MOST_IDLE_FRAMES", 0)
-    entry.idle_frames.clear()
+    frames = entry.IdleFrames(entry.Frame)
+    for module in (entry, inference, training):
+        monkeypatch.setattr(module, "take_frame", frames.take)
+        monkeypatch.setattr(module, "give_back", frames.append)
     monkeypatch.setattr(entry.team, "run", instead)
     monkeypatch.setattr(Kernels, "_load", UncompiledKernels._load)
     monkeypatch.setattr(execution, "kernels_for", Kernels)

@@ -91,7 +91,7 @@ class Frame:
         self._run(False)
         if len(self._workspace) > _LARGEST_WORKSPACE_KEPT:
             self._grow(_SMALLEST_WORKSPACE)
-        idle_frames.give_back(self)
+        idle_frames.append(self)
 
     def error(self, call: Appended) -> InputError:
         """Why a checked call was not accepted."""
@@ -119,7 +119,7 @@ def warm(arguments: tuple[Any, ...]) -> Frame | None:
     frame = idle_frames.take()
     kernel = _kernels.get(frame.read(arguments, False))  # type: ignore[arg-type]
     if not kernel or (frame.words[_READS_TENSORS] and adapter("torch.private").is_recording()):
-        idle_frames.give_back(frame)
+        idle_frames.append(frame)
         return None
     frame.kernel = kernel
     return frame

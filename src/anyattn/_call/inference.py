@@ -7,8 +7,9 @@ seen before has its kernels at hand, whatever the shapes. Any other call is vali
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyattn._backends import dispatch
 from anyattn._backends.cpu import captures
@@ -34,7 +35,8 @@ _OUT, _MASK_MOD = PLACES["out"], PLACES["mask_mod"]
 _MOST_STRUCTURES = 1024
 
 
-class _Warm(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Warm:
     kernels: Kernels
     address: int
     out_dtype: DType
@@ -67,18 +69,17 @@ def infer(given: tuple[Any, ...], like: Any, taker: Taker | None = None) -> Any:
         give_back(frame)
         return _infer_cold(Arguments._make(arguments), like, given[_OUT], key)
 
-    kernels, address, out_dtype, lse_dtype, empty_like = warm
-    if empty_like:
+    if empty_like := warm.empty_like:
         out, lse = empty_like(like), None
     else:
         framework, (out_shape, lse_shape) = framework_of("q", like), frame.result_shapes()
-        out = None if arguments[_OUT] else framework.allocate(out_dtype, out_shape)
-        lse = lse_dtype and framework.allocate(lse_dtype, lse_shape)
+        out = None if arguments[_OUT] else framework.allocate(warm.out_dtype, out_shape)
+        lse = warm.lse_dtype and framework.allocate(warm.lse_dtype, lse_shape)
     threads = get_num_threads()
-    status = frame.launch(address, threads, out, lse)
+    status = frame.launch(warm.address, threads, out, lse)
     if status:
         owners = (arguments, values, block)
-        if not frame.finish(status, kernels, (threads, out, lse), owners, like):
+        if not frame.finish(status, warm.kernels, (threads, out, lse), owners, like):
             return _infer_cold(Arguments._make(arguments), like, given[_OUT], None)
     give_back(frame)
     if values:

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections import deque
 
 import numpy as np
 import shared_functions
@@ -50,5 +51,5 @@ def guard_what_anyattn_allocates(side):
     numpy_arrays.empty_like = lambda like: guarded(np.zeros(like.shape, like.dtype), side)
     numpy_arrays.maker = lambda dtype, zeroed=False: lambda shape: allocate(dtype, shape).owner
     dispatch.forget_plans()
-    entry.Frame._grow, entry.MOST_IDLE_FRAMES = grow, 0
-    entry.idle_frames.clear()
+    entry.Frame._grow = grow
+    deque.__init__(entry.idle_frames, maxlen=0)  # Each call then makes a frame of its own.

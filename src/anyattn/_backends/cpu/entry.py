@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -32,7 +33,7 @@ from anyattn._problem.options import FUNCTIONS, PLACES, Arguments
 
 _SMALLEST_WORKSPACE = 1 << 18
 _LARGEST_WORKSPACE_KEPT = 1 << 26
-MOST_IDLE_FRAMES = 8
+_MOST_IDLE_FRAMES = 8
 _Frame = TypeVar("_Frame")
 
 _OFFSETS = dict(FRAME.offsets)
@@ -145,10 +146,11 @@ def aligned_bytes(size: int) -> Any:
     return block[-address_of(block) % ALIGNMENT :][:size]
 
 
-class IdleFrames(list[_Frame]):
-    """A list's pop and append are atomic, so threads and signal handlers need no lock."""
+class IdleFrames(deque[_Frame]):
+    """A deque's pop and append are atomic, so threads and signal handlers need no lock."""
 
     def __init__(self, make: Callable[[], _Frame]) -> None:
+        super().__init__(maxlen=_MOST_IDLE_FRAMES)
         self._make = make
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.clear)
@@ -159,14 +161,10 @@ class IdleFrames(list[_Frame]):
         except IndexError:
             return self._make()
 
-    def give_back(self, frame: _Frame) -> None:
-        if len(self) < MOST_IDLE_FRAMES:
-            self.append(frame)
-
 
 # A frame whose call raised is never given back, since threads may still be at work in it.
 idle_frames = IdleFrames(Frame)
-take_frame, give_back = idle_frames.take, idle_frames.give_back
+take_frame, give_back = idle_frames.take, idle_frames.append
 
 
 @cache
