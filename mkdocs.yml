@@ -40,7 +40,9 @@ nav:
       - benchmark.md
       - tuning.md
       - inspect.md
+      - elsewhere.md
       - c.md
+      - cuda.md
       - wgsl.md
       - iree.md
       - max.md

@@ -35,6 +35,15 @@ def test_json_holds_the_whole_report(command):
     assert command("inspect", NAME, *flags).row("shared memory") == f"{report.shared_bytes} bytes"
 
 
+@pytest.mark.parametrize(
+    "flags", ["--mask bool", "--mask additive --mask-axes bhqk", "--qkv-scales", "--page-size 16"]
+)
+def test_an_option_of_the_exports_changes_the_code(command, flags):
+    listing = ("inspect", NAME, "--backend", "webgpu", "--listing", "wgsl")
+    done = command(*listing, *flags.split())
+    assert done.status == 0 and done.out != command(*listing).out
+
+
 def test_the_reference_shows_its_source():
     assert "def backward" in workbench.inspect(NAME, backend="reference").code["python"]
 
@@ -54,6 +63,9 @@ def test_the_reference_shows_its_source():
         (f"{NAME} --backend webgpu --listing ptx", "wgsl, wgsl-finish"),
         (f"{NAME} --json --listing llvm", "not both"),
         (f"{NAME} --block-q 99999", "block_q"),
+        (f"{NAME} --mask-axes bqk", "without a mask"),
+        (f"{NAME} --scale 1e39", "scale must lie"),
+        (f"{NAME} --page-size 16 --backward", "gradients through pages"),
         ("1x8x8x8x8xi8 --backward", "quantised"),
         ("1x8x8x2000x8xf32", "head sizes above"),
     ],
@@ -62,7 +74,9 @@ def test_refusals(refusal, arguments, cause):
     assert cause in refusal("inspect", *arguments.split())
 
 
-@pytest.mark.parametrize("name", ["problem", "target", "tiles", "heads", "backward", "backend"])
+@pytest.mark.parametrize(
+    "name", ["problem", "target", "tiles", "heads", "backward", "backend", "mask", "page_size"]
+)
 def test_an_argument_of_the_wrong_type(name):
     with pytest.raises(anyattn.InputError, match=name):
         workbench.inspect(**{"problem": NAME, name: [1.5]})

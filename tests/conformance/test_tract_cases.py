@@ -9,11 +9,13 @@ from functools import partial
 import pytest
 from backend_rules import triton, webgpu
 from support import assert_matches_reference, normal, random_mask, random_qkv
+from tract_cases import every_case_of_tract
 
 import anyattn
 
 
-@pytest.fixture(params=["triton", "webgpu"])
+# The emulated GPU runs these cases through the CUDA export.
+@pytest.fixture(params=["webgpu"] if triton.EMULATED else ["triton", "webgpu"])
 def check(request, monkeypatch):
     if request.param == "webgpu":
         webgpu.require_adapter()
@@ -23,20 +25,7 @@ def check(request, monkeypatch):
     return partial(assert_matches_reference, backend=request.param, return_lse=True)
 
 
-@pytest.mark.parametrize(
-    ("batch", "heads", "kv_heads", "past", "queries", "size", "hiding"),
-    [
-        (1, 1, 1, 64, 1, 128, None),
-        (1, 2, 1, 64, 1, 128, "mask"),
-        (1, 2, 2, 0, 1, 64, None),
-        (2, 4, 2, 123, 1, 64, None),
-        (1, 2, 2, 0, 1, 64, "causal"),
-        (1, 1, 1, 64, 64, 128, None),
-        (2, 32, 4, 64, 64, 128, None),
-        (1, 1, 1, 64, 64, 128, "mask"),
-        (1, 1, 1, 64, 64, 128, "causal"),
-    ],
-)
+@every_case_of_tract
 def test_the_cases_of_tracts_launcher(check, batch, heads, kv_heads, past, queries, size, hiding):
     sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_size": size}
     q, k, v = random_qkv(queries, past + queries, **sizes, dtype="float16")

@@ -1,5 +1,6 @@
 """The Mojo op, for real. Compiling is slow, so every graph that runs is compiled in one go."""
 
+import ctypes
 import importlib.util
 import os
 import runpy
@@ -10,11 +11,17 @@ from pathlib import Path
 import numpy as np
 import processes
 import pytest
+from backend_rules.triton import to_numpy, to_tensor
+from optional import require
 from support import assert_accurate, exact_attention, random_qkv
 
 import anyattn
 from anyattn import InputError, UnsupportedError
+from anyattn._api import prepare
+from anyattn._backends import triton
+from anyattn._backends.cpu.c_library import ARGUMENTS, AXES, TENSORS
 from anyattn.integrations.max import fused_attention
+from anyattn.integrations.max._cuda import REFUSED, Launcher
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "max_attention.py"
 HEAD_SIZE = 8
@@ -93,7 +100,7 @@ def check_bad_arguments():
         (types_of(*[(4, 2000)] * 3), {}, UnsupportedError, "head sizes above"),
         (types_of(*fine), {"scale": np.nan}, InputError, "scale"),
         (types_of(*fine), {"tiles": (4, 4)}, InputError, "tiles"),
-        (types_of(*fine, device="GPU"), {}, UnsupportedError, "via_host=True"),
+        (types_of(*fine[:2]) + types_of(fine[2], device="GPU"), {}, InputError, "move them to one"),
     ):
         with pytest.raises(error, match=message), Graph("bad", input_types=types) as graph:
             fused_attention(*graph.inputs, **options)
@@ -129,17 +136,71 @@ def build_and_run():
     check_transfers()
 
 
-def test_the_example_and_other_graphs(tmp_path, monkeypatch):
+def compile_for_virtual_gpus():
+    from max import driver
+    from max.engine import InferenceSession
+    from max.graph import Graph
+
+    types = types_of(*[(1, 4, "tokens", 16)] * 3, dtype="float16", device="GPU")
+    attend = partial(fused_attention, causal=True, tiles=anyattn.Tiles(16, 16))
+    driver.set_virtual_device_api("cuda")
+    driver.set_virtual_device_target_arch("sm_80")
+    driver.set_virtual_device_count(1)
+    graph = Graph("on_a_gpu", attend, types)
+    assert "mo.transfer" not in repr(graph) and graph.output_types == types[:1]
+    InferenceSession(devices=[driver.Accelerator()]).compile(graph)
+    driver.set_virtual_device_count(0)
+    if not driver.accelerator_count():
+        with pytest.raises(UnsupportedError, match="not on this machine; pass via_host=True"):
+            Graph("absent", attend, types)
+
+
+def run_with_max(function, tmp_path, monkeypatch):
     if not (os.environ.get("CI") or importlib.util.find_spec("max")):
         pytest.skip("MAX is not installed")
     monkeypatch.setattr(processes, "HANG_SECONDS", 900)
-    printed = processes.run_isolated(
-        build_and_run,
+    return processes.run_isolated(
+        function,
         MODULAR_TELEMETRY_ENABLED="false",
         MODULAR_CRASH_REPORTING_ENABLED="false",
         MODULAR_CACHE_DIR=tmp_path,
         TMPDIR=tmp_path,
     )
+
+
+def test_a_graph_compiles_for_a_gpu_that_is_not_here(tmp_path, monkeypatch):
+    require("triton")
+    run_with_max(compile_for_virtual_gpus, tmp_path, monkeypatch)
+    compiled = (path for path in tmp_path.glob(".max_cache/**/*") if path.is_file())
+    assert any(b"AsyncRT_DeviceStream_cuda_stream" in path.read_bytes() for path in compiled)
+
+
+def test_the_gpu_launcher_as_the_op_calls_it(gpu):
+    """This needs no MAX, which cannot run on the emulated GPU."""
+    target = "sm_{}{}".format(*require("torch").cuda.get_device_capability())
+    options, sizes = {"scale": -0.3, "window": (20, 3)}, {"head_size": 16, "dtype": "float16"}
+    inputs = random_qkv(37, 90, batch=2, heads=4, kv_heads=2, **sizes)
+    problem = prepare(*inputs, **options).problem
+    addresses = Launcher(
+        triton.standalone_kernel(problem, anyattn.Tiles(16, 16), target), 0
+    ).entries()
+    launch = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(addresses[0])
+    entries = (ctypes.c_void_p * len(addresses))(*addresses)
+    tensors = dict(zip(TENSORS, map(to_tensor, (*inputs, inputs[0] * np.nan)), strict=True))
+    fields = dict.fromkeys(ARGUMENTS.fields, 0) | {"scale": np.float64(-0.3).view(np.int64)}
+    fields |= {"batch": 2, "heads": 4, "kv_heads": 2, "queries": 37, "keys": 90}
+    for name, tensor in tensors.items():
+        fields[name] = tensor.data_ptr()
+        fields |= {f"{name}_{axis}": it for axis, it in zip(AXES, tensor.stride(), strict=False)}
+    for wrong in ({"kv_heads": 3}, {"kv_heads": 0}, {"q": fields["q"] + 2}, {"keys": 2**30}):
+        assert launch(entries, ARGUMENTS.pack(fields | wrong), None) == REFUSED
+    assert launch(entries, ARGUMENTS.pack(fields | {"queries": 0}), None) == 0
+    assert launch(entries, ARGUMENTS.pack(fields), None) == 0
+    assert_accurate(to_numpy(tensors["out"]), exact_attention(*inputs, **options)[0])
+
+
+def test_the_example_and_other_graphs(tmp_path, monkeypatch):
+    printed = run_with_max(build_and_run, tmp_path, monkeypatch)
     for size in ("8 x 8", "32 x 32", "4096 x 64"):
         assert f"{size}: relative error" in printed
 

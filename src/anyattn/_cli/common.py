@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from anyattn._backends.dispatch import BACKENDS, backend_name
+from anyattn._backends.iree.module import MASK_AXES, MASK_ELEMENTS
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
 from anyattn.workbench._bench.budget import DEFAULT_SECONDS
@@ -34,6 +35,19 @@ def count(text: str) -> int:
     return int(text)
 
 
+OPTIONS: dict[str, dict[str, Any]] = {
+    "mask": {"choices": MASK_ELEMENTS, "help": "take a mask: true keeps, or floats to add"},
+    "mask_axes": {"choices": MASK_AXES, "help": "of batch, heads, queries and keys (default: qk)"},
+    "scale": {
+        "type": float,
+        "metavar": "S",
+        "help": "fix the scale (default: head size ** -0.5)",
+    },
+    "qkv_scales": {"action": "store_true", "help": "take one scale each for q, k and v"},
+    "page_size": {"type": count, "metavar": "N", "help": "read K and V from pages of N tokens"},
+}
+
+
 def add_problem(parser: argparse.ArgumentParser, several: bool = False) -> None:
     if several:
         parser.add_argument("problems", nargs="*", metavar="PROBLEM", help=_PROBLEM_HELP)
@@ -43,6 +57,12 @@ def add_problem(parser: argparse.ArgumentParser, several: bool = False) -> None:
     add("--causal", action="store_true", help="hide the keys after each query")
     add("--heads", type=count, metavar="H", help="query heads (default: the whole first size)")
     add("--kv-heads", type=count, metavar="H", help="key/value heads (default: as --heads)")
+
+
+def add_options(add: Callable[..., object], *names: str) -> None:
+    """These of the options that `inspect` and the exports share, or else all of them."""
+    for name in names or OPTIONS:
+        add(f"--{name.replace('_', '-')}", **OPTIONS[name])
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:

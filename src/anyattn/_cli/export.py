@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from anyattn._backends.iree.compiler import TIME_LIMIT
-from anyattn._backends.iree.module import LAYOUTS, MASK_AXES, MASK_ELEMENTS
+from anyattn._backends.iree.module import LAYOUTS
 from anyattn._backends.iree.targets import TARGET_HELP as IREE_TARGETS
 from anyattn._backends.protocol import Tiles
 from anyattn._backends.webgpu.targets import NAMED as WEBGPU_TARGETS
-from anyattn._cli.common import add_problem, add_problems, add_tiles, count, print_rows
+from anyattn._cli.common import add_options, add_problem, add_problems, add_tiles, count, print_rows
 from anyattn._core.errors import InputError
 from anyattn._jit.named_targets import TARGET_HELP
-from anyattn.workbench import TuningSpec, export_c, export_mlir, export_mlir_batch, export_wgsl
+from anyattn.workbench import (
+    TuningSpec,
+    export_c,
+    export_cuda,
+    export_mlir,
+    export_mlir_batch,
+    export_wgsl,
+)
 
 HELP = "write a kernel for use in another stack"
 
+_NAME_HELP = "the start of the files' and the functions' names (default: PROBLEM)"
 _COUNTS = {
     "--block-q": "query rows of a workgroup",
     "--block-v": "columns of V of a workgroup",
@@ -34,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text, add_own, export in (
         ("mlir", "write an IREE module, and compile it", _add_mlir_arguments, _export_mlir),
         ("c", "write a CPU kernel as an object file with a C header", _add_c_arguments, _export_c),
+        ("cuda", "write a GPU kernel with a C launcher", _add_cuda_arguments, _export_cuda),
         ("wgsl", "write a WebGPU shader and its launch", _add_wgsl_arguments, _export_wgsl),
     ):
         own = formats.add_parser(name, help=text, description=text)
@@ -45,12 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     return options.export(options) or 0
-
-
-def _add_mask_and_scale(add: Callable[..., object]) -> None:
-    add("--mask", choices=MASK_ELEMENTS, help="take a mask: true keeps, or float32 to add")
-    add("--mask-axes", choices=MASK_AXES, help="of batch, heads, queries and keys (default: qk)")
-    add("--scale", type=float, metavar="S", help="a fixed scale (default: 1 / sqrt(head size))")
 
 
 def _named(options: argparse.Namespace, names: str) -> dict[str, Any]:
@@ -66,9 +68,8 @@ def _add_mlir_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the module's arguments").add_argument
     add("--layout", choices=LAYOUTS, default=LAYOUTS[0], help="bmk joins the batch and the heads")
-    _add_mask_and_scale(add)
+    add_options(add, "mask", "mask_axes", "scale", "qkv_scales")
     add("--runtime-scale", action="store_true", help="take the scale")
-    add("--qkv-scales", action="store_true", help="take one scale each for q, k and v")
     add("--dynamic", action="store_true", help="take any batch and any number of key heads")
 
     add = parser.add_argument_group(
@@ -106,28 +107,35 @@ def _export_mlir(options: argparse.Namespace) -> int:
 def _add_c_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", metavar="T", help=f"{TARGET_HELP} (default: host)")
-    add("--name", help="the start of the files' and the functions' names (default: PROBLEM)")
+    add("--name", help=_NAME_HELP)
+    add_options(add, "mask", "page_size")
     add_tiles(parser)
 
 
 def _export_c(options: argparse.Namespace) -> None:
-    files = export_c(
-        options.problem,
-        options.output,
-        target=options.target,
-        name=options.name,
-        causal=options.causal,
-        heads=options.heads,
-        kv_heads=options.kv_heads,
-        tiles=Tiles(options.block_q, options.block_kv),
-    )
-    print(*files, sep="\n")
+    named = _named(options, "target name causal heads kv_heads mask page_size")
+    tiles = Tiles(options.block_q, options.block_kv)
+    print(*export_c(options.problem, options.output, tiles=tiles, **named), sep="\n")
+
+
+def _add_cuda_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", required=True, metavar="T", help="an NVIDIA GPU, such as sm_80 or sm_90")
+    add("--name", help=_NAME_HELP)
+    add_options(add, "mask")
+    add_tiles(parser)
+
+
+def _export_cuda(options: argparse.Namespace) -> None:
+    named = _named(options, "target name causal heads kv_heads mask")
+    tiles = Tiles(options.block_q, options.block_kv)
+    print(*export_cuda(options.problem, options.output, tiles=tiles, **named), sep="\n")
 
 
 def _add_wgsl_arguments(parser: argparse.ArgumentParser) -> None:
     text = f"the adapter's limits and features: {', '.join(WEBGPU_TARGETS)} (default: baseline)"
     parser.add_argument("--target", metavar="T", help=text)
-    _add_mask_and_scale(parser.add_argument)
+    add_options(parser.add_argument, "mask", "mask_axes", "scale")
     add_tiles(parser)
 
 

@@ -6,7 +6,7 @@ import argparse
 import json
 
 from anyattn._backends.protocol import KernelReport, Tiles
-from anyattn._cli.common import add_backend, add_problem, add_tiles
+from anyattn._cli.common import OPTIONS, add_backend, add_options, add_problem, add_tiles
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
 from anyattn.workbench import inspect
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_problem(parser)
     add_backend(parser)
     add("--target", metavar="T", help="such as avx512, aarch64, sm_90, gfx942 or baseline")
+    add_options(add)
     add("--backward", action="store_true", help="the kernel of the gradients")
     add_tiles(parser)
     add("--json", action="store_true", help="print the report and its listings as JSON")
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if options.json and options.listing is not None:
         raise InputError("give --json or --listing, not both; the JSON holds every listing")
-    shared = ("backend", "target", "causal", "heads", "kv_heads", "backward")
+    shared = ("backend", "target", "causal", "heads", "kv_heads", "backward", *OPTIONS)
     report = inspect(
         options.problem,
         tiles=Tiles(options.block_q, options.block_kv),

@@ -7,6 +7,7 @@ from anyattn.workbench._bench.files.comparison import Comparison
 from anyattn.workbench._bench.files.results import Result, read_results
 from anyattn.workbench._bench.running import Benchmark, bench
 from anyattn.workbench._export.c import CFiles, export_c
+from anyattn.workbench._export.cuda import CudaFiles, export_cuda
 from anyattn.workbench._export.mlir import MlirExport, export_mlir
 from anyattn.workbench._export.mlir_batch import MlirBatch, export_mlir_batch
 from anyattn.workbench._export.wgsl import WgslFiles, export_wgsl
@@ -20,6 +21,7 @@ __all__ = [
     "CFiles",
     "Ceiling",
     "Comparison",
+    "CudaFiles",
     "KernelReport",
     "Likeness",
     "MlirBatch",
@@ -34,6 +36,7 @@ __all__ = [
     "bench",
     "compare",
     "export_c",
+    "export_cuda",
     "export_mlir",
     "export_mlir_batch",
     "export_wgsl",

@@ -30,7 +30,7 @@ int main(int count, char **words) {
     if (file == MAP_FAILED || entering > MOST_ENTERING) return 1;
     anyattn_arguments a = *(anyattn_arguments *)file;
     PLACE(a.q), PLACE(a.k), PLACE(a.v), PLACE(a.out), PLACE(a.lse);
-    PLACE(a.kv_lengths), PLACE(a.q_offsets);
+    PLACE(a.kv_lengths), PLACE(a.q_offsets), PLACE(a.mask), PLACE(a.block_table);
 
     /* The workspace is full of NaN, starts at the worst alignment, and ends at a guard page. */
     int64_t size = OWN(_workspace_size)(&a, threads);

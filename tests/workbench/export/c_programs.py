@@ -35,9 +35,12 @@ class Linked:
 
     def attention(
         self, q, k, v, *, threads=3, entering=None, scale=None, causal=False, window=(None, None),
-        kv_lengths=None, q_offset=None,
+        kv_lengths=None, q_offset=None, mask=None, block_table=None,
     ):  # fmt: skip
-        """`(out, lse)` for views of whole arrays. The output is `(B, S, H, D)` in memory."""
+        """`(out, lse)` for views of whole arrays. The output is `(B, S, H, D)` in memory.
+
+        With a `block_table`, k and v are `(pages, heads, page_size, D)`.
+        """
         batch, heads, queries, head_size = q.shape
         dtype = q.dtype if q.itemsize > 1 else "float32"
         out = np.full((batch, queries, heads, v.shape[3]), 7, dtype).swapaxes(1, 2)
@@ -45,13 +48,19 @@ class Linked:
         per_batch = {"kv_lengths": kv_lengths, "q_offsets": q_offset}
         arrays = {"q": q, "k": k, "v": v, "out": out, "lse": lse}
         arrays |= {name: np.array(it, "int64") for name, it in per_batch.items() if it}
-        fields = dict.fromkeys(per_batch, 0) | {
+        fields = dict.fromkeys(ARGUMENTS.fields, 0) | {
             "version": VERSION, "batch": batch, "heads": heads, "kv_heads": k.shape[1],
             "queries": queries, "keys": k.shape[2], "causal": causal,
             "scale": np.float64(head_size**-0.5 if scale is None else scale).view("int64"),
             "window_left": -1 if window[0] is None else window[0],
             "window_right": -1 if window[1] is None else window[1],
         }  # fmt: skip
+        if block_table is not None:
+            arrays["block_table"], width = block_table, block_table.shape[1]
+            fields |= {"pages": len(k), "page_size": k.shape[2], "keys": width * k.shape[2]}
+            fields["block_table_stride"] = block_table.strides[0] // block_table.itemsize
+        if mask is not None:
+            arrays["mask"] = np.broadcast_to(mask, (batch, heads, queries, fields["keys"]))
         image, starts = bytearray(ARGUMENTS.size), {}
         for name, array in arrays.items():
             whole = array if array.base is None else array.base

@@ -8,6 +8,8 @@
 static first_input q[2 * 4 * 3 * first_HEAD_SIZE], k[2 * 2 * 5 * first_HEAD_SIZE];
 static first_input v[2 * 2 * 5 * first_VALUE_SIZE];
 static first_output out[2 * 4 * 3 * first_VALUE_SIZE];
+enum { TOKEN = 4 * (first_HEAD_SIZE + first_VALUE_SIZE) };
+static float fused[2 * 3 * TOKEN + 1];
 static char workspace[1 << 20];
 static int failures;
 
@@ -25,6 +27,7 @@ static int failures;
 int main(void) {
     anyattn_arguments a, fine = first_arguments(2, 4, 2, 3, 5);
     const int64_t too_long[] = {5, 6}, negative[] = {-1, 0}, too_far[] = {0, INT64_MIN};
+    const int32_t page_numbers[] = {0, 0};
     int64_t threads, size;
     fine.q = q, fine.k = k, fine.v = v, fine.out = out;
 
@@ -49,6 +52,13 @@ int main(void) {
     REFUSED(a.kv_lengths = negative, LENGTHS);
     REFUSED(a.q_offsets = too_far, LENGTHS);
     REFUSED(a.out = q, OVERLAP);
+    REFUSED(a.out = q + 1, OVERLAP);
+    REFUSED(a.out = k + sizeof k / sizeof *k - 1, OVERLAP);
+    REFUSED(a.v = out + sizeof out / sizeof *out - 1, OVERLAP);
+    REFUSED(a.lse = out + 7, OVERLAP);
+    REFUSED(a.lse = v + 7, OVERLAP);
+    REFUSED(a.mask = k, OPTION);
+    REFUSED(a.block_table = page_numbers, OPTION);
     REFUSED(a.out_strides.head = 0, OVERLAP);
     REFUSED(a.out_strides.row--, OVERLAP);
     REFUSED(a.out_strides.batch = -a.out_strides.head, OVERLAP);
@@ -63,6 +73,15 @@ int main(void) {
     GIVES((a.batch = 0, a.out = NULL), 0);
     GIVES(a.window_left = a.window_right = INT64_MAX, 1);
     CHECK(second_work(workspace) == ANYATTN_ERROR_WORKSPACE);
+
+    /* Slices of one array may lie among each other, as long as they share no element. */
+    fine.q = fused, fine.q_strides = anyattn_paged(3, 4, first_HEAD_SIZE);
+    fine.out = fused + 4 * first_HEAD_SIZE, fine.out_strides = anyattn_paged(3, 4, first_VALUE_SIZE);
+    fine.q_strides.row = fine.out_strides.row = TOKEN;
+    fine.q_strides.batch = fine.out_strides.batch = 3 * TOKEN;
+    REFUSED(a.out = fused + 4 * first_HEAD_SIZE - 1, OVERLAP);
+    REFUSED(a.out = fused + 4 * first_HEAD_SIZE + 1, OVERLAP);
+    fine.out = out, fine.out_strides = anyattn_dense(4, 3, first_VALUE_SIZE);
 
     /* Equal scores give the mean of the values. */
     v[0] = 10;

@@ -2,13 +2,14 @@
 
 import re
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 from backends.cpu.products import bfloat16_pairs
 from optional import require_program
 from processes import linux_only
-from support import assert_result, exact_attention, random_qkv
+from support import assert_result, exact_attention, random_mask, random_qkv
 from workbench.export.c_programs import DRIVER, STRICT, Linked, execute
 
 import anyattn
@@ -98,6 +99,43 @@ def test_tiles_and_half_precision(second):
 
 
 @linux_only
+def test_a_boolean_mask_in_any_broadcast_shape(tmp_path):
+    files = export_c("4x30x35x20x70xf32", tmp_path, mask="bool", causal=True, heads=2)
+    run_example(files)
+    program = Linked(files)
+    for queries, keys in ((1, 1100), (3, 65), (77, 130)):
+        inputs = random_qkv(queries, keys, batch=2, heads=4, kv_heads=2, **SIZES)
+        for rows in ((queries,), (2, 1, 1), (1, 4, queries), (2, 4, queries)):
+            check(program, inputs, mask=random_mask((*rows, keys)), causal=queries > 1)
+    with pytest.raises(AssertionError, match=f"exit status 2\n{Error.NULL:d}\n"):
+        program.attention(*inputs)
+
+
+@linux_only
+def test_pages_with_an_additive_mask(tmp_path, capsys):
+    arguments = ["6x9x35x20x50xf16", "--heads", "3", "--mask", "additive", "--page-size", "16"]
+    assert main(["export", "c", *arguments, "-o", str(tmp_path)]) == 0
+    files = anyattn.workbench.CFiles(*map(Path, capsys.readouterr().out.splitlines()))
+    run_example(files)
+    program, rng = Linked(files), np.random.default_rng(0)
+    for queries, page_size, width in ((1, 16, 70), (2, 1, 600), (40, 17, 9)):
+        keys, sizes = page_size * width, {"heads": 4, "kv_heads": 2, "dtype": "float16", **SIZES}
+        q = random_qkv(queries, 1, batch=5, **sizes)[0]
+        pages = random_qkv(1, page_size, batch=3 * width, **sizes)[1:]
+        table = rng.integers(3 * width, size=(5, width + 2), dtype=np.int32)[:, :width]
+        table[1:, : width // 2] = table[0, : width // 2]  # A shared prefix.
+        k, v = (np.hstack(x[table.T].transpose(0, 1, 3, 2, 4)).swapaxes(1, 2) for x in pages)
+        options = {"kv_lengths": [keys, keys - 1, 0, 47, keys], "causal": True}
+        options["mask"] = random_mask((5, 1, queries, keys), "float16")
+        table[2], table[3, -1] = -1, 2**31 - 1  # No sequence uses these.
+        result = program.attention(q, *pages, block_table=table, **options)
+        assert_result(result, exact_attention(q, k, v, **options), q.dtype, {"return_lse": True})
+    table[4, -1] = 3 * width
+    with pytest.raises(AssertionError, match=f"exit status 2\n{Error.LENGTHS:d}\n"):
+        program.attention(q, *pages, block_table=table, **options)
+
+
+@linux_only
 def test_bfloat16_pairs_give_way_at_extreme_scales(tmp_path):
     with bfloat16_pairs():
         program = Linked(export_c("1x1x35x20x1xbf16", tmp_path, tiles=TILES))
@@ -163,7 +201,7 @@ def test_the_examples_check_their_numbers(first, second):
     run_example(second)
     text = first.example.read_text()
     wrong = first.example.with_name("wrong.c")
-    wrong.write_text(text.replace("exp(score * a->scale)", "exp(score * a->scale * 1.001)"))
+    wrong.write_text(text.replace("* d->scale", "* d->scale * 1.001"))
     with pytest.raises(AssertionError, match="exit status 1\nthreads"):
         run_example(first._replace(example=wrong))
 

@@ -7,10 +7,12 @@ that it is prepared, then the job, and then the scheduler's own memory.
 from __future__ import annotations
 
 import hashlib
+import operator
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import reduce
 
 from anyattn._backends import cpu
 from anyattn._backends.cpu import abi, shapes
@@ -25,23 +27,38 @@ from anyattn._backends.cpu.abi import (
     Status,
 )
 from anyattn._backends.cpu.kernels import Structure
+from anyattn._backends.cpu.masking import MaskScan
 from anyattn._backends.cpu.mma import PAIRED_SCALES, suitable_mmas
 from anyattn._backends.cpu.planner import spec_of
 from anyattn._backends.cpu.schedule import ALIGNMENT, schedule
+from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._backends.cpu.worker import work
 from anyattn._backends.protocol import Tiles
 from anyattn._core.checks import UNBOUNDED, shown
-from anyattn._core.dtypes import INT64, DType, sum_dtype
+from anyattn._core.dtypes import INT32, INT64, DType, sum_dtype
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._jit.compiler import Program, embed, table
 from anyattn._jit.flow import Variable, call, define, function, require, stack_slot, when
-from anyattn._jit.ir import F64, I64, POINTER, Index, Value, as_value, maximum, minimum, select
+from anyattn._jit.ir import (
+    F64,
+    I64,
+    POINTER,
+    Index,
+    Value,
+    absolute,
+    as_value,
+    ceil_divide,
+    maximum,
+    minimum,
+    select,
+)
+from anyattn._jit.loader import load
 from anyattn._jit.memory import Fields, Record, clear, round_up
 from anyattn._jit.runtime.worker import ENTRY, define_worker
 from anyattn._jit.target import Target
 from anyattn._problem.model import Problem
 
-VERSION = 1
+VERSION = 2
 """Changes with any change to `ARGUMENTS`, the functions or the errors' numbers."""
 
 FUNCTIONS = ("workspace_size", "prepare", "work")
@@ -69,6 +86,12 @@ ARGUMENTS = Record(
     window_right=I64,
     kv_lengths=POINTER,
     q_offsets=POINTER,
+    mask=POINTER,
+    **{f"mask_{axis}": I64 for axis in AXES},
+    block_table=POINTER,
+    block_table_stride=I64,
+    pages=I64,
+    page_size=I64,
 )
 
 
@@ -83,8 +106,10 @@ class Error(IntEnum):
     OVERLAP = -8
     THREADS = -9
     WORKSPACE = -10
+    OPTION = -11
 
 
+_WORDS_TO_HASH_A_SEQUENCE = 8
 _NOTE = Record(fingerprint=I64)
 _JOB_AT = ALIGNMENT
 _SCHEDULE_AT = _JOB_AT + round_up(JOB.size, ALIGNMENT)
@@ -101,6 +126,15 @@ class Library:
         """A positive number that tells this library from others."""
         return int.from_bytes(hashlib.sha256(repr(self).encode()).digest()[:7], "big") + 1
 
+    @property
+    def _spec(self) -> AttentionSpec:
+        return self.structures[0].spec
+
+    def entries(self) -> list[int]:
+        """Loads it into this process, and gives the addresses of its `FUNCTIONS`."""
+        symbols = [f"{self.prefix}_{name}" for name in FUNCTIONS]
+        return list(load(self, self.structures[0].target, *symbols).values())
+
     def emit(self) -> None:
         prefixes: dict[Program, str] = {}
         for number, structure in enumerate(self.structures):
@@ -116,7 +150,7 @@ class Library:
             define(f"{self.prefix}_{name}", parameters, body, exported=True, result=I64)
 
     def _workspace_size(self, address: Value, threads: Value) -> Value:
-        _check_sizes(ARGUMENTS.at(address), threads)
+        _check_sizes(ARGUMENTS.at(address), threads, self._spec)
         return function("needed_size", self._needed_size, address, threads)
 
     def _needed_size(self, address: Value, threads: Value) -> Value:
@@ -128,12 +162,16 @@ class Library:
         groups = job.batch * job.kv_heads
         job.update(batch=1, kv_heads=groups, left=UNBOUNDED, right=UNBOUNDED, scale=0)
         job.update(workspace=memory + JOB.size, kv_lengths_dtype=0, q_offset_dtype=0)
+        job.put("block_table_dtype", 0)
         for number in range(len(self.structures)):
             job.put("kernels", Value(POINTER, f"@kernels{number}"))
             schedule(memory)
             most.set(maximum(most.value, job.workspace_used))
         # Only the bookkeeping may be larger, when the heads are in many sequences.
         records = given.batch * (SEQUENCE.size + PLACE.size) + groups * SEGMENT.size
+        if self._spec.is_paged:  # A copy of the page numbers, and a hash table of the sequences.
+            words = ceil_divide(given.keys, given.page_size) + _WORDS_TO_HASH_A_SEQUENCE
+            records = records + (given.batch + 1) * words * I64.size + 2 * ALIGNMENT
         return most.value + records + (threads + 4) * 2 * ALIGNMENT + _SCHEDULE_AT
 
     def _prepare(self, address: Value, threads: Value, workspace: Value, size: Value) -> Value:
@@ -142,15 +180,15 @@ class Library:
         require(size >= ALIGNMENT + _NOTE.size, Error.WORKSPACE)
         base = _start_of(workspace)
         _NOTE.at(base).put("fingerprint", 0)
-        _check_sizes(given, threads)
+        _check_sizes(given, threads, self._spec)
         _check_options(given, self.structures[0].header()["largest_scale"])
-        _check_pointers(given)
+        _check_pointers(given, self._spec)
         require(
             size >= function("needed_size", self._needed_size, address, threads), Error.WORKSPACE
         )
 
         job = self._described(given, threads, base + _JOB_AT, size - (ALIGNMENT + _SCHEDULE_AT))
-        require(~shapes.overlaps_itself(abi.view_of(job, "out")), Error.OVERLAP)
+        _check_overlaps(job)
         ends = (Value(POINTER, f"@kernels{number}") for number in (0, len(self.structures) - 1))
         job.put("kernels", select(_is_scale_within(given, *PAIRED_SCALES), *ends))
         job.put("workspace", base + _SCHEDULE_AT)
@@ -169,7 +207,7 @@ class Library:
 
     def _described(self, given: Fields, threads: Value, address: Value, size: Index) -> Fields:
         """A job with the C arguments as its `CALL`, but for its kernels and its workspace."""
-        spec, job = self.structures[0].spec, abi.open_job(address)
+        spec, job = self._spec, abi.open_job(address)
         clear(address, JOB.size)
         left, right = (
             select(side < 0, UNBOUNDED, minimum(side, UNBOUNDED))
@@ -187,13 +225,24 @@ class Library:
             threads=threads,
             workspace_size=size,
         )
-        for name in TENSORS:
+        rows = (given.batch, given.heads, given.queries)
+        entries, tokens = ("pages", "page_size") if spec.is_paged else ("batch", "keys")
+        keys = (given[entries], given.kv_heads, given[tokens])
+        lengths: dict[str, tuple[Index, ...]] = {
+            "q": (*rows, spec.head_size),
+            "k": (*keys, spec.head_size),
+            "v": (*keys, spec.value_size),
+            "out": (*rows, spec.value_size),
+            "mask": (*rows, given.keys),
+        }
+        for name, access in (*((it, getattr(spec, it)) for it in TENSORS), *spec.masks):
             strides = [given[f"{name}_{axis}"] for axis in AXES]
-            _put_view(job, name, given[name], getattr(spec, name).dtype, [*strides, 1])
-        job.update(out_shape0=given.batch, out_shape1=given.heads, out_shape2=given.queries)
-        job.put("out_shape3", spec.value_size)
+            _put_view(job, name, given[name], access.dtype, [*strides, 1], lengths[name])
+            # The workspace depends on a mask's strides, and may be sized before it has an address.
+            job.put(f"{name}_dtype", abi.DTYPE_CODES[access.dtype])
         dense: list[Index] = [given.heads * given.queries, given.queries, 1, 0]
-        _put_view(job, "lse", given.lse, sum_dtype(spec.q.dtype), dense)
+        _put_view(job, "lse", given.lse, sum_dtype(spec.q.dtype), dense, (*rows, 1))
+        _put_view(job, "block_table", given.block_table, INT32, [0, 0, given.block_table_stride, 1])
         for name, numbers in (("kv_lengths", given.kv_lengths), ("q_offset", given.q_offsets)):
             _put_view(job, name, numbers, INT64, [0, 0, 0, 1])
         return job
@@ -213,9 +262,16 @@ def library_for(problem: Problem, tiles: Tiles | None, target: Target, prefix: s
     return Library(prefix, tuple(Structure(spec, 1, target, tiles or Tiles()) for spec in specs))
 
 
-def _put_view(job: Fields, name: str, data: Value, dtype: DType, strides: list[Index]) -> None:
+def _put_view(
+    job: Fields,
+    name: str,
+    data: Value,
+    dtype: DType,
+    strides: list[Index],
+    shape: tuple[Index, ...] = (),
+) -> None:
     view = abi.view_of(job, name)
-    view.put("data", data)
+    view.update(data=data, **{f"shape{axis}": length for axis, length in enumerate(shape)})
     view.update(**{axis: step * dtype.size for axis, step in zip(abi.AXES, strides, strict=True)})
     with when(data.differs(0)):
         view.put("dtype", abi.DTYPE_CODES[dtype])
@@ -224,12 +280,19 @@ def _put_view(job: Fields, name: str, data: Value, dtype: DType, strides: list[I
 def _words_of(structure: Structure, prefixes: dict[Program, str]) -> Iterator[int | str]:
     """An `abi.KERNELS` with every slot filled. Each program gets a prefix for its functions."""
     header = KERNELS.pack(dict.fromkeys(KERNELS.fields, 0) | structure.header())
-    yield from struct.unpack(f"={len(KERNELS.fields)}q", header)
+    words = dict(
+        zip(KERNELS.fields, struct.unpack(f"={len(KERNELS.fields)}q", header), strict=True)
+    )
+    for name, access in structure.spec.masks:
+        words[f"scan_{name}"] = prefixes.setdefault(MaskScan(access), f"{name}_") + "scan"
+    yield from words.values()
     for slot in range(abi.SLOTS):
         choice = structure.choose(min(max(slot, 1), abi.DECODE_ROWS))
         prefix = prefixes.setdefault(choice.program, f"kernel{len(prefixes)}_")
         fields: dict[str, int | str] = {name: int(n) for name, n in choice.recipe._asdict().items()}
         fields |= {"task": f"{prefix}task", "merge": f"{prefix}merge", "fewest_heads": 0}
+        # With families, the size of the workspace would depend on which pages are shared.
+        fields["most_members"] = 1
         yield from (fields[name] for name in RECIPE.fields)
 
 
@@ -240,13 +303,15 @@ def _start_of(workspace: Value) -> Value:
 # Each check leaves the exported function with an error, or falls through.
 
 
-def _check_sizes(given: Fields, threads: Value) -> None:
+def _check_sizes(given: Fields, threads: Value, spec: AttentionSpec) -> None:
     """All that the size of the workspace depends on."""
     require(given.address.differs(0), Error.NULL)
     require(given.version.equals(VERSION), Error.VERSION)
     require(_within(threads, 1, MAX_THREADS), Error.THREADS)
     for name in ("batch", "heads", "kv_heads", "queries", "keys"):
         require(_within(given[name], 0, MAX_LENGTH), Error.SIZE)
+    if spec.is_paged:
+        require((given.pages >= 0) & _within(given.page_size, 1, MAX_LENGTH), Error.SIZE)
     require(given.kv_heads > 0, Error.HEADS)
     require((given.heads % given.kv_heads).equals(0), Error.HEADS)
     all_heads = given.batch * maximum(given.heads, given.kv_heads)
@@ -266,12 +331,38 @@ def _check_options(given: Fields, largest_scale: float) -> None:
     require(_within(given.causal, 0, 1) & windows_fit, Error.VISIBILITY)
 
 
-def _check_pointers(given: Fields) -> None:
+def _check_pointers(given: Fields, spec: AttentionSpec) -> None:
+    takes = {"k": True, "v": True, "mask": bool(spec.masks), "block_table": spec.is_paged}
+    for name in (name for name in takes if not takes[name]):
+        require(given[name].equals(0), Error.OPTION)
     with when(given.batch * given.heads * given.queries > 0):
         require(given.q.differs(0) & given.out.differs(0), Error.NULL)
-        require(given.keys.equals(0) | (given.k.differs(0) & given.v.differs(0)), Error.NULL)
-        for tensor in "qkv":
-            require(given.out.differs(given[tensor]), Error.OVERLAP)
+        for name in (name for name in takes if takes[name]):
+            require(given.keys.equals(0) | given[name].differs(0), Error.NULL)
+
+
+def _check_overlaps(job: Fields) -> None:
+    """Lengths, offsets and page numbers are copied before anything is written."""
+    require(~shapes.overlaps_itself(abi.view_of(job, "out")), Error.OVERLAP)
+    inputs = ("q", "k", "v", "mask")
+    for written, others in (("out", (*inputs, "lse")), ("lse", inputs)):
+        for other in others:
+            are_apart = function("are_apart", _are_apart, *map(job.address_of, (written, other)))
+            require(are_apart.differs(0), Error.OVERLAP)
+
+
+def _are_apart(*addresses: Value) -> Value:
+    """Also true of slices of one array, which keep to their own parts of some stride."""
+    views = [abi.VIEW.at(address) for address in addresses]
+    for view in views:
+        has_elements = reduce(operator.and_, (length > 0 for length in abi.shape_of(view)))
+        require(abi.element_size(view).differs(0) & has_elements, 1)
+    for axis in AXES:
+        period = maximum(absolute(views[0][axis]), 1)
+        (start, stop), (other_start, other_stop) = (shapes.extent(it, period) for it in views)
+        ahead = (other_start % period + period - start % period) % period
+        require((ahead < stop - start) | (ahead + (other_stop - other_start) > period), 1)
+    return shapes.lie_apart(*addresses)
 
 
 def _within(number: Value, lowest: int, highest: Value | int) -> Value:

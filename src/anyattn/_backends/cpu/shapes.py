@@ -163,11 +163,16 @@ def overlaps_itself(view: Fields) -> Value:
     return reduce(operator.or_, overlaps) & reduce(operator.and_, has_elements)
 
 
-def extent(view: Fields) -> tuple[Value, Value]:
-    """The address of its lowest byte, and that after its highest."""
+def extent(view: Fields, period: Value | None = None) -> tuple[Value, Value]:
+    """The address of its lowest byte, and that after its highest.
+
+    Axes whose strides are multiples of `period` are left out.
+    """
     start = stop = view.data.as_integer()
     for axis, length in zip(AXES, shape_of(view), strict=True):
         reach = view[axis] * (length - 1)
+        if period is not None:
+            reach = select((absolute(view[axis]) % period).equals(0), 0, reach)
         start, stop = start + minimum(reach, 0), stop + maximum(reach, 0)
     return start, stop + element_size(view)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from importlib.metadata import version
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from anyattn._backends.protocol import (
     COMMON_OPTIONS,
@@ -19,6 +20,9 @@ from anyattn._backends.triton.devices import TARGETS, gpu_of
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._problem.model import Problem
+
+if TYPE_CHECKING:
+    from anyattn._backends.triton.standalone import Standalone
 
 MAX_ROWS = 2**31 - 2**16
 # NVIDIA's driver, AMD's, and either under Windows' Linux.
@@ -35,13 +39,28 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
     """Needs no GPU. The default target is sm_90."""
     if target is not None and target not in TARGETS:
         raise InputError(f"target must be one of {', '.join(TARGETS)}; got {shown(target)}")
-    if _is_interpreted():
-        raise UnsupportedError("Triton compiles no kernel while TRITON_INTERPRET=1; unset it")
-    if missing := _why_not_installed():
-        raise UnsupportedError(f'the "triton" back end does not support {missing}')
+    _check_can_compile(problem)
     from anyattn._backends.triton.inspection import report
 
     return report(problem, tiles, TARGETS[target or "sm_90"])
+
+
+def standalone_kernel(problem: Problem, tiles: Tiles, target: str) -> Standalone:
+    """For a host that launches it through NVIDIA's driver. Needs no GPU."""
+    targets = [name for name, gpu in TARGETS.items() if gpu.platform == "cuda"]
+    if target not in targets:
+        raise InputError(f"target must be one of {', '.join(targets)}; got {shown(target)}")
+    _check_can_compile(problem)
+    from anyattn._backends.triton.standalone import standalone
+
+    return standalone(problem, tiles, TARGETS[target])
+
+
+def _check_can_compile(problem: Problem) -> None:
+    if _is_interpreted():
+        raise UnsupportedError("Triton compiles no kernel while TRITON_INTERPRET=1; unset it")
+    if missing := beyond_limits(problem) or _why_not_installed():
+        raise UnsupportedError(f'the "triton" back end does not support {missing}')
 
 
 def _is_interpreted() -> bool:

@@ -19,6 +19,7 @@ from anyattn._backends.triton.launch import Launch, build
 from anyattn._backends.triton.records import View
 from anyattn._backends.triton.staging import Stage
 from anyattn._core.arrays import Array, Form
+from anyattn._core.dtypes import INT64
 from anyattn._core.errors import UnsupportedError
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
@@ -38,11 +39,11 @@ def _stand_in(form: Form) -> Array:
 
 def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
     """The kernel that does most of the work. Its plan has a line for each of the pass's others."""
-    if not problem.is_plain or problem.integers:
-        raise UnsupportedError('the "triton" back end inspects only dense calls with no variant')
     if 0 in (*problem.out.shape, problem.keys):
         raise UnsupportedError('the "triton" back end inspects no call on empty arrays')
-    inputs = Arguments(**{name: _stand_in(form) for name, form in problem.forms.items()})
+    shapes = {"block_table": problem.options.block_table, "kv_lengths": (problem.batch,)}
+    integers = {name: Form.contiguous(INT64, shapes[name]) for name in problem.integers}
+    inputs = Arguments(**{name: _stand_in(it) for name, it in (problem.forms | integers).items()})
     plan = TritonPlan(problem, tiles, gpu)
     found = {it.kernel.__name__: report_on(it, gpu) for it in launches(plan, inputs)}
     main = found.pop((backward.key_gradients if problem.training else forward.attend).__name__)

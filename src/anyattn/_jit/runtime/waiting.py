@@ -42,14 +42,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def wait_while(table: Value, word: Atomic, condition: Callable[[Value], Value]) -> None:
-    """Whoever changes the word must then call `wake`."""
+    """Whoever changes the word must then call `wake`. With a null table, as in C, it only spins."""
     turns = Variable(0)
     with repeat() as waiting:
         waiting.only_while(condition(word.get()))
         pause()
         turns.set(turns.value + 1)
         # The other thread may have lost its core, perhaps to this very loop.
-        with when(turns.value > SPINS):
+        with when((turns.value > SPINS) & table.differs(0)):
             _sleep(_TABLE.at(table), word, condition)
 
 
@@ -84,7 +84,7 @@ def _sleep(table: Fields, word: Atomic, condition: Callable[[Value], Value]) -> 
 
 def wake(table: Value, word: Atomic | None = None) -> None:
     """Those who wait on the word, or else everyone, test their conditions again."""
-    with when(_TABLE.at(table).atomic("sleepers").get() > 0):
+    with when(table.differs(0)), when(_TABLE.at(table).atomic("sleepers").get() > 0):
         subroutine("wake", _wake, table, word.address.as_integer() if word else 0)
 
 

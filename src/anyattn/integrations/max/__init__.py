@@ -28,8 +28,8 @@ def fused_attention(
 ) -> TensorValue:
     """Adds attention to the graph that is being built. The options are `anyattn.attention`'s.
 
-    The kernel runs on the CPU. With `via_host`, tensors on an accelerator are copied to the host,
-    and the result goes to q's device.
+    The kernel runs where the tensors are: on the CPU or an NVIDIA GPU. With `via_host`, they are
+    copied to the host, and the result goes to q's device.
     """
     # Building the op starts Modular's compiler, which would otherwise report on its use.
     os.environ.setdefault("MODULAR_TELEMETRY_ENABLED", "false")

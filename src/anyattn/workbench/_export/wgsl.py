@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from anyattn._backends import webgpu
 from anyattn._backends.protocol import Tiles
 from anyattn._core import dtypes
-from anyattn._core.arrays import Form
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._core.whole_files import whole_files
 from anyattn._problem.cases import parse_problem, problem_name
 from anyattn._problem.validate import validate
 from anyattn.workbench._checks import path_text
-from anyattn.workbench._export.mlir import check_mask, fixed_scale
+from anyattn.workbench._export.mlir import fixed_scale
+from anyattn.workbench._requests import checked_tiles, request_for
 
 VERSION = 1
 _MOST_FLOPS = 2**47
@@ -54,24 +54,19 @@ def export_wgsl(
     from anyattn._backends.webgpu.targets import named
 
     case = parse_problem(problem, heads=heads, kv_heads=kv_heads, causal=causal)
-    check_mask(mask, mask_axes)
     if not isinstance(target, str | None):
         raise InputError(f"the target must be a name, got {shown(target)}")
-    if not isinstance(tiles, Tiles | None):
-        raise InputError(f"tiles must be an anyattn.Tiles, got {shown(tiles)}")
+    tiles = checked_tiles(tiles)
     limits = named("baseline" if target is None else target)
-    request = case.request(webgpu.DEVICE_NAME)._replace(scale=fixed_scale(scale, case.head_size))
-    if mask:
-        axes = mask_axes or "qk"
-        outer = (case.batch if "b" in axes else 1, case.heads if "h" in axes else 1)
-        dtype, shape = dtypes.BOOL if mask == "bool" else dtypes.FLOAT32, (case.queries, case.keys)
-        request = request._replace(mask=Form.contiguous(dtype, outer + shape, webgpu.DEVICE_NAME))
+    options: dict[str, Any] = {"mask": mask, "mask_axes": mask_axes, "added": dtypes.FLOAT32}
+    scale = fixed_scale(scale, case.head_size)
+    request = request_for(case, **options, scale=scale, device=webgpu.DEVICE_NAME)
     meaning = validate(request, False)
     if missing := webgpu.BACKEND.lacks(meaning):
         raise UnsupportedError(f"a WGSL export does not support {missing}")
     if case.rough_flops > _MOST_FLOPS or case.batch * case.heads * case.queries > _MOST_ROWS:
         raise UnsupportedError("a WGSL export takes up to 2**47 FLOPs and 2**26 rows")
-    shader, launch = recorded(meaning, tiles or Tiles(), limits)
+    shader, launch = recorded(meaning, tiles, limits)
     name = problem_name(case)
     described = {
         "format_version": VERSION, "problem": name, "shader": f"{name}.wgsl",

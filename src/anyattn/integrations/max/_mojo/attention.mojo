@@ -1,8 +1,9 @@
-"""Hands MAX's tensors and threads to a native kernel with anyattn's C interface."""
+"""Hands MAX's tensors to anyattn's native code, with MAX's threads or its GPU's stream."""
 
 import extensibility
 from extensibility import InputTensor, OutputTensor
 from max.algorithm import sync_parallelize
+from max.gpu.host._nvidia_cuda import CUDA
 from max.gpu.host.device_context import DeviceContext, DeviceContextBase
 from max.runtime.asyncrt import parallelism_level
 from std.ffi import external_call
@@ -13,6 +14,7 @@ comptime HostContext = DeviceContextBase[CompilationTarget()]
 comptime SizeQuery = def(Int, Int) thin abi("C") -> Int
 comptime Prepare = def(Int, Int, Int, Int) thin abi("C") -> Int
 comptime Work = def(Int) thin abi("C") -> Int
+comptime Launch = def(Int, Int, Int) thin abi("C") -> Int
 
 
 @fieldwise_init
@@ -70,6 +72,11 @@ struct Arguments(ImplicitlyCopyable):
     var window_right: Int
     var kv_lengths: Int
     var q_offsets: Int
+    var mask: Tensor
+    var block_table: Int
+    var block_table_stride: Int
+    var pages: Int
+    var page_size: Int
 
 
 def axes_of[rank: Int](numbers: IndexList[rank], settings: Settings, absent: Int) -> Axes:
@@ -88,7 +95,7 @@ def tensor_of[
     return Tensor(data, axes_of(strides, settings, 0))
 
 
-def entries_of(kernel: Int) raises -> Entries:
+def entries_of(kernel: Int) raises -> Int:
     """Python files them under a name, since an address in a graph would not outlive the process."""
     var name = String("anyattn ", kernel)
     var address = external_call["KGEN_CompilerRT_GetGlobalOrNull", Int](
@@ -100,7 +107,7 @@ def entries_of(kernel: Int) raises -> Entries:
             "anyattn: this process has no kernel for the graph; build the graph here with"
             " fused_attention before running it"
         )
-    return Pointer[Entries, MutUntrackedOrigin](unsafe_from_address=address)[]
+    return address
 
 
 def checked(status: Int) raises -> Int:
@@ -115,7 +122,7 @@ def checked(status: Int) raises -> Int:
 
 @no_inline
 def attend(var arguments: Arguments, kernel: Int, ctx: HostContext) raises:
-    var entries = entries_of(kernel)
+    var entries = Pointer[Entries, MutUntrackedOrigin](unsafe_from_address=entries_of(kernel))[]
     var held: List[Arguments] = [arguments]
     var address = Int(held.unsafe_ptr())
     var threads = parallelism_level(ctx)
@@ -133,6 +140,26 @@ def attend(var arguments: Arguments, kernel: Int, ctx: HostContext) raises:
     _ = memory^
 
 
+@no_inline
+def launch(var arguments: Arguments, kernel: Int, ctx: DeviceContext) raises:
+    """The first of a GPU kernel's entries is the function, which takes them all."""
+    var entries = entries_of(kernel)
+    var function = Pointer[Launch, MutUntrackedOrigin](unsafe_from_address=entries)[]
+    var held: List[Arguments] = [arguments]
+    var stream = ctx.stream()
+    var handle = CUDA(stream)
+    var status = function(entries, Int(held.unsafe_ptr()), Pointer(to=handle).unsafe_bitcast[Int]()[])
+    _ = held^
+    _ = stream^
+    if status < 0:
+        raise Error(
+            "anyattn: q's heads must be a multiple of k's, no axis may exceed 2^29, and tensors"
+            " must be aligned to 16 bytes"
+        )
+    if status > 0:
+        raise Error("anyattn: NVIDIA's driver gave error ", status, " in cuLaunchKernel")
+
+
 @extensibility.register("anyattn_attention")
 struct Attention:
     @staticmethod
@@ -146,7 +173,6 @@ struct Attention:
         constants: InputTensor[dtype=DType.int64, rank=1, ...],
         ctx: DeviceContext,
     ) raises:
-        comptime assert target == "cpu", "anyattn_attention runs on the host"
         var settings = constants.unsafe_ptr().unsafe_bitcast[Settings]()[]
         var queries = axes_of(q.shape(), settings, 1)
         var keys = axes_of(k.shape(), settings, 1)
@@ -156,7 +182,7 @@ struct Attention:
         if keys.head != values.head or keys.row != values.row:
             raise Error("anyattn: k and v must have the same heads and length")
         var arguments = Arguments(
-            1,
+            2,
             queries.batch,
             queries.head,
             keys.head,
@@ -173,6 +199,14 @@ struct Attention:
             settings.window_right,
             0,
             0,
+            Tensor(0, Axes(0, 0, 0)),
+            0,
+            0,
+            0,
+            0,
         )
-        # Every op gets a context typed for the machine's accelerator, though this one is a CPU's.
-        attend(arguments, settings.kernel, Pointer(to=ctx).unsafe_bitcast[HostContext]()[])
+        comptime if target == "cpu":
+            # Every op gets a context typed for the machine's accelerator, even a CPU's.
+            attend(arguments, settings.kernel, Pointer(to=ctx).unsafe_bitcast[HostContext]()[])
+        else:
+            launch(arguments, settings.kernel, ctx)
