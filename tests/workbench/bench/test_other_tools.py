@@ -40,7 +40,7 @@ AITER = """\
 IREE = """\
 index,tag,name,B,M,N,K1,K2,dtype,mean_microseconds,arithmetic_intensity,tflops,tflops,ok
 0,llm,attention_bmnk1k2_4x32x8x16x64xfp16,4,32,8,16,64,fp16,30,20,1.5,1.5,True
-1,llm,attention_bmnk1k2_4x32x8x16x64xfp8,4,32,8,16,64,fp8,20,40,2.5,2.5,True
+1,llm,attention_bmnk1k2_4x32x8x16x64xfp8,4,32,8,16,64,fp8,20,40,2.5,2.50,True
 2,unet,attention_bmnk1k2_2x8x8x8x8xbf16,2,8,8,8,8,bf16,8,4,0.5,0.5,True
 """
 

@@ -179,7 +179,8 @@ def _sheet(
         places: dict[str, int] = {}
         for place in filled:
             column = columns[place]
-            if column and cells[first := places.setdefault(column, place)] != cells[place]:
+            first = places.setdefault(column, place) if column else place
+            if not _agree(cells[first], cells[place]):
                 raise InputError(
                     f"{path}, row {number}, column {labels[place]}: it means the same as column "
                     f"{labels[first]}, and has another value; keep one"
@@ -198,6 +199,10 @@ def _sheet(
         passed_over,
         totals,
     )
+
+
+def _agree(one: str, other: str) -> bool:
+    return one == other or readings(one, DECIMAL_MARKS) == readings(other, DECIMAL_MARKS) != set()
 
 
 def _decimal_marks(numbers: Collection[str], delimiter: str) -> str:
