@@ -25,6 +25,7 @@ nav:
       - serving.md
       - kv-cache.md
       - training.md
+      - derivatives.md
       - distributed.md
       - gpu.md
       - webgpu.md

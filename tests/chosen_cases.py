@@ -56,6 +56,8 @@ ON_THE_EMULATED_GPU = {
         "decode-149-0-mask_mod"
     ],
 
+    "training/dropout::a_block_of_a_longer_call_has_its_part_of_the_pattern": [""],
+
     "tune/search::each_back_end_has_candidates_and_follows_their_records": ["1", "500"],
 }  # fmt: skip
 

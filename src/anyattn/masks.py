@@ -19,7 +19,7 @@ from anyattn._core import checks
 from anyattn._core.errors import InputError
 from anyattn._expr.trace import KeptTrace, MaskBase, query_offset, takes_position
 from anyattn._expr.traced import table
-from anyattn._frameworks.torch import is_compiling, uncompiled
+from anyattn._frameworks.torch import holds_transformed_integers, is_compiling, uncompiled
 
 __all__ = [
     "Mask",
@@ -265,7 +265,7 @@ def _per_batch(name: str, value: Any, lowest: int) -> Callable[[Any], Any]:
 
 def _per_token(name: str, value: Any) -> Callable[[Any, Any], Any]:
     """The value for a batch entry and a token."""
-    now = _reader(name, value, (1, 2), "have shape (S,) or (B, S), got")
+    now = _reader(name, value, (1, 2), "have shape (S,) or (B, S), got", may_be_mapped=True)
     now()
 
     def at(b: Any, index: Any) -> Any:
@@ -277,10 +277,13 @@ def _per_token(name: str, value: Any) -> Callable[[Any, Any], Any]:
     return at
 
 
-def _reader(name: str, value: Any, ranks: tuple[int, int], rule: str) -> Callable[[], Any]:
+def _reader(
+    name: str, value: Any, ranks: tuple[int, int], rule: str, *, may_be_mapped: bool = False
+) -> Callable[[], Any]:
     """Views an array anew each time, since a tensor's memory moves when it is resized."""
     source = value if host_arrays.is_array(value) else _integers(name, value)
     is_own_view = type(source) is np.ndarray and source.dtype in (np.int64, np.int32)
+    is_own_view |= may_be_mapped and holds_transformed_integers(source)
 
     def now() -> Any:
         is_operand = is_compiling() and hasattr(source, "requires_grad")

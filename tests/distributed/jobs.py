@@ -3,6 +3,7 @@
 import datetime
 import os
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -80,6 +81,46 @@ def differentiate_one_of_two(group, which, create_graph=False):
     q = torch.ones(4, 8, requires_grad=True)
     outs = [anyattn.distributed.ring_attention(q, q, q, group=group) for _ in range(2)]
     return torch.autograd.grad(outs[which].sum(), q, create_graph=create_graph)
+
+
+def variant(name, table=None):
+    """Functions cannot be sent to the ranks, so each makes its own."""
+    ids = torch.arange(200).sqrt().long() // 2
+
+    def relative(s, b, h, i, j, *, q_pos):
+        return s * (1 + b) + table[h, q_pos - j + 100] + 0.01 * i
+
+    return {
+        "documents": {"mask_mod": anyattn.masks.documents(torch.stack([ids, ids.roll(-3)]))},
+        "holes": {"mask_mod": lambda b, h, i, j: ((i + h) % 5 != j % 3) & (j < 2 * i + b)},
+        "learned": {"score_mod": relative},
+        "hidden": {"mask_mod": lambda b, h, i, j: j < 0},
+        "short table": {"score_mod": lambda s, b, h, i, j: s + ids[:10][i]},
+        "none": {},
+    }[name]
+
+
+def train_variant(group, tensors, grad_out, grad_lse, options, wrapper):
+    """With no `wrapper`, a call in one process."""
+    leaves = {name: tensor.clone().requires_grad_() for name, tensor in tensors.items()}
+    call = leaves | options
+    call |= variant(call.pop("variant"), call.pop("table", None))
+    torch.manual_seed(0 if wrapper is None else dist.get_rank(group))
+    attend = (
+        partial(anyattn.distributed.ring_attention, group=group) if wrapper else anyattn.attention
+    )
+    out, lse = attend(**call, return_lse=True)
+    torch.autograd.backward((out, lse), (grad_out, grad_lse))
+    return {"out": out.detach(), "lse": lse.detach()} | {n: it.grad for n, it in leaves.items()}
+
+
+def call_variant(group, tensor, name):
+    return anyattn.distributed.ring_attention(tensor, tensor, tensor, group=group, **variant(name))
+
+
+def trace_documents(group, tokens, lengths):
+    ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    return trace(group, tokens, {"causal": True, "mask_mod": anyattn.masks.documents(ids)})
 
 
 def gradient_of_shard(group, whole, order):

@@ -58,11 +58,25 @@ def assert_still_usable(cluster, ranks):
         ({"softcap": 5.0}, "softcap"),
         ({"alibi_slopes": [1.0, 2.0]}, "alibi_slopes"),
         ({"sinks": torch.ones(2)}, "sinks"),
+        ({"dropout_p": 0.1}, "dropout_p"),
     ],
 )
 def test_ranks_that_disagree(cluster, change, message):
     outcomes = cluster.outcomes(jobs.call, [arguments(), arguments(**change), arguments()])
     assert_raised(outcomes, InputError, f"the ranks disagree on {message}")
+    assert_still_usable(cluster, 3)
+
+
+def test_ranks_that_disagree_on_a_seed_or_a_function(cluster):
+    outcomes = cluster.outcomes(jobs.call, [arguments(dropout_p=0.5, seed=it) for it in (1, 2)])
+    assert_raised(outcomes, InputError, "disagree on seed")
+    outcomes = cluster.outcomes(jobs.call_variant, [(ONES, "holes"), (ONES, "hidden")])
+    assert_raised(outcomes, InputError, "disagree on score_mod and mask_mod")
+
+
+def test_a_table_that_only_the_last_rank_overruns(cluster):
+    outcomes = cluster.outcomes(jobs.call_variant, [(ONES, "short table")] * 3)
+    assert_raised(outcomes, InputError, "score_mod has an index out of range")
     assert_still_usable(cluster, 3)
 
 
@@ -81,10 +95,8 @@ def test_long_values_that_differ_only_at_the_end(cluster):
         ({"window": "\N{SNOWMAN}" * 5000}, InputError, "window must be"),
         ({"casual": True}, TypeError, "unexpected keyword argument 'casual'"),
         ({"k": ONES.to(torch.int8)}, UnsupportedError, "quantised"),
-        ({"alibi_slopes": torch.ones(2, requires_grad=True)}, UnsupportedError, "alibi_slopes"),
-        ({"mask_mod": max}, UnsupportedError, "not support mask_mod"),
-        ({"score_mod": max}, UnsupportedError, "not support score_mod"),
-        ({"dropout_p": 0.1}, UnsupportedError, "not support dropout_p"),
+        ({"softcap": torch.ones((), requires_grad=True)}, UnsupportedError, "softcap"),
+        ({"mask_mod": abs}, InputError, "mask_mod must be a function of"),
         *(
             ({name: ONES}, UnsupportedError, f"not support {name}")
             for name in ("mask", "bias", "kv_lengths", "q_scale", "k_scale", "v_scale", "out")

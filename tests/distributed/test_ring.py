@@ -39,7 +39,9 @@ class Problem:
         }
         self.grad_out, self.grad_lse = normal(4, queries, 8), normal(4, queries)
 
-    def on_ranks(self, cluster, options, wrapper=None, view=lambda it: it, back=lambda it: it):
+    def on_ranks(
+        self, cluster, options, wrapper=None, view=lambda it: it, back=lambda it: it, job=jobs.train
+    ):
         """The ranks' results, put together again. They get `view` of each q, k and v."""
         arguments = []
         for rows, keys in zip(self._rows, self._keys, strict=True):
@@ -48,11 +50,11 @@ class Problem:
             grad_lse = self.grad_lse[:, :, rows][(0,) * (4 - grad_out.ndim)]
             keywords = options | {"order": self._order}
             arguments.append((self.tensors | own, grad_out, grad_lse, keywords, wrapper))
-        self.shards = cluster.run(jobs.train, arguments)
+        self.shards = cluster.run(job, arguments)
         results = {}
         for name in self.shards[0]:
             parts = [shard[name] for shard in self.shards]
-            if name == "sinks":
+            if name in ("sinks", "table", "alibi_slopes", "scale"):
                 results[name] = sum(parts)
                 continue
             parts = [it[(None,) * (3 - it.ndim)] if name == "lse" else back(it) for it in parts]
@@ -181,3 +183,29 @@ def test_the_bits_do_not_depend_on_the_run(cluster):
     problem = Problem([50, 50, 50, 50])
     first, second = (problem.on_ranks(cluster, {"causal": True}) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@both_orders
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"variant": "documents", "causal": True},
+        {"variant": "documents", "q_offset": [0, 7]},
+        {"variant": "holes", "window": (40, 30)},
+        {"variant": "hidden"},
+        {"variant": "learned", "causal": True, "dropout_p": 0.3, "seed": -5},
+        # The ranks draw different seeds.
+        {"variant": "none", "dropout_p": 0.3},
+    ],
+    ids=str,
+)
+def test_functions_and_dropout_equal_the_call_in_one_process(cluster, order, options):
+    problem = Problem([33, 0, 20, 40], [30, 9, 21, 40], order, torch.float64)
+    if options["variant"] == "learned":
+        shapes = {"table": (4, 200), "alibi_slopes": (4,), "scale": (), "sinks": (4,)}
+        problem.tensors |= {name: torch.rand(it).double() for name, it in shapes.items()}
+    whole = jobs.train_variant(
+        None, problem.tensors, problem.grad_out, problem.grad_lse, options, None
+    )
+    found = problem.on_ranks(cluster, options, "ring", job=jobs.train_variant)
+    torch.testing.assert_close(found, whole, rtol=1e-9, atol=1e-10)

@@ -73,3 +73,12 @@ def test_only_the_last_gradient_is_waited_for_with_nothing_computed_meanwhile(cl
 def test_what_is_saved_for_backward_does_not_grow_with_the_ranks(cluster):
     saved = {trace["saved"] for ranks in (2, 4) for trace in traces(cluster, ranks)}
     assert saved == {TOKENS * (4 * 8 + 3)}
+
+
+def test_other_documents_are_neither_computed_nor_sent(cluster):
+    ranks = cluster.run(jobs.trace_documents, [(TOKENS, [32, 26, 14, 56])] * 4)
+    own = (TOKENS, TOKENS)
+    for direction in ("forward", "backward"):
+        blocks = [values(it[direction], "compute") for it in ranks]
+        assert blocks == [[own], [own], [own, (8, 6)], [own, (TOKENS, 24)]]
+    assert [sum(values(it["forward"], "send")) / TOKEN_BYTES for it in ranks] == [0, 6, 24, 0]

@@ -229,23 +229,51 @@ def with_wide_heads():
     return bound_early(x, x, x)
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize(
-    ("run", "reason"),
-    [
-        (with_wide_heads, "1024"),
-        (lambda: torch.func.grad(lambda x: bound_early(x, x, x).sum())(X), "torch.func"),
-        (lambda: torch.vmap(lambda x: bound_early(x, x, x))(X[None]), "vmap"),
-    ],
-    ids=["head size", "grad", "vmap"],
-)
-def test_what_we_cannot_take_goes_to_pytorch_and_warns_once(run, reason):
-    expected, switch = run(), install()
-    with pytest.warns(UserWarning, match=reason) as caught:
-        assert torch.equal(run(), expected)
-        assert torch.equal(run(), expected)
+def test_what_we_cannot_take_goes_to_pytorch_and_warns_once():
+    expected, switch = with_wide_heads(), install()
+    with pytest.warns(UserWarning, match="1024") as caught:
+        assert torch.equal(with_wide_heads(), expected)
+        assert torch.equal(with_wide_heads(), expected)
     assert sum("anyattn" in str(each.message) for each in caught) == 1
     assert (switch.calls, switch.missed) == (0, 2)
+
+
+def on_itself(x):
+    return bound_early(x, x, x)
+
+
+def with_duals():
+    with torch.autograd.forward_ad.dual_level():
+        out = on_itself(torch.autograd.forward_ad.make_dual(X, X))
+        return torch.autograd.forward_ad.unpack_dual(out).tangent
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: torch.vmap(on_itself)(X[None]),
+        lambda: torch.vmap(torch.func.grad(lambda x: on_itself(x).sum()))(X[None]),
+        lambda: torch.func.jvp(on_itself, (X,), (X,)),
+        with_duals,
+    ],
+    ids=["vmap", "gradients for each example", "jvp", "duals"],
+)
+def test_transforms_arrive(run):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = run()
+    switch = install()
+    torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
+    assert (switch.calls, switch.missed) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_transforms_are_pytorchs_again_without_a_switch():
+    switch = install()
+    uninstall()
+    found = torch.vmap(torch.func.grad(lambda x: on_itself(x).sum()))(X[None])
+    x = X.clone().requires_grad_()
+    torch.testing.assert_close(found[0], torch.autograd.grad(on_itself(x).sum(), x)[0])
+    assert switch.calls == 0
 
 
 def test_bad_arguments_get_pytorchs_error():
@@ -268,13 +296,12 @@ def test_a_gradient_penalty_sees_the_dropout_of_the_forward_pass():
         )
 
     x, step, switch = X.clone().requires_grad_(), torch.randn(X.shape), install()
-    with pytest.warns(UserWarning, match="second derivatives"):
-        value = penalty(x, True)
+    value = penalty(x, True)
     slope = (torch.autograd.grad(value, x)[0] * step).sum()
     torch.testing.assert_close(value, penalty(x, False), rtol=1e-4, atol=0)
     rise = penalty(x + 1e-3 * step, False) - penalty(x - 1e-3 * step, False)
     torch.testing.assert_close(slope, rise / 2e-3, rtol=2e-2, atol=0)
-    assert switch.missed == 1
+    assert switch.missed == 0
 
 
 def test_jagged_tensors_and_causal_biases_arrive():

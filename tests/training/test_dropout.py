@@ -9,6 +9,7 @@ from optional import require
 from training.oracle import assert_same, gradients, kept, learned, qkv, torch
 
 import anyattn
+from anyattn._problem.dropout import BlockSeed
 
 checkpoint = require("torch.utils.checkpoint").checkpoint
 
@@ -174,3 +175,8 @@ def test_bad_arguments(options):
     call = dict(zip("qkv", qkv(4, 9), strict=True), dropout_p=0.5) | options
     with pytest.raises(anyattn.InputError, match=f"^{next(iter(options))} "):
         gradients(anyattn.attention(**call), call)
+
+
+def test_a_block_of_a_longer_call_has_its_part_of_the_pattern(backend):
+    block = kept((1, 2, 5, 30), 0.5, BlockSeed(7, 11, 9), backend)
+    assert torch.equal(block, kept((1, 2, 16, 39), 0.5, 7)[:, :, 11:, 9:])

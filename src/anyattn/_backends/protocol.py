@@ -153,6 +153,19 @@ class Gradients(NamedTuple):
     """One for each table of `score_mod`, in its shape and on q's device, if any is wanted."""
 
 
+class Tangents(NamedTuple):
+    """Of forward mode, with the problem's axes. Those of the results are contiguous, to be filled.
+
+    Rows past `q_lengths` are left as they are.
+    """
+
+    q: Array | None
+    k: Array | None
+    v: Array | None
+    out: Array
+    lse: Array
+
+
 class Plan(Protocol):
     """A back end's way to compute one problem, reusable from many threads at once."""
 
@@ -208,6 +221,8 @@ class Backend:
     has_tiles: bool = True
     learns_tables: bool = False
     """Whether its backward pass gives the gradients of the slopes and of the tables."""
+    has_jvp: bool = False
+    """Whether a training plan has `jvp(inputs, out, lse, stats, tangents)`, a fused pass."""
 
     why_not_here: Callable[[str], str | None] = why_not_on_host
     """Why this installation cannot run it on arrays of that device, if it cannot."""

@@ -22,6 +22,7 @@ from anyattn._expr.nodes import Function
 from anyattn._expr.promotion import rules_of
 from anyattn._expr.recorder import Borrow
 from anyattn._expr.trace import MASK_LEAVES, SCORE_LEAVES, MaskBase, trace
+from anyattn._problem.dropout import BlockSeed
 from anyattn._problem.options import (
     DEFAULTS,
     DIFFERENTIABLE,
@@ -46,7 +47,7 @@ def parsed(arguments: Arguments, which: int = EVERY_ARGUMENT) -> Arguments:
     for place, name, default, parse in parsers(which):
         if values[place] is not default:
             values[place] = parse(name, values[place], q)
-    if values[_DROPOUT_P]:
+    if values[_DROPOUT_P] and type(values[_SEED]) is not BlockSeed:
         seed = values[_SEED]
         seed = framework_of("q", q).draw_seed() if seed is None else on_host("seed", seed)
         values[_SEED] = checks.whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64

@@ -18,10 +18,20 @@ from anyattn._problem.options import Arguments
 _GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
 
 
+class BlockSeed(NamedTuple):
+    """A parsed seed, for a call that is one block of a longer one and shares its pattern."""
+
+    seed: int
+    first_row: int
+    first_key: int
+
+
 class Dropout(NamedTuple):
     probability: float
     seed: int
     """From 0 to 2**64 - 1."""
+    first_row: int = 0
+    first_key: int = 0
 
     @property
     def threshold(self) -> int:
@@ -34,12 +44,20 @@ class Dropout(NamedTuple):
         return (self.seed + 2**63) % 2**64 - 2**63
 
     @property
+    def key_shift(self) -> int:
+        """Added to the low half of a row's key, it makes the keys count from `first_key`."""
+        return self.first_key * _GOLDEN_32 % 2**32
+
+    @property
     def gain(self) -> float:
         return 1 / (1 - self.probability) if self.probability < 1 else 0.0
 
 
 def dropout_of(inputs: Arguments) -> Dropout | None:
-    return Dropout(inputs.dropout_p, inputs.seed) if inputs.dropout_p else None
+    if not inputs.dropout_p:
+        return None
+    seed = inputs.seed
+    return Dropout(inputs.dropout_p, *(seed if type(seed) is BlockSeed else (seed,)))
 
 
 def row_key(seed: Any, b: Any, h: Any, i: Any, word: Callable[[int], Any] = int) -> Any:
@@ -66,7 +84,7 @@ def _mix(bits: Any, word: Callable[[int], Any]) -> Any:
 def kept(dropout: Dropout, b: int, h: int, i: NDArray[Any], j: NDArray[Any]) -> NDArray[np.bool_]:
     """The pattern for arrays of rows and keys that broadcast together."""
     with np.errstate(over="ignore"):
-        word = np.uint64
+        word, i, j = np.uint64, i + dropout.first_row, j + dropout.first_key
         key = row_key(word(dropout.seed), word(b), word(h), i.astype(word), word)
         low, high = key.astype(np.uint32), (key >> word(32)).astype(np.uint32)
         hashes = score_hash(low, high, j.astype(np.uint32), word=np.uint32)

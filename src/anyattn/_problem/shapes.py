@@ -4,6 +4,16 @@ from __future__ import annotations
 
 from anyattn._core.arrays import Form
 from anyattn._core.errors import InputError
+from anyattn._problem.options import Kind, names_of
+
+RANKS_WITH_BATCH = {
+    **dict.fromkeys(names_of(Kind.TENSOR, Kind.SCORES, Kind.SCALE, Kind.INDICES), 4),
+    **dict.fromkeys(("out", "stats", "grad_out", "grad_q", "grad_k", "grad_v"), 4),
+    **dict.fromkeys(("lse", "grad_lse"), 3),
+    **dict.fromkeys(names_of(Kind.PER_HEAD), 2),
+    **dict.fromkeys(names_of(Kind.PER_BATCH), 1),
+}
+"""Of the arrays of a dense call. With this rank, the first axis is the batch."""
 
 
 def as_bhsd(form: Form, layout: str) -> Form:

@@ -14,9 +14,10 @@ from anyattn._call.parsing import bounded_number
 from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.errors import UnsupportedError
+from anyattn._frameworks.torch.operands import decode_functions, encode_functions, trace
 from anyattn._frameworks.torch.routing import autocast
 from anyattn._frameworks.torch.tensors import check_tensor
-from anyattn._problem.options import MAX_OFFSET, Arguments
+from anyattn._problem.options import FUNCTIONS, MAX_OFFSET, Arguments
 
 _ALWAYS_SUPPORTED = (
     "scale", "causal", "window", "q_offset", "softcap", "alibi_slopes", "sinks",
@@ -54,7 +55,12 @@ class ShardArguments:
         self.q, self.k, self.v = options.q, options.k, options.v
         # The default offset belongs to the whole sequence, so one rank's lengths cannot tell it.
         own = options._replace(q_offset=0) if options.q_offset is None else options
+        functions = {name: it for name in FUNCTIONS if (it := getattr(own, name)) is not None}
+        encoded = encode_functions({n: trace(n, it, self.q) for n, it in functions.items()})
+        self.functions: str = encoded.get("functions", "[]")
+        self.tables: list[torch.Tensor] = encoded.get("tables", [])
         with torch.no_grad():
+            own = own._replace(**decode_functions(self.functions, self.tables))
             self.problem, _, self.inputs, _ = prepare_call(own)
         self.q_offsets = None if options.q_offset is None else self.inputs.q_offset
         self.slopes = self._per_head(options.alibi_slopes, self.inputs.alibi_slopes)

@@ -1,10 +1,11 @@
 """Where each rank's tokens lie, what it computes and how far its keys travel.
 
-Every rank works out the same answer.
+Every rank works out the same answer, from the lengths and from what a `mask_mod` leaves in sight.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -73,6 +74,15 @@ class Band(NamedTuple):
         return queries.clipped(keys.start - self.highest, keys.stop - self.lowest)
 
 
+class Sight(NamedTuple):
+    """All that a `mask_mod` may show of one span of keys to one span of queries."""
+
+    first_query: int
+    stop_query: int
+    first_key: int
+    stop_key: int
+
+
 class Parcel(NamedTuple):
     """Keys that other ranks see."""
 
@@ -83,11 +93,22 @@ class Parcel(NamedTuple):
 
 class Schedule:
     def __init__(
-        self, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], order: str, band: Band
+        self,
+        q_lengths: tuple[int, ...],
+        k_lengths: tuple[int, ...],
+        order: str,
+        band: Band,
+        sights: tuple[Sight, ...] | None = None,
     ) -> None:
         self._band = band
         self._queries = spans_of(q_lengths, order)
         self.keys = spans_of(k_lengths, order)
+        self._starts = [
+            sorted(span.start for spans in it for span in spans)
+            for it in (self._queries, self.keys)
+        ]
+        by_spans = {self._spans_at(it.first_query, it.first_key): it for it in sights or ()}
+        self._sights = None if sights is None else by_spans
         self.parcels = [list(self._parcels_of(owner)) for owner in range(len(k_lengths))]
         self.steps = 1 + max((it.hops for owned in self.parcels for it in owned), default=0)
 
@@ -99,10 +120,22 @@ class Schedule:
     def blocks(self, rank: int, keys: Span) -> Iterator[tuple[Span, Span]]:
         """The rank's queries that see any of `keys`, with the keys that they see."""
         for queries in self._queries[rank]:
-            seeing = self._band.queries_seeing(queries, keys)
-            seen = self._band.keys_seen(queries, keys)
-            if seeing and seen:
-                yield seeing, seen
+            if block := self._in_sight(queries, keys):
+                seeing, seen = self._band.queries_seeing(*block), self._band.keys_seen(*block)
+                if seeing and seen:
+                    yield seeing, seen
+
+    def _in_sight(self, queries: Span, keys: Span) -> tuple[Span, Span] | None:
+        if self._sights is None:
+            return queries, keys
+        sight = self._sights.get(self._spans_at(queries.start, keys.start))
+        if sight is None:
+            return None
+        seeing, seen = queries.clipped(*sight[:2]), keys.clipped(*sight[2:])
+        return (seeing, seen) if seeing and seen else None
+
+    def _spans_at(self, query: int, key: int) -> tuple[int, ...]:
+        return tuple(map(bisect_right, self._starts, (query, key)))
 
     def _parcels_of(self, owner: int) -> Iterator[Parcel]:
         ranks = len(self.keys)

@@ -126,3 +126,17 @@ def test_the_cpu_never_reads_device_memory(name):
     options = {"mask": keep, "mask_mod": lambda b, h, i, j: keep[j]}
     with pytest.raises(anyattn.InputError, match="is on device cuda"):
         anyattn.attention(q, q, q, **{name: options[name]})
+
+
+def test_tangents_second_derivatives_and_vmap_equal_the_cpus():
+    d = require("training.derivatives")
+    x, t = (d.tensors(20, 30, size=16, value_size=16, dtype=torch.float32) for _ in range(2))
+    f = d.function_of(d.ours, {"causal": True, "kv_lengths": [30, 25], "dropout_p": 0.2, "seed": 1})
+
+    def mapped(f, x, t):
+        return torch.vmap(d.gradient_of(d.function_of(d.ours, {"causal": True})))(x)
+
+    on_gpu = [{name: it.cuda() for name, it in each.items()} for each in (x, t)]
+    for how in (d.reverse_over_forward, d.reverse_over_reverse, mapped):
+        found = [it.cpu() for it in d.flat(how(f, *on_gpu))]
+        torch.testing.assert_close(found, d.flat(how(f, x, t)), atol=2e-3, rtol=2e-3)

@@ -280,10 +280,6 @@ def test_refused_derivatives():
     def loss(q, **options):
         return anyattn.attention(q, k, v, **options).sum()
 
-    with pytest.raises(UnsupportedError, match="no second derivatives"):
-        jax.grad(lambda q: jax.grad(loss)(q).sum())(q)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(loss, [q], [q])
     for name, value in {"softcap": 3.0, "v_scale": 2.0}.items():
         with pytest.raises(UnsupportedError, match=f"{name} is being differentiated"):
             jax.grad(lambda x: loss(q, **x))({name: value})

@@ -45,20 +45,6 @@ def test_out():
         anyattn.attention(**tensors(), out=torch.empty(2, 2, 4, 8))
 
 
-def test_second_derivatives():
-    call = tensors()
-    with refused("second derivatives"):
-        torch.autograd.grad(anyattn.attention(**call).sum(), call["q"], create_graph=True)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_forward_mode_beside_reverse_mode():
-    call = tensors()
-    with torch.autograd.forward_ad.dual_level(), refused("^v .* forward mode"):
-        dual = torch.autograd.forward_ad.make_dual(call["v"], torch.ones_like(call["v"]))
-        anyattn.attention(**call | {"v": dual})
-
-
 def test_a_result_that_is_not_a_tensor_cannot_carry_gradients():
     call = tensors()
     with refused("^k requires gradients"):

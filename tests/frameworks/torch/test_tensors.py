@@ -104,15 +104,6 @@ def test_an_out_that_needs_gradients_is_refused():
         anyattn.attention(q, k, v, out=torch.zeros_like(q, requires_grad=True))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_forward_mode_gradients_are_refused():
-    q, k, v = tensors()
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(k, torch.ones_like(k))
-        with pytest.raises(anyattn.UnsupportedError, match=r"^k requires gradients"):
-            anyattn.attention(q, dual, v)
-
-
 def test_autograd_notices_that_out_was_overwritten():
     q, k, v = tensors()
     out = torch.ones_like(q)
@@ -130,9 +121,8 @@ def test_out_may_not_overlap_an_input_of_another_framework():
 
 def test_meta_tensors():
     q, k, v = tensors()
-    with pytest.raises(anyattn.UnsupportedError, match="arrays on device meta"):
-        anyattn.attention(q.to("meta"), k.to("meta"), v.to("meta"))
-    with pytest.raises(anyattn.InputError, match=r"^v is on device meta and q on cpu"):
+    assert anyattn.attention(q.to("meta"), k.to("meta"), v.to("meta")).is_meta
+    with pytest.raises(anyattn.InputError, match=r"^v is on device meta"):
         anyattn.attention(q, k, v.to("meta"))
 
 
@@ -187,10 +177,9 @@ def test_fake_tensors_give_a_fake_result():
         assert anyattn.attention(q, k, v).fake_mode is mode
 
 
-@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize, torch.func.jacrev])
-def test_function_transforms_are_refused(transform):
+def test_functionalize_is_refused():
     with pytest.raises(anyattn.UnsupportedError, match=r"^q "):
-        transform(self_attention)(tensors()[0])
+        torch.func.functionalize(self_attention)(tensors()[0])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

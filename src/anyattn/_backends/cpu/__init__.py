@@ -53,4 +53,5 @@ BACKEND = Backend(
     inspect=inspect,
     plan_by_sequence=plan_by_sequence,
     default_for=("cpu",),
+    has_jvp=True,
 )

@@ -190,7 +190,7 @@ SLOTS = 64
 """A sequence's slot is its number of rows if that is below `DECODE_ROWS`. If not, it is
 `DECODE_ROWS` plus the rank of its queries' class, by which tuning records are kept."""
 
-DROPOUT = Record(seed=I64, threshold=I64, gain=F64)
+DROPOUT = Record(seed=I64, threshold=I64, gain=F64, first_row=I64, key_shift=I64)
 SPAN = Record(start=I64, stop=I64, irregular=I64)
 """A row of a mask: its first and past-the-last visible key, and whether it acts in between."""
 

@@ -102,7 +102,8 @@ class HeadGroup:
         return StridedRows(first, job[f"{tensor}_row"])
 
     def scaling(self, tensor: str, key: Value) -> Scaling:
-        """Turns the stored values in a row of K or V into real ones."""
+        """Turns the stored values in a row of K or V into real ones. Their tangents scale alike."""
+        tensor = tensor.removeprefix("grad_")
         dtype = self.spec.scale_of(tensor)
         if dtype is None:
             return self.channel_scaling(tensor, self.channels)
@@ -125,7 +126,8 @@ class HeadGroup:
         return Columns(self.job, tensor, getattr(self.spec, tensor))
 
     def size_of(self, tensor: str) -> int:
-        return self.spec.head_size if tensor in ("q", "k") else self.spec.value_size
+        is_value = tensor.removeprefix("grad_") in ("v", "out")
+        return self.spec.value_size if is_value else self.spec.head_size
 
     def query_row(self, tensor: str, head: Value, query: Value) -> Value:
         """Masks are never packed: their rows count from the sequence's start."""

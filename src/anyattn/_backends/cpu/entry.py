@@ -87,6 +87,7 @@ class Frame:
         if dropout := dropout_of(arguments):
             seed = dropout.signed_seed
             fields = {"seed": seed, "threshold": dropout.threshold, "gain": dropout.gain}
+            fields |= {"first_row": dropout.first_row, "key_shift": dropout.key_shift}
             values[_SEED_PLACE] = Block(DROPOUT.pack(fields))
         return self.read(tuple(values)), values
 

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from anyattn._backends.cpu import entry, planner
 from anyattn._backends.cpu.abi import GRADIENTS
+from anyattn._backends.cpu.jvp import TangentAccess
 from anyattn._backends.cpu.kernels import Kernels, Structure, UncompiledKernels, kernels_for
-from anyattn._backends.cpu.mma import Mma
+from anyattn._backends.cpu.mma import FMA, Mma
 from anyattn._backends.cpu.planner import Choice, Upstream
 from anyattn._backends.cpu.table_gradients import allocate_windows, learned_tables
-from anyattn._backends.protocol import Explanation, Gradients, Residuals, Tiles, TunedTiles
+from anyattn._backends.protocol import (
+    Explanation,
+    Gradients,
+    Residuals,
+    Tangents,
+    Tiles,
+    TunedTiles,
+)
 from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError
 from anyattn._jit.runtime.threads import get_num_threads
@@ -67,6 +76,18 @@ class CpuPlan:
             spec, threads = self.structure.spec, get_num_threads()
             fields["windows"], windows = allocate_windows(spec, tables, most, threads)
         _launch(kernels, inputs, None, None, placed, (windows, tables), **fields)
+
+    def jvp(
+        self, inputs: Arguments, out: Array, lse: Array, stats: Array, tangents: Tangents
+    ) -> bool:
+        """Says whether the backward kernel will find the very scores that gave these stats."""
+        access = TangentAccess(*(it and planner.access_of(it.form) for it in tangents[:3]))
+        spec = replace(self.structure.spec, mma=FMA)
+        placed = {f"grad_{name}": array for name, array in tangents._asdict().items() if array}
+        placed["stats"] = stats._replace(form=as_bhsd(stats.form, "bhsd"))
+        kernels = kernels_for(self.structure._replace(spec=spec, tangents=access))
+        _launch(kernels, inputs, out, lse, placed)
+        return self.structure.spec.mma is FMA
 
     def explain(self, inputs: Arguments) -> Explanation:
         """The kernel of the longest queries stands for them all."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from anyattn._backends.cpu import planner
 from anyattn._backends.cpu.abi import KERNELS, MASKS, RECIPE, SLOTS
 from anyattn._backends.cpu.bounds import Bounds
+from anyattn._backends.cpu.jvp import TangentAccess
 from anyattn._backends.cpu.masking import MaskScan
 from anyattn._backends.cpu.planner import Choice, Upstream
 from anyattn._backends.cpu.spec import AttentionSpec
@@ -36,6 +37,7 @@ class Structure(NamedTuple):
     tiles: Tiles
     tuned: tuple[TunedTiles, ...] = ()
     upstream: Upstream | None = None
+    tangents: TangentAccess | None = None
 
     def tuned_for(self, queries: int) -> TunedTiles | None:
         return next((it for it in self.tuned if it.most_queries == query_class(queries)), None)
@@ -53,7 +55,10 @@ class Structure(NamedTuple):
         tiles = tuned.tiles if tuned else self.tiles
         if has_few_heads:
             tiles = Tiles(None, tiles.block_kv)
-        return planner.choose(self.spec, queries, self.group, tiles, self.target, self.upstream)
+        choice = planner.choose(self.spec, queries, self.group, tiles, self.target, self.upstream)
+        if self.tangents:
+            return planner.with_tangents(choice, self.tangents, self.target)
+        return choice
 
     def header(self) -> dict[str, float]:
         """The numbers of `abi.KERNELS`. The times are upper estimates, which know of no mask."""
@@ -62,7 +67,7 @@ class Structure(NamedTuple):
         # Softmax costs a score about as much as 16 more columns, and so does a step of a function.
         functions = [it for it in (spec.score_mod, spec.mask_mod) if it]
         steps = 1 + sum(bool(node.arguments) for it in functions for node in it.nodes)
-        products = 5 if self.upstream else 2
+        products = 5 if self.upstream else 6 if self.tangents else 2
         return {
             "is_backward": self.upstream is not None,
             "uses_positions": any(map(uses_position, (spec.adjustment, *functions))),

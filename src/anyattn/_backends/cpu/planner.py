@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from anyattn._backends.cpu import backward, decode, families, indexed, indices, prefill
+from anyattn._backends.cpu import backward, decode, families, indexed, indices, jvp, prefill
 from anyattn._backends.cpu.abi import DECODE_ROWS, Recipe
 from anyattn._backends.cpu.mma import FMA, Mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
@@ -42,6 +42,7 @@ class Choice(NamedTuple):
         | decode.DecodeProgram
         | indexed.IndexedProgram
         | backward.BackwardProgram
+        | jvp.JvpProgram
     )
     recipe: Recipe
     tiles: Tiles
@@ -150,6 +151,18 @@ def _backward(common: AttentionSpec, tiles: Tiles, target: Target, upstream: Ups
         recipe=Recipe(block_q, spec.strip_rows, 1, tile.arena.size, strip.arena.size),
         tiles=Tiles(block_q, block_kv),
     )
+
+
+def with_tangents(forward: Choice, tangents: jvp.TangentAccess, target: Target) -> Choice:
+    """The jvp kernel, with the tiles of a training call's prefill and so with its bits."""
+    spec = jvp.JvpSpec(**vars(forward.program.spec) | tangents._asdict())
+    with new_module(target):
+        tile = jvp.JvpTile(spec, *_NOWHERE)
+        strip = jvp.JvpStrip(tile, tile.arena.end)
+    most_units = min(forward.recipe.most_units, _strips_of_a_task(strip, target, most=32))
+    sizes = (most_units, tile.arena.size, strip.arena.size)
+    recipe = Recipe(forward.recipe.unit_rows, spec.strip_rows, *sizes)
+    return forward._replace(kernel="jvp", program=jvp.JvpProgram(spec), recipe=recipe)
 
 
 def _strips_of_a_task(strip: Strip, target: Target, most: int) -> int:

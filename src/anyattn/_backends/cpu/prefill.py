@@ -20,6 +20,7 @@ from anyattn._backends.cpu.softmax import OnlineSoftmax
 from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
 from anyattn._backends.cpu.tiles import (
     Panel,
+    Shown,
     compute_scores,
     dropping,
     pack_panels,
@@ -41,7 +42,7 @@ from anyattn._jit.ir import (
     minimum,
     select,
 )
-from anyattn._jit.memory import CACHE_LINE, Buffer, round_up
+from anyattn._jit.memory import CACHE_LINE, Buffer, Grid, round_up
 
 MOST_SPLIT_ROWS = 256
 """A group with more rows has enough tasks, and its splits would take too much memory."""
@@ -72,28 +73,28 @@ class PrefillProgram:
                     strip.open_strip()
                 with unless_hidden(strip, tile_keys, seen) as keys:
                     with when(~is_packed.value):
-                        lost_values.set(_pack_tile(tile, *tile_keys))
+                        lost_values.set(pack_tile(tile, *tile_keys))
                         is_packed.set(1)
                     compute_scores(strip, keys)
                     with when(lost_values.value):
-                        _add_lost_values(strip, keys.start, keys.stop)
-                    strip.at_its_width(_weigh_scores, keys.size)
+                        add_lost_values(strip, keys, "v", strip.softmax.output)
+                    strip.at_its_width(weigh_scores, keys.size)
                     if spec.dropout:
                         _drop_weights(strip, keys.start, keys.size)
                     if spec.defers_scale("v"):
                         _scale_weights(strip, keys.panel_row, keys.size)
                     if mma.operand:
                         _pack_weights(strip, keys.start, keys.stop)
-                    strip.at_its_width(_multiply_values, keys.start, keys.stop, keys.panel_row)
+                    strip.at_its_width(multiply_values, keys.start, keys.stop, keys.panel_row)
                 with when(seen.stop.equals(strip.rows.keys.stop) & ~is_split):
-                    _close_strip(strip)
+                    close_strip(strip)
 
         with block.strips() as strip:
             with when(is_split):
                 _save_partial(strip, task.partials, split)
             with when(~is_split & ~strip.rows.sees_keys):
                 strip.open_strip()
-                _close_strip(strip)
+                close_strip(strip)
 
     def _merge(self, job: Value, scratch: Value, group: Value, partials: Value) -> None:
         tile = Tile(self.spec, job, scratch, group)
@@ -104,7 +105,7 @@ class PrefillProgram:
             with loop(first, stop, self.spec.strip_rows) as row:
                 strip.describe_strip(row, stop)
                 strip.softmax.merge(strip.width, _Partials(strip, partials).each)
-                _close_strip(strip)
+                close_strip(strip)
 
     def _locate(
         self, group: HeadGroup, unit: Value, count: Value
@@ -128,18 +129,18 @@ class PrefillProgram:
 
 
 @outlined
-def _pack_tile(tile: Tile, start: Value, stop: Value) -> Value:
+def pack_tile(tile: Tile, start: Value, stop: Value) -> Value:
     """Says whether any value was not finite, and so became a zero in the panel."""
     keys = [] if tile.spec.keys_in_place else [Panel("k", tile.keys, sums_keys=False)]
     panels = [*keys, Panel("v", tile.values, sums_keys=True)]
     return pack_panels(tile, KeyRange(start, stop), panels, tile.values)
 
 
-def _add_lost_values(strip: Strip, start: Value, stop: Value) -> None:
+def add_lost_values(strip: Strip, keys: Shown, tensor: str, output: Grid) -> None:
     """Adds each infinite or NaN value to the outputs of the rows whose score for it is not -inf."""
-    spec, group, output = strip.spec, strip.group, strip.softmax.output
-    v, rows = group.columns("v"), group.key_rows("v")
-    with loop(start, stop) as key, loop(0, spec.value_size) as column:
+    spec, group, start = strip.spec, strip.group, keys.start
+    v, rows = group.columns(tensor), group.key_rows(tensor)
+    with loop(start, keys.stop) as key, loop(0, spec.value_size) as column:
         value = group.scaling("v", key)(v.read(rows.at(key), column, 1, spec.scalar), column, 1)
         with when(~(absolute(value) < math.inf)), loop(0, strip.width) as vector:
             sees = strip.tile.scores.get(key - start, vector).differs(-math.inf)
@@ -148,7 +149,7 @@ def _add_lost_values(strip: Strip, start: Value, stop: Value) -> None:
 
 
 @outlined
-def _weigh_scores(strip: Strip, count: Value, *, width: int) -> None:
+def weigh_scores(strip: Strip, count: Value, *, width: int) -> None:
     """The weights take the place of the scores."""
     strip.softmax.update(width, (0, count), strip.tile.scores, strip.tile.scores, strip.rescale)
 
@@ -190,7 +191,7 @@ def _pack_weights(strip: Strip, start: Value, stop: Value) -> None:
 
 
 @outlined
-def _multiply_values(strip: Strip, start: Value, stop: Value, first: Value, *, width: int) -> None:
+def multiply_values(strip: Strip, start: Value, stop: Value, first: Value, *, width: int) -> None:
     """output = output * rescale + V^T weights. `first` is the panel's row for `start`."""
     spec, tile, keys = strip.spec, strip.tile, (start, stop, first)
     rows, fetch = spec.tile_rows_at(width), tile.prefetcher.take_keys("v", spec.tile_rows)
@@ -202,7 +203,7 @@ def _multiply_values(strip: Strip, start: Value, stop: Value, first: Value, *, w
 
 
 @outlined
-def _close_strip(strip: Strip) -> None:
+def close_strip(strip: Strip) -> None:
     spec, group = strip.spec, strip.group
     with loop(0, strip.width) as vector:
         sinks = strip.gather("sinks", vector, spec.sinks) if spec.sinks else None

@@ -93,8 +93,10 @@ class RowTable:
                 self._leaves["h"].put(slot, head.to(I32))
                 self._leaves["q"].put(slot, query.value.to(I32))
             if spec.dropout:
-                key = row_key(DROPOUT.at(job.dropout).seed, group.entry, head, query.value)
-                for half, bits in zip(self.dropout_keys, (key, key >> 32), strict=True):
+                dropout = DROPOUT.at(job.dropout)
+                key = row_key(dropout.seed, group.entry, head, query.value + dropout.first_row)
+                halves = (key + dropout.key_shift, key >> 32)
+                for half, bits in zip(self.dropout_keys, halves, strict=True):
                     half.put(slot, bits.to(I32))
             position = query.value + offset
             start = clamp(position - left, 0, length)

@@ -143,20 +143,20 @@ def pack_panels(tile: Tile, keys: KeyRange, panels: Sequence[Panel], finite: Gri
                 check.watch(splat(scale, spec.lanes))
                 scale = finite_or_zero(scale)
             scales.put(key - keys.start, scale)
-    _pack(tile, keys, panels, check.watch, _VECTORS_PER_RUN)
+    pack(tile, keys, panels, check.watch)
     with when(check.failed):
-        _pack(tile, keys, [last._replace(grid=finite)], finite_or_zero, 1)
+        pack(tile, keys, [last._replace(grid=finite)], finite_or_zero, 1)
     if spec.mma.block > 1:
         _transpose_panel(tile, keys, last)
     return check.failed
 
 
-def _pack(
+def pack(
     tile: Tile,
     keys: KeyRange,
     panels: Sequence[Panel],
     treat_last: Callable[[Value], Value],
-    vectors: int,
+    vectors: int = _VECTORS_PER_RUN,
 ) -> None:
     spec, mma, group = tile.spec, tile.spec.mma, tile.group
 

@@ -30,6 +30,8 @@ class Dropping(NamedTuple):
     seed: Wide
     threshold: int
     gain: float
+    first_row: Wide
+    first_key: Wide
 
 
 class Arrays(NamedTuple):

@@ -100,7 +100,8 @@ class Stage:
         if dropout := dropout_of(self._inputs):
             self._refuse_capture("dropout: every replay would drop the same weights")
             seed = Wide(dropout.signed_seed)
-            found["dropout"] = Dropping(seed, dropout.threshold, float(dropout.gain))
+            origin = Wide(dropout.first_row), Wide(dropout.first_key)
+            found["dropout"] = Dropping(seed, dropout.threshold, float(dropout.gain), *origin)
         for role, bounded in functions_of(self._problem, self._inputs).items():
             self._code[role] = expressions.lower(bounded)
             if self._backward and role != "mask_mod":

@@ -34,7 +34,7 @@ Operands = dict[str, Any]
 _SCALARS = tuple(
     name for name in names_of(Kind.NUMBER, Kind.FLAG) if name not in ("return_lse", "validate")
 )
-_SIDES = {name: (f"{name}[0]", f"{name}[1]") for name in names_of(Kind.WINDOW)}
+SIDES = {name: (f"{name}[0]", f"{name}[1]") for name in names_of(Kind.WINDOW)}
 
 
 class Recipe(NamedTuple):
@@ -58,7 +58,7 @@ class Recipe(NamedTuple):
         given |= {name: given[name][()] for name in _SCALARS if name in given}
         if "seed" in given and given["seed"].shape == (2,):
             given["seed"] = int.from_bytes(given["seed"].astype("<u4").tobytes(), "little")
-        for name, sides in _SIDES.items():
+        for name, sides in SIDES.items():
             if any(side in arrays for side in sides):
                 given[name] = tuple(map(arrays.get, sides, getattr(options, name)))
         for name in FUNCTIONS:
@@ -110,7 +110,7 @@ def split(arguments: Arguments) -> tuple[Recipe, Operands]:
     for name in _SCALARS:
         if is_traced(given[name]):
             operands[name], given[name] = as_jax(name, given[name]), None
-    for name, sides in _SIDES.items():
+    for name, sides in SIDES.items():
         if isinstance(pair := given[name], (list, tuple)) and len(pair) == 2:
             operands |= {side: x for side, x in zip(sides, pair, strict=True) if is_traced(x)}
             given[name] = tuple(None if is_traced(x) else x for x in pair)
@@ -174,7 +174,7 @@ def _seed(seed: Any, has_traced_operands: bool) -> Any:
 
 def _hashable(options: Arguments, out_dtype: str) -> Arguments:
     changes: dict[str, Any] = {"layout": str(options.layout), "out_dtype": out_dtype}
-    for name in (*names_of(Kind.NUMBER), *_SIDES):
+    for name in (*names_of(Kind.NUMBER), *SIDES):
         if (value := getattr(options, name)) is not None:
-            changes[name] = checks.window(value) if name in _SIDES else number(name, value)
+            changes[name] = checks.window(value) if name in SIDES else number(name, value)
     return options._replace(**changes)

@@ -13,30 +13,23 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
-from anyattn._call import training
+from anyattn._call import tangents, training
 from anyattn._call.parsing import borrow
 from anyattn._call.preparing import prepare_call
 from anyattn._core.dtypes import dtype_of
-from anyattn._core.errors import UnsupportedError
 from anyattn._frameworks import dlpack_arrays
 from anyattn._frameworks.jax.arrays import not_on_cpu
 from anyattn._frameworks.jax.operands import Operands, Recipe
 from anyattn._problem.options import Arguments, Kind, names_of
+from anyattn._problem.shapes import RANKS_WITH_BATCH
 
 Pass = Callable[[Arguments, Operands, Operands], None]
 """Takes a call, all the operands and the results, as NumPy views of JAX's buffers."""
 Axes = tuple[int | None, ...]
 """The axis of each operand that one `vmap` runs along. In the results it is the first."""
 
-_RANKS_WITH_BATCH = {
-    **dict.fromkeys(names_of(Kind.TENSOR, Kind.SCORES, Kind.SCALE, Kind.INDICES), 4),
-    **dict.fromkeys(("out", "grad_out", "stats"), 4),
-    **dict.fromkeys(("lse", "grad_lse"), 3),
-    **dict.fromkeys(names_of(Kind.PER_HEAD), 2),
-    **dict.fromkeys(names_of(Kind.PER_BATCH), 1),
-}
 _KNOW_THEIR_ENTRY = names_of(Kind.OFFSETS, Kind.PAGE_TABLE, Kind.SEED, Kind.FUNCTION)
 
 
@@ -65,6 +58,13 @@ def backward(arguments: Arguments, arrays: Operands, results: Operands) -> None:
         wanted=results.keys() - names_of(Kind.TENSOR),
         into=results,
     )
+
+
+def jvp(arguments: Arguments, arrays: Operands, results: Operands) -> None:
+    for tangent in results.values():
+        tangent.fill(0)
+    moves = {name: arrays[f"grad_{name}"] for name in "qkv" if f"grad_{name}" in arrays}
+    tangents.jvp(arguments, moves, results)
 
 
 def _floats(stats: Any) -> Any:
@@ -99,7 +99,7 @@ class _Task(NamedTuple):
         axes = dict(zip(arrays, maps[0], strict=True))
         mapped = {n: np.moveaxis(arrays[n], at, 0) for n, at in axes.items() if at is not None}
         if len(maps) == 1 and size and self._has_free_batch(arrays, mapped):
-            shared = {n: x[None] for n, x in arrays.items() if n in _RANKS_WITH_BATCH}
+            shared = {n: x[None] for n, x in arrays.items() if n in RANKS_WITH_BATCH}
             batched = arrays | _as_batch(shared | mapped, size)
             return self._run_mapped(batched, _as_batch(results, size), ())
         for index in range(size):
@@ -112,7 +112,7 @@ class _Task(NamedTuple):
             return False
         shape = mapped["q"].shape[1:] if "q" in mapped else arrays["q"].shape
         is_one_entry = shape[:-3] in ((), (1,)) and (len(shape) > 2 or options.layout == "bhsd")
-        return is_one_entry and mapped.keys() <= _RANKS_WITH_BATCH.keys()
+        return is_one_entry and mapped.keys() <= RANKS_WITH_BATCH.keys()
 
 
 def _entry(arrays: Operands, index: int) -> Operands:
@@ -123,13 +123,13 @@ def _as_batch(arrays: Operands, size: int) -> Operands:
     """Views in which the first axis takes the place of a batch axis that is absent or 1 long."""
     views = {}
     for name, array in arrays.items():
-        missing = _RANKS_WITH_BATCH[name] + 1 - array.ndim
+        missing = RANKS_WITH_BATCH[name] + 1 - array.ndim
         view = array[(slice(None), *(None,) * missing)][:, 0]
         views[name] = view if len(view) == size else np.broadcast_to(view, (size, *view.shape[1:]))
     return views
 
 
-def _abstract(*operands: Any, task: _Task) -> list[Any]:
+def abstract(*operands: Any, task: Any) -> list[Any]:
     """Inside `shard_map` the results vary between devices as the operands do, which all agree."""
     like = operands[0]
     whole = like.sharding.update(spec=jax.sharding.PartitionSpec())
@@ -166,15 +166,10 @@ def _refuse_platform(context: Any, *operands: Any, task: _Task) -> NoReturn:
     raise not_on_cpu("q", " and ".join(context.module_context.platforms))
 
 
-def _refuse_tangents(*arguments: Any, task: _Task) -> NoReturn:
-    raise UnsupportedError("anyattn has no second derivatives, only first ones in reverse mode")
-
-
 _PRIMITIVE = Primitive("anyattn")
 _PRIMITIVE.multiple_results = True
-_PRIMITIVE.def_abstract_eval(_abstract)
+_PRIMITIVE.def_abstract_eval(abstract)
 _PRIMITIVE.def_impl(_eager)
 mlir.register_lowering(_PRIMITIVE, _refuse_platform)
 mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_staged), platform="cpu")
 batching.primitive_batchers[_PRIMITIVE] = _mapped
-ad.primitive_jvps[_PRIMITIVE] = _refuse_tangents

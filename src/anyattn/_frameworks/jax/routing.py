@@ -1,16 +1,17 @@
-"""Sends a call through the primitive, and gives it its gradients."""
+"""Sends a call through the primitive, and gives it its derivatives."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
+from anyattn._call.tangents import is_fused
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.jax import primitive
+from anyattn._frameworks.jax import blockwise, linear, primitive
 from anyattn._frameworks.jax.operands import Operands, Recipe, split
 from anyattn._problem.options import DIFFERENTIABLE, Arguments
 
@@ -22,13 +23,14 @@ def attend(arguments: Arguments) -> Any:
         raise UnsupportedError(
             "out cannot be used under a JAX transformation; take the returned array instead"
         )
-    # Outside jit, shard_map cannot run a custom_vjp that has symbolic zeros.
+    # Outside jit, shard_map cannot run a custom_jvp that has symbolic zeros.
     run = _jitted if jax.sharding.get_abstract_mesh().manual_axes else _attention
-    results = run(*split(arguments))
+    recipe, operands = split(arguments)
+    results = run(recipe, False, operands)
     return (results["out"], results["lse"]) if "lse" in results else results["out"]
 
 
-def _forward(recipe: Recipe, operands: Operands, *, training: bool = False) -> Operands:
+def _forward(recipe: Recipe, training: bool, operands: Operands) -> Operands:
     problem = recipe.check(operands, training=training).problem
     shapes = {"out": (problem.out_shape, problem.out.dtype.numpy)}
     if problem.lse_shape:
@@ -41,50 +43,81 @@ def _forward(recipe: Recipe, operands: Operands, *, training: bool = False) -> O
     return primitive.run(primitive.forward, recipe, operands, shapes)
 
 
-def _forward_and_save(recipe: Recipe, primals: Operands) -> tuple[Operands, Any]:
-    operands = {name: jnp.asarray(primal.value) for name, primal in primals.items()}
-    # The names are keys, because what is saved may hold only arrays as values.
-    wanted = dict.fromkeys(
-        name
-        for name, primal in primals.items()
-        if primal.perturbed
-        and jnp.issubdtype(operands[name].dtype, jnp.floating)
-        and name not in recipe.tables("mask_mod")
-    )
-    for name in wanted:
+def _with_tangents(
+    recipe: Recipe, training: bool, primals: tuple[Operands], tangents: tuple[Operands]
+) -> tuple[Operands, Operands]:
+    operands = {name: jnp.asarray(x) for name, x in primals[0].items()}
+    moves = {
+        n: x for n, x in linear.moving(*tangents).items() if n not in recipe.tables("mask_mod")
+    }
+    for name in moves:
         if name not in (*_DIFFERENTIABLE, *recipe.tables("score_mod")):
             raise UnsupportedError(
                 f"{name} is being differentiated, and only {', '.join(_DIFFERENTIABLE)} and what "
                 "score_mod captures have gradients; pass it through jax.lax.stop_gradient"
             )
-    factors = None
-    if "scale" in wanted:  # The kernels have no gradient for it, so it joins q.
+    if "scale" in moves:
         recipe.check(operands, training=True)
-        q, scale = factors = operands["q"], operands["scale"]
-        wide = jnp.promote_types(q.dtype, jnp.float32)
-        operands |= {"q": q.astype(wide) * scale.astype(wide), "scale": jnp.ones_like(scale)}
-    results = _forward(recipe, operands, training=True)
-    saved = operands | {"out": results["out"], "stats": results.pop("stats")}
-    if not recipe.options.return_lse:
-        del results["lse"]
-    return results, (saved, wanted, factors)
+        operands, moves = _with_scale_in_q(operands, moves)
+    results = _attention(recipe, True, operands)
+    found = _tangents(recipe, operands, results, moves)
+    found["stats"] = np.zeros(results["stats"].shape, jax.dtypes.float0)
+    names = [*results] if training else ["out", *["lse"] * recipe.options.return_lse]
+    return {name: results[name] for name in names}, {name: found[name] for name in names}
 
 
-def _backward(recipe: Recipe, kept: Any, upstream: Operands) -> tuple[Operands]:
-    saved, wanted, factors = kept
-    given = {f"grad_{name}": x for name, x in upstream.items() if not isinstance(x, SymbolicZero)}
+def _with_scale_in_q(operands: Operands, moves: Operands) -> tuple[Operands, Operands]:
+    """The kernels have no derivative by the scale."""
+    wide, moves = jnp.promote_types(operands["q"].dtype, jnp.float32), dict(moves)
+    q, scale = operands["q"].astype(wide), operands["scale"].astype(wide)
+    by_scale = jnp.where(jnp.isfinite(q), q, 0) * moves.pop("scale").astype(wide)  # Padding.
+    moves["q"] = by_scale + moves["q"].astype(wide) * scale if "q" in moves else by_scale
+    one = jnp.ones_like(jax.lax.stop_gradient(operands["scale"]))
+    return operands | {"q": q * scale, "scale": one}, moves
+
+
+def _tangents(recipe: Recipe, operands: Operands, results: Operands, moves: Operands) -> Operands:
+    """Of `out` and `lse`. Under `jax.grad` only their transpose runs: the backward kernel."""
+    forms = {name: (results[name].shape, results[name].dtype) for name in ("out", "lse")}
+    if not moves:
+        return {name: jnp.zeros_like(results[name]) for name in forms}
+    names, moving = tuple(operands), tuple(moves)
+
+    def by_blocks(given: Operands) -> Operands:
+        return dict(blockwise.attend(recipe, {name: given[name] for name in names}))
+
+    def exact(given: Operands) -> Operands:
+        return linear.tangents_of(by_blocks, given, {n: given[f"grad_{n}"] for n in moving})
+
+    def fused(given: Operands) -> Operands:
+        if not is_fused(moving, recipe.options.backend, "cpu"):
+            return exact(given)
+        return primitive.run(primitive.jvp, recipe, given, forms)
+
+    def exact_backward(given: Operands) -> Operands:
+        found, pull = jax.vjp(lambda it: by_blocks(given | it), {n: given[n] for n in moving})
+        return dict(*pull({n: given.get(f"grad_{n}", jnp.zeros_like(x)) for n, x in found.items()}))
+
+    def transposed(known: Operands, upstream: Operands) -> Operands:
+        given = {f"grad_{name}": x for name, x in upstream.items()}
+        backward = linear.differentiable(partial(_backward, recipe, moving), exact_backward)
+        return {f"grad_{name}": x for name, x in backward(known | given).items()}
+
+    given = operands | {"out": results["out"], "stats": results["stats"]}
+    given |= {f"grad_{name}": x for name, x in moves.items()}
+    task = linear.Linear(
+        tuple(given), tuple(forms), tuple(forms.values()), fused, exact, transposed
+    )
+    return task(given)
+
+
+def _backward(recipe: Recipe, wanted: tuple[str, ...], given: Operands) -> Operands:
     if "grad_out" not in given:
-        given["grad_out"] = jnp.zeros_like(saved["out"])
-    names = [name for name in dict.fromkeys(("q", "k", "v", *wanted)) if name != "scale"]
-    wide = np.dtype(f"f{saved['stats'].dtype.itemsize}")
-    shapes = {name: (saved[name].shape, wide) for name in names}
-    sums = primitive.run(primitive.backward, recipe, saved | given, shapes)
-    inputs = {name: x for name, x in saved.items() if name not in ("out", "stats")}
-    if factors:
-        q, scale = inputs["q"], inputs["scale"] = factors
-        used = jnp.where(sums["q"] == 0, 0, q.astype(wide))  # Padding may hold NaN.
-        sums |= {"q": sums["q"] * scale.astype(wide), "scale": jnp.sum(sums["q"] * used)}
-    return (dict.fromkeys(inputs) | {name: _like(inputs[name], sums[name]) for name in wanted},)
+        given = given | {"grad_out": jnp.zeros_like(given["out"])}
+    wide = np.dtype(f"f{given['stats'].dtype.itemsize}")
+    shapes = {name: (given[name].shape, wide) for name in ("q", "k", "v", *wanted)}
+    sums = primitive.run(primitive.backward, recipe, given, shapes)
+    return {name: _like(given[name], sums[name]) for name in wanted}
 
 
 def _like(primal: Any, gradient: Any) -> Any:
@@ -93,8 +126,6 @@ def _like(primal: Any, gradient: Any) -> Any:
     return jax.sharding.reshard(gradient, sharding) if any(sharding.spec) else gradient
 
 
-_attention = jax.custom_vjp(
-    lambda recipe, operands: _forward(recipe, operands), nondiff_argnums=[0]
-)
-_attention.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
-_jitted = jax.jit(_attention, static_argnums=0)
+_attention = jax.custom_jvp(_forward, nondiff_argnums=(0, 1))
+_attention.defjvp(_with_tangents, symbolic_zeros=True)
+_jitted = jax.jit(_attention, static_argnums=(0, 1))

@@ -31,3 +31,13 @@ def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     # Dynamo passes over a code object for good once it has seen it run without a tensor.
     call.__code__ = call.__code__.replace()  # type: ignore[attr-defined]
     return call
+
+
+def holds_transformed_integers(value: object) -> bool:
+    """Under `torch.func` a tensor has no memory to view, but it can be a table as it is."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor) or value.is_floating_point():
+        return False
+    from anyattn._frameworks.torch import private
+
+    return bool(private.transforms())

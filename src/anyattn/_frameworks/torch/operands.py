@@ -17,10 +17,13 @@ import torch
 from torch import Tensor
 
 from anyattn._backends.protocol import Tiles
+from anyattn._call import host_arrays
 from anyattn._call.parsing import borrow, on_host, parsed, traced
 from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array
+from anyattn._core.checks import shown
 from anyattn._core.dtypes import FLOATING
+from anyattn._core.errors import InputError
 from anyattn._expr.nodes import Expression, Function, Node, TableType, table_name
 from anyattn._frameworks.torch import private, tensors
 from anyattn._frameworks.torch.subclasses import is_fake, with_values
@@ -31,6 +34,7 @@ from anyattn._problem.options import (
     FUNCTIONS,
     INTEGER_ARRAYS,
     OPTIONS,
+    PLACES,
     READ_IN_PLACE,
     Arguments,
     Kind,
@@ -119,10 +123,12 @@ def convert(given: dict[str, Any]) -> Operands:
     """Encodes any valid call: one with NumPy arrays, functions, or numbers of other types."""
     functions = {name: trace(name, given[name], given["q"]) for name in FUNCTIONS if name in given}
     rest = {name: value for name, value in given.items() if name not in FUNCTIONS}
-    return encode(rest if is_plain(rest) else _converted(rest)) | _encode_functions(functions)
+    return encode(rest if is_plain(rest) else _converted(rest)) | encode_functions(functions)
 
 
 def _converted(given: dict[str, Any]) -> dict[str, Any]:
+    if private.transforms() or getattr(given["q"], "is_meta", False):
+        return _converted_without_memory(given)
     # Grad mode stays as it is, so that any other tensor which needs a gradient is refused.
     detached = {n: x.detach() for n in DIFFERENTIABLE if isinstance(x := given.get(n), Tensor)}
     checked = parsed(Arguments(**given | detached))
@@ -132,6 +138,31 @@ def _converted(given: dict[str, Any]) -> dict[str, Any]:
         plain |= {name: _made_plain(name, getattr(checked, name)) for name in foreign}
     if checked.dropout_p:
         plain["seed"] = checked.seed
+    return plain
+
+
+def _converted_without_memory(given: dict[str, Any]) -> dict[str, Any]:
+    """Only what is foreign is read. The call checks the rest when it runs."""
+    foreign = {name: value for name, value in given.items() if not is_plain({name: value})}
+    if isinstance(seed := given.get("seed"), Tensor) and (seed.dtype, seed.dim()) == (
+        torch.int64,
+        0,
+    ):
+        del foreign["seed"]  # It is an operand already, and may differ between examples.
+    for name, value in foreign.items():
+        is_number = isinstance(value, Tensor) and not (value.dim() or private.is_mapped(value))
+        if is_number and not tensors.needs_gradient(value):
+            foreign[name] = value.item()
+    which = sum(1 << PLACES[name] for name in foreign)
+    checked = parsed(Arguments(given["q"], None, None)._replace(**foreign), which)
+    plain = dict(given)
+    for name in foreign:
+        value = getattr(checked, name)
+        if OPTIONS[name].kind in INTEGER_ARRAYS:
+            value = host_arrays.integers(name, value)
+        plain[name] = _made_plain(name, value)
+        if not is_plain({name: plain[name]}):
+            raise InputError(f"{name} cannot be {shown(given[name])}")
     return plain
 
 
@@ -153,7 +184,7 @@ def decode(operands: Operands) -> Arguments:
     if "block_q" in operands:
         values["tiles"] = Tiles(operands["block_q"] or None, operands["block_kv"] or None)
     if operands.get("functions"):
-        values |= _decode_functions(operands["functions"], operands["tables"])
+        values |= decode_functions(operands["functions"], operands["tables"])
     return Arguments._make(map(values.get, OPTIONS))
 
 
@@ -276,12 +307,12 @@ def _made_plain(name: str, value: Any) -> Any:
 def _copy(array: Array) -> Tensor:
     """Autograd cannot see a foreign array change, so it gets its own. Broadcasts stay small."""
     compact = array.form.without_repeats()
-    bits = np.array(array.to_numpy(compact)).view(f"i{compact.dtype.size}")
+    bits = np.array(array.to_numpy(compact), order="C").view(f"i{compact.dtype.size}")
     copy = torch.from_numpy(bits).view(tensors.own_dtype(compact.dtype))
     return copy.to(array.form.device).expand(array.form.shape)
 
 
-def _encode_functions(given: dict[str, Function]) -> Operands:
+def encode_functions(given: dict[str, Function]) -> Operands:
     """All their tables share one operand, in order."""
     tables = [_operand(name, table) for name, each in given.items() for table in each.tables]
     text = f"[{', '.join(map(text_of, given.values()))}]"
@@ -300,10 +331,12 @@ def _operand(function: str, table: Array) -> Tensor:
     return tensor.detach() if function == "mask_mod" and tensor.requires_grad else tensor
 
 
-def _decode_functions(text: str, tables: Sequence[Tensor]) -> dict[str, Function]:
+def decode_functions(
+    text: str, tables: Sequence[Tensor], read: Callable[[str, Tensor], Array] = tensors.borrow
+) -> dict[str, Function]:
     functions, unread = {}, iter(tables)
     for name, nodes, result, numbers, table_count in _entries(text):
-        arrays = tuple(tensors.borrow(name, next(unread)) for _ in range(table_count))
+        arrays = tuple(read(name, next(unread)) for _ in range(table_count))
         types = tuple(TableType(array.form.dtype, len(array.form.shape)) for array in arrays)
         functions[name] = Function(name, Expression(nodes, result, types), tuple(numbers), arrays)
     return functions

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -25,15 +24,13 @@ from anyattn._frameworks.torch.operands import (
     given_in,
     unflatten,
 )
-from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, may_skip_operator
+from anyattn._frameworks.torch.subclasses import is_fake
+from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, described, may_skip_operator
+from anyattn._problem.model import request_of
 from anyattn._problem.options import DIFFERENTIABLE, Arguments
+from anyattn._problem.validate import validate
 
 _TRAINING = {"keep_stats": True}
-
-differentiable_backward: ContextVar[Callable[..., dict[str, Any]] | None] = ContextVar(
-    "differentiable_backward", default=None
-)
-"""If set during an eager call, it computes that call's gradients under `create_graph=True`."""
 
 
 def _attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,14 +45,23 @@ def _attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, lse, _sums(arguments.q, 0)
 
 
+def forward(operands: Operands, *, is_direct: bool) -> Any:
+    """The operator's results. It is skipped if nothing waits to see it."""
+    return (_attention if is_direct else attention)(*flatten(operands))
+
+
 def _fake_attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Checks little, so that a bad call raises its usual error once the graph runs."""
     operands = unflatten(values)
     q, keep_stats = operands["q"], operands["keep_stats"]
-    for name, tensor in operands.items():
+    arrays = {name: x for name, x in operands.items() if name in TENSORS}
+    for name, tensor in (*arrays.items(), *(("a table", it) for it in operands["tables"])):
         # One meta tensor sends a real call here, whose result would be uninitialised memory.
-        if name in TENSORS and tensor.is_meta and not q.is_meta:
+        if tensor.is_meta and not q.is_meta:
             raise InputError(f"{name} is on device meta, which holds no values, and q is not")
+    if q.is_meta and not is_fake(q):  # This call is the only one, so it checks the shapes.
+        forms = {name: described(name, x) for name, x in arrays.items()}
+        validate(request_of(decode(operands | forms | {"functions": "", "out_dtype": None})))
     dtype = operands.get("out_dtype", q.dtype if q.dtype in FLOATING_DTYPES else torch.float32)
     rows = tuple(q.shape[:-1])
     out = q.new_empty((*rows, operands["v"].shape[-1]), dtype=dtype)
@@ -105,7 +111,6 @@ def _save(ctx: Any, operands: Operands, out: Tensor, stats: Tensor, *, is_direct
         (tensors if name in TENSORS else settings)[name] = value
     ctx.save_for_backward(out, stats, *tensors.values(), *settings.pop("tables", ()))
     ctx.call = (tuple(tensors), settings, is_direct)
-    ctx.differentiable_backward = differentiable_backward.get()
     ctx.set_materialize_grads(False)
 
 
@@ -113,26 +118,23 @@ def _gradients(
     ctx: Any, needed: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None = None
 ) -> list[Tensor | None]:
     """One for each `differentiable` operand, of which `needed` marks some."""
-    if torch.is_grad_enabled() and not ctx.differentiable_backward:
-        raise UnsupportedError(
-            "anyattn has no second derivatives, so its backward pass cannot run with "
-            "create_graph=True"
-        )
     (out, stats, *saved), (names, settings, is_direct) = ctx.saved_tensors, ctx.call
     operands = dict(zip(names, saved, strict=False), **settings)
     if "functions" in operands:
         operands["tables"] = saved[len(names) :]
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
-    if torch.is_grad_enabled():
-        gradients = ctx.differentiable_backward(operands, [*_marked(operands, needed)], grad_out)
+    residuals = (out, stats, grad_out, grad_lse)
+    if torch.is_grad_enabled() or (not torch.compiler.is_compiling() and private.is_transforming()):
+        from anyattn._frameworks.torch import derivatives  # It builds on this module.
+
+        gradients = derivatives.gradients(operands, [*_marked(operands, needed)], residuals)
     else:
-        residuals = (out, stats, grad_out, grad_lse)
-        gradients = _first_order(operands, needed, residuals, is_direct=is_direct)
+        gradients = first_order(operands, needed, residuals, is_direct=is_direct)
     return [*map(gradients.get, differentiable(operands))]
 
 
-def _first_order(
+def first_order(
     operands: Operands, needed: Sequence[bool], residuals: tuple[Any, ...], *, is_direct: bool
 ) -> dict[str, Any]:
     # Autograd rounds each gradient to its input's dtype, and drops those that it does not need.

@@ -45,8 +45,11 @@ profiles: Any = find(":_C._autograd._profiler_enabled", "torch.profiler does not
     lambda: False
 )
 transforms: Any = find(
-    ":_C._are_functorch_transforms_active", "anyattn cannot name torch.func in its errors"
+    ":_C._are_functorch_transforms_active", "anyattn cannot run under torch.func"
 ) or (lambda: False)
+is_mapped: Any = find(":_C._functorch.is_batchedtensor", "forward mode may fail around vmap") or (
+    lambda tensor: False
+)
 set_grad_enabled: Any = find(":_C._set_grad_enabled", _SLOWER) or torch.set_grad_enabled
 _forward_ad: Any = torch.autograd.forward_ad
 if find(".autograd.forward_ad:_current_level", _SLOWER) is None:
@@ -81,6 +84,16 @@ def is_recording() -> bool:
 
 def in_forward_mode() -> bool:
     return bool(_forward_ad._current_level >= 0)
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward mode is on."""
+    return bool(transforms() or _forward_ad._current_level >= 0)
+
+
+def functionalizes() -> bool:
+    stack = find(":_C._functorch.get_interpreter_stack", "anyattn cannot name functionalize")
+    return any(it.key().name == "Functionalize" for it in (stack and stack()) or ())
 
 
 def fx_is_tracing() -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anyattn._core.arrays import Array
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.torch import flops, operators, private, tensors
+from anyattn._frameworks.torch import derivatives, flops, operators, private, tensors
 from anyattn._frameworks.torch.operands import (
     Operands,
     convert,
@@ -62,6 +62,8 @@ def is_needed(arguments: Arguments) -> bool:
     given = [each for each in arguments if isinstance(each, Tensor)]
     return isinstance(arguments.q, Tensor) and (
         _needs_gradients(given)
+        or private.transforms()
+        or any(tensors.tangent_of(each) is not None for each in given)
         or private.fx_is_tracing()
         or private.in_fake_mode()
         or any(map(is_fake, given))
@@ -109,11 +111,18 @@ def attend(arguments: Arguments) -> Any:
     # A subclass's own dispatch would be handed the operator, and knows nothing of it.
     if _has_subclasses(given):
         given = {name: with_values(name, value) for name, value in given.items()}
-    if _learns_scale(given):
-        given["q"], held = _with_learned_scale(given["q"], given["scale"])
-        is_unknown = is_fake(held) and "q_scale" not in given
-        given |= {"q_scale": held, "scale": 1.0} if is_unknown else {"scale": held.item()}
-    return _run(encode(given) if is_plain(given) else convert(given))
+    # Under vmap a scale may differ between the examples, and hide that it needs a gradient.
+    is_transformed = isinstance(given.get("scale"), Tensor) and private.transforms()
+    if is_transformed or _learns_scale(given):
+        given["q"], held = with_learned_scale(given["q"], given["scale"])
+        if is_transformed or is_fake(held):
+            if "q_scale" in given:
+                held = held * torch.as_tensor(given["q_scale"], device=given["q"].device)
+            given |= {"q_scale": held, "scale": 1.0}
+        else:
+            given["scale"] = held.item()
+    operands = encode(given) if is_plain(given) else convert(given)
+    return derivatives.attend(operands) if private.is_transforming() else _run(operands)
 
 
 def _learns_scale(given: dict[str, Any]) -> bool:
@@ -122,7 +131,7 @@ def _learns_scale(given: dict[str, Any]) -> bool:
     return are_tensors and tensors.needs_gradient(given["scale"])
 
 
-def _with_learned_scale(q: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def with_learned_scale(q: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """A q and a constant scale that give the same scores, and pass the gradient on to `scale`.
 
     q is multiplied by exactly 1, or by 0 if that is the scale, so it is never rounded.
@@ -146,7 +155,7 @@ def attend_in_graph(arguments: Arguments) -> Any:
     given = given_in(autocast(arguments))
     functions = {name: given.pop(name) for name in FUNCTIONS if name in given}
     if _learns_scale(given) and "q_scale" not in given:
-        given["q"], given["q_scale"] = _with_learned_scale(given["q"], given["scale"])
+        given["q"], given["q_scale"] = with_learned_scale(given["q"], given["scale"])
         given["scale"] = 1.0
     if not is_plain(given) or _has_subclasses(given):
         return None
@@ -170,23 +179,14 @@ def _run(operands: Operands) -> Any:
 
 
 def _check_supported(given: dict[str, Any]) -> None:
-    if private.transforms():
-        raise UnsupportedError(
-            "q is under torch.vmap or a torch.func transform, which anyattn does not support; "
-            "use its batch axis, and torch.autograd for gradients"
-        )
+    if private.transforms() and private.functionalizes():
+        raise UnsupportedError("q is under torch.func.functionalize; use torch.export")
     if private.jit_is_tracing():
         raise UnsupportedError("q is being traced by torch.jit.trace; use torch.export")
-    if private.in_forward_mode():
-        for name, value in given.items():
-            if isinstance(value, Tensor) and tensors.has_tangent(value):
-                raise UnsupportedError(
-                    f"{name} requires gradients in forward mode, and anyattn has only reverse mode"
-                )
     tables = getattr(given.get("score_mod"), "tables", ())
     values = (*given.values(), *(table.owner for table in tables if type(table) is Array))
     if "out" in given:
-        cause = "with gradients" if _needs_gradients(values) else "while tracing"
+        cause = "with gradients" if _needs_gradients(values) else "while tracing or transforming"
         raise UnsupportedError(f"out cannot be used {cause}; take the returned tensor instead")
     if "block_table" in given and _needs_gradients(values):
         raise UnsupportedError(

@@ -22,6 +22,8 @@ from anyattn._frameworks.torch.private import (
     dispatch_modes,
     fx_is_tracing,
     in_forward_mode,
+    is_mapped,
+    is_transforming,
     jit_is_tracing,
     profiles,
     storage_readers,
@@ -98,7 +100,7 @@ def needs_operator(arguments: Arguments, values: list[Any]) -> bool:
     """Whether any of these values is fake or needs a gradient, or the result is a subclass."""
     for value in values:
         if isinstance(value, torch.Tensor) and (
-            (value.requires_grad and torch.is_grad_enabled()) or is_fake(value)
+            (value.requires_grad and torch.is_grad_enabled()) or is_fake(value) or value.is_meta
         ):
             return isinstance(arguments.q, torch.Tensor)
     q, k, v = arguments[:3]
@@ -123,7 +125,7 @@ def _no_memory(name: str, tensor: torch.Tensor) -> Exception:
         return InputError(f"{name} must be a dense tensor, got a sparse or nested one")
     return UnsupportedError(
         f"{name} is a tensor with no memory of its own, as under torch.vmap, torch.func or "
-        "tracing; no back end supports those yet"
+        "tracing, and here anyattn must read its values"
     )
 
 
@@ -141,12 +143,13 @@ mark_written = torch.autograd.graph.increment_version
 
 
 def needs_gradient(array: torch.Tensor) -> bool:
-    return (array.requires_grad and torch.is_grad_enabled()) or has_tangent(array)
+    return (array.requires_grad and torch.is_grad_enabled()) or tangent_of(array) is not None
 
 
-def has_tangent(array: torch.Tensor) -> bool:
+def tangent_of(array: torch.Tensor) -> torch.Tensor | None:
+    """Under `vmap` only the levels outside it can tell."""
     unpack: Any = forward_ad.unpack_dual
-    return in_forward_mode() and unpack(array).tangent is not None
+    return unpack(array).tangent if in_forward_mode() and not is_mapped(array) else None
 
 
 def allocate(dtype: DType, shape: tuple[int, ...], device: str = "cpu") -> Array:
@@ -191,8 +194,13 @@ def needs_namespace(values: list[Any]) -> bool:
     """Whether these are all tensors, and NumPy cannot work on their memory."""
     if not all(isinstance(value, torch.Tensor) for value in values):
         return False
-    return torch.compiler.is_compiling() or any(
-        (value.requires_grad and torch.is_grad_enabled()) or not value.is_cpu for value in values
+    return (
+        torch.compiler.is_compiling()
+        or is_transforming()
+        or any(
+            (value.requires_grad and torch.is_grad_enabled()) or not value.is_cpu
+            for value in values
+        )
     )
 
 

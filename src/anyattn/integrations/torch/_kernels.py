@@ -18,10 +18,10 @@ from torch import Tensor
 
 from anyattn._backends import cpu, sizes
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.torch import operators, private, routing, uncompiled
-from anyattn.integrations.torch import _checkpoints, _multi_head, _second_order, _switch
+from anyattn._frameworks.torch import private, routing, uncompiled
+from anyattn.integrations.torch import _checkpoints, _multi_head, _switch
 from anyattn.integrations.torch._function import scaled_dot_product_attention
-from anyattn.integrations.torch._switch import Switch, count_call, count_miss, thread
+from anyattn.integrations.torch._switch import count_call, count_miss, thread
 
 _WEIGHTS = (
     "nn.MultiheadAttention was asked for its weights, which anyattn never stores; pass "
@@ -46,8 +46,9 @@ def _registered() -> torch.library.Library:
     sdpa = aten.scaled_dot_product_attention.default
     kernels: list[tuple[Any, Callable[..., Any], list[str]]] = [
         # Above autograd, so that it sees our operator. Inference mode skips those keys.
-        (sdpa, _sdpa, _AUTOGRAD + _DEVICES),
-        (sdpa, _under_vmap, ["FuncTorchVmapMode"]),
+        (sdpa, _below_transforms, _AUTOGRAD + _DEVICES),
+        # Before torch.func takes the call apart.
+        (sdpa, _sdpa, ["FuncTorchDynamicLayerFrontMode"]),
     ]
     path = ":ops.aten._native_multi_head_attention.default"
     if native := private.find(path, "the fast paths of nn.Transformer stay with PyTorch"):
@@ -78,10 +79,7 @@ def _sdpa(original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         if is_traced:
             _check_head_sizes(*args[:3])
-        if torch.is_grad_enabled() and not (is_traced or args[0].is_nested):
-            out = _attend_with_gradients(switch, args, kwargs)
-        else:
-            out = scaled_dot_product_attention(*args, **kwargs)
+        out = scaled_dot_product_attention(*args, **kwargs)
     except (InputError, UnsupportedError) as error:
         reason = str(error)
     else:
@@ -93,20 +91,11 @@ def _sdpa(original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     return out
 
 
-def _under_vmap(original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch takes the call apart here, so it never reaches `_sdpa`."""
-    out = original(keys, *args, **kwargs)
-    if switch := thread.switch:
-        count_miss(switch, "it is under torch.vmap", is_traced=private.in_fake_mode())
-    return out
-
-
-def _attend_with_gradients(switch: Switch, args: Any, kwargs: Any) -> Tensor:
-    token = operators.differentiable_backward.set(partial(_second_order.gradients, switch))
-    try:
-        return scaled_dot_product_attention(*args, **kwargs)
-    finally:
-        operators.differentiable_backward.reset(token)
+def _below_transforms(original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """A call that is still under a transform has been left to PyTorch already."""
+    if private.transforms():
+        return original(keys, *args, **kwargs)
+    return _sdpa(original, keys, *args, **kwargs)
 
 
 def _check_head_sizes(*tensors: Tensor) -> None:

@@ -59,15 +59,16 @@ def error_bound(dtype: np.dtype[Any], exact: NDArray[np.float64]) -> float:
 
 
 def exact_result(workload: Workload, backend: str | None = "reference") -> NDArray[np.float64]:
-    """With a training step's gradients behind it, in one flat array."""
-    if workload.grad_out is None:
+    """With a training step's gradients, or its tangent, behind it in one flat array."""
+    if workload.grad_out is None and not workload.tangents:
         return np.asarray(workload.with_options(backend=backend, out_dtype="float64").call()())
     from anyattn.workbench._bench import tensors
 
-    q, k, v, grad_out = (
-        it.astype(np.float64) for it in (workload.q, workload.k, workload.v, workload.grad_out)
-    )
-    wide = replace(workload, q=q, k=k, v=v, grad_out=grad_out, device="cpu")
+    arrays = (workload.q, workload.k, workload.v, *workload.tangents)
+    q, k, v, *tangents = (it.astype(np.float64) for it in arrays)
+    wide = replace(workload, q=q, k=k, v=v, tangents=tuple(tangents), device="cpu")
+    if workload.grad_out is not None:
+        wide = replace(wide, grad_out=workload.grad_out.astype(np.float64))
     step = tensors.ours(wide.with_options(backend=backend))
     return step.read(step.call())
 
@@ -150,7 +151,7 @@ def _sampled_places(workload: Workload) -> list[_Place]:
     others = workload.options.keys() - _OPTIONS_OF_ANY_ROW
     if isinstance(workload.options.get("mask_mod"), Mask):  # It follows a part's positions.
         others.remove("mask_mod")
-    if others or workload.grad_out is not None:
+    if others or workload.grad_out is not None or workload.tangents:
         return []
     (batch, heads, queries, head_size), (keys, value_size) = workload.q.shape, workload.v.shape[2:]
     # Widening a head's K and V costs about as much as a run of rows does.

@@ -115,6 +115,9 @@ _VARIANTS = (
     _case("cost", "llama-decode-paged", _LLAMA_DECODE, variant="paged", **_COST),
     _case("cost", "llama-decode-int8", _LLAMA_DECODE, variant="int8", **_COST),
     _case(
+        "jvp", "jvp", (1, 8, 8, 2048, 2048, 64), causal=True, variant="jvp", rivals=(PYTORCH, PLAIN)
+    ),
+    _case(
         "sharing",
         "shared-prefix",
         (16, 32, 8, 1, 4096 + 64, 128),

@@ -76,6 +76,9 @@ def through(attend: Attend, workload: Workload, learned: Sequence[Tensor] = ()) 
     if workload.grad_out is not None:
         grad_out = tensor(workload.grad_out, workload.device)
         runnable = Runnable(step_of(attend, q, k, v, grad_out, learned=learned), as_array)
+    elif workload.tangents:
+        tangents = tuple(tensor(it, workload.device) for it in workload.tangents)
+        runnable = Runnable(partial(torch.func.jvp, attend, (q, k, v), tangents), as_array)
     elif workload.views:
         runnable = _on_fresh_views(attend, _views(q, k, v, workload.views == "new"))
         runnable = runnable._replace(checked=(workload, runnable.call))  # Before any is queued.

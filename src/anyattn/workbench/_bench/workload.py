@@ -47,6 +47,8 @@ class Workload:
     """If set, the call gets PyTorch tensors on this device."""
     grad_out: NDArray[Any] | None = None
     """If set, the gradients of q, k and v are computed too."""
+    tangents: tuple[NDArray[Any], ...] = ()
+    """If set, those of q, k and v, from which forward mode computes the output's too."""
     score_deviation: float = 1.0
     document_ids: NDArray[np.int32] | None = None
     """What the mask function looks up, for peers to write their own."""
@@ -120,6 +122,8 @@ class Workload:
             visibility.flops(call.problem, call.inputs),
             visibility.bytes_moved(call.problem),
         )
+        if self.tangents:  # Each product has a tangent on either side.
+            return 3 * flops, 2 * size
         if self.grad_out is None:
             return flops, size - self.v.nbytes * np.may_share_memory(self.k, self.v)
         head_size, value_size = self.q.shape[3], self.v.shape[3]
@@ -311,6 +315,13 @@ def _quantised(plain: Workload, dtype: str = "int8") -> Workload:
     return narrow.with_options(k_scale=k_scale, v_scale=v_scale)
 
 
+def _jvp(plain: Workload) -> Workload:
+    random, arrays = np.random.default_rng(1), (plain.q, plain.k, plain.v)
+    tangents = (aligned(random.standard_normal(it.shape, np.float32), it.dtype) for it in arrays)
+    forward = replace(plain, device=plain.device or "cpu")
+    return replace(_beside(forward, "forward pass"), tangents=tuple(tangents), form="jvp")
+
+
 def _appended(what: str, plain: Workload) -> Workload:
     return replace(_beside(plain), appends=what, form="flash_attn_with_kvcache")
 
@@ -342,6 +353,7 @@ VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "mla": _latent,
     "mla-int8": lambda plain: _latent(_quantised(plain)),
     "chosen-keys": _chosen_keys,
+    "jvp": _jvp,
     "append-token": partial(_appended, "token"),
     "append-rotary": partial(_appended, "turned token"),
     "append-int8-prompt": _int8_prompt,

@@ -119,8 +119,8 @@ def is_kept(dropout, b, h, i, j):
     key = mix(word(dropout.seed) + 0x9E3779B97F4A7C15)
     key = mix(key + word(b + 1) * 0x9E3779B97F4A7C15)
     key = mix(key + word(h + 1) * 0x9E3779B97F4A7C15)
-    key = mix(key + word(i + 1) * 0x9E3779B97F4A7C15)
-    bits = key.to(tl.uint32) + j.to(tl.uint32) * 0x9E3779B9
+    key = mix(key + word(i + 1 + dropout.first_row) * 0x9E3779B97F4A7C15)
+    bits = key.to(tl.uint32) + (j + dropout.first_key).to(tl.uint32) * 0x9E3779B9
     bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) ^ (key >> 32).to(tl.uint32)
     bits = (bits ^ (bits >> 15)) * 0x735A2D97
     return bits.to(tl.int32, bitcast=True) >= dropout.threshold

@@ -25,6 +25,10 @@ def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
         yield Contender("SDPA loop over views", partial(_loop, workload, copied=False))
         yield Contender("SDPA loop over copies", partial(_loop, workload, copied=True))
         return
+    if workload.tangents:  # Its fused kernels have no forward mode.
+        for math in _one_kernel(SDPBackend.MATH, workload, threads):
+            yield math._replace(form="SDPA, math back end")
+        return
     if workload.grad_out is not None:
         yield Contender("SDPA", partial(_train, workload, repeat=False))
         if workload.q.shape[1] != workload.k.shape[1]:
