@@ -12,6 +12,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from anyattn._jit.target import Target
@@ -22,6 +23,7 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 1
 
+    @cache  # noqa: B019  (There are few types, and every instruction spells some.)
     def __str__(self) -> str:
         if self.kind == "float":
             element = {16: "half", 32: "float", 64: "double"}[self.bits]
@@ -156,7 +158,8 @@ def constant(type: Type, number: float | Sequence[float]) -> Value:
     if isinstance(number, Sequence):
         if type.lanes == 1:
             return constant(type, number[0])
-        return Value(type, f"<{', '.join(str(constant(type.element, n)) for n in number)}>")
+        element = type.element
+        return Value(type, f"<{', '.join(str(constant(element, n)) for n in number)}>")
     if type.lanes > 1:
         return Value(type, f"splat ({constant(type.element, number)})")
     if type.kind == "pointer":
