@@ -75,6 +75,7 @@ ON_FLOATS = {
     **numpys("floor rint sqrt"),
     **numpys("divide", 2),
     **casts("float16 bfloat16"),
+    "detach": lambda x, y: x if isinstance(x, np.ndarray) else x.detach(),
     "to int": lambda x, y: whole(x),
     "from int": lambda x, y: whole(x).astype(x.dtype),
 }

@@ -82,6 +82,17 @@ def test_mask_mod(check, size):
     check(*qkv(400, 400, batch=2, heads=2, kv_heads=1), mask_mod=mask_mod)
 
 
+@pytest.mark.parametrize("size", [3, 16, 48])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_table_of_blocks(check, size, has_bias):
+    blocks, bias = torch.rand(2, 100, 100) < 0.4, learned(90, 270) if has_bias else None
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        return blocks[h, q_idx // size, kv_idx // size]
+
+    check(*qkv(90, 270, heads=2), mask_mod=mask_mod, bias=bias, window=(200, 5))
+
+
 def test_ready_made_masks(attend):
     call = dict(zip("qkv", qkv(200, 200), strict=True))
     ready = attend(**call, mask_mod=anyattn.masks.sliding_window(20))

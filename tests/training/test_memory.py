@@ -22,12 +22,13 @@ def peak_bytes():
 def step(length, with_options):
     options = {}
     if with_options:
+        relative = learned(length)
         options = {
             "mask": np.broadcast_to(np.arange(length) % 7 > 0, (length, length)),
             "bias": learned(length),
             "sinks": learned(1),
             "dropout_p": 0.1,
-            "score_mod": lambda s, b, h, i, j: s.tanh(),
+            "score_mod": lambda s, b, h, i, j: s.tanh() + relative[i - j],
         }
     anyattn.attention(*qkv(length, length), causal=True, **options).sum().backward()
 

@@ -111,6 +111,17 @@ def test_ready_made_masks():
     assert len(graphs) == 1
 
 
+def test_an_exported_ready_made_mask_follows_its_input():
+    class Packed(torch.nn.Module):
+        def forward(self, q, ids):
+            mask = masks.documents(ids) & masks.prefix_lm(ids[-1])
+            return anyattn.attention(q, q, q, mask_mod=mask)
+
+    q, ids = qkv(20, 20)[0].detach(), torch.arange(20) // 3
+    program = torch.export.export(Packed(), (q, ids)).module()
+    torch.testing.assert_close(program(q, ids // 2), Packed()(q, ids // 2))
+
+
 def scaled(gain, score, b, h, i, j):
     return score * gain
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from anyattn._backends.cpu.addressing import HeadGroup
 from anyattn._backends.cpu.expressions import Captures
 from anyattn._backends.cpu.rows import KeyRange
+from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._expr.intervals import Arithmetic, Interval, intervals
 from anyattn._expr.nodes import Expression, Node
 from anyattn._jit import arithmetic
@@ -71,6 +72,10 @@ def steps_of(group: HeadGroup, keys: KeyRange) -> Iterator[KeyRange]:
     width = select((width >= _FEWEST_STEP_KEYS) & (width < tile), width, tile)
     with loop(keys.start - keys.start % width, keys.stop, width) as first:
         yield KeyRange(maximum(first, keys.start), minimum(first + width, keys.stop))
+
+
+def has_table_of_blocks(spec: AttentionSpec) -> bool:
+    return spec.mask_mod is not None and _block_width_slot(spec.mask_mod) is not None
 
 
 def _block_width_slot(expression: Expression) -> int | None:

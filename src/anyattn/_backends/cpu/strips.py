@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from anyattn._backends.cpu.abi import MAX_LENGTH, attention_job
 from anyattn._backends.cpu.addressing import Columns, HeadGroup, read_number
-from anyattn._backends.cpu.block_mask import RowBox, box_of_rows, classify
+from anyattn._backends.cpu.block_mask import RowBox, box_of_rows, classify, has_table_of_blocks
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.prefetch import TilePrefetcher
 from anyattn._backends.cpu.rows import KeyRange, RowTable
@@ -271,7 +271,9 @@ class Block(Generic[_Strip]):
     def visible_tiles(self, after: Place) -> Iterator[KeyRange]:
         """Tiles lie at fixed keys, whatever the block. The prefetcher is kept one tile ahead."""
         size, group, (start, stop) = self._tile.spec.block_kv, self._tile.group, self.keys
-        keys_per_strip = (self._count + (size - 1)) // self._count
+        # Under a table of blocks few strips may multiply, so the first that do must fetch it all.
+        sharers = constant(I64, 1) if has_table_of_blocks(group.spec) else self._count
+        keys_per_strip = ceil_divide(constant(I64, size), sharers)
         next_task_key = maximum(select(after.group.equals(group.number), start, 0), after.key)
         with loop(start - start % size, stop, size) as first, when(still_wanted(group.job)):
             with when(self._may_show(self._box, first)):

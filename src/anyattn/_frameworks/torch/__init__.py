@@ -12,8 +12,8 @@ _Result = TypeVar("_Result")
 
 
 def is_compiling() -> bool:
-    """Whether Dynamo is reading this code. It does not import PyTorch."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    """Whether PyTorch is compiling or exporting. It does not import PyTorch."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
 def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -21,7 +21,7 @@ def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
-        if is_compiling():
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from anyattn._frameworks.torch.eager import call_eagerly
 
             result: _Result = call_eagerly(partial(function, *arguments, **keywords))
