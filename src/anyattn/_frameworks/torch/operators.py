@@ -124,14 +124,18 @@ def _gradients(
         operands["tables"] = saved[len(names) :]
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
-    residuals = (out, stats, grad_out, grad_lse)
+    found = _any_order(operands, needed, (out, stats, grad_out, grad_lse), is_direct=is_direct)
+    return [*map(found.get, differentiable(operands))]
+
+
+def _any_order(
+    operands: Operands, needed: Sequence[bool], residuals: tuple[Any, ...], *, is_direct: bool
+) -> dict[str, Any]:
     if torch.is_grad_enabled() or (not torch.compiler.is_compiling() and private.is_transforming()):
         from anyattn._frameworks.torch import derivatives  # It builds on this module.
 
-        gradients = derivatives.gradients(operands, [*_marked(operands, needed)], residuals)
-    else:
-        gradients = first_order(operands, needed, residuals, is_direct=is_direct)
-    return [*map(gradients.get, differentiable(operands))]
+        return derivatives.gradients(operands, [*_marked(operands, needed)], residuals)
+    return first_order(operands, needed, residuals, is_direct=is_direct)
 
 
 def first_order(
@@ -180,22 +184,25 @@ class _PlainAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, arguments: Arguments, *tensors: Tensor) -> Any:
         out, _, stats = training.forward(arguments)
-        _save(ctx, given_in(arguments), out, stats, is_direct=True)
+        # What `_save` would save: a checkpoint may repeat the call under a mode.
+        ctx.save_for_backward(out, stats, *tensors)
         ctx.options = arguments[3:]
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
+        out, stats, *tensors = ctx.saved_tensors
         is_usual = not (
             torch.compiler.is_compiling() or torch.is_grad_enabled() or private.is_watching()
         )
         if not is_usual or type(grad_out) is not Tensor:
+            operands = given_in(Arguments(*tensors, *ctx.options))
             needed = (*ctx.needs_input_grad[1:], *[False] * len(DIFFERENTIABLE[3:]))
-            return None, *_gradients(ctx, needed, grad_out)[:3]
-        out, stats, *tensors = ctx.saved_tensors
-        arguments = tuple.__new__(Arguments, (*tensors, *ctx.options))
-        found = training.backward(arguments, out=out, stats=stats, grad_out=grad_out)
-        return None, found["q"], found["k"], found["v"]
+            found = _any_order(operands, needed, (out, stats, grad_out, None), is_direct=True)
+        else:
+            arguments = tuple.__new__(Arguments, (*tensors, *ctx.options))
+            found = training.backward(arguments, out=out, stats=stats, grad_out=grad_out)
+        return None, found.get("q"), found.get("k"), found.get("v")
 
 
 attend_plainly: Any = super(torch.autograd.Function, _PlainAttention).apply
