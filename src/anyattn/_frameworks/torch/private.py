@@ -225,7 +225,7 @@ def autograd_position() -> tuple[bool, int, Any, int] | None:
     loss = "a checkpoint with dropout must run both times under the same switch"
     paths = ("_is_fwd_grad_enabled", "_autograd._get_sequence_nr", "_current_autograd_node")
     found = [find(f":_C.{path}", loss) for path in paths]
-    if not (all(found) and find(".autograd.graph:Node._sequence_nr", loss)):
+    if not (all(found) and find(":_C._FunctionBase._sequence_nr", loss)):
         return None
     has_tangents, following, node = (each() for each in found)
     return not has_tangents, following, node, node._sequence_nr() if node else -1
