@@ -11,8 +11,10 @@ LOCK := constraints-dev.txt
 TRANSFORMERS ?= 4.57 5.16
 # The oldest release that the `triton` extra allows.
 OLDEST_TRITON := 3.6.0
+# Only x86-64 emulates the first two. The slowest comes first, for `make --jobs`.
+PLATFORMS ?= $(if $(filter x86_64,$(shell uname -m)),aarch64 windows) oldest intel-mac
 
-.PHONY: run test test-transformers test-triton lint docs lock bench gpu-check
+.PHONY: run test test-transformers test-triton test-platforms lint-ci lint docs lock bench gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
@@ -37,6 +39,18 @@ test-triton: build/triton-$(OLDEST_TRITON)/.installed
 	PYTHONPATH=$(<D):src OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 		$(DEV)/bin/pytest --numprocesses $(WORKERS) -k triton \
 		tests/conformance/test_every_*.py tests/backends/triton/test_kernels.py
+
+test-platforms: $(PLATFORMS:%=test-on-%) lint-ci
+
+test-on-%: $(DEV)/.installed
+	.ci/platforms/run $*
+
+lint-ci: build/linters/bin/actionlint
+	$< -shellcheck $(CURDIR)/$(<D)/shellcheck .github/workflows/*.yml
+	$(<D)/shellcheck .ci/run .ci/platforms/run
+
+build/linters/bin/actionlint:
+	micromamba create --yes --prefix $(CURDIR)/build/linters --channel conda-forge actionlint shellcheck > /dev/null
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check
