@@ -200,6 +200,15 @@ def test_make_fx_records_the_kernel():
     assert torch.equal(make_fx(masked)(x)(x * 2), masked(x * 2))
 
 
+def test_out_and_a_table_under_a_mode_that_only_watches():
+    (q, k, v), gain = tensors(), torch.rand(99)
+    options = {"score_mod": lambda s, b, h, i, j: s * gain[j]}
+    expected = anyattn.attention(q, k, v, **options)
+    with require("torch.utils.flop_counter").FlopCounterMode(display=False):
+        out = anyattn.attention(q, k, v, out=torch.empty_like(expected), **options)
+    assert torch.equal(out, expected)
+
+
 def test_a_dispatch_mode_that_only_watches_is_allowed():
     q, k, v = tensors()
     with require("torch.utils.flop_counter").FlopCounterMode(display=False):

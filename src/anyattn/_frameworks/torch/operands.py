@@ -25,6 +25,7 @@ from anyattn._core.checks import shown
 from anyattn._core.dtypes import FLOATING
 from anyattn._core.errors import InputError
 from anyattn._expr.nodes import Expression, Function, Node, TableType, table_name
+from anyattn._expr.trace import MaskBase
 from anyattn._frameworks.torch import private, tensors
 from anyattn._frameworks.torch.subclasses import is_fake, with_values
 from anyattn._problem.options import (
@@ -102,7 +103,9 @@ def encode(given: dict[str, Any]) -> Operands:
 
 def trace(name: str, function: Any, q: Tensor) -> Function:
     """A table has no address if PyTorch must follow it, and the call then needs the operator."""
-    found = traced(name, function, q, _described)
+    is_kept = isinstance(function, MaskBase) and function._kept and name == "mask_mod"
+    describe = None if is_kept and not torch.compiler.is_compiling() else _described
+    found = traced(name, function, q, describe)
     assert found
     return found
 
@@ -113,7 +116,11 @@ def _described(name: str, array: Any) -> Array:
         array = torch.ones((), dtype=dtype, device="cpu") * array  # type: ignore[operator]
         array.weak_type = True
     if isinstance(array, Tensor) and (
-        tensors.needs_gradient(array) or is_fake(array) or array.is_meta or private.is_recording()
+        tensors.needs_gradient(array)
+        or is_fake(array)
+        or array.is_meta
+        or private.is_transforming()
+        or private.fx_is_tracing()
     ):
         return tensors.described(name, with_values(name, array))
     return borrow(name, array)
