@@ -14,7 +14,14 @@ OLDEST_TRITON := 3.6.0
 # Only x86-64 emulates the first two. The slowest comes first, for `make --jobs`.
 PLATFORMS ?= $(if $(filter x86_64,$(shell uname -m)),aarch64 windows) oldest intel-mac
 
-.PHONY: run test test-transformers test-triton test-platforms lint-ci lint docs lock bench gpu-check
+# For `make gpu-check`, which runs every stage unless STAGES names some.
+RESULTS ?= build/gpu-check
+WHEELS ?= build/gpu-wheels
+GPU_PYTHON ?= 3.12
+GPU_PACKAGES ?= platformdirs filelock msgspec ml_dtypes safetensors tabulate tqdm beautifulsoup4 \
+	soupsieve wgpu cffi pycparser rendercanvas
+
+.PHONY: run test test-transformers test-triton test-platforms lint-ci lint docs lock bench gpu-wheels gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
@@ -74,13 +81,17 @@ lock:
 bench: $(DEV)/.installed
 	$(DEV)/bin/anyattn bench --suite models --peers
 
-# For a GPU machine whose Python already has PyTorch, Triton, pytest-xdist, Hypothesis and our
-# dependencies. It installs nothing. With ANYATTN_TEST_ALL=1 it runs every case of every test.
+# A GPU machine often has no network. Run `make gpu-wheels` elsewhere first, and bring the folder.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--constraint $(LOCK) --dest $(WHEELS) $(GPU_PACKAGES)
+
+# For a machine whose Python has PyTorch, Triton, llvmlite, pytest-xdist and Hypothesis.
 gpu-check:
-	PYTHONPATH=src:$$PYTHONPATH OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto -k triton \
-		tests/backends/triton tests/conformance tests/expr tests/training
-	mkdir -p build
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m anyattn bench --suite gpu --rounds 3 --csv build/gpu.csv
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps \
+		--upgrade --target build/gpu-site $(WHEELS)/*.whl)
+	PYTHONPATH=src:tests:$$PYTHONPATH:build/gpu-site $(PYTHON) -m gpu_check --out $(RESULTS) $(STAGES)
 
 # An interrupted pip can leave a package that looks installed and is not, so the marker makes the
 # next attempt start from an empty environment.

@@ -3,8 +3,8 @@
 Such a back end has a file `backend_rules/NAME.py` that sets `RULES = Rules("NAME", ...)`. A test or
 a call is left out, with its reason in the report, only by those rules. To write one:
 
-- List what the back end lacks in `lacks`, and the promises that it does not make in `not_promised`
-  and `keeps_out_hidden_nan`. These become expected failures.
+- List what the back end lacks in `lacks`, and the promises that it does not make in `not_promised`.
+  These become expected failures.
 - Make it fit CI's time with `runs_every_test` and `within_budget`. Unless ANYATTN_TEST_ALL=1, it
   runs the tests marked `every_case`, which nothing may leave out, and those of `chosen_cases.py`.
 - Ask for its tools in `set_up`, never on import. In CI, only missing hardware may skip a test.
@@ -22,37 +22,12 @@ from pathlib import Path
 
 import chosen_cases
 import hypothesis
-import numpy as np
 import pytest
 
 import anyattn
 
 TEST_ALL = os.environ.get("ANYATTN_TEST_ALL") == "1"
 _reasons_for_rejecting = []
-
-# Only the CPU promises that a hidden NaN within kv_lengths never meets a weight of zero. These
-# tests keep their other calls.
-HIDING_OPTIONS = ("causal", "window", "mask", "bias", "mask_mod", "score_mod")
-TESTS_OF_HIDDEN_NAN = {
-    "test_a_hidden_float8_nan",
-    "test_a_key_hidden_from_one_head_of_a_group",
-    "test_a_key_spoils_only_the_rows_that_see_it",
-    "test_a_mask_mod_hides_nan",
-    "test_a_nan_in_a_later_token_reaches_only_the_queries_that_see_it",
-    "test_a_nan_in_a_query_reaches_only_the_keys_and_values_that_it_sees",
-    "test_a_nan_in_one_document_reaches_no_gradient_of_another",
-    "test_a_scale_that_is_not_finite_counts_only_where_its_key_is_visible",
-    "test_a_score_of_minus_infinity_hides_its_key",
-    "test_hidden_keys_and_biases_reach_no_gradient_of_the_bias",
-    "test_hidden_keys_and_values_reach_no_gradient",
-    "test_hidden_nan_in_every_dtype",
-    "test_keys_hidden_from_every_row_do_not_matter",
-    "test_mask_and_bias_each_hide_whatever_the_other_holds",
-    "test_nan_in_a_later_value_reaches_only_the_last_row",
-    "test_random_calls",
-    "test_random_calls_with_a_nan",
-    "test_score_mod_cannot_revive_a_hidden_key",
-}
 
 
 @dataclass(frozen=True)
@@ -62,7 +37,6 @@ class Rules:
     """Matches what follows "does not support". Any other `UnsupportedError` fails its test."""
     not_promised: dict[str, str] = field(default_factory=dict)
     """Names of tests, each with the reason why it is not run."""
-    keeps_out_hidden_nan: bool = False
     runs_every_test: bool = True
     """Whether it can afford a case of each test that `cases` does not name."""
     cases: dict[str, list[str]] = field(default_factory=lambda: chosen_cases.EVERYWHERE)
@@ -77,17 +51,14 @@ class Rules:
     def refuses(self, feature):
         return bool(re.fullmatch(self.lacks, feature))
 
-    def route(self, function, test_name=None):
+    def route(self, function):
         """`function`, under these rules whenever it is called for this back end."""
         adapted = self.adapt(function)
-        tests_hidden_nan = test_name in TESTS_OF_HIDDEN_NAN and not self.keeps_out_hidden_nan
 
         @wraps(function)
         def call(*arguments, **options):
             if options.get("backend") != self.backend:
                 return function(*arguments, **options)
-            if tests_hidden_nan and _may_hide_nan(arguments, options):
-                leave_out(f'on "{self.backend}", a hidden NaN within kv_lengths may spread')
             try:
                 return adapted(*arguments, **options)
             except anyattn.UnsupportedError as error:
@@ -181,7 +152,7 @@ def route_calls(monkeypatch, item):
         return nullcontext()
     rules.set_up(monkeypatch)
     for name in ("attention", "varlen_attention", "paged_attention", "explain"):
-        monkeypatch.setattr(anyattn, name, rules.route(getattr(anyattn, name), item.originalname))
+        monkeypatch.setattr(anyattn, name, rules.route(getattr(anyattn, name)))
     return rules.context(item)
 
 
@@ -219,13 +190,3 @@ def within_budget(method, cost, limit, unit, outcome=pytest.skip, rest="needs a 
         return method(plan, *arguments)
 
     return call_if_affordable
-
-
-def _may_hide_nan(arguments, options):
-    if all(options.get(name) is None or options[name] is False for name in HIDING_OPTIONS):
-        return False
-    call = dict(zip("qkv", arguments, strict=False)) | options
-    if not isinstance(call["q"], np.ndarray):  # Gradients also multiply q and k by the weights.
-        return not all(call[name].isfinite().all() for name in "qkv")
-    values = (call.get(name) for name in ("v", "v_pages", "v_scale"))
-    return not all(np.isfinite(np.asarray(x, np.float64)).all() for x in values if x is not None)

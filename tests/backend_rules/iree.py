@@ -6,6 +6,5 @@ from optional import require
 RULES = Rules(
     "iree",
     lacks="float64|head sizes above 256|score_mod|kv_indices|dropout|gradients",
-    keeps_out_hidden_nan=True,
     set_up=lambda monkeypatch: [require(f"iree.{part}") for part in ("compiler", "runtime")],
 )

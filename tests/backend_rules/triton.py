@@ -104,7 +104,8 @@ def _scores(call):
 
 RULES = Rules(
     "triton",
-    lacks="float64|head sizes above 256|misaligned arrays|gradients with a per-channel ._scale",
+    lacks="float64|(values with |gradients with )?head sizes above ...|misaligned arrays"
+    "|gradients with a per-channel ._scale",
     not_promised={
         "test_16_bit_results_are_rounded_to_nearest": "matrix instructions take 16-bit weights",
     },

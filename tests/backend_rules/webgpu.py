@@ -54,7 +54,6 @@ RULES = Rules(
     "webgpu",
     lacks="gradients|float64|head sizes above 256|kv_indices|a per-channel ._scale"
     "|integers that may pass 32 bits .*",
-    keeps_out_hidden_nan=True,
     runs_every_test=False,
     set_up=_set_up,
 )

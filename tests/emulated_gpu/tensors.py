@@ -90,6 +90,8 @@ def _to(tensor, *arguments, copy=False, **options):
     on_host = None if target else device
     layout = layout or torch.preserve_format
     converted = tensor.to(on_host, dtype, copy=copy, memory_format=layout)
+    if driver.captures and converted is not tensor:
+        driver.captures[-1].append(lambda: converted.detach().copy_(tensor.detach()))
     return _moved(_place(converted, device_of(tensor)), target, non_blocking)
 
 

@@ -220,15 +220,9 @@ def test_the_cold_the_warm_and_the_gpus_way_agree(dtype, interleaved, causal, mo
         )  # fmt: skip
         return out, caches
 
-    def with_torch(q, k_cache, v_cache, k, v, table, lengths, rotary):
-        slots = _kvcache._new_slots(table, lengths, 4, 2, 16)
-        return _kvcache._append_with_torch(q, k_cache, v_cache, k, v, slots, lengths, rotary)
-
     with monkeypatch.context() as patch:
         patch.setattr(_kvcache, "_warm_step", lambda *_: None)
         cold = step()
-        patch.setattr(_kvcache, "_append_on_host", with_torch)
-        torch.testing.assert_close(step(), cold)
     monkeypatch.delattr(_kvcache, "_checked_step")
     torch.testing.assert_close(step(), cold, rtol=0, atol=0)
 

@@ -29,8 +29,17 @@ def attend(arguments: tuple[Any, ...]) -> Any:
         if adapter("torch.private").is_watching():
             return _attend_while_watched(Arguments._make(arguments))
         # `_taker` would say so too, but only after the native entry had read the call in vain.
-        if type(q := arguments[0]) is torch.Tensor and q.requires_grad and torch.is_grad_enabled():
-            return adapter("torch.routing").attend_unwatched(tuple.__new__(Arguments, arguments))
+        if type(q := arguments[0]) is torch.Tensor:
+            if q.requires_grad and torch.is_grad_enabled():
+                return adapter("torch.routing").attend_unwatched(
+                    tuple.__new__(Arguments, arguments)
+                )
+            if q.is_cuda:
+                return adapter("torch.replays").infer(arguments, _infer)
+    return infer(arguments, arguments[0], _taker)
+
+
+def _infer(arguments: tuple[Any, ...]) -> Any:
     return infer(arguments, arguments[0], _taker)
 
 

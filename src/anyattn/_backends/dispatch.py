@@ -24,7 +24,7 @@ BACKENDS: dict[str, Backend] = {
 _BY_DEVICE = {kind: backend for backend in BACKENDS.values() for kind in backend.default_for}
 
 by_structure: dict[Any, Any] = {}
-"""What warm calls on the host run, whatever their shapes. It is forgotten with the plans."""
+"""What warm calls run. It is forgotten with the plans."""
 
 
 @lru_cache(maxsize=256)
@@ -96,6 +96,7 @@ class _Recorded:
     def __init__(self, plan: Plan, record: TuningRecord) -> None:
         # The plan's own methods, so that a warm call goes through nothing more.
         self.run, self.backward = plan.run, plan.backward
+        self.record = getattr(plan, "record", None)
         self._plan, self._record = plan, record
 
     def explain(self, inputs: Arguments) -> Explanation:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -166,8 +166,19 @@ class Tangents(NamedTuple):
     lse: Array
 
 
+Growth = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""The number of keys, and the strides of k and of v in elements, as `(B, H, S, D)`."""
+Replay = Callable[[Sequence[Any], Sequence[int], Growth], Any]
+"""Takes a call's tensors and the addresses of those and of its functions' tables. It gives the
+results, or None if it cannot run now."""
+
+
 class Plan(Protocol):
-    """A back end's way to compute one problem, reusable from many threads at once."""
+    """A back end's way to compute one problem, reusable from many threads at once.
+
+    It may also have `record(inputs, names, grows) -> Replay | None`, where `names` are those of the
+    arguments that are tensors. Only if it `grows` does the replay read its `Growth`.
+    """
 
     def run(
         self, inputs: Arguments, out: Array, lse: Array | None, stats: Array | None = None

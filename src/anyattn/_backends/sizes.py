@@ -10,11 +10,11 @@ MAX_LENGTH = 2**29
 """On a GPU, positions are 32-bit, with room to add two of them and a block."""
 
 
-def why_too_wide(problem: Problem) -> str | None:
+def why_too_wide(problem: Problem, widest: int = MAX_HEAD_SIZE) -> str | None:
     if problem.q.dtype == FLOAT64:
         return "float64"
-    if max(problem.head_size, problem.value_size) > MAX_HEAD_SIZE:
-        return f"head sizes above {MAX_HEAD_SIZE}"
+    if max(problem.head_size, problem.value_size) > widest:
+        return f"head sizes above {widest}"
     return None
 
 

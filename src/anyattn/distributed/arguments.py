@@ -68,6 +68,8 @@ class ShardArguments:
         self.heads_last = str(options.layout) == "bshd" and self.q.ndim > 2
         self.sum_dtype: torch.dtype = getattr(torch, self.problem.sum_dtype.name)
         self.out_dtype: torch.dtype = getattr(torch, self.problem.out.dtype.name)
+        # A GPU has matrix instructions only for weights, and so results, that are as narrow as q.
+        self.part_dtype = self.sum_dtype if self.q.is_cpu else self.out_dtype
 
     def terms(self) -> dict[str, object]:
         """What every rank must have alike."""

@@ -56,7 +56,7 @@ def sharded_decode(
         **options,
         "q_offset": _offsets_in_shard(given, lengths, ranks.rank),
         "sinks": None,
-        "out_dtype": given.sum_dtype,
+        "out_dtype": given.part_dtype,
         "return_lse": True,
     }
     out, lse = attention(given.q, given.k, given.v, **own_options)
@@ -108,6 +108,7 @@ def _offsets_in_shard(given: ShardArguments, lengths: list[list[int]], rank: int
 def _merge_over_ranks(
     ranks: Ranks, given: ShardArguments, out: torch.Tensor, lse: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    out = out.to(given.sum_dtype)
     gathered = ranks.all_gather(torch.cat([out, lse.reshape(*out.shape[:3], 1)], dim=3))
     parts = [Partial(part[..., :-1], part[..., -1:]) for part in gathered]
     if given.sinks is not None:

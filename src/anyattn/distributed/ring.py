@@ -123,7 +123,7 @@ def _plan(
         "softcap": given.inputs.softcap,
         "dropout_p": given.inputs.dropout_p,
         "return_lse": True,
-        "out_dtype": problem.sum_dtype.name,
+        "out_dtype": given.part_dtype,
     }
     sights = None
     if mask_mod := given.inputs.mask_mod:
@@ -268,7 +268,7 @@ class Ring:
         totals = {name: self._zeros_like(tensor) for name, tensor in inputs.items()}
         grad_q, grad_k, grad_v, *_ = totals.values()
         shared = [*totals][3:]
-        grad_out = upstream[0] * softmax.leading_share[..., None]
+        grad_out = (upstream[0] * softmax.leading_share[..., None]).to(call.out_dtype)
         grad_lse = upstream[1] * softmax.leading_share
         relay = GradientRelay(self.ranks, self.schedule, grad_k, grad_v)
 

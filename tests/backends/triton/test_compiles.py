@@ -12,10 +12,15 @@ require("torch")
 require("triton")
 
 MATRIX_INSTRUCTIONS = {
+    "sm_75": "no matrix instructions",  # Triton uses none before Ampere.
     "sm_80": "mma.sync",
+    "sm_86": "mma.sync",
+    "sm_89": "mma.sync",
     "sm_90": "wgmma.mma_async",
     "sm_100": "tcgen05.mma",
+    "sm_120": "mma.sync",
     "gfx942": "v_mfma",
+    "gfx1100": "v_wmma",
 }
 
 

@@ -141,7 +141,7 @@ def test_unchecked_arrays_still_have_their_forms_checked(change, message):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "message"), [({"dtype": "float64"}, "float64"), ({"value_size": 257}, "above 256")]
+    ("sizes", "message"), [({"dtype": "float64"}, "float64"), ({"value_size": 513}, "above 512")]
 )
 def test_what_is_missing_is_refused(sizes, message):
     with pytest.raises(anyattn.UnsupportedError, match=f'"triton" back end .* {message}'):

@@ -99,17 +99,6 @@ def test_offsets_past_32_bits(queries, far_axis):
     assert_attends(anyattn.attention(q, k, k), q, k, k)
 
 
-def test_a_growing_cache_compiles_a_fixed_few_kernels():
-    from anyattn._backends.triton import launch
-
-    q, cache = normal(1, 4, 1, 32), normal(1, 1, 200, 32)
-    before = len(launch._compiled)
-    for length in range(1, 200):
-        keys = cache[:, :, :length].contiguous()
-        anyattn.attention(q, keys, keys)
-    assert len(launch._compiled) - before <= 1
-
-
 def test_a_compiled_model_trains():
     q = normal(1, 2, 200, 64).requires_grad_()
 

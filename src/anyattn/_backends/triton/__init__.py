@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from anyattn._backends.triton.standalone import Standalone
 
 MAX_ROWS = 2**31 - 2**16
+MAX_KEY_SIZE, MAX_VALUE_SIZE = 576, 512
 # NVIDIA's driver, AMD's, and either under Windows' Linux.
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
@@ -57,9 +58,7 @@ def standalone_kernel(problem: Problem, tiles: Tiles, target: str) -> Standalone
 
 
 def _check_can_compile(problem: Problem) -> None:
-    if _is_interpreted():
-        raise UnsupportedError("Triton compiles no kernel while TRITON_INTERPRET=1; unset it")
-    if missing := beyond_limits(problem) or _why_not_installed():
+    if missing := beyond_limits(problem) or _why_not_compiling():
         raise UnsupportedError(f'the "triton" back end does not support {missing}')
 
 
@@ -67,26 +66,30 @@ def _is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def _is_installed() -> bool:
+    return bool(find_spec("triton") and find_spec("torch"))
+
+
 def _why_not_here(device: str) -> str | None:
-    interpreted = _is_interpreted()
-    if device == "cpu" and not interpreted:
-        return "arrays in host memory, unless TRITON_INTERPRET=1"
-    if device != "cpu" and not device.startswith("cuda:"):
-        return f"arrays on device {device}"
-    if device != "cpu" and interpreted:
-        return f"arrays on device {device} while TRITON_INTERPRET=1"
-    return _why_not_installed()
+    if not device.startswith("cuda:"):
+        return "arrays in host memory" if device == "cpu" else f"arrays on device {device}"
+    return _why_not_compiling()
 
 
-def _why_not_installed() -> str | None:
-    if not (find_spec("triton") and find_spec("torch")):
+def _why_not_compiling() -> str | None:
+    if not _is_installed():
         return "any call until `pip install 'anyattn[triton]'` has been run"
-    return None
+    # Triton's interpreter gets bfloat16 and float8 wrong, and says nothing.
+    return "any call while TRITON_INTERPRET=1" if _is_interpreted() else None
 
 
 def beyond_limits(problem: Problem) -> str | None:
-    if beyond := why_too_wide(problem) or why_too_long(problem):
+    if beyond := why_too_wide(problem, MAX_KEY_SIZE) or why_too_long(problem):
         return beyond
+    if problem.value_size > MAX_VALUE_SIZE:
+        return f"values with head sizes above {MAX_VALUE_SIZE}"
+    if problem.training and (beyond := why_too_wide(problem)):
+        return f"gradients with {beyond}"
     if (problem.q.shape[0] * problem.q.shape[2] + problem.batch) * problem.heads > MAX_ROWS:
         return f"more than {MAX_ROWS:,} rows in the result"
     for form in (*problem.forms.values(), problem.out):
@@ -98,7 +101,7 @@ def beyond_limits(problem: Problem) -> str | None:
 
 
 def _array_device() -> str:
-    if _is_interpreted() or not find_spec("torch"):
+    if not find_spec("torch"):
         return "cpu"
     import torch
 
@@ -110,10 +113,10 @@ def _device_name(device: str) -> str:
 
 
 def _status() -> str:
-    if _why_not_installed():
+    if not _is_installed():
         return "not installed: pip install 'anyattn[triton]'"
     if _is_interpreted():
-        return "usable, under the interpreter"
+        return "unusable while TRITON_INTERPRET=1"
     if version("torch").endswith("+cpu"):
         return "only for `anyattn inspect`: install a PyTorch built for CUDA or ROCm"
     if not any(map(os.path.exists, _DRIVERS)):

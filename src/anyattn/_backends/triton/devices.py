@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class Gpu(NamedTuple):
     platform: str
-    """Triton's name for it, "cuda" or "hip", or "interpreter"."""
+    """Triton's name for it, "cuda" or "hip"."""
     architecture: int | str
     warp_size: int
     multiprocessors: int
@@ -22,14 +22,19 @@ class Gpu(NamedTuple):
         return self.platform == "cuda" and int(self.architecture) >= capability
 
 
-INTERPRETER = Gpu("interpreter", "Triton's interpreter", 32, 4, 1 << 30)
 TARGETS = {
+    "sm_75": Gpu("cuda", 75, 32, 40, 65536),
     "sm_80": Gpu("cuda", 80, 32, 108, 166912),
+    "sm_86": Gpu("cuda", 86, 32, 82, 101376),
+    "sm_89": Gpu("cuda", 89, 32, 128, 101376),
     "sm_90": Gpu("cuda", 90, 32, 132, 232448),
     "sm_100": Gpu("cuda", 100, 32, 148, 232448),
+    "sm_120": Gpu("cuda", 120, 32, 170, 101376),
     "gfx942": Gpu("hip", "gfx942", 64, 304, 65536),
+    "gfx1100": Gpu("hip", "gfx1100", 32, 96, 65536),
 }
-"""The A100, H100, B200 and MI300X, for which kernels can be compiled anywhere."""
+"""Those for which kernels can be compiled anywhere. In order, the figures are those of a T4, A100,
+RTX 3090, RTX 4090, H100, B200, RTX 5090, MI300X and RX 7900 XTX."""
 
 
 @cache
@@ -37,8 +42,6 @@ def gpu_of(device: str) -> Gpu:
     import torch
     import triton
 
-    if device == "cpu":
-        return INTERPRETER
     index = torch.device(device).index
     driver = triton.runtime.driver.active
     with torch.cuda.device(index):

@@ -75,10 +75,11 @@ _IN_FLOAT64 = {
 _WITHIN_32_BITS = 2**31
 
 
-def lower(bounded: Bounded, *, slope: bool = False) -> Any:
+def lower(bounded: Bounded, *, slope: bool = False, is_quick: bool = False) -> Any:
     """A function of `(captured, matters, score, b, h, q, kv, offset)`, or its slope by `score`."""
     expression = bounded.function.expression
-    return _define(derive(expression) if slope else expression, bounded.magnitude < _WITHIN_32_BITS)
+    narrow = bounded.magnitude < _WITHIN_32_BITS
+    return _define(derive(expression) if slope else expression, narrow, is_quick)
 
 
 def captured(bounded: Bounded, view: Callable[[Array], View], fault: View | None) -> Any:
@@ -102,8 +103,10 @@ def _double_slots(expression: Expression) -> set[int]:
 
 
 @cache
-def _define(expression: Expression, narrow: bool) -> Any:
+def _define(expression: Expression, narrow: bool, is_quick: bool) -> Any:
     body = "".join(f"    {line}\n" for line in _lines(expression, narrow))
+    if is_quick:
+        body = body.replace(" = tanh(", " = quick_tanh(")
     name = f"expression_{hashlib.sha256(body.encode()).hexdigest()[:24]}"
     source = f"def {name}(captured, matters, {', '.join(LEAVES)}):\n{body}"
     # Triton compiles a function from its source, which it finds through this cache.
@@ -137,7 +140,7 @@ def _lines(expression: Expression, narrow: bool) -> Iterator[str]:
         elif node.op == "wrap":
             value = f"{arguments[0]}.to(tl.{NARROW[node.slot]}).to({types['int']})"
         elif node.op == "narrow":
-            value = f"rounded({arguments[0]}, tl.{NARROW[node.slot]}).to(tl.float32)"
+            value = f"{arguments[0]}.to(tl.{NARROW[node.slot]}).to(tl.float32)"
         elif arguments:
             value = _operation(node, arguments, types)
         else:

@@ -14,9 +14,9 @@ import triton
 from anyattn._backends.protocol import Gradients, KernelReport, Residuals, Tiles
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.execution import TritonPlan
-from anyattn._backends.triton.kernels import backward, forward
+from anyattn._backends.triton.kernels import backward, forward, hopper
 from anyattn._backends.triton.launch import Launch, build
-from anyattn._backends.triton.records import View
+from anyattn._backends.triton.records import Results, View
 from anyattn._backends.triton.staging import Stage
 from anyattn._core.arrays import Array, Form
 from anyattn._core.dtypes import INT64
@@ -24,11 +24,12 @@ from anyattn._core.errors import UnsupportedError
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 
-_INSTRUCTIONS = r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma|cp\.async\.bulk\.tensor"
+_INSTRUCTIONS = r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma|v_wmma|cp\.async\.bulk\.tensor"
+_MAIN_KERNELS = (backward.key_gradients, hopper.attend_in_turns, forward.attend)
 
 
 class _EmptyStage(Stage):
-    def scratch(self, form: Form) -> View:
+    def scratch(self, form: Form, *, zeroed: bool = False) -> View:
         return self.view(_stand_in(form))
 
 
@@ -46,7 +47,7 @@ def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
     inputs = Arguments(**{name: _stand_in(it) for name, it in (problem.forms | integers).items()})
     plan = TritonPlan(problem, tiles, gpu)
     found = {it.kernel.__name__: report_on(it, gpu) for it in launches(plan, inputs)}
-    main = found.pop((backward.key_gradients if problem.training else forward.attend).__name__)
+    main = found.pop(next(it.__name__ for it in _MAIN_KERNELS if it.__name__ in found))
     others = {
         f"with {name}": f"{it.registers} registers, {it.spills} spilled, {it.shared_bytes} B shared"
         for name, it in found.items()
@@ -60,7 +61,8 @@ def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
     stage = _EmptyStage(problem, inputs, backward=problem.training)
     if not problem.training:
         lse = problem.lse_shape and stage.scratch(plan.lse_form)
-        return list(plan.launches(stage, inputs, (stage.scratch(problem.out), lse or None, None)))
+        results = Results(stage.vectors(_stand_in(problem.out)), lse or None, None)
+        return list(plan.launches(stage, inputs, results))
     out = _stand_in(problem.out)
     residuals = Residuals(out, _stand_in(plan.stats_form), out, None)
     gradients = Gradients(_stand_in(problem.q), _stand_in(problem.k), _stand_in(problem.v))

@@ -6,24 +6,24 @@ depends only on its spec and on its arrays' dtypes and alignment.
 
 from __future__ import annotations
 
-import ctypes
 import math
 import threading
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anyattn._backends.triton.devices import INTERPRETER, Gpu
-from anyattn._backends.triton.records import STORED, Grid, Sizes, Spec, View, Wide
+from anyattn._backends.triton.devices import Gpu
+from anyattn._backends.triton.records import STORED, Grid, Sizes, Spec, Vectors, View, Wide
 
+DESCRIPTORS = (TensorDescriptor, GluonDescriptor)
 _ALIGNMENT = 16
 _TYPE_NAMES = {
     "float64": "fp64",
@@ -37,7 +37,7 @@ _NATIVE_FLOAT8 = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 _SCALAR_TYPES = {int: "i32", Wide: "i64", float: "fp32"}
 
 _compiled: dict[Any, Any] = {}
-# Neither the compiler's caches nor the interpreter may be entered by two threads.
+# The compiler's caches may not be entered by two threads.
 _lock = threading.Lock()
 
 
@@ -53,22 +53,22 @@ class Launch(NamedTuple):
 
 def start(launch: Launch, gpu: Gpu, device: int) -> None:
     """Queues the kernel on the current stream."""
-    if gpu is INTERPRETER:
-        with _lock, np.errstate(all="ignore"):
-            launch.kernel[launch.programs](*map(_interpreted, launch.arguments))
-        return
+    compiled(launch, gpu, device)[launch.programs](*launch.arguments)
+
+
+def compiled(launch: Launch, gpu: Gpu, device: int) -> Any:
     key = (id(launch.kernel), device, launch[3:], _kind(launch.arguments))
     if key not in _compiled:
         with _lock:
             _compiled[key] = build(launch, gpu)
-    _compiled[key][launch.programs](*launch.arguments)
+    return _compiled[key]
 
 
 def build(launch: Launch, gpu: Gpu) -> Any:
     """Compiles, with fewer stages if those planned overflow shared memory. Needs no GPU."""
     signature = _Signature(gpu)
     types = signature.describe(launch.arguments, ())
-    source = ASTSource(
+    source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(
         launch.kernel,
         dict(zip(launch.kernel.arg_names, types, strict=True)),
         # Triton 3.6 forgets the constants within a tuple's members unless one of its own is set
@@ -86,13 +86,11 @@ def build(launch: Launch, gpu: Gpu) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _stride_kinds(strides: tuple[int, ...]) -> tuple[int, ...]:
+def _stride_kinds(strides: tuple[int, ...], is_vectors: bool) -> tuple[int, ...]:
     """For each stride, a number that divides it, or minus itself if it is fixed in the code."""
     *outer, last = strides
-    common = math.gcd(_ALIGNMENT, *outer) if len(strides) == 4 and last == 1 else 1
+    common = math.gcd(_ALIGNMENT, *outer) if is_vectors and last == 1 else 1
     kinds = [common if common >= 4 else 1] * len(outer)
-    if len(strides) == 4 and outer[2] == 0:
-        kinds[2] = 0
     return (*kinds, -last if last in (0, 1) else 1)
 
 
@@ -100,7 +98,9 @@ def _kind(value: Any) -> Any:
     """All that `_Signature` takes from an argument, found quickly."""
     form = type(value)
     if form is View:
-        return value.stored, value.base % _ALIGNMENT == 0, _stride_kinds(value.strides)
+        return value.stored, _stride_kinds(value.strides, False)
+    if form is Vectors:
+        return value.stored, value.base % _ALIGNMENT == 0, _stride_kinds(value.strides, True)
     if form is Spec:
         return value
     if form is Sizes or form is Grid or not isinstance(value, tuple):
@@ -120,16 +120,16 @@ class _Signature:
         if isinstance(value, tuple):
             each = self._constant if isinstance(value, Spec) else self.describe
             return _like(value, (each(item, (*path, at)) for at, item in enumerate(value)))
-        if isinstance(value, TensorDescriptor):
-            name = self._names[str(value.base.dtype).removeprefix("torch.")]
-            return f"tensordesc<{name}{list(value.block_shape)}>"
+        if isinstance(value, DESCRIPTORS):
+            return mangle_type(value)
         return self._constant(None, path) if value is None else _SCALAR_TYPES[type(value)]
 
     def _view(self, view: View, path: tuple[int, ...]) -> Any:
-        if view.base % _ALIGNMENT == 0:
+        is_vectors = type(view) is Vectors
+        if is_vectors and view.base % _ALIGNMENT == 0:
             self.attributes[(*path, 0)] = [["tt.divisibility", _ALIGNMENT]]
         strides = []
-        for axis, kind in enumerate(_stride_kinds(view.strides)):
+        for axis, kind in enumerate(_stride_kinds(view.strides, is_vectors)):
             strides.append("i64" if kind > 0 else self._constant(-kind, (*path, 1, axis)))
             if kind > 1:
                 self.attributes[(*path, 1, axis)] = [["tt.divisibility", kind]]
@@ -139,22 +139,6 @@ class _Signature:
     def _constant(self, value: Any, path: tuple[int, ...]) -> str:
         self.constants[path] = value
         return "constexpr"
-
-
-def _interpreted(value: Any) -> Any:
-    if isinstance(value, View):
-        name = STORED[value.stored]
-        dtype = getattr(torch, name) if name in _TYPE_NAMES else torch.uint8
-        # The interpreter takes an address only from a tensor, and tells storages apart by where
-        # they start. This one starts an element early, so as not to pass for a descriptor's.
-        memory = (ctypes.c_char * (2 * dtype.itemsize)).from_address(value.base - dtype.itemsize)
-        base = torch.frombuffer(memory, dtype=dtype)[1:]
-        return View(base, value.strides, tl.constexpr(value.stored))
-    if isinstance(value, Spec):
-        return _like(value, (None if item is None else tl.constexpr(item) for item in value))
-    if isinstance(value, tuple):
-        return _like(value, map(_interpreted, value))
-    return int(value) if isinstance(value, Wide) else value
 
 
 def _like(record: Any, items: Iterable[Any]) -> Any:

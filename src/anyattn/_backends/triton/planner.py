@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from anyattn._backends.protocol import Tiles
 from anyattn._backends.sizes import ceil_div, mean_queries, power_of_two
-from anyattn._backends.triton.devices import INTERPRETER, Gpu
-from anyattn._backends.triton.records import Grid, Sizes, Spec, Wide
+from anyattn._backends.triton.devices import Gpu
+from anyattn._backends.triton.records import STRETCHES, Grid, Sizes, Spec, Wide
+from anyattn._core.arrays import Form
 from anyattn._core.checks import UNBOUNDED
-from anyattn._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from anyattn._core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from anyattn._problem.model import Problem
 from anyattn._problem.visibility import reach
 
@@ -20,8 +21,13 @@ _MOST_DECODE_ROWS = 64
 _DECODE_PROGRAMS = 2
 """For each multiprocessor."""
 _FEWEST_KEYS_IN_A_SPLIT = 256
+_MOST_QUERIES_TO_SPLIT = 127
 _FEWEST_KEYS_FOR_A_BLOCK_MASK = 512
 _CACHE_BYTES = 16 << 20
+_WIDEST_BLOCK = 512
+_ROOMY_SHARED_BYTES = 160 << 10
+_ONE_PAGE = 1 << 30
+"""Stands for the size of a sequence's only page, so that a new capacity compiles nothing."""
 
 
 class Shape(NamedTuple):
@@ -32,11 +38,17 @@ class Shape(NamedTuple):
     warps: int
     stages: int
     descriptors: bool = False
+    is_specialised: bool = False
+    """Whether it is the shape of `hopper.attend_in_turns`."""
+    takes_turns: bool = True
 
 
 # By the width of the heads. The second backward kernel keeps two sums in registers, which leaves
 # wide heads room for few rows.
 _HOPPER = {
+    ("specialised", 64): Shape(128, 128, 4, 3, True, True),
+    ("specialised", 128): Shape(128, 128, 4, 2, True, True),
+    ("specialised", 256): Shape(128, 64, 4, 2, True, True),
     ("plain", 64): Shape(128, 128, 8, 3, True),
     ("plain", 128): Shape(128, 128, 8, 3, True),
     ("plain", 256): Shape(128, 64, 8, 2, True),
@@ -62,28 +74,54 @@ def choose(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice:
     packed = bool(problem.ragged and problem.ragged.packed_queries)
     queries = mean_queries(problem)
     # Folding reads K and V once for a group, which pays whenever a head alone leaves rows spare.
-    fold = max(problem.group, 1) if packed or queries < _LARGEST_BLOCK else 1
+    fold = max(problem.group, 1) if queries < _LARGEST_BLOCK else 1
     rows = min(problem.group, _MOST_DECODE_ROWS) if problem.is_indexed else queries * fold
-    shape = with_tiles(_forward_shape(problem, rows, gpu), tiles, problem, gpu)
+    shape = with_tiles(forward_shape(problem, rows, gpu), tiles, problem, gpu)
     if problem.is_indexed:  # Only the heads of one query share their keys.
         fold = max(n for n in range(1, shape.block_q + 1) if max(problem.group, 1) % n == 0)
         shape = shape._replace(block_q=block_for(fold), descriptors=False)
-    spec = spec_of(problem, shape, fold, False)
+    spec = spec_of(problem, shape, fold)
     tokens = problem.q.shape[2]
     grid = grid_of(problem, problem.heads // fold, tokens * fold, spec.block_rows, packed)
-    grid = grid._replace(splits=_splits(problem, grid, rows, gpu))
-    return Choice(shape, spec._replace(split=grid.splits > 1), grid)
+    splits = _splits(problem, grid, rows, gpu) if may_split(problem) else 1
+    stretches = _stretches(problem, problem.keys, spec.block_kv)
+    return Choice(shape, spec, grid._replace(splits=splits, stretches=stretches))
+
+
+def choose_specialised(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice | None:
+    """For `hopper.attend_in_turns`, if it can take the problem and has a block for each program."""
+    options, width = problem.options, block_for(max(problem.head_size, problem.value_size))
+    if (
+        gpu.architecture != 90
+        or tiles != Tiles()
+        or not (problem.is_plain and _has_raw_scores(problem))
+        # Its tiles are whole, and what lies past a length is often not finite.
+        or any((options.mask, options.kv_lengths, options.q_lengths))
+        or not problem.q.dtype == problem.k.dtype == problem.v.dtype == problem.out.dtype
+        or not all(map(is_tiled, (problem.q, problem.k, problem.v)))
+        or block_for(problem.head_size) < 64
+        or block_for(problem.value_size) < 64
+        or mean_queries(problem) < _LARGEST_BLOCK
+        or ("specialised", width) not in _HOPPER
+    ):
+        return None
+    shape, packed = _HOPPER["specialised", width], problem.ragged is not None
+    grid = grid_of(problem, problem.heads, problem.q.shape[2], shape.block_q, packed)
+    is_enough = grid.lanes * grid.blocks >= gpu.multiprocessors
+    return Choice(shape, spec_of(problem, shape, 1), grid) if is_enough else None
 
 
 def choose_backward(problem: Problem, tiles: Tiles, gpu: Gpu) -> tuple[Choice, Choice]:
     """The kernel that owns blocks of queries, and the one that owns blocks of keys."""
-    by_q, by_k = (with_tiles(it, tiles, problem, gpu) for it in _backward_shapes(problem, gpu))
+    by_q, by_k = (with_tiles(it, tiles, problem, gpu) for it in backward_shapes(problem, gpu))
     packed = problem.ragged is not None
     q_grid = grid_of(problem, problem.heads, problem.q.shape[2], by_q.block_q, packed)
     k_grid = grid_of(problem, problem.kv_heads, problem.k.shape[2], by_k.block_kv, packed)
+    q_grid = q_grid._replace(stretches=_stretches(problem, problem.keys, by_q.block_kv))
+    k_grid = k_grid._replace(stretches=_stretches(problem, problem.queries, by_k.block_q))
     return (
-        Choice(by_q, spec_of(problem, by_q, 1, False), q_grid),
-        Choice(by_k, spec_of(problem, by_k, 1, False), k_grid),
+        Choice(by_q, spec_of(problem, by_q, 1), q_grid),
+        Choice(by_k, spec_of(problem, by_k, 1), k_grid),
     )
 
 
@@ -92,15 +130,47 @@ def grid_of(problem: Problem, heads: int, rows: int, block: int, packed: bool) -
     blocks = rows // block + problem.batch if packed else ceil_div(rows, block)
     lane_bytes = problem.keys * (problem.head_size + problem.value_size) * problem.k.dtype.size
     bundle = min(power_of_two(_CACHE_BYTES // max(lane_bytes, 1) + 1) // 2, lanes)
-    return Grid(lanes, blocks, max(bundle, 1), 1)
+    return Grid(lanes, blocks, max(bundle, 1))
+
+
+def may_split(problem: Problem) -> bool:
+    """Whether its kernel can split the keys. That does not depend on their number."""
+    return not problem.training and (
+        problem.is_indexed or mean_queries(problem) <= _MOST_QUERIES_TO_SPLIT
+    )
 
 
 def has_block_mask(problem: Problem) -> bool:
-    """Whether to look for the blocks that masks hide, which takes a kernel of its own."""
+    return bool(problem.options.mask or problem.options.mask_mod) and not problem.is_indexed
+
+
+def _stretches(problem: Problem, length: int, block: int) -> int:
+    """Looking for the blocks that masks hide takes a kernel of its own, which short calls skip."""
+    is_worthwhile = has_block_mask(problem) and problem.keys >= _FEWEST_KEYS_FOR_A_BLOCK_MASK
+    return min(ceil_div(length, block), STRETCHES) if is_worthwhile else 0
+
+
+def packs_mask(problem: Problem) -> bool:
+    """Whether a boolean mask has so many rows that the kernels should read it as bits."""
+    mask = problem.options.mask
+    is_by_row = mask and mask.dtype == BOOL and mask.strides[2] and 0 not in mask.shape
+    return bool(is_by_row) and has_many_rows(problem) and not problem.is_indexed
+
+
+def has_many_rows(problem: Problem) -> bool:
+    return mean_queries(problem) > _MOST_DECODE_ROWS
+
+
+def is_tiled(form: Form) -> bool:
+    """Whether the copy engine can fetch its tiles, if its address is aligned too."""
+    *outer, last = form.strides
     return (
-        bool(problem.options.mask or problem.options.mask_mod)
-        and problem.keys >= _FEWEST_KEYS_FOR_A_BLOCK_MASK
-        and not problem.is_indexed
+        form.dtype.size == last == 2
+        and 0 not in form.shape
+        and all(
+            n == 1 or (0 < stride < 1 << 40 and stride % 16 == 0)
+            for n, stride in zip(form.shape, outer, strict=False)
+        )
     )
 
 
@@ -132,41 +202,65 @@ def sizes_of(problem: Problem) -> Sizes:
     )  # fmt: skip
 
 
-def spec_of(problem: Problem, shape: Shape, fold: int, split: bool) -> Spec:
-    options = problem.options
-    left, right = reach(problem)
-    changes_scores = (
-        options.softcap or options.alibi_slopes or options.score_mod
-        or options.q_scale or options.k_scale or (problem.training and options.sinks)
-        or any(form.dtype.kind == "float" for form in problem.masks.values())
-    )  # fmt: skip
-    v_scale, is_masked = options.v_scale, problem.options.mask or options.mask_mod
+def spec_of(problem: Problem, shape: Shape, fold: int) -> Spec:
+    options, (left, right) = problem.options, reach(problem)
+    v_scale, (head_block, tail_block) = options.v_scale, _head_blocks(problem)
+    page_size = 0
+    if problem.is_paged:
+        page_size = _ONE_PAGE if options.block_table[1] == 1 else problem.k.shape[2]
     return Spec(
         block_q=shape.block_q,
         block_kv=shape.block_kv,
         head_size=problem.head_size,
         value_size=problem.value_size,
-        head_block=block_for(problem.head_size),
+        head_block=head_block,
+        tail_block=tail_block,
         value_block=block_for(problem.value_size),
         score_operands=score_operands(problem).name,
         value_operands=value_operands(problem).name,
         fold=fold,
         block_rows=fold if problem.is_indexed else shape.block_q,
-        page_size=problem.k.shape[2] if problem.is_paged else 0,
+        page_size=page_size,
         bounds_left=left < UNBOUNDED,
         bounds_right=right < UNBOUNDED,
-        has_holes=bool(
-            options.bias or options.score_mod or (is_masked and not has_block_mask(problem))
-        ),
-        empties_rows=problem.training and bool(is_masked or problem.queries > problem.keys),
-        raw_scores=not changes_scores and 1e-30 <= problem.scale <= 1e30,
+        raw_scores=_has_raw_scores(problem),
+        # What a user adds to scores is often huge, such as -1e9 for padding.
+        fused_exponent=has_narrow_weights(problem)
+        and not (options.score_mod or _adds_to_scores(problem)),
+        mask_by_row=bool(options.mask and options.mask.strides[2]),
+        bias_by_row=bool(options.bias and options.bias.strides[2]),
         k_scale_by_channel="k_scale" in problem.channel_scales,
         v_scale_by_channel="v_scale" in problem.channel_scales,
         v_scale_by_key=bool(
             v_scale and (v_scale.strides[2] or (problem.is_paged and v_scale.strides[0]))
         ),
-        split=split,
+        stages=shape.stages,
+        takes_turns=shape.takes_turns,
     )
+
+
+def _head_blocks(problem: Problem) -> tuple[int, int]:
+    """MLA's 576 channels are multiplied as 512 and 64."""
+    rest = problem.head_size - _WIDEST_BLOCK
+    return (_WIDEST_BLOCK, block_for(rest)) if rest > 0 else (block_for(problem.head_size), 0)
+
+
+def _adds_to_scores(problem: Problem) -> bool:
+    return any(form.dtype.kind == "float" for form in problem.masks.values())
+
+
+def _has_raw_scores(problem: Problem) -> bool:
+    options = problem.options
+    changes_scores = (
+        options.softcap or options.alibi_slopes or options.score_mod or _adds_to_scores(problem)
+        or options.q_scale or options.k_scale or (problem.training and options.sinks)
+    )  # fmt: skip
+    return not changes_scores and 1e-30 <= problem.scale <= 1e30
+
+
+def has_narrow_weights(problem: Problem) -> bool:
+    """Rounded to 16 bits, they hide the errors of quicker arithmetic before them."""
+    return value_operands(problem) != FLOAT32
 
 
 def score_operands(problem: Problem) -> DType:
@@ -187,12 +281,20 @@ def _holding(*dtypes: DType) -> DType:
     return wide.pop() if wide in ({FLOAT16}, {BFLOAT16}) else FLOAT32
 
 
-def _forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
+def _lacks_matrix_instructions(problem: Problem, gpu: Gpu) -> bool:
+    """Triton uses none before Ampere, and we use none for float32."""
+    is_old = gpu.platform == "cuda" and not gpu.is_nvidia_from(80)
+    return is_old or FLOAT32 in (score_operands(problem), value_operands(problem))
+
+
+def forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
     width = block_for(max(problem.head_size, problem.value_size))
-    if gpu is INTERPRETER:
-        shape = Shape(128, 128, 4, 1, descriptors=not problem.is_paged)
-    elif FLOAT32 in (score_operands(problem), value_operands(problem)):
-        shape = Shape(64 if width <= 64 else 32, 32, 4 if width <= 128 else 8, 2)
+    is_roomy = gpu.shared_bytes >= _ROOMY_SHARED_BYTES
+    if _lacks_matrix_instructions(problem, gpu):
+        block_q, block_kv = (16, 16) if width > 256 else (64 if width <= 64 else 32, 32)
+        shape = Shape(block_q, block_kv, 4 if width <= 128 else 8, 2)
+    elif width > 256:
+        shape = Shape(32, 32, 8, 2) if is_roomy else Shape(16, 16, 4, 2)
     elif rows <= _MOST_DECODE_ROWS:
         shape = Shape(64, 64 if width <= 128 else 32, 4, 3 if gpu.platform == "cuda" else 2)
     elif gpu.architecture == 90:
@@ -202,17 +304,22 @@ def _forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
     elif gpu.architecture == 100:
         shape = Shape(128, 64, 8, 3 if width <= 128 else 2, descriptors=not problem.is_paged)
     elif gpu.platform == "cuda":
-        shape = Shape(128, 64, 8, 3) if width <= 128 else Shape(64, 32, 4, 2)
+        shape = Shape(128, 64, 8, 3 if is_roomy else 2) if width <= 128 else Shape(64, 32, 4, 2)
     else:
-        shape = Shape(128, 64, 4, 1) if width <= 128 else Shape(64, 32, 4, 1)
+        # RDNA's narrow waves hold each operand twice, which leaves room for fewer keys.
+        is_wide = width <= 128 and gpu.warp_size == 64
+        shape = (
+            Shape(128, 64, 4, 1) if is_wide else Shape(64, 32 if gpu.warp_size == 64 else 16, 4, 1)
+        )
+    if gpu.platform == "cuda" and (problem.is_paged or problem.is_indexed):
+        # Triton shares the stages between the page numbers and the tiles that wait for them.
+        shape = shape._replace(stages=2 * shape.stages - 1)
     return shape._replace(block_q=min(shape.block_q, block_for(rows)))
 
 
-def _backward_shapes(problem: Problem, gpu: Gpu) -> tuple[Shape, Shape]:
+def backward_shapes(problem: Problem, gpu: Gpu) -> tuple[Shape, Shape]:
     width = block_for(max(problem.head_size, problem.value_size))
-    if gpu is INTERPRETER:
-        return (Shape(128, 128, 4, 1, descriptors=True),) * 2
-    if FLOAT32 in (score_operands(problem), value_operands(problem)):
+    if _lacks_matrix_instructions(problem, gpu):
         block = 32 if width <= 128 else 16
         return Shape(block, block, 4, 1), Shape(block, block, 4, 1)
     if gpu.architecture == 90:
@@ -229,7 +336,7 @@ def with_tiles(shape: Shape, tiles: Tiles, problem: Problem, gpu: Gpu) -> Shape:
         for planned, asked in ((shape.block_q, tiles.block_q), (shape.block_kv, tiles.block_kv))
     )
     size = max(score_operands(problem).size, value_operands(problem).size)
-    width = block_for(max(problem.head_size, problem.value_size))
+    width = max(sum(_head_blocks(problem)), block_for(problem.value_size))
     while size * ((block_q + 2 * block_kv) * width + block_q * block_kv) > gpu.shared_bytes:
         if max(block_q, block_kv) == SMALLEST_BLOCK:
             break
@@ -241,8 +348,6 @@ def with_tiles(shape: Shape, tiles: Tiles, problem: Problem, gpu: Gpu) -> Shape:
 
 def _splits(problem: Problem, grid: Grid, rows: int, gpu: Gpu) -> int:
     """Enough to give every multiprocessor work, if the blocks of queries alone do not."""
-    if problem.training:
-        return 1
     wanted = gpu.multiprocessors * (_DECODE_PROGRAMS if rows <= _MOST_DECODE_ROWS else 1)
     left, right = reach(problem)
     keys = min(problem.listed_keys, left + right + problem.queries)

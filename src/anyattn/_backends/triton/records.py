@@ -22,6 +22,10 @@ class View(NamedTuple):
     """Its dtype's place in `STORED`: a pointer to bytes does not tell what they hold."""
 
 
+class Vectors(View):
+    """A view whose rows are read in wide loads. Its kernels depend on how those are aligned."""
+
+
 class Wide(int):
     """An integer that a kernel takes in 64 bits."""
 
@@ -41,6 +45,7 @@ class Arrays(NamedTuple):
     k: View
     v: View
     mask: View | None = None
+    """As int32, it has a bit for each key."""
     bias: View | None = None
     q_scale: View | None = None
     k_scale: View | None = None
@@ -65,6 +70,17 @@ class Arrays(NamedTuple):
     """Triton 3.6 needs a constant after a record's last array; see `launch.build`."""
 
 
+class Results(NamedTuple):
+    out: View
+    lse: View | None
+    stats: View | None
+    """Each row's maximum and sum, for the backward pass."""
+    parts: View | None = None
+    """Like `part_stats`, it has a run of batch entries for each split of the keys."""
+    part_stats: View | None = None
+    end: None = None
+
+
 class Flow(NamedTuple):
     """What the backward pass reads and writes besides."""
 
@@ -79,7 +95,7 @@ class Flow(NamedTuple):
     grad_bias: View | None
     grad_sinks: View | None
     terms: View
-    """`(B, H, 3, Sq)`, from its first kernel to its second."""
+    """`(B, H, 4, Sq)`, from its first kernel to its second."""
     end: None = None
 
 
@@ -106,7 +122,9 @@ class Grid(NamedTuple):
     blocks: int
     bundle: int
     """Lanes that run side by side, and so share the cache."""
-    splits: int
+    splits: int = 1
+    stretches: int = 0
+    """Those that the block mask has for each block, or 0 if it is left unwritten."""
 
 
 class Spec(NamedTuple):
@@ -115,6 +133,8 @@ class Spec(NamedTuple):
     head_size: int
     value_size: int
     head_block: int
+    tail_block: int
+    """For the channels of q and k past `head_block`, or 0."""
     value_block: int
     score_operands: str
     """The dtype in which q and k are multiplied."""
@@ -126,16 +146,18 @@ class Spec(NamedTuple):
     page_size: int
     bounds_left: bool
     bounds_right: bool
-    has_holes: bool
-    """Whether a key can be hidden in a block that counts as full."""
-    empties_rows: bool
-    """In training, whether masks or a surplus of queries can leave a row no key."""
     raw_scores: bool
     """Nothing but a positive scale acts on the scores, so it can wait for the exponent."""
+    fused_exponent: bool
+    """Whether a first pass scales and shifts a score in one instruction, with a rounded shift."""
+    mask_by_row: bool
+    """If not, all queries share one row of the mask, which is read once."""
+    bias_by_row: bool
     k_scale_by_channel: bool
     v_scale_by_channel: bool
     v_scale_by_key: bool
-    split: bool
+    stages: int
+    takes_turns: bool
     adjustment: Any = None
     """Like the rest, a lowered expression."""
     score_mod: Any = None

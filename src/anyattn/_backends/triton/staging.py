@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anyattn._backends.triton import expressions
-from anyattn._backends.triton.records import STORED, Arrays, Dropping, Spec, View, Wide
+from anyattn._backends.triton import expressions, planner
+from anyattn._backends.triton.records import STORED, Arrays, Dropping, Spec, Vectors, View, Wide
 from anyattn._core import dtypes
 from anyattn._core.arrays import Array, Form
 from anyattn._core.errors import UnsupportedError
@@ -24,6 +26,8 @@ from anyattn._problem.options import Arguments
 from anyattn._problem.scores import functions_of
 
 _CODES = {name: code for code, name in enumerate(STORED)}
+_WIDEST_QUICK_CAP = 256
+"""`quick_tanh` errs by 3e-7, and a score by the cap times that."""
 
 
 @lru_cache(maxsize=1024)
@@ -46,6 +50,10 @@ class Stage:
             for name, form in problem.forms.items()
             if name not in ("alibi_slopes", "kv_indices")  # The adjustment captures the slopes.
         }
+        for name in "qkv":
+            views[name] = Vectors._make(views[name])
+        for name, form in problem.masks.items():
+            views[name] = self._as_mask(views[name], form)
         if problem.is_indexed:
             views["kv_indices"] = self._sorted(inputs.kv_indices, problem.options.kv_indices)
         for name in problem.integers:
@@ -70,16 +78,41 @@ class Stage:
             )
         return View(array.address, _element_strides(form), _CODES[form.dtype.name])
 
-    def scratch(self, form: Form) -> View:
+    def vectors(self, array: Array, form: Form | None = None) -> View:
+        return Vectors._make(self.view(array, form))
+
+    def scratch(self, form: Form, *, zeroed: bool = False) -> View:
         size = max(math.prod(form.shape), 1) * form.dtype.size
-        tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
-        self._temporaries.append(tensor)
-        return View(tensor.data_ptr(), _element_strides(form), _CODES[form.dtype.name])
+        return View(self._memory(size, zeroed), _element_strides(form), _CODES[form.dtype.name])
+
+    def unused(self, form: Form) -> View:
+        """For an argument that this launch never touches, though others of its kernel do."""
+        return View(self.arrays.q.base & -16, _element_strides(form), _CODES[form.dtype.name])
 
     def raise_any_fault(self) -> None:
         for bounded, fault in self._faults:
             if slot := int(fault.item()):
                 raise index_error(bounded.function, slot - 1)
+
+    def _memory(self, size: int, zeroed: bool) -> int:
+        make = torch.zeros if zeroed else torch.empty
+        return self._kept(make(size, dtype=torch.uint8, device=self._device))
+
+    def _filled(self, value: Any, dtype: dtypes.DType) -> int:
+        """Filling takes no host memory, so a graph can capture it."""
+        return self._kept(
+            torch.full((1,), value, dtype=getattr(torch, dtype.name), device=self._device)
+        )
+
+    def _kept(self, tensor: torch.Tensor) -> int:
+        self._temporaries.append(tensor)
+        return tensor.data_ptr()
+
+    def _as_mask(self, view: View, form: Form) -> View:
+        entries, heads, rows, keys = view.strides
+        strides = (entries, heads, rows, keys if form.shape[3] > 1 else 1)
+        is_large = rows and form.dtype.kind == "float" and planner.has_many_rows(self._problem)
+        return (Vectors if is_large else View)(view.base, strides, view.stored)
 
     def _sorted(self, indices: Array, form: Form) -> View:
         distinct = form.without_repeats()
@@ -91,9 +124,8 @@ class Stage:
         else:
             lists = indices.owner.as_strided(distinct.shape, _element_strides(distinct))
         lists = lists.sort().values.expand(form.shape)
-        self._temporaries.append(lists)
         strides = tuple(step * (n > 1) for n, step in zip(form.shape, lists.stride(), strict=True))
-        return View(lists.data_ptr(), strides, _CODES[form.dtype.name])
+        return View(self._kept(lists), strides, _CODES[form.dtype.name])
 
     def _captures(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -103,11 +135,18 @@ class Stage:
             origin = Wide(dropout.first_row), Wide(dropout.first_key)
             found["dropout"] = Dropping(seed, dropout.threshold, float(dropout.gain), *origin)
         for role, bounded in functions_of(self._problem, self._inputs).items():
-            self._code[role] = expressions.lower(bounded)
+            is_quick = role == "adjustment" and self._has_narrow_cap()
+            self._code[role] = expressions.lower(bounded, is_quick=is_quick)
             if self._backward and role != "mask_mod":
-                self._code[f"{role}_slope"] = expressions.lower(bounded, slope=True)
+                self._code[f"{role}_slope"] = expressions.lower(
+                    bounded, slope=True, is_quick=is_quick
+                )
             found[role] = expressions.captured(bounded, self.view, self._fault(bounded))
         return found
+
+    def _has_narrow_cap(self) -> bool:
+        cap = self._inputs.softcap or math.inf
+        return cap <= _WIDEST_QUICK_CAP and planner.has_narrow_weights(self._problem)
 
     def _fault(self, bounded: Bounded) -> View | None:
         if bounded.stays_in_range or self._backward or not self._inputs.validate:
@@ -118,7 +157,7 @@ class Stage:
         return View(fault.data_ptr(), (1,), _CODES["int32"])
 
     def _refuse_capture(self, what: str) -> None:
-        if self._device != "cpu" and torch.cuda.is_current_stream_capturing():
+        if torch.cuda.is_current_stream_capturing():
             raise UnsupportedError(f"a CUDA graph cannot capture {what}")
 
     def _uploaded(self, values: NDArray[Any]) -> View:
@@ -126,36 +165,30 @@ class Stage:
         if not values.size:
             return self.view(Array(Form.contiguous(dtype, values.shape), 0, None))
         if dtype in (dtypes.INT64, dtypes.FLOAT64) and (values == values.flat[0]).all():
-            # Filling takes no host memory, so a graph can capture it.
-            torch_dtype = getattr(torch, dtype.name)
-            tensor = torch.full((1,), values.flat[0].item(), dtype=torch_dtype, device=self._device)
+            address = self._filled(values.flat[0].item(), dtype)
             strides = (0,) * max(values.ndim, 1)
         else:
             self._refuse_capture("lists or host arrays; pass CUDA tensors and validate=False")
             data = torch.from_numpy(values.flatten().view(np.uint8))
-            tensor = data.to(self._device, non_blocking=True)
+            address = self._kept(data.to(self._device, non_blocking=True))
             steps = _element_strides(Form.contiguous(dtype, values.shape))
             strides = tuple(step * (n > 1) for n, step in zip(values.shape, steps, strict=False))
-        self._temporaries.append(tensor)
-        return View(tensor.data_ptr(), strides or (0,), _CODES[dtype.name])
+        return View(address, strides or (0,), _CODES[dtype.name])
 
 
-def _is_tiled(form: Form) -> bool:
-    *outer, last = form.strides
-    return (
-        form.dtype.size == last == 2
-        and 0 not in form.shape
-        and all(
-            n == 1 or (0 < stride < 1 << 40 and stride % 16 == 0)
-            for n, stride in zip(form.shape, outer, strict=False)
-        )
-    )
-
-
-def descriptor(array: Array, form: Form, rows: int, columns: int) -> Any:
+def descriptor(
+    array: Array, form: Form, rows: int, columns: int, *, for_gluon: bool = False
+) -> Any:
     """Lets the copy engine fetch tiles of `(rows, columns)`, or None if it cannot."""
-    if array.address % 16 or not isinstance(array.owner, torch.Tensor) or not _is_tiled(form):
+    if (
+        array.address % 16
+        or not isinstance(array.owner, torch.Tensor)
+        or not planner.is_tiled(form)
+    ):
         return None
     *outer, _ = _element_strides(form)
     strides = [stride if n > 1 else 8 for n, stride in zip(form.shape, outer, strict=False)]
-    return TensorDescriptor(array.owner, list(form.shape), [*strides, 1], [1, 1, rows, columns])
+    fields = (array.owner, list(form.shape), [*strides, 1], [1, 1, rows, columns])
+    if for_gluon:
+        return GluonDescriptor(*fields, NVMMASharedLayout(128, 16, 4))
+    return TensorDescriptor(*fields)

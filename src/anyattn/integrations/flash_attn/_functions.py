@@ -16,7 +16,13 @@ from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem import sequences
 from anyattn._problem.options import MAX_OFFSET
 from anyattn.integrations._tensors import check_dtypes
-from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse, unpacked
+from anyattn.integrations.flash_attn._conventions import (
+    require_on_device,
+    require_pages,
+    score_options,
+    softmax_lse,
+    unpacked,
+)
 
 _DENSE, _PACKED = ("batch", "seqlen"), ("total",)
 _HEADS = ("nheads", "headdim")
@@ -93,11 +99,16 @@ def attend_packed(
     options: dict[str, Any],
 ) -> Any:
     """The core's result, where offsets may end early. Later rows are rows that see no key."""
-    rows, q_end = q.shape[0], _end("q", cu_seqlens_q, max_seqlen_q)
+    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        check_tensor(name, offsets, ("batch + 1",))
+    places = (q, cu_seqlens_q, cu_seqlens_k, q if block_table is None else block_table)
+    stays_on_device = all(isinstance(it, Tensor) and it.is_cuda for it in places)
+    is_unread = stays_on_device or torch.compiler.is_compiling()
+    rows, q_end = q.shape[0], None if is_unread else _end("q", cu_seqlens_q, max_seqlen_q)
     q = _in_use(q, q_end)
     if "q_scale" in options:
         options["q_scale"] = _in_use(options["q_scale"], q_end)
-    k_end = _end("k", cu_seqlens_k, max_seqlen_k)
+    k_end = None if is_unread else _end("k", cu_seqlens_k, max_seqlen_k)
     if k_end is None:
         cu_seqlens_q, cu_seqlens_k, block_table = _with_fillers(
             q, k, cu_seqlens_q, cu_seqlens_k, block_table
@@ -107,6 +118,9 @@ def attend_packed(
         for name in ("q_lengths", "kv_lengths"):
             if name in options:
                 options[name] = pad(options[name], (0, 2))
+    if stays_on_device:
+        options["validate"] = False
+        _require_offsets(cu_seqlens_q, cu_seqlens_k, k, block_table, options)
     if block_table is None:
         k, v = _in_use(k, k_end), _in_use(v, k_end)
         result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
@@ -230,12 +244,30 @@ def _training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any
     return {"dropout_p": dropout_p, "return_lse": return_lse}
 
 
-def _end(side: str, cu_seqlens: Tensor, max_seqlen: Any) -> int | None:
-    """Where the last sequence ends, unless the offsets have no values yet."""
+def _require_offsets(
+    of_q: Tensor, of_k: Tensor, k: Tensor, block_table: Tensor | None, options: dict[str, Any]
+) -> None:
+    """With their fillers, they end at the number of tokens, unless the keys are paged."""
+    if of_q.shape != of_k.shape or (block_table is not None and len(block_table) != len(of_k) - 1):
+        return  # The core refuses those.
+    offsets = torch.stack((of_q, of_k))
+    lengths = offsets.diff()
+    require_on_device(
+        (lengths >= 0) & (offsets[:, :1] == 0),
+        "cu_seqlens must start with 0, never decrease, and stay within the tokens",
+    )
+    for name, room in zip(("q_lengths", "kv_lengths"), lengths, strict=True):
+        if (used := options.get(name)) is not None and used.shape == room.shape:
+            require_on_device((used >= 0) & (used <= room), "seqused must fit its sequence")
+    if block_table is not None and block_table.dim() == 2:
+        capacity = block_table.shape[1] * k.shape[1]
+        require_on_device(lengths[1] <= capacity, "cu_seqlens_k must fit the rows of block_table")
+        require_pages(block_table, lengths[1], k)
+
+
+def _end(side: str, cu_seqlens: Tensor, max_seqlen: Any) -> int:
+    """Where the last sequence ends."""
     name = f"cu_seqlens_{side}"
-    check_tensor(name, cu_seqlens, ("batch + 1",))
-    if torch.compiler.is_compiling():
-        return None
     offsets = sequences.offsets(name, on_host(name, cu_seqlens))
     longest = (offsets[1:] - offsets[:-1]).max(initial=0)
     if whole_number(f"max_seqlen_{side}", max_seqlen, 0, MAX_OFFSET) < longest:
@@ -250,7 +282,7 @@ def _with_fillers(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Adds two sequences: the spare queries with no keys, then the spare keys with no queries.
 
-    A graph cannot cut those tokens off, as their number is not known until it runs.
+    Those tokens cannot be cut off in a graph or on a GPU, where their number is not known yet.
     """
     q_ends, k_end = cu_seqlens_q.new_full((2,), q.shape[0]), cu_seqlens_k[-1:]
     if block_table is None:

@@ -26,7 +26,12 @@ from anyattn._frameworks.torch.tensors import allocate, borrow_for_writing, chec
 from anyattn._problem.options import MAX_OFFSET, PLACES, Arguments, replaced
 from anyattn._problem.sequences import Integers, integer_array
 from anyattn.integrations._tensors import check_dtypes
-from anyattn.integrations.flash_attn._conventions import score_options, softmax_lse
+from anyattn.integrations.flash_attn._conventions import (
+    require_on_device,
+    require_pages,
+    score_options,
+    softmax_lse,
+)
 from anyattn.integrations.flash_attn.ops.triton.rotary import rotated
 
 _AXES = ("batch", "seqlen", "nheads", "headdim")
@@ -34,9 +39,7 @@ _SHARED_PAGES = int(Purpose.SHARED_PAGES)
 _Q_LENGTHS, _KV_LENGTHS, _BLOCK_TABLE = map(
     PLACES.__getitem__, ("q_lengths", "kv_lengths", "block_table")
 )
-
-Slots = tuple[Integers, Integers]
-"""The page of each new token, and its place in that page."""
+_INTEGERS = (torch.int32, torch.int64)
 
 
 @uncompiled
@@ -64,7 +67,8 @@ def flash_attn_with_kvcache(
     """Appends k and v to the cache, then attends to it. On an error nothing is written.
 
     As in FlashAttention, the result has no gradient, and sequences may share slots, as the filler
-    requests of a padded batch do. A slot that several write gets the last one's token.
+    requests of a padded batch do. A slot that several write gets the last one's token, or on a GPU
+    any one's.
 
     Args:
         q, k, v: `(batch, seqlen, nheads, headdim)`.
@@ -181,37 +185,123 @@ def _checked_step(
         check_tensor(name, tensor, _AXES)
     check_dtypes("q, k_cache and v_cache", q, k_cache, v_cache)
     blank, is_interleaved, is_ordered = _parse_settings(*settings)
+    rotary = None if cos is sin is None else _Rotary(cos, sin, is_interleaved, is_ordered)
+    if k is not None or v is not None:
+        _check_new_tokens(k, v, k_cache, v_cache, len(q))
+        if cache_seqlens is None:
+            raise InputError("cache_seqlens is needed with k and v, to say where they go")
+        if rotary:
+            _check_tables(cos, sin, q.device, min(q.shape[3], k.shape[3]))
+    elif rotary:
+        raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
+    if rows is not None and block_table is not None:
+        raise InputError("cache_batch_idx cannot be used with block_table; index the table")
+    if rows is None and block_table is None and len(k_cache) < len(q):
+        raise InputError(
+            f"k_cache must have a row for each of q's {len(q)} sequences, got {len(k_cache)}"
+        )
+    step = _step_on_host if k_cache.is_cpu else _step_on_device
+    given = replaced(blank, {"q": q, "k": k_cache, "v": v_cache})
+    return step(given, k, v, rotary, cache_seqlens, rows, block_table, leftpad)
+
+
+def _step_on_host(
+    given: Arguments, k: Any, v: Any, rotary: _Rotary | None, cache_seqlens: Any, rows: Any,
+    block_table: Any, leftpad: Any,
+) -> Any:  # fmt: skip
+    q, k_cache, v_cache = given[:3]
     batch, (pages, page_size) = len(q), k_cache.shape[:2]
     table = _page_table(batch, pages, rows, block_table)
     capacity = table.shape[1] * page_size
     lengths = _per_batch("cache_seqlens", cache_seqlens, batch, capacity, default=capacity)
-    mask = None if leftpad is None else _after_padding(leftpad, lengths, capacity, q.device)
-    rotary = None if cos is sin is None else _Rotary(cos, sin, is_interleaved, is_ordered)
+    mask = None if leftpad is None else _after_padding(leftpad, lengths, capacity)
 
     def attention(ends: Integers) -> Arguments:
         places = {"block_table": table, "kv_lengths": ends, "q_offset": ends - q.shape[1]}
-        return replaced(blank, {"q": q, "k": k_cache, "v": v_cache, "mask": mask, **places})
+        return replaced(given, {"mask": mask, **places})
 
-    if k is None and v is None:
-        if rotary:
-            raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
+    if k is None:
         return attend(attention(lengths))
-
-    _check_new_tokens(k, v, k_cache, v_cache, batch)
     new = k.shape[1]
-    _check_room(cache_seqlens, lengths, new, capacity)
-    slots = _new_slots(table, lengths, new, pages, page_size)
+    _check_room(lengths, new, capacity)
+    _check_new_pages(table, lengths, new, pages, page_size)
     if rotary:
-        _check_tables(cos, sin, q.device, min(q.shape[3], k.shape[3]))
         _check_positions(rotary, lengths, q.shape[1], new)
     given = attention(lengths + new)
     # Every check is made while the cache is still as it was.
     _check_writable(k_cache, v_cache, prepare_call(given).inputs)
-    if k_cache.is_cpu:
-        turned = _append_on_host(q, k_cache, v_cache, k, v, table, lengths, rotary)
-    else:
-        turned = _append_with_torch(q, k_cache, v_cache, k, v, slots, lengths, rotary)
+    turned = _append_on_host(q, k_cache, v_cache, k, v, table, lengths, rotary)
     return inference.infer(given._replace(q=turned), turned)
+
+
+def _step_on_device(
+    given: Arguments, k: Any, v: Any, rotary: _Rotary | None, cache_seqlens: Any, rows: Any,
+    block_table: Any, leftpad: Any,
+) -> Any:  # fmt: skip
+    """Never waits for the GPU. What is there is checked there, before anything is written."""
+    q, k_cache, v_cache = given[:3]
+    batch, (pages, page_size), device = len(q), k_cache.shape[:2], q.device
+    if block_table is not None:
+        table = _table_on(device, block_table, batch)
+    elif rows is not None:
+        table = _per_batch_on(device, "cache_batch_idx", rows, batch, pages - 1)[:, None]
+    else:
+        table = torch.arange(batch, device=device)[:, None]
+    capacity, new = table.shape[1] * page_size, 0 if k is None else k.shape[1]
+    if cache_seqlens is None:
+        cache_seqlens = capacity
+    elif not getattr(cache_seqlens, "is_cuda", False):
+        _check_room(_per_batch("cache_seqlens", cache_seqlens, batch, capacity), new, capacity)
+    lengths = _per_batch_on(device, "cache_seqlens", cache_seqlens, batch, capacity - new)
+    ends, mask = lengths + new if new else lengths, None
+    if block_table is not None:
+        require_pages(table, ends, k_cache)
+    if leftpad is not None:
+        starts = _per_batch_on(device, "cache_leftpad", leftpad, batch, capacity)
+        require_on_device(starts <= lengths, "cache_leftpad must be at most cache_seqlens")
+        mask = torch.arange(capacity, device=device) >= starts[:, None, None, None]
+    places = {"block_table": table, "kv_lengths": ends, "mask": mask, "validate": False}
+    given = replaced(given, places)
+    if new:
+        _check_writable(k_cache, v_cache, prepare_call(given).inputs)
+        positions = lengths[:, None] + torch.arange(new, device=device)
+        # Copies, since they may be views of the cache.
+        k, v = with_values("k", k).clone(), with_values("v", v).clone()
+        if rotary and rotary.cos.shape[1]:
+            cos, sin = with_values("rotary_cos", rotary.cos), with_values("rotary_sin", rotary.sin)
+            steps = torch.arange(q.shape[1] if rotary.is_ordered else 1, device=device)
+            q = rotated(q, cos, sin, lengths[:, None] + steps, rotary.is_interleaved)
+            k = rotated(k, cos, sin, positions, rotary.is_interleaved)
+        slots = table.gather(1, positions // page_size), positions % page_size
+        k_cache.index_put_(slots, k)
+        v_cache.index_put_(slots, v)
+    return attend(replaced(given, {"q": q}))
+
+
+def _table_on(device: torch.device, table: Any, batch: int) -> Tensor:
+    if not getattr(table, "is_cuda", False):
+        return torch.from_numpy(_page_table(batch, 0, None, table)).to(device)
+    if table.dim() != 2 or len(table) != batch or table.dtype not in _INTEGERS:
+        raise InputError(
+            f"block_table must hold integers, shaped ({batch}, max_blocks); "
+            f"got {table.dtype} {tuple(table.shape)}"
+        )
+    return table  # type: ignore[no-any-return]
+
+
+def _per_batch_on(device: torch.device, name: str, value: Any, batch: int, highest: int) -> Tensor:
+    if type(value) is int:
+        return torch.full((batch,), whole_number(name, value, 0, highest), device=device)
+    if not getattr(value, "is_cuda", False):
+        return torch.from_numpy(_per_batch(name, value, batch, highest)).to(device)
+    if value.shape not in ((), (1,), (batch,)) or value.dtype not in _INTEGERS:
+        raise InputError(
+            f"{name} must be one integer or {batch} of them, got {value.dtype} {tuple(value.shape)}"
+        )
+    if highest < 0:
+        raise InputError(f"the cache is too small for any {name}")
+    require_on_device(value.clamp(0, highest) == value, f"{name} must lie from 0 to {highest}")
+    return value.expand(batch)  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=256)
@@ -221,8 +311,6 @@ def _own_rows(batch: int) -> Integers:
 
 def _page_table(batch: int, rows: int, cache_batch_idx: Any, block_table: Any) -> Integers:
     if block_table is not None:
-        if cache_batch_idx is not None:
-            raise InputError("cache_batch_idx cannot be used with block_table; index the table")
         axes = ("batch", "max_blocks")
         table = integer_array("block_table", on_host("block_table", block_table), axes)
         if len(table) != batch:
@@ -230,8 +318,6 @@ def _page_table(batch: int, rows: int, cache_batch_idx: Any, block_table: Any) -
         return table
     if cache_batch_idx is not None:
         return _per_batch("cache_batch_idx", cache_batch_idx, batch, rows - 1)[:, None]
-    if rows < batch:
-        raise InputError(f"k_cache must have a row for each of q's {batch} sequences, got {rows}")
     return _own_rows(batch)
 
 
@@ -239,7 +325,7 @@ def _per_batch(name: str, value: Any, batch: int, highest: int, default: int = 0
     return per_batch(name, default if value is None else on_host(name, value), batch, 0, highest)
 
 
-def _after_padding(leftpad: Any, lengths: Integers, capacity: int, device: torch.device) -> Tensor:
+def _after_padding(leftpad: Any, lengths: Integers, capacity: int) -> Tensor:
     """One row of mask for each sequence, which the kernels read as a range of keys."""
     starts = _per_batch("cache_leftpad", leftpad, len(lengths), capacity)
     for i in np.flatnonzero(starts > lengths):
@@ -247,7 +333,7 @@ def _after_padding(leftpad: Any, lengths: Integers, capacity: int, device: torch
             f"cache_leftpad[{i}] must be at most cache_seqlens[{i}] = {lengths[i]}, which counts "
             f"the padding too; got {starts[i]}"
         )
-    return torch.from_numpy(np.arange(capacity) >= starts[:, None, None, None]).to(device)
+    return torch.from_numpy(np.arange(capacity) >= starts[:, None, None, None])
 
 
 def _check_new_tokens(k: Any, v: Any, k_cache: Tensor, v_cache: Tensor, batch: int) -> None:
@@ -262,17 +348,16 @@ def _check_new_tokens(k: Any, v: Any, k_cache: Tensor, v_cache: Tensor, batch: i
             )
 
 
-def _new_slots(table: Integers, lengths: Integers, new: int, pages: int, page_size: int) -> Slots:
-    columns, places = np.divmod(lengths[:, None] + np.arange(new), page_size)
+def _check_new_pages(
+    table: Integers, lengths: Integers, new: int, pages: int, page_size: int
+) -> None:
+    columns = (lengths[:, None] + np.arange(new)) // page_size
     numbers = np.take_along_axis(table, columns, 1)
     for row, token in np.argwhere((numbers < 0) | (numbers >= pages)):
         raise InputError(appending.bad_page(table, row, columns[row, token], pages))
-    return numbers.astype(np.int64).ravel(), places.ravel()
 
 
-def _check_room(cache_seqlens: Any, lengths: Integers, new: int, capacity: int) -> None:
-    if cache_seqlens is None:
-        raise InputError("cache_seqlens is needed with k and v, to say where they go")
+def _check_room(lengths: Integers, new: int, capacity: int) -> None:
     for i, length in enumerate(lengths.tolist()):
         if length + new > capacity:
             raise InputError(
@@ -332,40 +417,6 @@ def _append_on_host(
         raise frame.error(call)
     frame.write(call)
     return q
-
-
-def _append_with_torch(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Slots,
-    lengths: Integers, rotary: _Rotary | None,
-) -> Tensor:  # fmt: skip
-    """The same with PyTorch's operators, which reach a GPU's memory."""
-    # Copies, since they may be views of the cache.
-    k, v = with_values("k", k).clone(), with_values("v", v).clone()
-    if rotary:
-        q, k = _rotate(q, k, rotary, lengths)
-    shape, flat = tuple(k.shape[:2]), (slots[0] * k_cache.shape[1] + slots[1]).tolist()
-    if len(set(flat)) < len(flat):
-        # Filler requests share a scratch page. Each slot gets its last token, whatever the device.
-        last = list({slot: token for token, slot in enumerate(flat)}.values())
-        k, v = k.flatten(0, 1)[last], v.flatten(0, 1)[last]
-        shape, slots = (len(last),), (slots[0][last], slots[1][last])
-    index = tuple(torch.from_numpy(each.reshape(shape)) for each in slots)
-    k_cache.index_put_(index, k)
-    v_cache.index_put_(index, v)
-    return q
-
-
-def _rotate(q: Tensor, k: Tensor, rotary: _Rotary, starts: Integers) -> tuple[Tensor, Tensor]:
-    cos, sin = with_values("rotary_cos", rotary.cos), with_values("rotary_sin", rotary.sin)
-    interleaved, is_ordered = rotary[2:]
-    if not cos.shape[1]:
-        return q, k
-    first = torch.from_numpy(starts)[:, None]
-    q_positions = first + torch.arange(q.shape[1] if is_ordered else 1)
-    k_positions = first + torch.arange(k.shape[1])
-    return rotated(q, cos, sin, q_positions, interleaved), rotated(
-        k, cos, sin, k_positions, interleaved
-    )
 
 
 def _check_tables(cos: Any, sin: Any, device: torch.device, headdim: int) -> None:

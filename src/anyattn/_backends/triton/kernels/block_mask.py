@@ -15,8 +15,8 @@ from anyattn._backends.triton.kernels.elements import row_at
 from anyattn._backends.triton.kernels.positions import (
     Walk,
     block_of_rows,
-    find_block,
-    find_sequence,
+    find_block_of_keys,
+    find_block_of_rows,
     in_reach,
     walk_of_keys,
 )
@@ -24,6 +24,9 @@ from anyattn._backends.triton.kernels.scores import apply_mask
 
 STRETCHES = tl.constexpr(records.STRETCHES)
 HIDDEN, FULL, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+ROWS_PACKED_AT_ONCE, KEYS_PACKED_AT_ONCE = tl.constexpr(8), tl.constexpr(512)
+CAREFUL = tl.constexpr(3)
+"""No block's kind, but the way in which a second pass takes every block that is not hidden."""
 
 
 class Record(NamedTuple):
@@ -32,6 +35,8 @@ class Record(NamedTuple):
     b: Any
     slot: Any
     span: Any
+    is_written: Any
+    """If not, the call was too short to be worth it, and every block counts as partial."""
 
 
 class Runs(NamedTuple):
@@ -41,44 +46,83 @@ class Runs(NamedTuple):
 
 
 @triton.jit
-def record_of(b, bounds, start, index, own: tl.constexpr, length, across: tl.constexpr):
+def record_of(grid, b, bounds, start, index, own: tl.constexpr, length, across: tl.constexpr):
     """For block `index` of a sequence whose rows begin at `start`, and which faces `length`."""
     span = tl.maximum(tl.cdiv(tl.cdiv(length, across), STRETCHES), 1)
-    return Record(b, index if bounds is None else start // own + b + index, span)
+    slot = index if bounds is None else start // own + b + index
+    return Record(b, slot, span, grid.stretches > 0)
 
 
 @triton.jit
-def record_of_rows(arrays, spec, sequence, index):
+def record_of_rows(arrays, grid, spec, sequence, index):
     return record_of(
-        sequence.b, arrays.cu_seqlens_q, sequence.q_start * spec.fold, index, spec.block_q,
+        grid, sequence.b, arrays.cu_seqlens_q, sequence.q_start * spec.fold, index, spec.block_q,
         sequence.keys, spec.block_kv,
     )  # fmt: skip
 
 
 @triton.jit
-def record_of_keys(arrays, spec, sequence, index):
+def record_of_keys(arrays, grid, spec, sequence, index):
     return record_of(
-        sequence.b, arrays.cu_seqlens_k, sequence.k_start, index, spec.block_kv,
+        grid, sequence.b, arrays.cu_seqlens_k, sequence.k_start, index, spec.block_kv,
         sequence.queries, spec.block_q,
     )  # fmt: skip
 
 
 @triton.jit
-def classify(arrays, spec, sequence, record, head, blocks, h, i, j, i_step, j_step):
-    """Records the kind of this program's stretch. `i` and `j` are those of block 0."""
+def pack_mask(mask, bits, entries, heads, rows, keys):
+    """Gives each key a bit. A tile of bits loads quickly, wherever the mask's rows begin."""
+    row = tl.program_id(0).to(tl.int64) * ROWS_PACKED_AT_ONCE
+    row += tl.arange(0, ROWS_PACKED_AT_ONCE)[:, None]
+    b, h, i = row // rows // heads, row // rows % heads, row % rows
+    source, target = row_at(mask, b, h, i)[:, :, None], row_at(bits, b, h, i)
+    bit = tl.arange(0, 32)[None, None, :]
+    for first in range(0, keys, KEYS_PACKED_AT_ONCE):
+        word = first // 32 + tl.arange(0, KEYS_PACKED_AT_ONCE // 32)[None, :]
+        j = word[:, :, None] * 32 + bit
+        present = (b < entries)[:, :, None] & (j < keys)
+        kept = tl.load(source + j.to(tl.int64) * mask.strides[3], present, 0) != 0
+        tl.store(target + word, tl.sum(kept.to(tl.int32) << bit, 2), b < entries)
+
+
+@triton.jit
+def classify(arrays, spec, sequence, record, head, blocks, h, i, j, first, i_step, j_step):
+    """Records the kind of this program's stretch. `i`, `j` and `first` are those of block 0."""
     b, stretch = sequence.b, tl.program_id(1)
     start = tl.maximum(stretch * record.span, blocks.start)
     stop = tl.minimum((stretch + 1) * record.span, blocks.stop)
     lowest, highest = start * 0 + FULL, start * 0 + HIDDEN
     for index in range(start, stop):
-        rows, keys = i + index * i_step, j + index * j_step
+        rows, keys, first_key = i + index * i_step, j + index * j_step, first + index * j_step
         present = (rows < sequence.queries) & (keys < sequence.keys)
         visible = present & in_reach(spec, sequence, rows, keys)
         added = tl.zeros(present.shape, tl.float32)
         if arrays.mask is not None:
-            added, visible = apply_mask(arrays.mask, added, visible, b, h, rows, keys, present)
+            added, visible = apply_mask(
+                arrays.mask,
+                spec.mask_by_row,
+                added,
+                visible,
+                sequence,
+                h,
+                rows,
+                keys,
+                first_key,
+                present,
+            )
         if arrays.bias is not None:
-            _, visible = apply_mask(arrays.bias, added, visible, b, h, rows, keys, present)
+            _, visible = apply_mask(
+                arrays.bias,
+                spec.bias_by_row,
+                added,
+                visible,
+                sequence,
+                h,
+                rows,
+                keys,
+                first_key,
+                present,
+            )
         if spec.mask_mod is not None:
             visible = visible & spec.mask_mod(
                 arrays.mask_mod, visible, added, b, h, rows, keys, sequence.offset
@@ -91,32 +135,43 @@ def classify(arrays, spec, sequence, record, head, blocks, h, i, j, i_step, j_st
 
 @triton.jit
 def block_mask_for_rows(arrays, sizes, grid, spec):
-    heads = grid.lanes // sizes.q_entries
-    b, head, block = find_block(
-        grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, heads, spec.fold, spec.block_q, True
+    sequence, head, block, has_rows = find_block_of_rows(
+        tl.program_id(0), arrays, sizes, grid, spec, grid.lanes // sizes.q_entries
     )
-    sequence = find_sequence(arrays, sizes, b)
-    if block < 0 or block * spec.block_q >= sequence.queries * spec.fold:
-        return
-    h, i, _, blocks = block_of_rows(spec, sequence, head, block)
-    record, j = record_of_rows(arrays, spec, sequence, block), tl.arange(0, spec.block_kv)[None, :]
-    classify(arrays, spec, sequence, record, head, blocks, h, i, j, 0, spec.block_kv)
+    if has_rows:
+        h, i, _, blocks = block_of_rows(spec, sequence, head, block)
+        record = record_of_rows(arrays, grid, spec, sequence, block)
+        j = tl.arange(0, spec.block_kv)[None, :]
+        classify(arrays, spec, sequence, record, head, blocks, h, i, j, 0, 0, spec.block_kv)
 
 
 @triton.jit
 def block_mask_for_keys(arrays, sizes, grid, spec):
     heads = grid.lanes // sizes.k_entries
-    b, h, block = find_block(
-        grid, sizes, arrays.cu_seqlens_k, sizes.k_tokens, heads, 1, spec.block_kv, False
+    sequence, h, block, has_keys = find_block_of_keys(arrays, sizes, grid, spec, heads)
+    if has_keys:
+        first = block * spec.block_kv
+        i, j = tl.arange(0, spec.block_q)[:, None], first + tl.arange(0, spec.block_kv)[None, :]
+        record = record_of_keys(arrays, grid, spec, sequence, block)
+        blocks = walk_of_keys(spec, sequence, first)
+        classify(arrays, spec, sequence, record, h, blocks, h, i, j, first, spec.block_q, 0)
+
+
+@triton.jit
+def kind_at(view, record, head, stretch, inside):
+    kinds = tl.load(
+        row_at(view, record.b, head, record.slot) + stretch, inside & record.is_written, PARTIAL
     )
-    sequence = find_sequence(arrays, sizes, b)
-    first = block * spec.block_kv
-    if block < 0 or first >= sequence.keys:
-        return
-    i, j = tl.arange(0, spec.block_q)[:, None], first + tl.arange(0, spec.block_kv)[None, :]
-    record = record_of_keys(arrays, spec, sequence, block)
-    blocks = walk_of_keys(spec, sequence, first)
-    classify(arrays, spec, sequence, record, h, blocks, h, i, j, spec.block_q, 0)
+    return tl.where(inside, kinds, HIDDEN)
+
+
+@triton.jit
+def is_seen(view, record, head, block):
+    return (
+        block >= 0
+        if view is None
+        else kind_at(view, record, head, block // record.span, block >= 0) != HIDDEN
+    )
 
 
 @triton.jit
@@ -128,9 +183,8 @@ def find_runs(view, record, head, blocks, kind: tl.constexpr):
         stretch = tl.arange(0, STRETCHES)
         first, stop = blocks.start // record.span, tl.cdiv(blocks.stop, record.span)
         inside = (stretch >= first) & (stretch < stop)
-        addresses = row_at(view, record.b, head, record.slot) + stretch
-        belongs = tl.load(addresses, inside, HIDDEN) == kind
-        follows = tl.load(addresses - 1, inside & (stretch > first), HIDDEN) == kind
+        belongs = kind_at(view, record, head, stretch, inside) == kind
+        follows = kind_at(view, record, head, stretch - 1, inside & (stretch > first)) == kind
         begins = (belongs & ~follows).to(tl.int32)
         runs = Runs(tl.sum(begins), tl.where(belongs, tl.cumsum(begins, 0), 0))
     return runs

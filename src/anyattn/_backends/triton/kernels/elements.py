@@ -5,11 +5,11 @@ import triton.language as tl
 
 from anyattn._backends.triton.records import STORED
 
-# The interpreter gets bfloat16 arithmetic and rounding wrong, so there it is kept in float32.
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
+CAREFUL_BLOCK = tl.constexpr(16)
+"""The keys or queries in a tile of a careful pass: few, so that it needs no more registers."""
 E4M3FN = tl.constexpr(STORED.index("float8_e4m3fn"))
 E5M2 = tl.constexpr(STORED.index("float8_e5m2"))
 
@@ -42,26 +42,12 @@ def decoded(stored, code: tl.constexpr):
 
 
 @triton.jit
-def rounded(values, dtype: tl.constexpr):
-    if INTERPRETED and dtype == tl.bfloat16:
-        wide = values.to(tl.float32)
-        bits = wide.to(tl.uint32, bitcast=True)
-        nearest = tl.where(wide == wide, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        result = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        result = values.to(dtype)
-    return result
-
-
-@triton.jit
 def operand(values, name: tl.constexpr):
     """`values` as one side of a matrix product in the dtype of that name."""
     if name == "float16":
         result = values.to(tl.float16)
     elif name == "float32":
         result = values.to(tl.float32)
-    elif INTERPRETED:
-        result = rounded(values, tl.bfloat16).to(tl.float32)
     elif values.dtype == tl.bfloat16:
         result = values
     else:
@@ -70,11 +56,13 @@ def operand(values, name: tl.constexpr):
 
 
 @triton.jit
-def load_rows(view, rows, present, size: tl.constexpr, block: tl.constexpr):
+def load_rows(
+    view, rows, present, size: tl.constexpr, block: tl.constexpr, start: tl.constexpr = 0
+):
     """A `(rows, block)` tile from a column of row addresses, with zeros where nothing is."""
-    columns = tl.arange(0, block)[None, :]
+    columns = start + tl.arange(0, block)[None, :]
     addresses = rows + columns.to(tl.int64) * view.strides[3]
-    if size < block:
+    if size < start + block:
         present = present & (columns < size)
     zero = tl.zeros((1, 1), tl.float32).to(view.base.dtype.element_ty)
     return decoded(tl.load(addresses, present, zero), view.stored)
@@ -84,7 +72,7 @@ def load_rows(view, rows, present, size: tl.constexpr, block: tl.constexpr):
 def store_rows(view, rows, present, values, size: tl.constexpr):
     columns = tl.arange(0, values.shape[1])[None, :]
     addresses = rows + columns.to(tl.int64) * view.strides[3]
-    tl.store(addresses, rounded(values, view.base.dtype.element_ty), present & (columns < size))
+    tl.store(addresses, values.to(view.base.dtype.element_ty), present & (columns < size))
 
 
 @triton.jit
@@ -98,29 +86,50 @@ def load_float32(addresses, present):
 
 
 @triton.jit
-def add_product(total, factor, left, right):
-    """`total * factor + left @ right`."""
-    if left.dtype == tl.float32:
-        # Summing each tile from zero keeps the error of a long row small.
+def is_finite(values):
+    return tl.abs(values.to(tl.float32)) < INFINITY
+
+
+@triton.jit
+def all_finite(values):
+    return tl.sum(tl.sum(values * 0.0, 1), 0) == 0
+
+
+@triton.jit
+def add_product(total, left, scales, right, visible, name: tl.constexpr):
+    """`total + (left * scales) @ right`, multiplied in the dtype of that name.
+
+    A careful pass gives `visible`. Hidden entries of `left` then add nothing, and what is not
+    finite in `right` counts as zero. Any other pass gives None.
+    """
+    if scales is not None:
+        # Small scales would underflow in float16, so the largest acts after the product.
+        largest = tl.maximum(tl.max(tl.where(is_finite(scales), tl.abs(scales), 0.0)), 1e-30)
+        left *= scales / largest
+    if visible is not None:
+        left = tl.where(visible, left, 0.0)
+        right = tl.where(is_finite(right), right, tl.zeros_like(right))
+    left = operand(left, name)
+    if scales is not None:
+        total += tl.dot(left, right, input_precision="ieee") * largest
+    elif left.dtype == tl.float32:
+        # Summing each tile from zero keeps the error of a long row small. A plain sum would be
+        # moved into the product.
         product = tl.dot(left, right, input_precision="ieee")
-        result = tl.fma(total, tl.broadcast_to(factor, total.shape), product)
+        total = tl.fma(product, tl.full(product.shape, 1, tl.float32), total)
     else:
-        result = tl.dot(left, right, total * factor)
-    return result
+        total = tl.dot(left, right, total)
+    return total
 
 
 @triton.jit
-def scaled_product(left, scales, right, name: tl.constexpr):
-    """`(left * scales) @ right`. Small scales would underflow in float16, so they act after it."""
-    largest = tl.maximum(tl.max(tl.abs(scales)), 1e-30)
-    left = operand(left * (scales / largest), name)
-    return tl.dot(left, right, input_precision="ieee") * largest
+def add_unbounded(total, visible, right):
+    """Adds the infinities and NaN of `right` to the rows that see them with a positive weight.
 
-
-@triton.jit
-def sum_product(total, left, right):
-    if left.dtype == tl.float32:
-        result = add_product(total, tl.full((1, 1), 1, tl.float32), left, right)
-    else:
-        result = tl.dot(left, right, total)
-    return result
+    One product counts both signs: a positive infinity as 1, a negative one as 32, a NaN as both.
+    """
+    right = right.to(tl.float32)
+    marks = tl.where(right < INFINITY, 0.0, 1.0) + tl.where(right > -INFINITY, 0.0, 32.0)
+    counts = tl.dot(visible.to(tl.float16), marks.to(tl.float16), out_dtype=tl.float16)
+    total = tl.where((counts.to(tl.int16) & 31) != 0, total + INFINITY, total)
+    return tl.where(counts >= 32, total - INFINITY, total)

@@ -4,6 +4,10 @@ A row keeps `row_max`, its largest score so far, `row_sum`, the sum of `exp(scor
 the sums of those weights times the values. Decoding folds a group's heads into the rows and splits
 the keys among programs (split-KV), whose results `join_splits` merges. With `kv_indices`, a block
 holds the heads of one query, and its tiles are gathered from that query's list.
+
+The first pass assumes that all is finite and that no score is huge. A hidden NaN would meet a
+weight of zero there, and spoil the sums. So a block whose sums are in doubt takes a second, careful
+pass, which is several times slower.
 """
 
 from typing import Any, NamedTuple
@@ -12,22 +16,26 @@ import triton
 import triton.language as tl
 
 from anyattn._backends.triton.kernels.block_mask import (
+    CAREFUL,
     FULL,
     PARTIAL,
     blocks_of_run,
     find_runs,
+    is_seen,
     record_of_rows,
 )
 from anyattn._backends.triton.kernels.elements import (
+    CAREFUL_BLOCK,
     INFINITY,
     LARGEST,
     LOG2_E,
     add_product,
+    add_unbounded,
+    all_finite,
     load_float32,
     load_rows,
     operand,
     row_at,
-    scaled_product,
     store_rows,
 )
 from anyattn._backends.triton.kernels.positions import (
@@ -35,9 +43,8 @@ from anyattn._backends.triton.kernels.positions import (
     block_at,
     block_count,
     block_of_rows,
-    find_block,
+    find_block_of_rows,
     find_rows,
-    find_sequence,
     in_reach,
     listed_keys,
     share_of,
@@ -52,29 +59,59 @@ from anyattn._backends.triton.kernels.scores import (
     sink_of,
 )
 
+LARGEST_SHIFT = tl.constexpr(2.0**20)
+"""Up to here, rounding a shift moves the largest weight by less than 5%."""
+NEXT_BLOCK, ANY_DOUBT, DOUBTS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+"""The places in a queue of blocks. From `DOUBTS` on, each block has one."""
+
 
 class Rows(NamedTuple):
     q: Any
+    q_tail: Any
+    """The channels from `head_block` on, if the spec has a `tail_block`."""
     scale: Any
     h: Any
     kv_head: Any
     i: Any
+    block: Any
+
+
+@triton.jit
+def shift_of(row_max, to_base_2):
+    """What a fused exponent subtracts. All weights of a row share its rounding error."""
+    return tl.maximum(row_max * to_base_2, -LARGEST)
+
+
+@triton.jit
+def shift_error(row_max, to_base_2):
+    """The factor that undoes that error, or NaN if it is too large to be undone."""
+    shift = shift_of(row_max, to_base_2)
+    factor = tl.exp2(-tl.fma(row_max, to_base_2, -shift))
+    factor = tl.where(tl.abs(shift) < LARGEST_SHIFT, factor, float("nan"))
+    return tl.where(row_max == -LARGEST, 1.0, factor)
 
 
 @triton.jit
 def attend_tile(
     row_max, row_sum, sums, rows, first, arrays, k_tiles, v_tiles, sizes, spec, sequence,
-    full: tl.constexpr,
+    kind: tl.constexpr,
 ):  # fmt: skip
+    full: tl.constexpr = kind == FULL
+    keys = first + tl.arange(0, CAREFUL_BLOCK if kind == CAREFUL else spec.block_kv)
     if arrays.kv_indices is not None:
-        j = first[None, :]
-    else:
-        j = first + tl.arange(0, spec.block_kv)[None, :]
+        keys = listed_keys(arrays.kv_indices, sizes, spec, sequence, rows.kv_head, rows.block, keys)
+    j = keys[None, :]
     k = load_keys(
-        arrays.k, k_tiles, arrays, sizes, spec, sequence, rows.kv_head, first,
+        arrays.k, k_tiles, arrays, sizes, spec, sequence, rows.kv_head, first, keys,
         spec.head_size, spec.head_block, spec.score_operands, full,
     )  # fmt: skip
     scores = tl.dot(rows.q, tl.trans(k), input_precision="ieee")
+    if spec.tail_block:
+        k_tail = load_keys(
+            arrays.k, None, arrays, sizes, spec, sequence, rows.kv_head, first, keys,
+            spec.head_size, spec.tail_block, spec.score_operands, full, spec.head_block,
+        )  # fmt: skip
+        scores = tl.dot(rows.q_tail, tl.trans(k_tail), scores, input_precision="ieee")
     if spec.raw_scores:
         to_base_2 = sizes.scale * LOG2_E
     else:
@@ -89,27 +126,87 @@ def attend_tile(
         present = j < sequence.keys
         visible = in_reach(spec, sequence, rows.i, j)
     scores, _ = final_scores(
-        scores, visible, present, arrays, spec, sequence, rows.h, rows.i, j, full
+        scores, visible, present, arrays, spec, sequence, rows.h, rows.i, j, first, full
     )
 
     new_max = tl.maximum(row_max, tl.max(scores, 1))
-    # Subtracting first is exact for the largest score, however large; a fused form is not.
-    weights = tl.exp2((scores - new_max[:, None]) * to_base_2)
-    rescale = tl.exp2((row_max - new_max) * to_base_2)
-    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    if spec.fused_exponent and kind != CAREFUL:
+        shift = shift_of(new_max, to_base_2)
+        weights = tl.exp2(tl.fma(scores, to_base_2, -shift[:, None]))
+        rescale = tl.exp2(shift_of(row_max, to_base_2) - shift)
+    else:
+        # Subtracting first is exact for the largest score, however large.
+        weights = tl.exp2((scores - new_max[:, None]) * to_base_2)
+        rescale = tl.exp2((row_max - new_max) * to_base_2)
+    row_sum = tl.fma(row_sum, rescale, tl.sum(weights, 1))
     if arrays.dropout is not None:
         weights = tl.where(is_kept(arrays.dropout, sequence.b, rows.h, rows.i, j), weights, 0.0)
 
     v = load_keys(
-        arrays.v, v_tiles, arrays, sizes, spec, sequence, rows.kv_head, first,
+        arrays.v, v_tiles, arrays, sizes, spec, sequence, rows.kv_head, first, keys,
         spec.value_size, spec.value_block, spec.value_operands, full,
     )  # fmt: skip
+    scales = None
     if spec.v_scale_by_key:
         scales = key_scales(arrays.v_scale, arrays, sizes, spec, sequence, rows.kv_head, j)
-        sums = sums * rescale[:, None] + scaled_product(weights, scales, v, spec.value_operands)
+    sums *= rescale[:, None]
+    if kind == CAREFUL:
+        seen = scores != -INFINITY
+        sums = add_product(sums, weights, scales, v, seen, spec.value_operands)
+        sums = add_unbounded(sums, seen, v)
     else:
-        sums = add_product(sums, rescale[:, None], operand(weights, spec.value_operands), v)
+        sums = add_product(sums, weights, scales, v, None, spec.value_operands)
     return new_max, row_sum, sums
+
+
+@triton.jit
+def no_sums(spec):
+    # Finite, so that a hidden score minus the maximum is -inf and never NaN.
+    row_max = tl.full((spec.block_q,), -LARGEST, tl.float32)
+    row_sum = tl.zeros((spec.block_q,), tl.float32)
+    return row_max, row_sum, tl.zeros((spec.block_q, spec.value_block), tl.float32)
+
+
+@triton.jit
+def first_pass(rows, blocks, record, head, arrays, k_tiles, v_tiles, sizes, spec, sequence):
+    row_max, row_sum, sums = no_sums(spec)
+    for kind in tl.static_range(FULL if arrays.kv_indices is None else PARTIAL, PARTIAL + 1):
+        runs = find_runs(arrays.block_mask, record, head, blocks, kind)
+        for run in range(runs.length):
+            own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
+            for step in range(block_count(own, kind == FULL)):
+                row_max, row_sum, sums = attend_tile(
+                    row_max, row_sum, sums, rows, block_at(own, step, kind == FULL) * spec.block_kv,
+                    arrays, k_tiles, v_tiles, sizes, spec, sequence, kind,
+                )  # fmt: skip
+    if spec.fused_exponent:
+        factor = shift_error(row_max, sizes.scale * LOG2_E if spec.raw_scores else LOG2_E)
+        row_sum, sums = row_sum * factor, sums * factor[:, None]
+    return row_max, row_sum, sums
+
+
+@triton.jit
+def careful_pass(rows, blocks, record, head, arrays, sizes, spec, sequence):
+    row_max, row_sum, sums = no_sums(spec)
+    for block in range(blocks.start, blocks.stop):
+        if is_seen(arrays.block_mask, record, head, block):
+            start = block * spec.block_kv
+            for first in tl.range(start, start + spec.block_kv, CAREFUL_BLOCK, num_stages=1):
+                row_max, row_sum, sums = attend_tile(
+                    row_max, row_sum, sums, rows, first, arrays, None, None, sizes, spec, sequence,
+                    CAREFUL,
+                )  # fmt: skip
+    return row_max, row_sum, sums
+
+
+@triton.jit
+def load_queries(arrays, spec, sequence, h, kv_head, i, block: tl.constexpr, start: tl.constexpr):
+    rows = row_at(arrays.q, sequence.q_entry, h, sequence.q_start + i)
+    q = load_rows(arrays.q, rows, tl.full((1, 1), 1, tl.int1), spec.head_size, block, start)
+    q = operand(q, spec.score_operands)
+    if spec.k_scale_by_channel:
+        q *= channel_scales(arrays.k_scale, sequence, kv_head, spec.head_size, block, start)
+    return q
 
 
 @triton.jit
@@ -122,54 +219,46 @@ def finish(row_max, row_sum, sums, out, lse, entry, h, token, live, size: tl.con
 
 
 @triton.jit
-def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
-    """If the keys are split, `out` and `stats` have a run of batch entries for each split."""
-    b, head, block = find_block(
-        grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads // spec.fold,
-        spec.fold, spec.block_rows, True,
-    )  # fmt: skip
-    sequence = find_sequence(arrays, sizes, b)
-    if block < 0 or block * spec.block_rows >= sequence.queries * spec.fold:
-        return
+def store_stats(stats, row_max, row_sum, entry, h, token, live):
+    addresses = row_at(stats, entry, h, token)
+    tl.store(addresses, row_max, live)
+    tl.store(addresses + stats.strides[3], row_sum, live)
+
+
+@triton.jit
+def attend_block(
+    sequence, head, block, arrays, results, k_tiles, v_tiles, sizes, grid, spec,
+    in_doubt: tl.constexpr,
+):  # fmt: skip
     h, i, live, blocks = block_of_rows(spec, sequence, head, block)
     kv_head, token = head * spec.fold // sizes.group, sequence.q_start + i
     always = tl.full((1, 1), 1, tl.int1)
-    q_rows = row_at(arrays.q, sequence.q_entry, h, token)
-    q = load_rows(arrays.q, q_rows, always, spec.head_size, spec.head_block)
-    scale = row_scales(arrays, sizes, sequence, h, i, always)
-    q = operand(q, spec.score_operands)
-    if spec.k_scale_by_channel:
-        q *= channel_scales(arrays.k_scale, sequence, kv_head, spec.head_size, spec.head_block)
-    rows = Rows(q, scale, h, kv_head, i)
+    q = load_queries(arrays, spec, sequence, h, kv_head, i, spec.head_block, 0)
+    q_tail = q
+    if spec.tail_block:
+        q_tail = load_queries(
+            arrays, spec, sequence, h, kv_head, i, spec.tail_block, spec.head_block
+        )
+    rows = Rows(q, q_tail, row_scales(arrays, sizes, sequence, h, i, always), h, kv_head, i, block)
 
     part = tl.program_id(1)
     if arrays.kv_indices is not None:
         blocks = Walk(part * 0, part * 0, part * 0, tl.cdiv(sizes.listed_keys, spec.block_kv))
-    if spec.split:
+    if results.parts is not None:
         blocks = share_of(blocks, part, grid.splits)
-    # Finite, so that a hidden score minus the maximum is -inf and never NaN.
-    row_max = tl.full((spec.block_q,), -LARGEST, tl.float32)
-    row_sum = tl.zeros((spec.block_q,), tl.float32)
-    sums = tl.zeros((spec.block_q, spec.value_block), tl.float32)
-    if arrays.kv_indices is not None:
-        for tile in range(blocks.start, blocks.stop):
-            first = tile * spec.block_kv
-            keys = listed_keys(arrays.kv_indices, sizes, spec, sequence, kv_head, block, first)
-            row_max, row_sum, sums = attend_tile(
-                row_max, row_sum, sums, rows, keys, arrays, None, None, sizes, spec, sequence, False
-            )
+    record = record_of_rows(arrays, grid, spec, sequence, block)
+    if in_doubt:
+        row_max, row_sum, sums = careful_pass(
+            rows, blocks, record, head, arrays, sizes, spec, sequence
+        )
     else:
-        record = record_of_rows(arrays, spec, sequence, block)
-        for kind in tl.static_range(FULL, PARTIAL + 1):
-            runs = find_runs(arrays.block_mask, record, head, blocks, kind)
-            for run in range(runs.length):
-                own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
-                for step in range(block_count(own, kind == FULL)):
-                    row_max, row_sum, sums = attend_tile(
-                        row_max, row_sum, sums, rows,
-                        block_at(own, step, kind == FULL) * spec.block_kv,
-                        arrays, k_tiles, v_tiles, sizes, spec, sequence, kind == FULL,
-                    )  # fmt: skip
+        row_max, row_sum, sums = first_pass(
+            rows, blocks, record, head, arrays, k_tiles, v_tiles, sizes, spec, sequence
+        )
+        if not all_finite(sums):
+            row_max, row_sum, sums = careful_pass(
+                rows, blocks, record, head, arrays, sizes, spec, sequence
+            )
 
     row_max, row_sum = row_max[:, None], row_sum[:, None]
     if arrays.dropout is not None:
@@ -182,23 +271,54 @@ def attend(arrays, out, lse, stats, k_tiles, v_tiles, sizes, grid, spec):
     elif arrays.v_scale is not None and not spec.v_scale_by_key:
         sums *= load_float32(row_at(arrays.v_scale, sequence.k_entry, kv_head, i * 0), always)
     if arrays.sinks is not None:
-        sink = tl.where(part == 0, sink_of(arrays.sinks, b, h, i), float("-inf"))
+        sink = tl.where(part == 0, sink_of(arrays.sinks, sequence.b, h, i), float("-inf"))
         new_max = tl.maximum(row_max, sink)
         rescale = tl.exp2((row_max - new_max) * LOG2_E)
         sums = tl.where(row_sum == 0, 0.0, sums * rescale)
         row_max, row_sum = new_max, row_sum * rescale + tl.exp2((sink - new_max) * LOG2_E)
     entry = part * sizes.q_entries + sequence.q_entry
-    finish(row_max, row_sum, sums, out, lse, entry, h, token, live, spec.value_size)
-    if stats is not None:
-        addresses = row_at(stats, entry, h, token)
+    if results.parts is not None:
+        is_part, live = live & (grid.splits > 1), live & (grid.splits == 1)
+        finish(
+            row_max, row_sum, sums, results.parts, None, entry, h, token, is_part, spec.value_size
+        )
+        store_stats(results.part_stats, row_max, row_sum, entry, h, token, is_part)
+    finish(row_max, row_sum, sums, results.out, results.lse, entry, h, token, live, spec.value_size)
+    if results.stats is not None:
         # The backward pass subtracts the maximum in the units in which it was found.
-        tl.store(addresses, raw_max if spec.raw_scores and not spec.split else row_max, live)
-        tl.store(addresses + stats.strides[3], row_sum, live)
+        found_max = raw_max if spec.raw_scores else row_max
+        store_stats(results.stats, found_max, row_sum, entry, h, token, live)
 
 
 @triton.jit
-def join_splits(parts, part_stats, out, lse, sizes, grid, spec):
+def attend(arrays, results, k_tiles, v_tiles, sizes, grid, spec):
+    sequence, head, block, has_rows = find_block_of_rows(
+        tl.program_id(0), arrays, sizes, grid, spec, sizes.heads // spec.fold
+    )
+    if has_rows:
+        attend_block(
+            sequence, head, block, arrays, results, k_tiles, v_tiles, sizes, grid, spec, False
+        )
+
+
+@triton.jit
+def attend_again(arrays, results, queue, sizes, grid, spec):
+    """The careful pass for the blocks that `hopper.attend_in_turns` has left in doubt."""
+    if tl.load(queue.base + ANY_DOUBT):
+        for program in range(tl.program_id(0), grid.lanes * grid.blocks, tl.num_programs(0)):
+            if tl.load(queue.base + DOUBTS + program):
+                sequence, head, block, _ = find_block_of_rows(
+                    program, arrays, sizes, grid, spec, sizes.heads
+                )
+                attend_block(
+                    sequence, head, block, arrays, results, None, None, sizes, grid, spec, True
+                )
+
+
+@triton.jit
+def join_splits(results, sizes, grid, spec):
     """One program merges one row. `spec.block_kv` is at least the number of splits."""
+    parts, part_stats, out = results.parts, results.part_stats, results.out
     row = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
     token, h = row % sizes.q_tokens, row // sizes.q_tokens % sizes.heads
     entry = row // sizes.q_tokens // sizes.heads
@@ -213,28 +333,25 @@ def join_splits(parts, part_stats, out, lse, sizes, grid, spec):
     row_max = tl.max(part_max, 0)[:, None]
     shares = part_sum * tl.exp2((part_max - row_max) * LOG2_E)
     row_sum, sums = tl.sum(shares, 0)[:, None], tl.sum(shares * values, 0)[None, :]
-    finish(row_max, row_sum, sums, out, lse, entry, h, token, row >= 0, spec.value_size)
+    finish(row_max, row_sum, sums, out, results.lse, entry, h, token, row >= 0, spec.value_size)
 
 
 @triton.jit
-def fill_padding(arrays, out, lse, stats, sizes, grid, spec):
+def fill_padding(arrays, results, sizes, grid, spec):
     """The results of the rows past `q_lengths`, which no other kernel attends."""
-    b, head, block = find_block(
-        grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, sizes.heads // spec.fold,
-        spec.fold, spec.block_rows, True,
-    )  # fmt: skip
-    entry, start, rows = find_rows(arrays, sizes, b)
-    queries = find_sequence(arrays, sizes, b).queries
-    if block < 0 or (block + 1) * spec.block_rows <= queries * spec.fold:
+    sequence, head, block, _ = find_block_of_rows(
+        tl.program_id(0), arrays, sizes, grid, spec, sizes.heads // spec.fold
+    )
+    if block < 0 or (block + 1) * spec.block_rows <= sequence.queries * spec.fold:
         return
+    entry, start, rows = find_rows(arrays, sizes, sequence.b)
     row = block * spec.block_rows + tl.arange(0, spec.block_q)[:, None]
     h, i = head * spec.fold + row % spec.fold, row // spec.fold
-    is_padding = (i >= queries) & (i < rows)
+    is_padding = (i >= sequence.queries) & (i < rows)
     zeros = tl.zeros((spec.block_q, spec.value_block), tl.float32)
+    out = results.out
     store_rows(out, row_at(out, entry, h, start + i), is_padding, zeros, spec.value_size)
-    if lse is not None:
-        tl.store(row_at(lse, entry, h, start + i), -INFINITY, is_padding)
-    if stats is not None:
-        addresses = row_at(stats, entry, h, start + i)
-        tl.store(addresses, 0.0, is_padding)
-        tl.store(addresses + stats.strides[3], 0.0, is_padding)
+    if results.lse is not None:
+        tl.store(row_at(results.lse, entry, h, start + i), -INFINITY, is_padding)
+    if results.stats is not None:
+        store_stats(results.stats, 0.0, 0.0, entry, h, start + i, is_padding)

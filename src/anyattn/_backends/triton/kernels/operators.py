@@ -8,10 +8,8 @@ from triton.language.extra import libdevice
 
 from anyattn._backends.triton.kernels.elements import (
     INFINITY,
-    INTERPRETED,
     LOG2_E,
     decoded,  # noqa: F401
-    rounded,  # noqa: F401
 )
 from anyattn._expr.evaluate import LARGEST_CAST
 
@@ -44,7 +42,7 @@ def float_div(a, b):
 def remainder_of(a, b):
     """On a GPU `%` comes from a rounded quotient."""
     a, b = tl.broadcast(a, b)
-    return a % b if INTERPRETED else libdevice.fmod(a, b)
+    return libdevice.fmod(a, b)
 
 
 @triton.jit
@@ -77,15 +75,21 @@ def expm1(x):
 
 
 @triton.jit
+def quick_tanh(x):
+    """Its error is absolute, and so large beside a result near zero."""
+    divisor = tl.exp2(x * (2 * LOG2_E)) + 1
+    # A plain division also guards against quotients so small that they would be lost here anyway.
+    share = libdevice.fast_dividef(1.0, divisor)
+    return tl.fma(share, -2.0, 1.0)
+
+
+@triton.jit
 def tanh(x):
     """The series keeps the relative accuracy near zero that a wide softcap needs."""
     square = x * x
     series = tl.fma(square, tl.fma(square, 62 / 2835, -17 / 315), 2 / 15)
     series = tl.fma(x * square, tl.fma(square, series, -1 / 3), x)
-    divisor = tl.exp2(x * (2 * LOG2_E)) + 1
-    # A plain division also guards against quotients so small that they would be lost here anyway.
-    share = 1 / divisor if INTERPRETED else libdevice.fast_dividef(1.0, divisor)
-    return tl.where(square < 0.1, series, tl.fma(share, -2.0, 1.0))
+    return tl.where(square < 0.1, series, quick_tanh(x))
 
 
 @triton.jit

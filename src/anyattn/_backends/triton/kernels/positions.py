@@ -51,11 +51,10 @@ def read(view, index, lowest, highest):
 
 @triton.jit
 def find_block(
-    grid, sizes, bounds, tokens, heads,
+    program, grid, sizes, bounds, tokens, heads,
     fold: tl.constexpr, block: tl.constexpr, last_first: tl.constexpr,
 ):  # fmt: skip
-    """This program's batch entry, head and block. Those with the most work should start first."""
-    program = tl.program_id(0)
+    """A program's batch entry, head and block. Those with the most work should start first."""
     first_lane = program // (grid.bundle * grid.blocks) * grid.bundle
     width = tl.minimum(grid.bundle, grid.lanes - first_lane)
     within = program - first_lane * grid.blocks
@@ -71,6 +70,28 @@ def find_block(
             b, after = tl.where(reached, middle, b), tl.where(reached, after, middle)
         index = (index - read(bounds, b, 0, tokens) * fold // block - b).to(tl.int32)
     return b, lane % heads, index
+
+
+@triton.jit
+def find_block_of_rows(program, arrays, sizes, grid, spec, heads):
+    """A program's sequence, head and block, and whether the block has any row."""
+    b, head, block = find_block(
+        program, grid, sizes, arrays.cu_seqlens_q, sizes.q_tokens, heads,
+        spec.fold, spec.block_rows, True,
+    )  # fmt: skip
+    sequence = find_sequence(arrays, sizes, b)
+    has_rows = (block >= 0) & (block * spec.block_rows < sequence.queries * spec.fold)
+    return sequence, head, block, has_rows
+
+
+@triton.jit
+def find_block_of_keys(arrays, sizes, grid, spec, heads):
+    b, head, block = find_block(
+        tl.program_id(0), grid, sizes, arrays.cu_seqlens_k, sizes.k_tokens, heads,
+        1, spec.block_kv, False,
+    )  # fmt: skip
+    sequence = find_sequence(arrays, sizes, b)
+    return sequence, head, block, (block >= 0) & (block * spec.block_kv < sequence.keys)
 
 
 @triton.jit
@@ -177,9 +198,8 @@ def in_reach(spec, sequence, i, j):
 
 
 @triton.jit
-def listed_keys(view, sizes, spec, sequence, head, i, first):
-    """A tile of query i's sorted list. Repeats and keys out of reach become one past the end."""
-    place = first + tl.arange(0, spec.block_kv)
+def listed_keys(view, sizes, spec, sequence, head, i, place):
+    """Entries of query i's sorted list. Repeats and keys out of reach become one past the end."""
     addresses = row_at(view, sequence.b, head, i) + place.to(tl.int64) * view.strides[3]
     present = place < sizes.listed_keys
     key = tl.load(addresses, present, -1)

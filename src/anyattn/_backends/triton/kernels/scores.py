@@ -16,26 +16,21 @@ from anyattn._backends.triton.kernels.positions import key_rows
 
 @triton.jit
 def load_keys(
-    view, descriptor, arrays, sizes, spec, sequence, head, first,
+    view, descriptor, arrays, sizes, spec, sequence, head, first, keys,
     size: tl.constexpr, block: tl.constexpr, dtype: tl.constexpr, full: tl.constexpr,
+    start: tl.constexpr = 0,
 ):  # fmt: skip
-    """A tile of k or v. What lies past the sequence's keys reads as zero.
-
-    With `kv_indices`, `first` holds all the tile's keys.
-    """
+    """These `keys` of k or v, which begin with `first`. Those past the sequence's read as zero."""
     if descriptor is not None and (
         full or (arrays.kv_lengths is None and arrays.cu_seqlens_k is None)
     ):
         tile = descriptor.load([sequence.k_entry, head, sequence.k_start + first, 0])
         tile = tile.reshape(spec.block_kv, block)
     else:
-        if arrays.kv_indices is not None:
-            j = first[:, None]
-        else:
-            j = first + tl.arange(0, spec.block_kv)[:, None]
+        j = keys[:, None]
         present = tl.full((1, 1), 1, tl.int1) if full else j < sequence.keys
         rows = key_rows(view, arrays, sizes, spec, sequence, head, j, present)
-        tile = load_rows(view, rows, present, size, block)
+        tile = load_rows(view, rows, present, size, block, start)
     return operand(tile, dtype)
 
 
@@ -46,9 +41,11 @@ def key_scales(view, arrays, sizes, spec, sequence, head, j):
 
 
 @triton.jit
-def channel_scales(view, sequence, head, size: tl.constexpr, block: tl.constexpr):
+def channel_scales(
+    view, sequence, head, size: tl.constexpr, block: tl.constexpr, start: tl.constexpr = 0
+):
     """A row of them, with zeros from `size` on."""
-    columns = tl.arange(0, block)[None, :]
+    columns = start + tl.arange(0, block)[None, :]
     row = row_at(view, sequence.k_entry, head, 0)
     return load_float32(row + columns.to(tl.int64) * view.strides[3], columns < size)
 
@@ -64,29 +61,56 @@ def row_scales(arrays, sizes, sequence, h, i, present):
 
 
 @triton.jit
-def apply_mask(view, scores, visible, b, h, i, j, present):
-    addresses = row_at(view, b, h, i) + j.to(tl.int64) * view.strides[3]
-    if view.base.dtype.element_ty == tl.uint8:
-        visible = visible & (tl.load(addresses, present, 0) != 0)
+def mask_bits(rows, has_row, j, first, count: tl.constexpr):
+    """Whether a packed mask keeps the `count` keys `j`, which begin with `first`."""
+    words = tl.load(rows + first // 32, has_row, 0)
+    for word in tl.static_range(1, count // 32):
+        later = tl.load(rows + first // 32 + word, has_row, 0)
+        words = tl.where((j - first) // 32 == word, later, words)
+    return (words & (1 << ((j if count < 32 else j - first) & 31))) != 0
+
+
+@triton.jit
+def apply_mask(view, by_row: tl.constexpr, scores, visible, sequence, h, i, j, first, present):
+    if view.base.dtype.element_ty == tl.int32:
+        rows = row_at(view, sequence.b, h, i)
+        visible = visible & mask_bits(rows, i < sequence.queries, j, first, j.numel)
     else:
-        addend = load_float32(addresses, present)
-        visible = visible & (addend != -INFINITY)
-        # Finite numbers never add up to the -inf that hides a key.
-        scores = tl.maximum(scores + addend, -LARGEST, propagate_nan=tl.PropagateNan.ALL)
+        if not by_row:
+            rows = view.base + (
+                sequence.b.to(tl.int64) * view.strides[0] + h.to(tl.int64) * view.strides[1]
+            )
+            present = j < sequence.keys
+        else:
+            rows = row_at(view, sequence.b, h, i)
+        addresses = rows + j.to(tl.int64) * view.strides[3]
+        if view.base.dtype.element_ty == tl.uint8:
+            visible = visible & (tl.load(addresses, present, 0) != 0)
+        else:
+            addend = load_float32(addresses, present)
+            visible = visible & (addend != -INFINITY)
+            # Finite numbers never add up to the -inf that hides a key.
+            scores = tl.maximum(scores + addend, -LARGEST, propagate_nan=tl.PropagateNan.ALL)
     return scores, visible
 
 
 @triton.jit
-def final_scores(scores, visible, present, arrays, spec, sequence, h, i, j, full: tl.constexpr):
+def final_scores(
+    scores, visible, present, arrays, spec, sequence, h, i, j, first, full: tl.constexpr
+):
     """The scores, -inf where hidden, and those before `score_mod`. Masks are read if `present`."""
     b, offset = sequence.b, sequence.offset
     masks_act: tl.constexpr = not full or arrays.block_mask is None
     if spec.adjustment is not None:
         scores = spec.adjustment(arrays.adjustment, visible, scores, b, h, i, j, offset)
     if arrays.mask is not None and masks_act:
-        scores, visible = apply_mask(arrays.mask, scores, visible, b, h, i, j, present)
+        scores, visible = apply_mask(
+            arrays.mask, spec.mask_by_row, scores, visible, sequence, h, i, j, first, present
+        )
     if arrays.bias is not None:
-        scores, visible = apply_mask(arrays.bias, scores, visible, b, h, i, j, present)
+        scores, visible = apply_mask(
+            arrays.bias, spec.bias_by_row, scores, visible, sequence, h, i, j, first, present
+        )
     if spec.mask_mod is not None and masks_act:
         visible = visible & spec.mask_mod(arrays.mask_mod, visible, scores, b, h, i, j, offset)
     unmodified = scores

@@ -11,7 +11,7 @@ from anyattn._core.checks import flag, whole_number
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem.options import MAX_OFFSET
-from anyattn.integrations.flash_attn._conventions import sequence_of_tokens
+from anyattn.integrations.flash_attn._conventions import require_on_device, sequence_of_tokens
 
 __all__ = ["apply_rotary"]
 
@@ -102,7 +102,10 @@ def _check_tables(cos: Any, sin: Any, headdim: int, positions: Tensor) -> None:
             f"cos and sin must have one shape, at most half of headdim {headdim} wide; "
             f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
-    if positions.numel() and not torch.compiler.is_compiling():
+    if positions.is_cuda:
+        is_inside = (positions >= 0) & (positions < len(cos))
+        require_on_device(is_inside, "a position lies outside cos and sin")
+    elif positions.numel() and not torch.compiler.is_compiling():
         for position in map(int, positions.aminmax()):
             if not 0 <= position < len(cos):
                 raise InputError(f"cos has {len(cos)} rows, but position {position} is needed")

@@ -1,0 +1,1 @@
+"""`make gpu-check`: what to run on a machine with a GPU, in stages."""
