@@ -12,7 +12,7 @@ PYTHON = [sys.executable, "-u", "-m"]
 PYTEST = [*PYTHON, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 IN_PARALLEL = [*PYTEST, "--numprocesses", "auto"]
 SUITES = ["tests/conformance", "tests/expr", "tests/training"]
-SANITIZED = [f"tests/backends/triton/test_{it}.py" for it in ("specialised", "careful")]
+SANITIZED = [f"tests/backends/triton/test_{it}.py" for it in ("kernels", "careful")]
 
 
 def stages(out):

@@ -69,7 +69,7 @@ def prepared(trial):
     if kernel == "decode":
         q = q[:, :, -4:].reshape(len(q), -1, 1, size)
     options = {"causal": True, "softcap": 30.0 if kernel == "variant" else None}
-    patches = {"forward_shape": lambda *_: shape, "choose_specialised": lambda *_: None}
+    patches = {"forward_shape": lambda *_: shape}
     return lambda: anyattn.attention(q, k, v, **options), patches
 
 

@@ -13,7 +13,7 @@ from anyattn._backends.protocol import Explanation, Gradients, Replay, Residuals
 from anyattn._backends.sizes import ceil_div, round_up
 from anyattn._backends.triton import planner, recording
 from anyattn._backends.triton.devices import Gpu
-from anyattn._backends.triton.kernels import backward, block_mask, forward, hopper
+from anyattn._backends.triton.kernels import backward, block_mask, forward
 from anyattn._backends.triton.launch import Launch, start
 from anyattn._backends.triton.records import STRETCHES, Arrays, Flow, Results, Spec, Vectors
 from anyattn._backends.triton.staging import Stage, descriptor
@@ -29,7 +29,6 @@ class TritonPlan:
     def __init__(self, problem: Problem, tiles: Tiles, gpu: Gpu) -> None:
         self.problem, self.gpu = problem, gpu
         self.choice = planner.choose(problem, tiles, gpu)
-        self._specialised = planner.choose_specialised(problem, tiles, gpu)
         self._sizes = planner.sizes_of(problem)
         self._index = torch.device(problem.q.device).index
         self.lse_form, self.stats_form = (
@@ -60,9 +59,6 @@ class TritonPlan:
 
     def launches(self, stage: Stage, inputs: Arguments, results: Results) -> Iterator[Launch]:
         problem, (shape, spec, grid) = self.problem, self.choice
-        if self._specialised and (found := self._specialised_launches(stage, inputs, results)):
-            yield from found
-            return
         tiles: tuple[Any, Any] = (None, None)
         if shape.descriptors:
             tiles = (
@@ -91,28 +87,6 @@ class TritonPlan:
             programs = (grid.lanes * grid.blocks, 1, 1)
             filling = (arrays, results, self._sizes, grid, spec)
             yield Launch(forward.fill_padding, programs, filling, warps=4, stages=1)
-
-    def _specialised_launches(
-        self, stage: Stage, inputs: Arguments, results: Results
-    ) -> list[Launch]:
-        """None, if the copy engine cannot read these arrays."""
-        assert self._specialised
-        problem, (shape, spec, grid) = self.problem, self._specialised
-        tiles = (
-            descriptor(inputs.q, problem.q, hopper.ROWS.value, spec.head_block, for_gluon=True),
-            descriptor(inputs.k, problem.k, spec.block_kv, spec.head_block, for_gluon=True),
-            descriptor(inputs.v, problem.v, spec.block_kv, spec.value_block, for_gluon=True),
-        )
-        if any(it is None for it in tiles):
-            return []
-        places = (forward.DOUBTS.value + grid.lanes * grid.blocks,)
-        queue = stage.scratch(Form.contiguous(INT32, places), zeroed=True)
-        programs = (self.gpu.multiprocessors, 1, 1)
-        first, last = (stage.arrays, results, queue), (self._sizes, grid, spec)
-        return [
-            Launch(hopper.attend_in_turns, programs, (*first, *tiles, *last), shape.warps, 1),
-            Launch(forward.attend_again, programs, (*first, *last), warps=8, stages=1),
-        ]
 
     def _with_parts(self, stage: Stage, results: Results) -> Results:
         """The kernel takes them whatever the number of splits, and with one writes none."""
@@ -222,16 +196,12 @@ class TritonPlan:
             ) from error
 
     def explain(self, inputs: Arguments) -> Explanation:
-        problem, (shape, spec, grid) = self.problem, self._specialised or self.choice
+        problem, (shape, spec, grid) = self.problem, self.choice
         tensors = {"q": problem.q, "k": problem.k, "v": problem.v, **problem.masks}
         queries = max(spec.block_q // spec.fold, 1)
         return Explanation(
             backend="triton",
-            kernel="split keys"
-            if grid.splits > 1
-            else "warp-specialised"
-            if shape.is_specialised
-            else "whole rows",
+            kernel="split keys" if grid.splits > 1 else "whole rows",
             target=str(self.gpu),
             threads=shape.warps * self.gpu.warp_size,
             tiles=Tiles(shape.block_q, shape.block_kv),

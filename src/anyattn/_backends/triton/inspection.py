@@ -14,7 +14,7 @@ import triton
 from anyattn._backends.protocol import Gradients, KernelReport, Residuals, Tiles
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.execution import TritonPlan
-from anyattn._backends.triton.kernels import backward, forward, hopper
+from anyattn._backends.triton.kernels import backward, forward
 from anyattn._backends.triton.launch import Launch, build
 from anyattn._backends.triton.records import Results, View
 from anyattn._backends.triton.staging import Stage
@@ -25,11 +25,10 @@ from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 
 _INSTRUCTIONS = r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma|v_wmma|cp\.async\.bulk\.tensor"
-_MAIN_KERNELS = (backward.key_gradients, hopper.attend_in_turns, forward.attend)
 
 
 class _EmptyStage(Stage):
-    def scratch(self, form: Form, *, zeroed: bool = False) -> View:
+    def scratch(self, form: Form) -> View:
         return self.view(_stand_in(form))
 
 
@@ -47,7 +46,7 @@ def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
     inputs = Arguments(**{name: _stand_in(it) for name, it in (problem.forms | integers).items()})
     plan = TritonPlan(problem, tiles, gpu)
     found = {it.kernel.__name__: report_on(it, gpu) for it in launches(plan, inputs)}
-    main = found.pop(next(it.__name__ for it in _MAIN_KERNELS if it.__name__ in found))
+    main = found.pop((backward.key_gradients if problem.training else forward.attend).__name__)
     others = {
         f"with {name}": f"{it.registers} registers, {it.spills} spilled, {it.shared_bytes} B shared"
         for name, it in found.items()

@@ -15,15 +15,11 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
-from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.records import STORED, Grid, Sizes, Spec, Vectors, View, Wide
 
-DESCRIPTORS = (TensorDescriptor, GluonDescriptor)
 _ALIGNMENT = 16
 _TYPE_NAMES = {
     "float64": "fp64",
@@ -68,7 +64,7 @@ def build(launch: Launch, gpu: Gpu) -> Any:
     """Compiles, with fewer stages if those planned overflow shared memory. Needs no GPU."""
     signature = _Signature(gpu)
     types = signature.describe(launch.arguments, ())
-    source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(
+    source = ASTSource(
         launch.kernel,
         dict(zip(launch.kernel.arg_names, types, strict=True)),
         # Triton 3.6 forgets the constants within a tuple's members unless one of its own is set
@@ -120,8 +116,9 @@ class _Signature:
         if isinstance(value, tuple):
             each = self._constant if isinstance(value, Spec) else self.describe
             return _like(value, (each(item, (*path, at)) for at, item in enumerate(value)))
-        if isinstance(value, DESCRIPTORS):
-            return mangle_type(value)
+        if isinstance(value, TensorDescriptor):
+            name = self._names[str(value.base.dtype).removeprefix("torch.")]
+            return f"tensordesc<{name}{list(value.block_shape)}>"
         return self._constant(None, path) if value is None else _SCALAR_TYPES[type(value)]
 
     def _view(self, view: View, path: tuple[int, ...]) -> Any:

@@ -38,17 +38,11 @@ class Shape(NamedTuple):
     warps: int
     stages: int
     descriptors: bool = False
-    is_specialised: bool = False
-    """Whether it is the shape of `hopper.attend_in_turns`."""
-    takes_turns: bool = True
 
 
 # By the width of the heads. The second backward kernel keeps two sums in registers, which leaves
 # wide heads room for few rows.
 _HOPPER = {
-    ("specialised", 64): Shape(128, 128, 4, 3, True, True),
-    ("specialised", 128): Shape(128, 128, 4, 2, True, True),
-    ("specialised", 256): Shape(128, 64, 4, 2, True, True),
     ("plain", 64): Shape(128, 128, 8, 3, True),
     ("plain", 128): Shape(128, 128, 8, 3, True),
     ("plain", 256): Shape(128, 64, 8, 2, True),
@@ -86,29 +80,6 @@ def choose(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice:
     splits = _splits(problem, grid, rows, gpu) if may_split(problem) else 1
     stretches = _stretches(problem, problem.keys, spec.block_kv)
     return Choice(shape, spec, grid._replace(splits=splits, stretches=stretches))
-
-
-def choose_specialised(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice | None:
-    """For `hopper.attend_in_turns`, if it can take the problem and has a block for each program."""
-    options, width = problem.options, block_for(max(problem.head_size, problem.value_size))
-    if (
-        gpu.architecture != 90
-        or tiles != Tiles()
-        or not (problem.is_plain and _has_raw_scores(problem))
-        # Its tiles are whole, and what lies past a length is often not finite.
-        or any((options.mask, options.kv_lengths, options.q_lengths))
-        or not problem.q.dtype == problem.k.dtype == problem.v.dtype == problem.out.dtype
-        or not all(map(is_tiled, (problem.q, problem.k, problem.v)))
-        or block_for(problem.head_size) < 64
-        or block_for(problem.value_size) < 64
-        or mean_queries(problem) < _LARGEST_BLOCK
-        or ("specialised", width) not in _HOPPER
-    ):
-        return None
-    shape, packed = _HOPPER["specialised", width], problem.ragged is not None
-    grid = grid_of(problem, problem.heads, problem.q.shape[2], shape.block_q, packed)
-    is_enough = grid.lanes * grid.blocks >= gpu.multiprocessors
-    return Choice(shape, spec_of(problem, shape, 1), grid) if is_enough else None
 
 
 def choose_backward(problem: Problem, tiles: Tiles, gpu: Gpu) -> tuple[Choice, Choice]:
@@ -234,8 +205,6 @@ def spec_of(problem: Problem, shape: Shape, fold: int) -> Spec:
         v_scale_by_key=bool(
             v_scale and (v_scale.strides[2] or (problem.is_paged and v_scale.strides[0]))
         ),
-        stages=shape.stages,
-        takes_turns=shape.takes_turns,
     )
 
 

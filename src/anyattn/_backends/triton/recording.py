@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anyattn._backends.protocol import Replay
 from anyattn._backends.sizes import round_up
-from anyattn._backends.triton.launch import DESCRIPTORS, Launch, compiled
+from anyattn._backends.triton.launch import Launch, compiled
 from anyattn._backends.triton.records import Sizes, Spec, View
 from anyattn._backends.triton.staging import Stage
 from anyattn._core.arrays import Array, Form
@@ -65,24 +66,20 @@ class _Script:
 
 
 class _RecordedStage(Stage):
-    """All scratch memory that need not be zeroed is one allocation."""
+    """All scratch memory is one allocation."""
 
     def __init__(self, script: _Script, *arguments: Any) -> None:
         self._script, self.scratch_bytes = script, 0
         self._scratch = script.address("scratch_address")
         super().__init__(*arguments)
 
-    def _memory(self, size: int, zeroed: bool) -> int:
-        if zeroed:
-            return self._made(torch.zeros, size, dtype=torch.uint8)
+    def _memory(self, size: int) -> int:
         self.scratch_bytes += round_up(size, _ALIGNMENT)
         return self._scratch + self.scratch_bytes - round_up(size, _ALIGNMENT)
 
     def _filled(self, value: Any, dtype: DType) -> int:
-        return self._made(torch.full, (1,), value, dtype=getattr(torch, dtype.name))
-
-    def _made(self, *arguments: Any, **options: Any) -> int:
-        return self._script.allocate(f"made_{len(self._script.lines)}", *arguments, **options)
+        variable, own = f"filled_{len(self._script.lines)}", getattr(torch, dtype.name)
+        return self._script.allocate(variable, torch.full, (1,), value, dtype=own)
 
 
 def record(plan: TritonPlan, inputs: Arguments, names: Sequence[str], grows: bool) -> Replay | None:
@@ -100,7 +97,9 @@ def record(plan: TritonPlan, inputs: Arguments, names: Sequence[str], grows: boo
     out = result("out", problem.out.dtype, problem.out_shape)
     lse = problem.lse_shape and result("lse", problem.sum_dtype, problem.lse_shape)
     launches = list(plan.launches(stage, inputs, plan.results(stage, out, lse or None, None)))
-    if grows and any(isinstance(it, DESCRIPTORS) for each in launches for it in each.arguments):
+    if grows and any(
+        isinstance(it, TensorDescriptor) for each in launches for it in each.arguments
+    ):
         return None
     if stage.scratch_bytes:
         script.allocate("scratch", torch.empty, stage.scratch_bytes, dtype=torch.uint8)
@@ -173,9 +172,9 @@ class _Writer:
         if isinstance(value, View):
             strides = self._growing.get(value.base, value.strides)
             return f"({self._script.source(value.base)}, {strides}, None)"
-        if isinstance(value, DESCRIPTORS):
+        if isinstance(value, TensorDescriptor):
             fields = {name: it for name, it in vars(value).items() if name != "base"}
-            rebased = self._script.name(partial(_descriptor, type(value), fields))
+            rebased = self._script.name(partial(_descriptor, fields))
             return f"{rebased}(tensors[{self._owners.index(id(value.base))}])"
         if isinstance(value, Spec):  # The launcher skips constants.
             return repr((None,) * len(value))
@@ -191,8 +190,8 @@ def _tuple(items: Iterable[str]) -> str:
     return f"({', '.join(items)},)"
 
 
-def _descriptor(kind: type, fields: dict[str, Any], base: torch.Tensor) -> Any:
+def _descriptor(fields: dict[str, Any], base: torch.Tensor) -> Any:
     """Without the checks that the recorded one has passed."""
-    made: Any = object.__new__(kind)
+    made = object.__new__(TensorDescriptor)
     vars(made).update(fields, base=base)
     return made

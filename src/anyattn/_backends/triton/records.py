@@ -156,8 +156,6 @@ class Spec(NamedTuple):
     k_scale_by_channel: bool
     v_scale_by_channel: bool
     v_scale_by_key: bool
-    stages: int
-    takes_turns: bool
     adjustment: Any = None
     """Like the rest, a lowered expression."""
     score_mod: Any = None

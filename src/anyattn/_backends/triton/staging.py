@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anyattn._backends.triton import expressions, planner
@@ -81,9 +79,9 @@ class Stage:
     def vectors(self, array: Array, form: Form | None = None) -> View:
         return Vectors._make(self.view(array, form))
 
-    def scratch(self, form: Form, *, zeroed: bool = False) -> View:
+    def scratch(self, form: Form) -> View:
         size = max(math.prod(form.shape), 1) * form.dtype.size
-        return View(self._memory(size, zeroed), _element_strides(form), _CODES[form.dtype.name])
+        return View(self._memory(size), _element_strides(form), _CODES[form.dtype.name])
 
     def unused(self, form: Form) -> View:
         """For an argument that this launch never touches, though others of its kernel do."""
@@ -94,9 +92,8 @@ class Stage:
             if slot := int(fault.item()):
                 raise index_error(bounded.function, slot - 1)
 
-    def _memory(self, size: int, zeroed: bool) -> int:
-        make = torch.zeros if zeroed else torch.empty
-        return self._kept(make(size, dtype=torch.uint8, device=self._device))
+    def _memory(self, size: int) -> int:
+        return self._kept(torch.empty(size, dtype=torch.uint8, device=self._device))
 
     def _filled(self, value: Any, dtype: dtypes.DType) -> int:
         """Filling takes no host memory, so a graph can capture it."""
@@ -176,9 +173,7 @@ class Stage:
         return View(address, strides or (0,), _CODES[dtype.name])
 
 
-def descriptor(
-    array: Array, form: Form, rows: int, columns: int, *, for_gluon: bool = False
-) -> Any:
+def descriptor(array: Array, form: Form, rows: int, columns: int) -> Any:
     """Lets the copy engine fetch tiles of `(rows, columns)`, or None if it cannot."""
     if (
         array.address % 16
@@ -188,7 +183,4 @@ def descriptor(
         return None
     *outer, _ = _element_strides(form)
     strides = [stride if n > 1 else 8 for n, stride in zip(form.shape, outer, strict=False)]
-    fields = (array.owner, list(form.shape), [*strides, 1], [1, 1, rows, columns])
-    if for_gluon:
-        return GluonDescriptor(*fields, NVMMASharedLayout(128, 16, 4))
-    return TensorDescriptor(*fields)
+    return TensorDescriptor(array.owner, list(form.shape), [*strides, 1], [1, 1, rows, columns])

@@ -61,8 +61,6 @@ from anyattn._backends.triton.kernels.scores import (
 
 LARGEST_SHIFT = tl.constexpr(2.0**20)
 """Up to here, rounding a shift moves the largest weight by less than 5%."""
-NEXT_BLOCK, ANY_DOUBT, DOUBTS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-"""The places in a queue of blocks. From `DOUBTS` on, each block has one."""
 
 
 class Rows(NamedTuple):
@@ -226,10 +224,12 @@ def store_stats(stats, row_max, row_sum, entry, h, token, live):
 
 
 @triton.jit
-def attend_block(
-    sequence, head, block, arrays, results, k_tiles, v_tiles, sizes, grid, spec,
-    in_doubt: tl.constexpr,
-):  # fmt: skip
+def attend(arrays, results, k_tiles, v_tiles, sizes, grid, spec):
+    sequence, head, block, has_rows = find_block_of_rows(
+        tl.program_id(0), arrays, sizes, grid, spec, sizes.heads // spec.fold
+    )
+    if not has_rows:
+        return
     h, i, live, blocks = block_of_rows(spec, sequence, head, block)
     kv_head, token = head * spec.fold // sizes.group, sequence.q_start + i
     always = tl.full((1, 1), 1, tl.int1)
@@ -247,18 +247,13 @@ def attend_block(
     if results.parts is not None:
         blocks = share_of(blocks, part, grid.splits)
     record = record_of_rows(arrays, grid, spec, sequence, block)
-    if in_doubt:
+    row_max, row_sum, sums = first_pass(
+        rows, blocks, record, head, arrays, k_tiles, v_tiles, sizes, spec, sequence
+    )
+    if not all_finite(sums):
         row_max, row_sum, sums = careful_pass(
             rows, blocks, record, head, arrays, sizes, spec, sequence
         )
-    else:
-        row_max, row_sum, sums = first_pass(
-            rows, blocks, record, head, arrays, k_tiles, v_tiles, sizes, spec, sequence
-        )
-        if not all_finite(sums):
-            row_max, row_sum, sums = careful_pass(
-                rows, blocks, record, head, arrays, sizes, spec, sequence
-            )
 
     row_max, row_sum = row_max[:, None], row_sum[:, None]
     if arrays.dropout is not None:
@@ -288,31 +283,6 @@ def attend_block(
         # The backward pass subtracts the maximum in the units in which it was found.
         found_max = raw_max if spec.raw_scores else row_max
         store_stats(results.stats, found_max, row_sum, entry, h, token, live)
-
-
-@triton.jit
-def attend(arrays, results, k_tiles, v_tiles, sizes, grid, spec):
-    sequence, head, block, has_rows = find_block_of_rows(
-        tl.program_id(0), arrays, sizes, grid, spec, sizes.heads // spec.fold
-    )
-    if has_rows:
-        attend_block(
-            sequence, head, block, arrays, results, k_tiles, v_tiles, sizes, grid, spec, False
-        )
-
-
-@triton.jit
-def attend_again(arrays, results, queue, sizes, grid, spec):
-    """The careful pass for the blocks that `hopper.attend_in_turns` has left in doubt."""
-    if tl.load(queue.base + ANY_DOUBT):
-        for program in range(tl.program_id(0), grid.lanes * grid.blocks, tl.num_programs(0)):
-            if tl.load(queue.base + DOUBTS + program):
-                sequence, head, block, _ = find_block_of_rows(
-                    program, arrays, sizes, grid, spec, sizes.heads
-                )
-                attend_block(
-                    sequence, head, block, arrays, results, None, None, sizes, grid, spec, True
-                )
 
 
 @triton.jit
