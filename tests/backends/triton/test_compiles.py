@@ -1,5 +1,7 @@
 """Real compiles for GPUs that need not be here."""
 
+import re
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -24,6 +26,25 @@ MATRIX_INSTRUCTIONS = {
 }
 
 
+def matrix_loops(assembly):
+    """The instructions, by name, of each innermost loop in SASS that multiplies matrices."""
+    places, code, loops = {}, [], []
+    for label, name, rest in re.findall(
+        r"^(\.L_x_\d+):|\*/\s+(?:@\S+ )?\s*([A-Z]\w+)(.*);", assembly, re.M
+    ):
+        if label:
+            places[label] = len(code)
+            continue
+        code.append(name)
+        target = re.search(r"\.L_x_\d+", rest)
+        start = places.get(target[0]) if name == "BRA" and target else None
+        body = [] if start is None else code[start:]
+        is_outer = loops and body and start <= loops[-1][0]
+        if {"HMMA", "HGMMA"} & {*body} and "EXIT" not in body and not is_outer:
+            loops.append((start, Counter(body)))
+    return [counts for _, counts in loops]
+
+
 @cache
 def prefill_for(target):
     options = {"heads": 32, "kv_heads": 8, "causal": True, "backend": "triton", "target": target}
@@ -37,7 +58,12 @@ def test_prefill_uses_matrix_instructions_and_fits_as_planned(target):
     assert 0 < kernel.shared_bytes <= TARGETS[target].shared_bytes
     stages, _, planned, _ = kernel.plan["stages"].split()
     assert stages == planned
-    assert kernel.spills == 0
+    if target in ("gfx942", "sm_100"):
+        assert kernel.spills == 0
+    elif target not in ("sm_75", "gfx1100"):  # The careful pass, which is the last loop, may spill.
+        *first_pass, _ = matrix_loops(kernel.code["assembly"])
+        assert len(first_pass) == 2
+        assert not any(loop["LDL"] or loop["STL"] for loop in first_pass)
     assert 32 < kernel.registers <= 512
 
 
@@ -45,6 +71,12 @@ def test_a_decode_kernel_over_scaled_pages_with_a_mask():
     options = {"mask": "bool", "qkv_scales": True, "page_size": 16, "kv_heads": 1}
     kernel = anyattn.workbench.inspect("4x1x16x16x64xi8", backend="triton", **options)
     assert all(name in kernel.code["ttgir"] for name in ("block_table", "k_scale", "mask"))
+
+
+def test_hopper_waits_only_after_whole_products():
+    """Some code, even in another loop, makes ptxas wait after each of a product's instructions."""
+    for loop in matrix_loops(prefill_for("sm_90").code["assembly"])[:2]:
+        assert loop["WARPGROUP"] <= 4 < loop["HGMMA"]
 
 
 def test_hopper_loads_through_tensor_descriptors():

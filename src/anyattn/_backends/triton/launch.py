@@ -87,7 +87,8 @@ def _stride_kinds(strides: tuple[int, ...], is_vectors: bool) -> tuple[int, ...]
     *outer, last = strides
     common = math.gcd(_ALIGNMENT, *outer) if is_vectors and last == 1 else 1
     kinds = [common if common >= 4 else 1] * len(outer)
-    return (*kinds, -last if last in (0, 1) else 1)
+    # Lengths that happen to be equal have a stride of zero, which must not take another kernel.
+    return (*kinds, -last if last in (0, 1) and len(strides) == 4 else 1)
 
 
 def _kind(value: Any) -> Any:

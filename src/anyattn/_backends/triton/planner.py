@@ -262,6 +262,8 @@ def forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
     if _lacks_matrix_instructions(problem, gpu):
         block_q, block_kv = (16, 16) if width > 256 else (64 if width <= 64 else 32, 32)
         shape = Shape(block_q, block_kv, 4 if width <= 128 else 8, 2)
+    elif gpu.platform == "hip" and gpu.warp_size == 32 and 64 < width <= 256:
+        shape = Shape(32, 32, 8, 1)  # RDNA's waves hold each operand twice.
     elif width > 256:
         shape = Shape(32, 32, 8, 2) if is_roomy else Shape(16, 16, 4, 2)
     elif rows <= _MOST_DECODE_ROWS:
@@ -275,11 +277,7 @@ def forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
     elif gpu.platform == "cuda":
         shape = Shape(128, 64, 8, 3 if is_roomy else 2) if width <= 128 else Shape(64, 32, 4, 2)
     else:
-        # RDNA's narrow waves hold each operand twice, which leaves room for fewer keys.
-        is_wide = width <= 128 and gpu.warp_size == 64
-        shape = (
-            Shape(128, 64, 4, 1) if is_wide else Shape(64, 32 if gpu.warp_size == 64 else 16, 4, 1)
-        )
+        shape = Shape(128, 64, 4, 1) if width <= 128 else Shape(64, 32, 4, 1)
     if gpu.platform == "cuda" and (problem.is_paged or problem.is_indexed):
         # Triton shares the stages between the page numbers and the tiles that wait for them.
         shape = shape._replace(stages=2 * shape.stages - 1)
@@ -293,6 +291,8 @@ def backward_shapes(problem: Problem, gpu: Gpu) -> tuple[Shape, Shape]:
         return Shape(block, block, 4, 1), Shape(block, block, 4, 1)
     if gpu.architecture == 90:
         return _HOPPER["by queries", max(width, 64)], _HOPPER["by keys", max(width, 64)]
+    if gpu.platform == "hip" and gpu.warp_size == 32:
+        return Shape(16, 16, 8, 1), Shape(16, 16, 8, 1)
     stages = 2 if gpu.platform == "cuda" else 1
     block, warps = (64, 4) if width <= 128 else (32, 8)
     return Shape(block, 32, warps, stages), Shape(32, block, warps, stages)

@@ -84,7 +84,7 @@ class _RecordedStage(Stage):
 
 def record(plan: TritonPlan, inputs: Arguments, names: Sequence[str], grows: bool) -> Replay | None:
     problem = plan.problem
-    if not _is_repeatable(plan, inputs, names):
+    if not _is_repeatable(plan, inputs, names) or (grows and plan.choice.shape.descriptors):
         return None
     script = _Script(problem.q.device)
     inputs = _made_up(script, inputs, names)
@@ -97,10 +97,6 @@ def record(plan: TritonPlan, inputs: Arguments, names: Sequence[str], grows: boo
     out = result("out", problem.out.dtype, problem.out_shape)
     lse = problem.lse_shape and result("lse", problem.sum_dtype, problem.lse_shape)
     launches = list(plan.launches(stage, inputs, plan.results(stage, out, lse or None, None)))
-    if grows and any(
-        isinstance(it, TensorDescriptor) for each in launches for it in each.arguments
-    ):
-        return None
     if stage.scratch_bytes:
         script.allocate("scratch", torch.empty, stage.scratch_bytes, dtype=torch.uint8)
     writer = _Writer(script, inputs, grows)

@@ -24,8 +24,8 @@ from anyattn._problem.options import Arguments
 from anyattn._problem.scores import functions_of
 
 _CODES = {name: code for code, name in enumerate(STORED)}
-_WIDEST_QUICK_CAP = 256
-"""`quick_tanh` errs by 3e-7, and a score by the cap times that."""
+_WIDEST_QUICK_CAP = 128
+"""`quick_tanh` errs by up to 6e-7, and a score by the cap times that."""
 
 
 @lru_cache(maxsize=1024)
@@ -154,7 +154,7 @@ class Stage:
         return View(fault.data_ptr(), (1,), _CODES["int32"])
 
     def _refuse_capture(self, what: str) -> None:
-        if torch.cuda.is_current_stream_capturing():
+        if self._device != "cpu" and torch.cuda.is_current_stream_capturing():
             raise UnsupportedError(f"a CUDA graph cannot capture {what}")
 
     def _uploaded(self, values: NDArray[Any]) -> View:

@@ -63,7 +63,7 @@ class Terms(NamedTuple):
     row_max: Any
     log2_row_sum: Any
     shift: Any
-    """Both in one, for a fused exponent. NaN if it is too large, which forces a careful pass."""
+    """Minus both, for a fused exponent. NaN if it is too large, which forces a careful pass."""
     delta: Any
 
 
@@ -87,7 +87,7 @@ def differentiate(
         scaled, visible, present, arrays, spec, sequence, h, i, j, first, kind == FULL
     )
     if spec.fused_exponent and kind != CAREFUL:
-        weights = tl.exp2(tl.fma(scores, to_base_2, -terms.shift))
+        weights = tl.exp2(tl.fma(scores, to_base_2, terms.shift))
     else:
         weights = tl.exp2(tl.fma(scores - terms.row_max, to_base_2, -terms.log2_row_sum))
     # Multiplied only now, when the row maxima and sums no longer take up registers.
@@ -171,12 +171,12 @@ def query_gradients(arrays, flow, k_tiles, v_tiles, sizes, grid, spec):
     stats = row_at(flow.stats, entry, h, token)
     row_max, row_sum = tl.load(stats), tl.load(stats + flow.stats.strides[3])
     log2_row_sum = tl.where(row_sum == 0, INFINITY, tl.log2(row_sum))
-    shift = tl.fma(row_max, sizes.scale * LOG2_E if spec.raw_scores else LOG2_E, log2_row_sum)
+    shift = -tl.fma(row_max, sizes.scale * LOG2_E if spec.raw_scores else LOG2_E, log2_row_sum)
     shift = tl.where(tl.abs(shift) < LARGEST_SHIFT, shift, float("nan"))
     terms = Terms(
         row_max,
         log2_row_sum,
-        tl.where(row_sum == 0, INFINITY, shift),
+        tl.where(row_sum == 0, -INFINITY, shift),
         tl.where(row_sum == 0, 0.0, delta),
     )
     for field in tl.static_range(len(terms)):

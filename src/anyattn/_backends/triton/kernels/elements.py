@@ -129,7 +129,8 @@ def add_unbounded(total, visible, right):
     One product counts both signs: a positive infinity as 1, a negative one as 32, a NaN as both.
     """
     right = right.to(tl.float32)
-    marks = tl.where(right < INFINITY, 0.0, 1.0) + tl.where(right > -INFINITY, 0.0, 32.0)
-    counts = tl.dot(visible.to(tl.float16), marks.to(tl.float16), out_dtype=tl.float16)
-    total = tl.where((counts.to(tl.int16) & 31) != 0, total + INFINITY, total)
-    return tl.where(counts >= 32, total - INFINITY, total)
+    marks = tl.where(right < INFINITY, 0, 1) + tl.where(right > -INFINITY, 0, 32)
+    # With sums in float16, ptxas would wait after every matrix instruction of the kernel.
+    counts = tl.dot(visible.to(tl.float16), marks.to(tl.float16)).to(tl.int32)
+    total += tl.where((counts & 31) != 0, INFINITY, 0.0)
+    return total - tl.where(counts >= 32, INFINITY, 0.0)

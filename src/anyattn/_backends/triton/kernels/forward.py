@@ -74,26 +74,38 @@ class Rows(NamedTuple):
     block: Any
 
 
-@triton.jit
-def shift_of(row_max, to_base_2):
-    """What a fused exponent subtracts. All weights of a row share its rounding error."""
-    return tl.maximum(row_max * to_base_2, -LARGEST)
+class Softmax(NamedTuple):
+    row_max: Any
+    shift: Any
+    """What a fused exponent adds. All weights of a row share its rounding error."""
+    row_sum: Any
+    sums: Any
 
 
 @triton.jit
-def shift_error(row_max, to_base_2):
-    """The factor that undoes that error, or NaN if it is too large to be undone."""
-    shift = shift_of(row_max, to_base_2)
-    factor = tl.exp2(-tl.fma(row_max, to_base_2, -shift))
+def no_keys(spec):
+    # Finite, so that a hidden score minus the maximum is -inf and never NaN.
+    row_max = tl.full((spec.block_q,), -LARGEST, tl.float32)
+    row_sum = tl.zeros((spec.block_q,), tl.float32)
+    sums = tl.zeros((spec.block_q, spec.value_block), tl.float32)
+    return Softmax(row_max, -row_max, row_sum, sums)
+
+
+@triton.jit
+def without_shift_error(softmax, to_base_2):
+    """Its sums are NaN if that error is too large to be undone."""
+    row_max, shift, row_sum, sums = softmax
+    factor = tl.exp2(-tl.fma(row_max, to_base_2, shift))
     factor = tl.where(tl.abs(shift) < LARGEST_SHIFT, factor, float("nan"))
-    return tl.where(row_max == -LARGEST, 1.0, factor)
+    factor = tl.where(row_max == -LARGEST, 1.0, factor)
+    return Softmax(row_max, shift, row_sum * factor, sums * factor[:, None])
 
 
 @triton.jit
 def attend_tile(
-    row_max, row_sum, sums, rows, first, arrays, k_tiles, v_tiles, sizes, spec, sequence,
-    kind: tl.constexpr,
-):  # fmt: skip
+    softmax, rows, first, arrays, k_tiles, v_tiles, sizes, spec, sequence, kind: tl.constexpr
+):
+    row_max, shift, row_sum, sums = softmax
     full: tl.constexpr = kind == FULL
     keys = first + tl.arange(0, CAREFUL_BLOCK if kind == CAREFUL else spec.block_kv)
     if arrays.kv_indices is not None:
@@ -129,9 +141,9 @@ def attend_tile(
 
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     if spec.fused_exponent and kind != CAREFUL:
-        shift = shift_of(new_max, to_base_2)
-        weights = tl.exp2(tl.fma(scores, to_base_2, -shift[:, None]))
-        rescale = tl.exp2(shift_of(row_max, to_base_2) - shift)
+        new_shift = tl.minimum(new_max * -to_base_2, LARGEST)
+        weights = tl.exp2(tl.fma(scores, to_base_2, new_shift[:, None]))
+        rescale, shift = tl.exp2(new_shift - shift), new_shift
     else:
         # Subtracting first is exact for the largest score, however large.
         weights = tl.exp2((scores - new_max[:, None]) * to_base_2)
@@ -154,47 +166,38 @@ def attend_tile(
         sums = add_unbounded(sums, seen, v)
     else:
         sums = add_product(sums, weights, scales, v, None, spec.value_operands)
-    return new_max, row_sum, sums
-
-
-@triton.jit
-def no_sums(spec):
-    # Finite, so that a hidden score minus the maximum is -inf and never NaN.
-    row_max = tl.full((spec.block_q,), -LARGEST, tl.float32)
-    row_sum = tl.zeros((spec.block_q,), tl.float32)
-    return row_max, row_sum, tl.zeros((spec.block_q, spec.value_block), tl.float32)
+    return Softmax(new_max, shift, row_sum, sums)
 
 
 @triton.jit
 def first_pass(rows, blocks, record, head, arrays, k_tiles, v_tiles, sizes, spec, sequence):
-    row_max, row_sum, sums = no_sums(spec)
+    softmax = no_keys(spec)
     for kind in tl.static_range(FULL if arrays.kv_indices is None else PARTIAL, PARTIAL + 1):
         runs = find_runs(arrays.block_mask, record, head, blocks, kind)
         for run in range(runs.length):
             own = blocks_of_run(arrays.block_mask, record, runs, run, blocks, kind)
             for step in range(block_count(own, kind == FULL)):
-                row_max, row_sum, sums = attend_tile(
-                    row_max, row_sum, sums, rows, block_at(own, step, kind == FULL) * spec.block_kv,
+                softmax = attend_tile(
+                    softmax, rows, block_at(own, step, kind == FULL) * spec.block_kv,
                     arrays, k_tiles, v_tiles, sizes, spec, sequence, kind,
                 )  # fmt: skip
     if spec.fused_exponent:
-        factor = shift_error(row_max, sizes.scale * LOG2_E if spec.raw_scores else LOG2_E)
-        row_sum, sums = row_sum * factor, sums * factor[:, None]
-    return row_max, row_sum, sums
+        softmax = without_shift_error(softmax, sizes.scale * LOG2_E if spec.raw_scores else LOG2_E)
+    return softmax
 
 
 @triton.jit
 def careful_pass(rows, blocks, record, head, arrays, sizes, spec, sequence):
-    row_max, row_sum, sums = no_sums(spec)
+    softmax = no_keys(spec)
     for block in range(blocks.start, blocks.stop):
         if is_seen(arrays.block_mask, record, head, block):
             start = block * spec.block_kv
             for first in tl.range(start, start + spec.block_kv, CAREFUL_BLOCK, num_stages=1):
-                row_max, row_sum, sums = attend_tile(
-                    row_max, row_sum, sums, rows, first, arrays, None, None, sizes, spec, sequence,
+                softmax = attend_tile(
+                    softmax, rows, first, arrays, None, None, sizes, spec, sequence,
                     CAREFUL,
                 )  # fmt: skip
-    return row_max, row_sum, sums
+    return softmax
 
 
 @triton.jit
@@ -247,15 +250,13 @@ def attend(arrays, results, k_tiles, v_tiles, sizes, grid, spec):
     if results.parts is not None:
         blocks = share_of(blocks, part, grid.splits)
     record = record_of_rows(arrays, grid, spec, sequence, block)
-    row_max, row_sum, sums = first_pass(
+    softmax = first_pass(
         rows, blocks, record, head, arrays, k_tiles, v_tiles, sizes, spec, sequence
     )
-    if not all_finite(sums):
-        row_max, row_sum, sums = careful_pass(
-            rows, blocks, record, head, arrays, sizes, spec, sequence
-        )
+    if not all_finite(softmax.sums):
+        softmax = careful_pass(rows, blocks, record, head, arrays, sizes, spec, sequence)
 
-    row_max, row_sum = row_max[:, None], row_sum[:, None]
+    row_max, row_sum, sums = softmax.row_max[:, None], softmax.row_sum[:, None], softmax.sums
     if arrays.dropout is not None:
         sums *= arrays.dropout.gain
     raw_max = row_max

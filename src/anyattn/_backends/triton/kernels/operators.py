@@ -77,10 +77,8 @@ def expm1(x):
 @triton.jit
 def quick_tanh(x):
     """Its error is absolute, and so large beside a result near zero."""
-    divisor = tl.exp2(x * (2 * LOG2_E)) + 1
-    # A plain division also guards against quotients so small that they would be lost here anyway.
-    share = libdevice.fast_dividef(1.0, divisor)
-    return tl.fma(share, -2.0, 1.0)
+    root = tl.rsqrt(tl.fma(tl.exp2(x * (-2 * LOG2_E)), 0.5, 0.5))
+    return tl.fma(root, root, -1.0)
 
 
 @triton.jit
@@ -89,7 +87,9 @@ def tanh(x):
     square = x * x
     series = tl.fma(square, tl.fma(square, 62 / 2835, -17 / 315), 2 / 15)
     series = tl.fma(x * square, tl.fma(square, series, -1 / 3), x)
-    return tl.where(square < 0.1, series, quick_tanh(x))
+    # A plain division also guards against quotients so small that they would be lost here anyway.
+    share = libdevice.fast_dividef(1.0, tl.exp2(x * (2 * LOG2_E)) + 1)
+    return tl.where(square < 0.1, series, tl.fma(share, -2.0, 1.0))
 
 
 @triton.jit
