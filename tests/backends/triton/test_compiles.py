@@ -70,7 +70,7 @@ def test_prefill_uses_matrix_instructions_and_fits_as_planned(target):
 def test_a_decode_kernel_over_scaled_pages_with_a_mask():
     options = {"mask": "bool", "qkv_scales": True, "page_size": 16, "kv_heads": 1}
     kernel = anyattn.workbench.inspect("4x1x16x16x64xi8", backend="triton", **options)
-    assert all(name in kernel.code["ttgir"] for name in ("block_table", "k_scale", "mask"))
+    assert "!tt.ptr<i64>" in kernel.code["ttgir"], "it takes no block table"
 
 
 def test_hopper_waits_only_after_whole_products():

@@ -65,14 +65,14 @@ def _left_operand(threads, operand, name):
 
 
 def _add_products(threads, it, products, addends):
-    """`products` is `(warps, 16, columns)`. Four registers hold each 8 columns."""
-    if it.types[0] != "f32" or threads.active is not None:
+    """`products` is `(warps, 16, columns)`. A thread has four sums of each 8 columns."""
+    if threads.active is not None:
         raise NotImplementedError
-    by_register = products.reshape(len(products), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4)
-    sums = by_register.reshape(-1, threads.count)
+    by_thread = products.reshape(len(products), 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5)
+    sums, dtype = by_thread.reshape(threads.count, -1), TYPES[it.types[0]]
     if addends:
-        sums = sums + np.array([threads.get(word, _F32) for word in addends])
-    threads.registers.update(zip(it.operands[0], sums, strict=True))
+        sums = sums + threads.get_all(addends, U32).view(dtype)
+    threads.set_all(it.operands[0], np.ascontiguousarray(sums, dtype).view(U32))
 
 
 @instruction("mma")
@@ -122,9 +122,10 @@ def multiply_in_a_warpgroup(threads, it):
         rows = rows.reshape(-1, 64, rows.shape[2])
     else:
         rows = _shared_operand(threads, left, 64, left_is_transposed, it.types[1])
-    columns = _shared_operand(threads, right, 2 * len(sums), right_is_transposed, it.types[2])
+    width = 8 * len(sums) // TYPES[it.types[0]].itemsize
+    columns = _shared_operand(threads, right, width, right_is_transposed, it.types[2])
     products = rows @ columns.swapaxes(1, 2) * np.float32(int(left_sign) * int(right_sign))
     keeps = threads.get(accumulates, PREDICATE)
     for word in sums if keeps.any() and not keeps.all() else ():
-        threads.set(word, np.where(keeps, threads.get(word, _F32), np.float32(0)))
-    _add_products(threads, it, products.reshape(-1, 16, 2 * len(sums)), keeps.any() and sums)
+        threads.set(word, np.where(keeps, threads.get(word, U32), np.uint32(0)))
+    _add_products(threads, it, products.reshape(-1, 16, width), keeps.any() and sums)
