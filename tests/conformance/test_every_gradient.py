@@ -4,8 +4,10 @@ import pytest
 from gpu_runs import all_rules
 from training.oracle import assert_gradients, learned, qkv, torch
 from training.test_functions import OPERATIONS
+from training.test_learned_tables import compare, every_kind, tables_for
 
 import anyattn
+from anyattn._backends.dispatch import BACKENDS
 from anyattn._core import dtypes
 
 pytestmark = pytest.mark.every_case
@@ -71,6 +73,20 @@ def test_every_option(backend, layout, dtype):
 def test_every_dtype(backend, dtype):
     tensors = qkv(QUERIES, KEYS, heads=2, kv_heads=1, size=16, dtype=getattr(torch, dtype))
     assert_gradients(*tensors, causal=True, backend=backend)
+
+
+def test_every_learned_table(backend):
+    """One table stays on the host."""
+
+    def call_of(q, k, v, slopes, relative, *tables):
+        device = "cpu" if q.dtype == torch.float64 else BACKENDS[backend].array_device()
+        score_mod = every_kind(relative, *(table.to(device) for table in tables))
+        options = {"score_mod": score_mod, "alibi_slopes": slopes / 64}
+        return {"q": q, "k": k, "v": v, "causal": True, **options}
+
+    tensors = qkv(QUERIES, KEYS, batch=BATCH, heads=HEADS, kv_heads=2)
+    tables = learned(HEADS), *tables_for(BATCH, HEADS, QUERIES, KEYS)
+    compare(backend, [*tensors, *tables], call_of, slack=4)
 
 
 def test_every_derivative(backend):

@@ -17,11 +17,6 @@ from training.oracle import (
 import anyattn
 
 
-@pytest.fixture(params=["cpu", "reference"], scope="module")
-def backend(request):
-    return request.param
-
-
 def compare(backend, leaves, call_of, slack=2):
     """`call_of` makes a call's arguments of the leaves, for the back end and for the oracle."""
     call = call_of(*leaves)

@@ -139,7 +139,7 @@ class Gradients(NamedTuple):
 
     Those of the mask and the bias may be broadcast, but one with a single sum for all keys is never
     broadcast along other axes. That of the sinks has one number for each query row. That of the
-    slopes is `(B, H)`, and it and those of the tables are contiguous.
+    slopes is `(B, H)`, and is broadcast only on a GPU. Those of the tables are contiguous.
     """
 
     q: Array
@@ -151,6 +151,12 @@ class Gradients(NamedTuple):
     alibi_slopes: Array | None = None
     tables: tuple[Array | None, ...] = ()
     """One for each table of `score_mod`, in its shape and on q's device, if any is wanted."""
+
+    @property
+    def learned(self) -> dict[tuple[str, int], Array]:
+        """Those of the slopes and the tables, by the role of their expression and their slot."""
+        found = {("score_mod", slot): it for slot, it in enumerate(self.tables)}
+        return {at: it for at, it in (found | {("adjustment", 0): self.alibi_slopes}).items() if it}
 
 
 class Tangents(NamedTuple):
@@ -230,8 +236,6 @@ class Backend:
     keeps_unchecked: bool = False
     """Whether `validate=False` leaves lengths, offsets and page numbers on the device, unread."""
     has_tiles: bool = True
-    learns_tables: bool = False
-    """Whether its backward pass gives the gradients of the slopes and of the tables."""
     has_jvp: bool = False
     """Whether a training plan has `jvp(inputs, out, lse, stats, tangents)`, a fused pass."""
 

@@ -61,7 +61,6 @@ BACKEND = Backend(
     plan=plan,
     inspect=inspect,
     has_tiles=False,
-    learns_tables=True,
 )
 
 

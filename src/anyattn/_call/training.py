@@ -15,7 +15,7 @@ import numpy as np
 from anyattn._backends.cpu.entry import Frame, give_back, raise_any_fault, take_frame
 from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.cpu.kernels import Kernels
-from anyattn._backends.dispatch import backend_for, by_structure
+from anyattn._backends.dispatch import by_structure
 from anyattn._backends.protocol import Gradients, Residuals
 from anyattn._call.adapters import framework_of
 from anyattn._call.inference import SETTINGS, remember
@@ -23,7 +23,7 @@ from anyattn._call.parsing import borrow, parsed
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import FLOATING, DType
-from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._core.errors import InputError
 from anyattn._expr.nodes import table_name
 from anyattn._jit.runtime.threads import get_num_threads
 from anyattn._problem.options import Arguments
@@ -113,13 +113,6 @@ def backward(
         parts["alibi_slopes"] = sums.for_slopes()
     if inputs.score_mod:
         parts["tables"] = sums.for_tables(wanted)
-    if "alibi_slopes" in parts or parts.get("tables"):
-        backend = backend_for(inputs.backend, problem.q.device)
-        if not backend.learns_tables:
-            raise UnsupportedError(
-                f'the "{backend.name}" back end has no gradients for alibi_slopes or for what '
-                "score_mod captures; detach them"
-            )
     if key and isinstance(plan, CpuPlan) and 0 not in problem.out.shape:
         zeros = framework_of("q", given.q).maker(problem.sum_dtype, zeroed=True)
         remember(key, (plan.backward_kernels(residuals, Gradients(**parts)), zeros))
@@ -218,6 +211,7 @@ class _Sums:
         self._framework = framework_of("q", like)
         self._totals: dict[str, Array] = {}
         self._by_row: dict[str, Array] = {}
+        self._for_the_host: list[str] = []
 
     def for_tensor(self, name: str) -> Array:
         dtype, shape, _, device = getattr(self._inputs, name).form
@@ -250,15 +244,23 @@ class _Sums:
         return self._by_row["sinks"]
 
     def for_slopes(self) -> Array:
-        self._total("alibi_slopes", self._inputs.alibi_slopes.form.shape)
-        self._by_row["alibi_slopes"] = self._zeros((self._problem.batch, self._problem.heads))
-        return self._by_row["alibi_slopes"]
+        shape = self._problem.batch, self._problem.heads
+        total = self._learned("alibi_slopes", self._inputs.alibi_slopes)
+        if self._problem.q.device == "cpu":
+            return self._by_row.setdefault("alibi_slopes", self._zeros(shape))
+        strides = tuple(step * total.form.dtype.size for step in total.owner.expand(shape).stride())
+        return total._replace(form=total.form._replace(shape=shape, strides=strides))
 
     def for_tables(self, wanted: Collection[str]) -> tuple[Array | None, ...]:
         tables = self._inputs.score_mod.tables
-        shapes = {table_name("score_mod", slot): it.form.shape for slot, it in enumerate(tables)}
-        totals = {name: self._total(name, it) for name, it in shapes.items() if name in wanted}
-        return tuple(map(totals.get, shapes)) if totals else ()
+        named = {table_name("score_mod", slot): table for slot, table in enumerate(tables)}
+        totals = {name: self._learned(name, it) for name, it in named.items() if name in wanted}
+        return tuple(map(totals.get, named)) if totals else ()
+
+    def _learned(self, name: str, table: Array) -> Array:
+        if table.form.device != self._problem.q.device:
+            self._for_the_host.append(name)
+        return self._total(name, table.form.shape)
 
     def finish(self) -> dict[str, Any]:
         for name, by_row in self._by_row.items():
@@ -269,9 +271,8 @@ class _Sums:
             if self._problem.q.device != "cpu":
                 tensor = self._totals[name].owner
                 tensor.copy_(tensor.new_tensor(total))
-        return {
-            name: self._framework.finish(total, self._like) for name, total in self._totals.items()
-        }
+        found = {name: self._framework.finish(it, self._like) for name, it in self._totals.items()}
+        return found | {name: found[name].cpu() for name in self._for_the_host}
 
     def _by_sequence(self, rows: Any) -> Any:
         bounds = self._inputs.cu_seqlens_q

@@ -46,7 +46,6 @@ def inspect(problem: Problem, tiles: Tiles, target: str | None) -> KernelReport:
 
 BACKEND = Backend(
     name="cpu",
-    learns_tables=True,
     options=COMMON_OPTIONS | {"score_mod", "dropout_p", "kv_indices"},
     beyond_limits=beyond_limits,
     plan=plan,

@@ -47,9 +47,7 @@ class LearnedTable(NamedTuple):
 
 
 def learned_tables(gradients: Gradients) -> dict[LearnedTable, Array]:
-    found = {LearnedTable("score_mod", slot): it for slot, it in enumerate(gradients.tables)}
-    found[LearnedTable("adjustment", 0)] = gradients.alibi_slopes
-    return {table: gradient for table, gradient in found.items() if gradient}
+    return {LearnedTable(*table): gradient for table, gradient in gradients.learned.items()}
 
 
 @cache

@@ -99,7 +99,7 @@ class TritonPlan:
 
     def backward(self, inputs: Arguments, residuals: Residuals, gradients: Gradients) -> None:
         if 0 not in self.problem.out.shape:
-            stage = Stage(self.problem, inputs, backward=True)
+            stage = Stage(self.problem, inputs, gradients)
             self._start(self.backward_launches(stage, inputs, residuals, gradients))
 
     def backward_launches(

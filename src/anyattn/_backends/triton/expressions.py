@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,7 @@ from anyattn._backends.triton.kernels import operators
 from anyattn._backends.triton.records import View, Wide
 from anyattn._core.arrays import Array
 from anyattn._expr.bounds import Bounded
-from anyattn._expr.derive import derive
+from anyattn._expr.derive import derive, derive_by_tables
 from anyattn._expr.nodes import FLOATS, LEAVES, NARROW, Expression, Node
 
 _KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
@@ -82,8 +82,15 @@ def lower(bounded: Bounded, *, slope: bool = False, is_quick: bool = False) -> A
     return _define(derive(expression) if slope else expression, narrow, is_quick)
 
 
-def captured(bounded: Bounded, view: Callable[[Array], View], fault: View | None) -> Any:
-    """The fault's place, the numbers, then each table followed by its shape, then a None."""
+def lower_learning(bounded: Bounded, slots: tuple[int, ...]) -> Any:
+    """A function that takes the results' gradient for `matters`, and adds to those of tables."""
+    return _define(bounded.function.expression, bounded.magnitude < _WITHIN_32_BITS, False, slots)
+
+
+def captured(
+    bounded: Bounded, view: Callable[[Array], View], fault: View | None, sums: Mapping[int, Array]
+) -> Any:
+    """The fault's place, the numbers, each table and its shape, their gradients, and a None."""
     function = bounded.function
     values: list[Any] = [fault]
     # Triton passes a float in 32 bits, so a double travels as an integer.
@@ -94,7 +101,7 @@ def captured(bounded: Bounded, view: Callable[[Array], View], fault: View | None
         values.append(number if type(number) is float else Wide(number))
     for table in function.tables:
         values += [view(table), *map(Wide, table.form.shape)]
-    return (*values, None)
+    return (*values, *map(view, sums.values()), None)
 
 
 @cache
@@ -103,8 +110,10 @@ def _double_slots(expression: Expression) -> set[int]:
 
 
 @cache
-def _define(expression: Expression, narrow: bool, is_quick: bool) -> Any:
-    body = "".join(f"    {line}\n" for line in _lines(expression, narrow))
+def _define(
+    expression: Expression, narrow: bool, is_quick: bool, slots: tuple[int, ...] = ()
+) -> Any:
+    body = "".join(f"    {line}\n" for line in _lines(expression, narrow, slots))
     if is_quick:
         body = body.replace(" = tanh(", " = quick_tanh(")
     name = f"expression_{hashlib.sha256(body.encode()).hexdigest()[:24]}"
@@ -117,7 +126,8 @@ def _define(expression: Expression, narrow: bool, is_quick: bool) -> Any:
     return triton.jit(names[name])
 
 
-def _lines(expression: Expression, narrow: bool) -> Iterator[str]:
+def _lines(expression: Expression, narrow: bool, learned: tuple[int, ...]) -> Iterator[str]:
+    expression, slopes = derive_by_tables(expression, learned)
     types = {"bool": "tl.int1", "int": "tl.int32" if narrow else "tl.int64", "float": "tl.float32"}
     types["double"] = "tl.float64"
     place = 1 + sum(node.op == "number" for node in expression.nodes)
@@ -149,6 +159,11 @@ def _lines(expression: Expression, narrow: bool) -> Iterator[str]:
                 source = f"tl.cast(tl.cast({source}, tl.int64), tl.float64, bitcast=True)"
             value = f"as_tile({_converted(source, node, types)})"
         yield f"x{position} = {value}"
+    for lookup, slope in slopes.items():
+        node = expression.nodes[lookup]
+        sums = f"captured[{place + learned.index(node.slot)}]"
+        address = _address(node, [f"x{at}" for at in node.arguments], tables[node.slot], sums)
+        yield f"add_to_table({address}, matters, x{slope})"
     result = f"x{expression.result}"
     is_score = expression.nodes[expression.result].kind in FLOATS
     yield f"return tl.broadcast_to({result}, score.shape)" if is_score else f"return {result}"
@@ -169,9 +184,14 @@ def _converted(value: str, node: Node, types: dict[str, str]) -> str:
 
 def _lookup(node: Node, indices: list[str], place: int) -> str:
     table = f"captured[{place}]"
+    return f"decoded(tl.load({_address(node, indices, place, table)}), {table}.stored)"
+
+
+def _address(node: Node, indices: list[str], place: int, table: str) -> str:
+    """In the table at `place`, or in another view of its shape."""
     steps = (
         f"checked_index({index}, captured[{place + 1 + axis}], matters, captured[0], {node.slot})"
         f" * {table}.strides[{axis}]"
         for axis, index in enumerate(indices)
     )
-    return f"decoded(tl.load({table}.base + {' + '.join(steps)}), {table}.stored)"
+    return f"{table}.base + {' + '.join(steps)}"

@@ -57,14 +57,14 @@ def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
 def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
     """Those of the forward pass, or for a training problem those of the backward one."""
     problem = plan.problem
-    stage = _EmptyStage(problem, inputs, backward=problem.training)
+    gradients = Gradients(_stand_in(problem.q), _stand_in(problem.k), _stand_in(problem.v))
+    stage = _EmptyStage(problem, inputs, gradients if problem.training else None)
     if not problem.training:
         lse = problem.lse_shape and stage.scratch(plan.lse_form)
         results = Results(stage.vectors(_stand_in(problem.out)), lse or None, None)
         return list(plan.launches(stage, inputs, results))
     out = _stand_in(problem.out)
     residuals = Residuals(out, _stand_in(plan.stats_form), out, None)
-    gradients = Gradients(_stand_in(problem.q), _stand_in(problem.k), _stand_in(problem.v))
     return list(plan.backward_launches(stage, inputs, residuals, gradients))
 
 

@@ -162,3 +162,5 @@ class Spec(NamedTuple):
     mask_mod: Any = None
     adjustment_slope: Any = None
     score_mod_slope: Any = None
+    adjustment_learning: Any = None
+    score_mod_learning: Any = None

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from anyattn._backends.protocol import Gradients
 from anyattn._backends.triton import expressions, planner
 from anyattn._backends.triton.records import STORED, Arrays, Dropping, Spec, Vectors, View, Wide
 from anyattn._core import dtypes
@@ -36,8 +37,12 @@ def _element_strides(form: Form) -> tuple[int, ...]:
 class Stage:
     """One call's arguments, and the temporary tensors behind them."""
 
-    def __init__(self, problem: Problem, inputs: Arguments, *, backward: bool = False) -> None:
-        self._backward = backward
+    def __init__(
+        self, problem: Problem, inputs: Arguments, gradients: Gradients | None = None
+    ) -> None:
+        """`gradients` are those of a backward pass."""
+        self._backward = gradients is not None
+        self._learned = gradients.learned if gradients else {}
         self._problem, self._inputs = problem, inputs
         self._device = problem.q.device
         self._temporaries: list[torch.Tensor] = []
@@ -138,7 +143,10 @@ class Stage:
                 self._code[f"{role}_slope"] = expressions.lower(
                     bounded, slope=True, is_quick=is_quick
                 )
-            found[role] = expressions.captured(bounded, self.view, self._fault(bounded))
+            sums = {slot: it for (of, slot), it in self._learned.items() if of == role}
+            if sums:
+                self._code[f"{role}_learning"] = expressions.lower_learning(bounded, tuple(sums))
+            found[role] = expressions.captured(bounded, self.view, self._fault(bounded), sums)
         return found
 
     def _has_narrow_cap(self) -> bool:

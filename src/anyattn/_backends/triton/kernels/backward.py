@@ -70,11 +70,12 @@ class Terms(NamedTuple):
 @triton.jit
 def differentiate(
     products, left, right, terms, visible, present, arrays, sizes, spec, sequence, h, i, j, first,
-    kind: tl.constexpr,
+    kind: tl.constexpr, live=None,
 ):  # fmt: skip
     """The weights, the gradients of what masks add and of the scaled products, and what is seen.
 
-    `left` and `right` are v and the result's gradient, in the order of the tile's axes.
+    `left` and `right` are v and the result's gradient, in the order of the tile's axes. If `live`
+    rows are given, their shares are added to the gradients of learned tables.
     """
     b, offset = sequence.b, sequence.offset
     to_base_2 = sizes.scale * LOG2_E if spec.raw_scores else LOG2_E
@@ -100,9 +101,15 @@ def differentiate(
         applied, of_weights = weights * gains, of_weights * gains
     of_addend = weights * (of_weights - terms.delta)
     seen = scores != -INFINITY
+    if spec.score_mod_learning is not None and live is not None:
+        gradient = tl.where(live & seen, of_addend, 0.0)
+        spec.score_mod_learning(arrays.score_mod, gradient, unmodified, b, h, i, j, offset)
     if spec.score_mod is not None:
         slope = spec.score_mod_slope(arrays.score_mod, visible, unmodified, b, h, i, j, offset)
         of_addend = tl.where(seen, of_addend * slope, 0.0)  # A hidden score's slope may be NaN.
+    if spec.adjustment_learning is not None and live is not None:
+        gradient = tl.where(live & seen, of_addend, 0.0)
+        spec.adjustment_learning(arrays.adjustment, gradient, scaled, b, h, i, j, offset)
     of_scaled = of_addend
     if spec.adjustment is not None:
         of_scaled *= spec.adjustment_slope(arrays.adjustment, visible, scaled, b, h, i, j, offset)
@@ -138,7 +145,7 @@ def add_key_tile(
     products = tl.dot(q, tl.trans(k), input_precision="ieee")
     _, of_addend, of_scaled, seen = differentiate(
         products, upstream, v, terms, visible, present, arrays, sizes, spec, sequence, h, i, j,
-        first, kind,
+        first, kind, None if kind == CAREFUL else live,
     )  # fmt: skip
     if kind != CAREFUL:  # Each score is added once, and has nothing hidden in it.
         add_to_mask(flow.grad_mask, of_addend, live & seen, sequence.b, h, i, j)

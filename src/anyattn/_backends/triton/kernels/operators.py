@@ -174,5 +174,15 @@ def checked_index(index, length, matters, fault, slot: tl.constexpr):
 
 
 @triton.jit
+def add_to_table(addresses, gradient, slope):
+    """Scores along an axis that share one element are summed first. Sums come in no fixed order."""
+    shares = tl.where(gradient != 0, gradient * slope.to(tl.float32), 0.0)
+    for axis in tl.static_range(2):
+        if addresses.shape[axis] == 1:
+            shares = tl.sum(shares, axis, keep_dims=True)
+    tl.atomic_add(addresses, shares, shares != 0, sem="relaxed")
+
+
+@triton.jit
 def as_tile(value):
     return tl.broadcast(value, tl.zeros((1, 1), tl.int1))[0]
