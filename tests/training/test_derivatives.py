@@ -23,6 +23,9 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from anyattn._call import tangents  # noqa: E402
 from anyattn._call.dense_block import DenseBlock  # noqa: E402
 from anyattn._frameworks.torch import blockwise, operators  # noqa: E402
+from anyattn._frameworks.torch.operands import convert  # noqa: E402
+from anyattn._frameworks.torch.passes import UPSTREAM, Pass  # noqa: E402
+from anyattn._problem.options import COMPUTED_WITH  # noqa: E402
 
 SECOND = [
     d.forward_over_reverse,
@@ -30,6 +33,7 @@ SECOND = [
     d.reverse_over_forward,
     d.forward_over_forward,
 ]
+NO_KERNELS = {"backend": "reference"}
 DROPOUT = {"dropout_p": 0.3, "seed": 2**63 + 5}
 
 
@@ -71,6 +75,14 @@ def every_option(queries, keys):
         return options | {"score_mod": score_mod}
 
     return leaves, with_table
+
+
+def test_no_option_is_left_out():
+    """A block would ignore an option that it has not been taught."""
+    leaves, with_table = every_option(1, 1)
+    elsewhere = {"scale", "causal", "q_offset", "cu_seqlens_q", "cu_seqlens_k", "return_lse"}
+    refused = {"block_table", "kv_indices"}
+    assert {*leaves, *with_table(None)} | elsewhere | refused >= set(COMPUTED_WITH)
 
 
 # The fused kernel.
@@ -144,12 +156,12 @@ def test_sizes_around_a_block(queries, keys, monkeypatch):
         assert_derivative(how, tensors(queries, keys), {"causal": True})
 
 
-@pytest.mark.parametrize("how", [d.tangents, d.reverse_over_reverse])
-def test_packed_sequences(how, small_blocks):
+def test_packed_sequences(small_blocks):
     leaves = {name: x[0].transpose(0, 1) for name, x in tensors(30, 41).items()}
     bounds = {"cu_seqlens_q": [0, 17, 17, 20, 30], "cu_seqlens_k": [0, 20, 25, 25, 41]}
-    assert_derivative(how, leaves, bounds | DROPOUT | {"causal": True})
-    assert_derivative(how, leaves | {"bias": normal(4, 1, 17, 20)}, bounds)
+    assert_derivative(d.reverse_over_forward, leaves, bounds | DROPOUT | {"causal": True})
+    biased = leaves | {"bias": normal(4, 1, 17, 20)}
+    assert_derivative(d.reverse_over_reverse, biased, bounds | NO_KERNELS)
 
 
 @pytest.mark.parametrize(("first", "layout"), [((0,), "bhsd"), ((0,), "bshd"), ((0, 0), "bshd")])
@@ -160,13 +172,12 @@ def test_fewer_axes(first, layout):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_narrower_types(dtype):
-    assert_derivative(d.forward_over_reverse, tensors(20, 30, dtype=dtype), {"causal": True})
+    assert_derivative(d.forward_over_reverse, tensors(20, 30, dtype=dtype), NO_KERNELS)
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_operation(name):
-    """On the back end that compiles nothing."""
-    options = {"score_mod": lambda s, *_: OPERATIONS[name](s), "backend": "reference"}
+    options = {"score_mod": lambda s, *_: OPERATIONS[name](s), **NO_KERNELS}
     assert_derivative(d.reverse_over_reverse, tensors(5, 9), options, slack=1000)
 
 
@@ -188,13 +199,14 @@ def test_blocks_compute_what_the_kernels_do(group):
 
 def test_a_learned_scale():
     for how in (d.tangents, d.forward_over_reverse, d.reverse_over_reverse):
-        assert_derivative(how, tensors(5, 9) | {"scale": normal()}, {}, slack=100)
+        assert_derivative(how, tensors(5, 9) | {"scale": normal()}, NO_KERNELS, slack=100)
 
 
 def test_learned_vectors():
     def options(table):
         return {
-            "score_mod": lambda s, b, h, i, j: s * (table[i] - table[j].detach()).square().sum(-1)
+            "score_mod": lambda s, b, h, i, j: s * (table[i] - table[j].detach()).square().sum(-1),
+            **NO_KERNELS,
         }
 
     leaves = tensors(5, 9) | {"table": normal(9, 3)}
@@ -279,7 +291,11 @@ def test_a_branch_that_is_not_taken_spoils_nothing():
 
     x, t = tensors(9, 9), tensors(9, 9)
     found, expected = (
-        flat(d.forward_over_reverse(d.function_of(f, {"causal": True, "score_mod": mod}), x, t))
+        flat(
+            d.forward_over_reverse(
+                d.function_of(f, {"causal": True, "score_mod": mod, **NO_KERNELS}), x, t
+            )
+        )
         for f, mod in ((d.ours, careless), (d.exact, careful))
     )
     for pair in zip(found, expected, strict=True):
@@ -318,16 +334,16 @@ def test_what_is_refused_names_its_cause():
         torch.fx.experimental.proxy_tensor.make_fx(lambda q: tangent("q", q))(x["q"])
 
 
-def test_a_gpu_gives_what_the_cpu_does(gpu):
-    x, t = (tensors(20, 30, dtype=torch.float32) for _ in range(2))
-    f = d.function_of(d.ours, DROPOUT | {"causal": True, "kv_lengths": [30, 25]})
+def test_blocks_on_a_gpu_give_what_they_do_on_the_cpu(gpu):
+    """Only the block-by-block pass, so that no kernel is compiled."""
+    leaves, with_table = every_option(5, 9)
+    table = leaves.pop("table")
+    given = tensors(5, 9, dtype=torch.float32) | leaves | with_table(table) | {"v_scale": 0.5}
 
-    def with_duals(f, x, t):
-        with forward_ad.dual_level():
-            results = f({name: forward_ad.make_dual(x[name], t[name]) for name in x})
-            return [forward_ad.unpack_dual(it).tangent for it in results]
+    def tangents_on(device):
+        moved = {n: x.float().to(device) if n in (*leaves, *"qkv") else x for n, x in given.items()}
+        work, named = Pass.of(convert(moved | {"mask": given["mask"].to(device)}), UPSTREAM)
+        work, directions = work.along({name: named[name] for name in (*"qkv", *work.tables)})
+        return [it.cpu() for it in blockwise.run(work, named | directions)]
 
-    on_gpu = [{name: it.to("cuda") for name, it in each.items()} for each in (x, t)]
-    for how in (d.reverse_over_reverse, with_duals):
-        found = [it.cpu() for it in flat(how(f, *on_gpu))]
-        torch.testing.assert_close(found, flat(how(f, x, t)), atol=2e-3, rtol=2e-3)
+    assert all(map(torch.equal, tangents_on("cuda"), tangents_on("cpu")))

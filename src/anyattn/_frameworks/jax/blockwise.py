@@ -106,7 +106,7 @@ def _positions(call: Arguments, rows: Any) -> Positions:
     i = rows[None, None, :, None]
     if call.cu_seqlens_q is not None:
         of_q, of_k = (jnp.asarray(it, jnp.int64) for it in (call.cu_seqlens_q, call.cu_seqlens_k))
-        b = (i[..., None] >= of_q[1:-1]).sum(-1)
+        b = jnp.searchsorted(of_q[1:-1], i, side="right", method="compare_all").astype(jnp.int64)
         i, j, queries, keys = i - of_q[b], j - of_k[b], jnp.diff(of_q)[b], jnp.diff(of_k)[b]
 
     def of_entry(given: Any, otherwise: Any) -> Any:

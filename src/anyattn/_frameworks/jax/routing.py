@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from anyattn._call.tangents import is_fused
 from anyattn._core.errors import InputError, UnsupportedError
@@ -61,7 +62,7 @@ def _with_tangents(
         operands, moves = _with_scale_in_q(operands, moves)
     results = _attention(recipe, True, operands)
     found = _tangents(recipe, operands, results, moves)
-    found["stats"] = np.zeros(results["stats"].shape, jax.dtypes.float0)
+    found["stats"] = SymbolicZero(jax.typeof(results["stats"]).to_tangent_aval())
     names = [*results] if training else ["out", *["lse"] * recipe.options.return_lse]
     return {name: results[name] for name in names}, {name: found[name] for name in names}
 
