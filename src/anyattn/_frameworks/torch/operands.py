@@ -104,7 +104,8 @@ def encode(given: dict[str, Any]) -> Operands:
 def trace(name: str, function: Any, q: Tensor) -> Function:
     """A table has no address if PyTorch must follow it, and the call then needs the operator."""
     is_kept = isinstance(function, MaskBase) and function._kept and name == "mask_mod"
-    describe = None if is_kept and not torch.compiler.is_compiling() else _described
+    has_memory = not (torch.compiler.is_compiling() or private.transforms())
+    describe = None if is_kept and has_memory else _described
     found = traced(name, function, q, describe)
     assert found
     return found
