@@ -38,7 +38,7 @@ def test_the_signatures_are_pytorchs():
     for name in ("flex_attention", "create_block_mask"):
         ours, original = (inspect.signature(getattr(it, name)).parameters for it in (flex, theirs))
         defaults = [[(it.name, it.default) for it in each.values()] for each in (ours, original)]
-        assert defaults[0][: len(original)] == defaults[1]
+        assert defaults[0] == defaults[1]
     assert {*theirs.__all__} <= {*flex.__all__}
 
 

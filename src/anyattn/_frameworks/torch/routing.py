@@ -26,6 +26,8 @@ from anyattn._frameworks.torch.operands import (
 from anyattn._frameworks.torch.subclasses import ORDINARY, is_fake, is_sharded, with_values
 from anyattn._problem.options import FUNCTIONS, OPTIONS, PLACES, Arguments, Kind, replaced
 
+_CAN_TAPE = torch.torch_version.TorchVersion(torch.__version__) >= "2.13"
+"""In 2.9, Dynamo leaves the tape's mode on after a graph break. Releases between are untried."""
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN_TYPES = {Kind.TENSOR: Tensor, Kind.NUMBER: float, Kind.FLAG: bool, Kind.LAYOUT: str}
 
@@ -162,7 +164,7 @@ def attend_in_graph(arguments: Arguments) -> Any:
     # Asked last, since dynamo records the question, and would make a graph of it alone.
     if private.transforms() or private.in_forward_mode():
         return None
-    if not is_plain(functions):
+    if _CAN_TAPE and not is_plain(functions):
         from anyattn._frameworks.torch.taping import taped
 
         functions = {"score_mod": taped(functions, given["q"])}
