@@ -64,3 +64,15 @@ def test_scores_too_large_for_a_rounded_shift(offset):
         results(*tensors, torch.float64),
     )
     assert_close([out, grad_v], [exact, exact_grad_v])
+
+
+@pytest.mark.parametrize("poison", [1e9, math.nan])
+def test_the_scales_of_hidden_values_may_hold_anything(poison):
+    q, k, v, _ = inputs()
+    v = (v * 30).to(torch.int8)
+    options = {"mask": MASK[-1], "v_scale": torch.linspace(0.01, 0.03, KEYS)[:, None]}
+    exact = anyattn.attention(q[:, :, :3].double(), k, v, **options, backend="reference")
+    options["v_scale"][IS_PADDING] = poison
+    options = {name: it.cuda() for name, it in options.items()}
+    found = anyattn.attention(q[:, :, :3].cuda(), k.cuda(), v.cuda(), **options)
+    assert_close(found.cpu().double(), exact)

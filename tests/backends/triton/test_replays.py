@@ -1,5 +1,7 @@
 """Warm calls repeat an earlier call's launches, and new lengths compile nothing."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
@@ -86,6 +88,51 @@ def test_a_replay_takes_no_call_that_is_wrong():
     with pytest.raises(anyattn.InputError, match="is on device cpu"):
         anyattn.attention(q, k, k.cpu())
     assert anyattn.attention(q, k.clone().requires_grad_(), k).requires_grad
+
+
+def test_every_call_with_dropout_draws_one_seed():
+    """Or else a checkpoint would drop other weights when it runs its layer again."""
+    q, k = normal(1, 2, 1, 16), normal(1, 1, 20, 16)
+    results = []
+    for _ in range(3):
+        torch.manual_seed(0)
+        results.append(anyattn.attention(q, k, k, dropout_p=0.5))
+    assert all(torch.equal(it, results[0]) for it in results)
+
+
+def test_threads_that_start_together_share_one_kernel(monkeypatch):
+    """A second one would replace the first, whose code Triton then unloads under its replays."""
+    from anyattn._backends.triton import launch
+
+    lock, waiting = threading.Lock(), threading.Barrier(2)
+
+    class SlowLock:
+        def __enter__(self):
+            waiting.wait(60)
+            lock.acquire()
+
+        def __exit__(self, *error):
+            lock.release()
+
+    monkeypatch.setattr(launch, "_lock", SlowLock())
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch, "build", lambda *_: mock.MagicMock())
+    nothing = launch.Launch(None, (1, 1, 1), (), 4, 1)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: launch.compiled(nothing, None, 0), range(2))
+    assert first is second
+
+
+def test_a_kernel_that_does_not_fit_is_refused_each_time(monkeypatch):
+    from anyattn._backends.triton import launch
+
+    too_large = require("triton").OutOfResources(2, 1, "shared memory")
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch, "build", mock.Mock(side_effect=too_large))
+    q = normal(1, 3, 17, 16)
+    for _ in range(3):
+        with pytest.raises(anyattn.UnsupportedError, match="pass smaller tiles"):
+            anyattn.attention(q, q, q)
 
 
 def test_a_functions_numbers_and_tables_are_never_stale():

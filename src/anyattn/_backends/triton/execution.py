@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import triton
 
 from anyattn._backends.protocol import Explanation, Gradients, Replay, Residuals, Tiles
 from anyattn._backends.sizes import ceil_div, round_up
@@ -19,7 +18,6 @@ from anyattn._backends.triton.records import STRETCHES, Arrays, Flow, Results, S
 from anyattn._backends.triton.staging import Stage, descriptor
 from anyattn._core.arrays import Array, Form
 from anyattn._core.dtypes import BOOL, FLOAT32, INT32
-from anyattn._core.errors import UnsupportedError
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 from anyattn._problem.visibility import hidden_share, without_masks
@@ -186,14 +184,8 @@ class TritonPlan:
         if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self._start(launches)
-        try:
-            for launch in launches:
-                start(launch, self.gpu, self._index)
-        except triton.OutOfResources as error:
-            raise UnsupportedError(
-                f'the "triton" back end has no kernel for this call that fits {self.gpu}; '
-                "pass smaller tiles"
-            ) from error
+        for launch in launches:
+            start(launch, self.gpu, self._index)
 
     def explain(self, inputs: Arguments) -> Explanation:
         problem, (shape, spec, grid) = self.problem, self.choice

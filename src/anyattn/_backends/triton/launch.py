@@ -19,6 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.records import STORED, Grid, Sizes, Spec, Vectors, View, Wide
+from anyattn._core.errors import UnsupportedError
 
 _ALIGNMENT = 16
 _TYPE_NAMES = {
@@ -56,8 +57,20 @@ def compiled(launch: Launch, gpu: Gpu, device: int) -> Any:
     key = (id(launch.kernel), device, launch[3:], _kind(launch.arguments))
     if key not in _compiled:
         with _lock:
-            _compiled[key] = build(launch, gpu)
+            if key not in _compiled:  # Triton would unload a replaced kernel, which replays use.
+                _compiled[key] = _loaded(launch, gpu)
     return _compiled[key]
+
+
+def _loaded(launch: Launch, gpu: Gpu) -> Any:
+    try:
+        kernel = build(launch, gpu)
+        _ = kernel.run  # Loads it on the current device, which two threads may not do at once.
+    except triton.OutOfResources as error:
+        raise UnsupportedError(
+            f'the "triton" back end has no kernel for this call that fits {gpu}; pass smaller tiles'
+        ) from error
+    return kernel
 
 
 def build(launch: Launch, gpu: Gpu) -> Any:

@@ -127,7 +127,7 @@ def _is_repeatable(plan: TritonPlan, inputs: Arguments, names: Sequence[str]) ->
             type(it) is Array and it.form.device == device and math.prod(it.form.shape)
             for it in arrays
         )
-        and not (problem.options.dropout_p or problem.is_indexed)
+        and not problem.is_indexed
         and not (inputs.validate and may_index_out_of_range(problem, inputs))
     )
 
@@ -139,7 +139,8 @@ def _made_up(script: _Script, inputs: Arguments, names: Sequence[str]) -> Argume
     def moved(array: Array) -> Array:
         address = script.address(f"addresses[{next(count)}]", array.address)
         # One tensor may be both k and v in this call, and not in the next.
-        return Array(array.form, address, array.owner.detach())
+        owner = array.owner.detach() if isinstance(array.owner, torch.Tensor) else None
+        return Array(array.form, address, owner)
 
     changes: dict[str, Any] = {name: moved(getattr(inputs, name)) for name in names}
     for name in FUNCTIONS:

@@ -27,7 +27,7 @@ from anyattn._problem.options import ARRAYS, FUNCTIONS, OPTIONS, PLACES, Argumen
 _ALIGNMENT = 16
 _KEYS_PLANNED_ALIKE = 256
 _MOST_QUERIES_OF_A_STEP = 16
-_LAYOUT, _WINDOW = PLACES["layout"], PLACES["window"]
+_LAYOUT, _WINDOW, _DROPOUT_P = PLACES["layout"], PLACES["window"], PLACES["dropout_p"]
 _SIDES = {int, type(None)}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _SETTINGS = (bool, int, float, str, torch.dtype, Tiles)
@@ -70,8 +70,9 @@ def _reader_for(types: tuple[type, ...]) -> _Reader | None:
 def infer(given: tuple[Any, ...], otherwise: Callable[[tuple[Any, ...]], Any]) -> Any:
     """`otherwise` runs the calls that have no replay. A call gets one when it comes again."""
     reader = _reader_for(tuple(map(type, given)))
-    window = given[_WINDOW]
-    if reader is None or (type(window) is tuple and not _SIDES.issuperset(map(type, window))):
+    if reader is None or given[_DROPOUT_P]:  # Trying to record dropout would use up a seed.
+        return otherwise(given)
+    if type(window := given[_WINDOW]) is tuple and not _SIDES.issuperset(map(type, window)):
         return otherwise(given)
     tensors, addresses, facts = reader.tensors(given), [], []
     for tensor in tensors:

@@ -103,12 +103,15 @@ def add_product(total, left, scales, right, visible, name: tl.constexpr):
     finite in `right` counts as zero. Any other pass gives None.
     """
     if scales is not None:
-        # Small scales would underflow in float16, so the largest acts after the product.
-        largest = tl.maximum(tl.max(tl.where(is_finite(scales), tl.abs(scales), 0.0)), 1e-30)
-        left *= scales / largest
+        left *= scales
     if visible is not None:
         left = tl.where(visible, left, 0.0)
         right = tl.where(is_finite(right), right, tl.zeros_like(right))
+    if scales is not None:
+        # Small scales would underflow in float16, so each row's largest entry acts after the
+        # product. The largest scale would not do, since it may be a hidden key's.
+        largest = tl.minimum(tl.maximum(tl.max(tl.abs(left), 1), 1e-30), 1e37)[:, None]
+        left *= 1 / largest
     left = operand(left, name)
     if scales is not None:
         total += tl.dot(left, right, input_precision="ieee") * largest
