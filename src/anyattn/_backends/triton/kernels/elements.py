@@ -42,6 +42,15 @@ def decoded(stored, code: tl.constexpr):
 
 
 @triton.jit
+def pinned(values):
+    """The same matrix, which Triton cannot compute again in the layout of a product.
+
+    Triton 3.6 crashes on some of those copies. A sum over one element stops them, and adds nothing.
+    """
+    return tl.sum(values[:, :, None], 2)
+
+
+@triton.jit
 def operand(values, name: tl.constexpr):
     """`values` as one side of a matrix product in the dtype of that name."""
     if name == "float16":
@@ -134,6 +143,6 @@ def add_unbounded(total, visible, right):
     right = right.to(tl.float32)
     marks = tl.where(right < INFINITY, 0, 1) + tl.where(right > -INFINITY, 0, 32)
     # With sums in float16, ptxas would wait after every matrix instruction of the kernel.
-    counts = tl.dot(visible.to(tl.float16), marks.to(tl.float16)).to(tl.int32)
+    counts = tl.dot(pinned(visible.to(tl.float32)).to(tl.float16), marks.to(tl.float16)).to(tl.int32)
     total += tl.where((counts & 31) != 0, INFINITY, 0.0)
     return total - tl.where(counts >= 32, INFINITY, 0.0)

@@ -35,6 +35,7 @@ from anyattn._backends.triton.kernels.elements import (
     load_float32,
     load_rows,
     operand,
+    pinned,
     row_at,
     store_rows,
 )
@@ -207,7 +208,7 @@ def load_queries(arrays, spec, sequence, h, kv_head, i, block: tl.constexpr, sta
     q = operand(q, spec.score_operands)
     if spec.k_scale_by_channel:
         q *= channel_scales(arrays.k_scale, sequence, kv_head, spec.head_size, block, start)
-    return q
+    return pinned(q) if spec.score_operands == "float32" else q
 
 
 @triton.jit
