@@ -142,7 +142,8 @@ def add_unbounded(total, visible, right):
     """
     right = right.to(tl.float32)
     marks = tl.where(right < INFINITY, 0, 1) + tl.where(right > -INFINITY, 0, 32)
+    sees = pinned(visible.to(tl.float32)).to(tl.float16)
     # With sums in float16, ptxas would wait after every matrix instruction of the kernel.
-    counts = tl.dot(pinned(visible.to(tl.float32)).to(tl.float16), marks.to(tl.float16)).to(tl.int32)
+    counts = tl.dot(sees, marks.to(tl.float16)).to(tl.int32)
     total += tl.where((counts & 31) != 0, INFINITY, 0.0)
     return total - tl.where(counts >= 32, INFINITY, 0.0)
