@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 PYTHON = [sys.executable, "-u", "-m"]
@@ -58,7 +59,8 @@ def run(command, log, seconds):
         return f"exit status {process.returncode}" if process.wait(seconds) else None
     except subprocess.TimeoutExpired:
         process.send_signal(signal.SIGINT)  # So that pytest lists what has failed so far.
-        time.sleep(3)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
         return "out of time"
     finally:
         if process.poll() is None:

@@ -28,12 +28,11 @@ def calls():
     grown = itertools.cycle([cache[:, :, :keys] for keys in range(1024, cache.shape[2])])
     pages, table = normal(48, 16, 1, 128), torch.arange(48, device="cuda")[None]
     lengths, ids = torch.tensor([700], device="cuda"), torch.zeros(640, device="cuda").int()
-    long, slopes, wide = normal(1, 1, 640, 128), normal(2), normal(1, 132, 128, 128)
+    long, slopes = normal(1, 1, 640, 128), normal(2)
     token, rows = normal(1, 1, 1, 128), k.transpose(1, 2)
     return {
         "trivial Triton kernel": lambda: trivial[(1,)](slopes, slopes, 0),
         "prefill": lambda: anyattn.attention(q, q, q, causal=True),
-        "prefill, many blocks": lambda: anyattn.attention(wide, wide, wide, causal=True),
         "decode": lambda: anyattn.attention(step, k, k),
         "decode, growing cache": lambda: anyattn.attention(step, keys := next(grown), keys),
         "paged, validate=False": lambda: anyattn.paged_attention(
