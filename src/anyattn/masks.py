@@ -250,22 +250,23 @@ def _per_batch(name: str, value: Any, lowest: int) -> Callable[[Any], Any]:
         checks.whole_number(name, value, lowest, _LONGEST)
         return lambda b: value
     now = _reader(name, value, (0, 1), "be one integer or one for each batch entry, got shape")
-    values = now()
-    for extreme in (values.min(), values.max()) if not is_compiling() and values.size else ():
+    values, is_mapped = now(), holds_transformed_integers(value)
+    has_values = not (is_compiling() or is_mapped) and values.size
+    for extreme in (values.min(), values.max()) if has_values else ():
         checks.whole_number(name, int(extreme), lowest, _LONGEST)
 
     def at(b: Any) -> Any:
         values = now()
         if values.ndim and len(values) != 1:
             return table(values)[b]
-        return values.reshape(()) if is_compiling() else values.item()
+        return values.reshape(()) if is_compiling() or is_mapped else values.item()
 
     return at
 
 
 def _per_token(name: str, value: Any) -> Callable[[Any, Any], Any]:
     """The value for a batch entry and a token."""
-    now = _reader(name, value, (1, 2), "have shape (S,) or (B, S), got", may_be_mapped=True)
+    now = _reader(name, value, (1, 2), "have shape (S,) or (B, S), got")
     now()
 
     def at(b: Any, index: Any) -> Any:
@@ -277,13 +278,11 @@ def _per_token(name: str, value: Any) -> Callable[[Any, Any], Any]:
     return at
 
 
-def _reader(
-    name: str, value: Any, ranks: tuple[int, int], rule: str, *, may_be_mapped: bool = False
-) -> Callable[[], Any]:
+def _reader(name: str, value: Any, ranks: tuple[int, int], rule: str) -> Callable[[], Any]:
     """Views an array anew each time, since a tensor's memory moves when it is resized."""
     source = value if host_arrays.is_array(value) else _integers(name, value)
     is_own_view = type(source) is np.ndarray and source.dtype in (np.int64, np.int32)
-    is_own_view |= may_be_mapped and holds_transformed_integers(source)
+    is_own_view |= holds_transformed_integers(source)
 
     def now() -> Any:
         is_operand = is_compiling() and hasattr(source, "requires_grad")

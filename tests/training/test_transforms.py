@@ -99,7 +99,8 @@ def test_integers_and_masks_may_be_mapped():
 
     def f(x):
         ids, rest = x["ids"], {name: it for name, it in x.items() if name != "ids"}
-        return d.ours(**rest, mask_mod=masks.documents(ids, q_offset=0))
+        mask_mod = masks.documents(ids, q_offset=0) & masks.prefix_lm(ids[0] + 2, q_offset=0)
+        return d.ours(**rest, mask_mod=mask_mod)
 
     arrays = stacked(arrays, axes)
     assert_all_near(mapped(f, arrays, axes), one_by_one(f, arrays, axes))
