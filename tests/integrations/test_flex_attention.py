@@ -110,6 +110,25 @@ def test_lse_and_max_scores(dtype):
     assert flex.flex_attention(q, k, v, **options, return_aux=flex.AuxRequest())[1] == (None, None)
 
 
+def test_max_scores_of_rows_that_a_huge_number_hides():
+    lowest, wanted = torch.finfo().min, flex.AuxRequest(max_scores=True)
+    _, aux = flex.flex_attention(*qkv(4, 4), lambda s, *_: s + lowest, return_aux=wanted)
+    assert aux.lse is None
+    assert (aux.max_scores == lowest).all()
+
+
+def test_ready_made_masks_count_rows_however_they_arrive():
+    tensors, causal = qkv(20, 30, heads=2), anyattn.masks.causal()
+    alone, listed, joined = (
+        flex.create_block_mask(it, None, None, 20, 30, "cpu", 16)
+        for it in (causal, causal, flex.and_masks(causal))
+    )
+    assert listed.kv_num_blocks.any()
+    exact = exact_attention(*tensors, mask_mod=lambda b, h, i, j: j <= i)[0]
+    for blocks in (alone, listed, joined):
+        torch.testing.assert_close(flex.flex_attention(*tensors, block_mask=blocks), exact)
+
+
 def test_one_cache_for_the_batch_and_the_querys_layout():
     q, (_, k, v) = learned(3, 20, 2, 8).transpose(1, 2), qkv(20, 30, heads=2)
     out = flex.flex_attention(q, k, v)
@@ -130,6 +149,16 @@ def test_compiled(maker):
         *tensors, block_mask=blocks, return_aux=flex.AuxRequest(True, True), **options
     )
     assert_like_dense(out, [*tensors, gain], *tensors, mask_mod=mask_mod, **options)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_call_follows_lists_that_change_later():
+    torch.compiler.reset()
+    tensors, blocks = qkv(20, 30, heads=2), flex.create_block_mask(window, None, 2, 20, 30, "cpu")
+    compiled = torch.compile(flex.flex_attention, fullgraph=True, backend="eager")
+    assert compiled(*tensors, block_mask=blocks).any()
+    blocks.kv_num_blocks.zero_()
+    assert not compiled(*tensors, block_mask=blocks).any()
 
 
 @pytest.mark.parametrize(

@@ -72,10 +72,10 @@ def flex_attention(
         raise InputError("give either return_lse or return_aux, and not both")
     if len(key) == 1:  # One cache may serve the whole batch, as in paged attention.
         key, value = (x.expand(len(query), -1, -1, -1) for x in (key, value))
-    wants_lse = return_lse or (return_aux is not None and return_aux.lse)
+    wants_lse = return_lse or (return_aux is not None and (return_aux.lse or return_aux.max_scores))
     mask_mod = None if block_mask is None else _mask_mod_of(block_mask)
     options: dict[str, Any] = {"scale": scale, "mask_mod": mask_mod}
-    if isinstance(mask_mod, anyattn.masks.Mask):
+    if mask_mod is not None or score_mod is not None:
         options["q_offset"] = 0  # Flex knows rows, and no positions.
 
     # The result has the query's layout, which code may rely on to view it.
@@ -91,8 +91,8 @@ def flex_attention(
     out = out.transpose(1, heads)
     if return_aux is None:
         return (out, lse) if return_lse else out
-    largest = _max_scores(query, key, score_mod, options) if return_aux.max_scores else None
-    return out, AuxOutput(lse=lse, max_scores=largest)
+    largest = _max_scores(query, key, score_mod, options, lse) if return_aux.max_scores else None
+    return out, AuxOutput(lse=lse if return_aux.lse else None, max_scores=largest)
 
 
 def _check(query: Any, key: Any, value: Any, block_mask: Any, *, enable_gqa: bool) -> None:
@@ -117,7 +117,9 @@ def _check(query: Any, key: Any, value: Any, block_mask: Any, *, enable_gqa: boo
 
 
 @torch.no_grad()
-def _max_scores(query: Tensor, key: Tensor, score_mod: _Mod | None, options: Any) -> Tensor:
+def _max_scores(
+    query: Tensor, key: Tensor, score_mod: _Mod | None, options: Any, lse: Any
+) -> Tensor:
     """By a second pass: the log-sum-exp of scores that are magnified enough is their maximum."""
     gain = 2.0**80 if query.dtype == torch.float64 else 2.0**40
 
@@ -129,13 +131,14 @@ def _max_scores(query: Tensor, key: Tensor, score_mod: _Mod | None, options: Any
     found = anyattn.attention(
         query, key, key[..., :1], score_mod=magnified, return_lse=True, **options
     )
-    return found[1] / gain
+    # Scores such as `finfo.min` overflow when magnified, and are large enough as they are.
+    return torch.where(lse.abs() > 2.0**60, lse, found[1] / gain)
 
 
 def _mask_mod_of(block_mask: BlockMask) -> _Mod | None:
     """As in PyTorch's kernels, only listed blocks are seen, and `mask_mod` acts on partial ones."""
     mask_mod = block_mask.mask_mod
-    if isinstance(block_mask, _LazyBlockMask) and block_mask.is_only_its_function():
+    if isinstance(block_mask, _LazyBlockMask) and block_mask.is_only_its_function:
         return None if mask_mod is noop_mask else mask_mod
     states, (height, width) = _block_states(block_mask), block_mask.BLOCK_SIZE
     batch, heads = states.shape[:2]
@@ -201,25 +204,28 @@ class _LazyBlockMask(BlockMask):
         self.mask_mod = self._made_from = mask_mod
         self.seq_lengths, self.BLOCK_SIZE = (shape[2], shape[3]), sizes
         self._shape, self._device, self._separates = shape, device, separates
+        self.is_only_its_function = True
+        """Until someone replaces its function, or has the chance to change its lists."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A flag, because `torch.compile` does not notice new keys in `__dict__`.
+        if name in (*_LISTS, "mask_mod"):
+            super().__setattr__("is_only_its_function", False)
+        super().__setattr__(name, value)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self._shape[:2], *self.seq_lengths)
 
-    def is_only_its_function(self) -> bool:
-        """Whether no one has replaced its function, or had the chance to change its lists."""
-        has_lists = any(name in self.__dict__ for name in _LISTS)
-        return self.mask_mod is self._made_from and not has_lists
-
     def to(self, device: Any) -> BlockMask:
-        if not self.is_only_its_function():
+        if not self.is_only_its_function:
             return super().to(device)
         return _LazyBlockMask(self.mask_mod, self._shape, self.BLOCK_SIZE, device, self._separates)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith(("kv_", "q_", "full_", "dq_")) or "q_indices" in vars(self):
             raise AttributeError(name)
-        vars(self).update(vars(self._listed()) | vars(self))
+        vars(self).update(vars(self._listed()) | vars(self), is_only_its_function=False)
         return getattr(self, name)
 
     def _listed(self) -> BlockMask:

@@ -131,7 +131,13 @@ class Scaled(torch.nn.Module):
         return score * 2
 
 
-@pytest.mark.parametrize("function", [partial(scaled, 2), Scaled(), Scaled().forward])
+def scaled_on_its_device(score, b, h, i, j):
+    return score * torch.tensor(2.0, device=score.device) + j.to(score.device)
+
+
+@pytest.mark.parametrize(
+    "function", [partial(scaled, 2), Scaled(), Scaled().forward, scaled_on_its_device]
+)
 def test_other_callables(function):
     compiled, tensors = counted(anyattn.attention)[0], qkv(9, 20)
     found = compiled(*tensors, score_mod=function)

@@ -85,7 +85,14 @@ def _is_step(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_meta
 
 
+def _off_meta(value: Any) -> Any:
+    """`score.device` is the CPU, as in eager mode, so that a tensor made there has values."""
+    return "cpu" if isinstance(value, torch.device) and value.type == "meta" else value
+
+
 def _blanked(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("meta")
     if isinstance(value, (tuple, list)):
         return tuple(_blanked(item) for item in value)
     return _blank(value.shape, value.dtype) if isinstance(value, Tensor) else value
@@ -107,7 +114,8 @@ class _Tape(TorchFunctionMode):
         _require(not any(isinstance(item, (np.ndarray, np.generic)) for item in items))
         name, is_method, is_in_place = _described(function)
         if name in _QUESTIONS or not any(map(_is_step, items)):
-            return function(*operands, **keywords)
+            keywords = {key: _off_meta(value) for key, value in keywords.items()}
+            return function(*map(_off_meta, operands), **keywords)
         if name.strip("_") == "getitem":
             result = _indexed(*operands)
         else:
@@ -138,7 +146,7 @@ class _Tape(TorchFunctionMode):
             _require(hasattr(value, "anyattn_step"))
             return "step", value.anyattn_step
         if isinstance(value, _CONSTANTS):
-            return "constant", value
+            return "constant", _off_meta(value)
         if isinstance(value, (int, float)):
             if has_static_value(value):
                 return "constant", guard_scalar(value)
