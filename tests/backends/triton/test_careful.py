@@ -76,3 +76,14 @@ def test_the_scales_of_hidden_values_may_hold_anything(poison):
     options = {name: it.cuda() for name, it in options.items()}
     found = anyattn.attention(q[:, :, :3].cuda(), k.cuda(), v.cuda(), **options)
     assert_close(found.cpu().double(), exact)
+
+
+def test_the_gradient_of_slopes_beside_huge_scores():
+    found = []
+    for device, dtype in (("cuda", torch.float16), ("cpu", torch.float64)):
+        q, k, v, upstream = (it[:, :, :8].to(device, dtype) for it in inputs())
+        q[..., 0] = k[..., 0] = 128
+        slopes = torch.tensor([0.5], device=device, requires_grad=True)
+        out = anyattn.attention(q, k, v, alibi_slopes=slopes)
+        found += [it.cpu() for it in torch.autograd.grad(out, slopes, upstream)]
+    torch.testing.assert_close(*found, atol=0.05, rtol=0.05)

@@ -195,9 +195,7 @@ def spec_of(problem: Problem, shape: Shape, fold: int) -> Spec:
         bounds_left=left < UNBOUNDED,
         bounds_right=right < UNBOUNDED,
         raw_scores=_has_raw_scores(problem),
-        # What a user adds to scores is often huge, such as -1e9 for padding.
-        fused_exponent=has_narrow_weights(problem)
-        and not (options.score_mod or _adds_to_scores(problem)),
+        fused_exponent=_may_fuse_exponent(problem),
         mask_by_row=bool(options.mask and options.mask.strides[2]),
         bias_by_row=bool(options.bias and options.bias.strides[2]),
         k_scale_by_channel="k_scale" in problem.channel_scales,
@@ -225,6 +223,17 @@ def _has_raw_scores(problem: Problem) -> bool:
         or options.q_scale or options.k_scale or (problem.training and options.sinks)
     )  # fmt: skip
     return not changes_scores and 1e-30 <= problem.scale <= 1e30
+
+
+def _may_fuse_exponent(problem: Problem) -> bool:
+    """What a user adds to scores is often huge, such as -1e9 for padding.
+
+    Its gradient is also summed in the first pass, where a huge row must not turn to NaN.
+    """
+    options = problem.options
+    learns_slopes = problem.training and options.alibi_slopes
+    is_added_to = options.score_mod or _adds_to_scores(problem) or learns_slopes
+    return has_narrow_weights(problem) and not is_added_to
 
 
 def has_narrow_weights(problem: Problem) -> bool:
