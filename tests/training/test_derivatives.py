@@ -332,6 +332,9 @@ def test_what_is_refused_names_its_cause():
         tangent("q", x["q"], out=torch.empty_like(x["q"]))
     with pytest.raises(UnsupportedError, match="cannot record"):
         torch.fx.experimental.proxy_tensor.make_fx(lambda q: tangent("q", q))(x["q"])
+    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda q: anyattn.attention(q, q, q))(x["q"])
+    with pytest.raises(UnsupportedError, match="recorded anyattn without forward mode"):
+        func.jvp(graph, (x["q"],), (x["q"],))
 
 
 def test_blocks_on_a_gpu_give_what_they_do_on_the_cpu(gpu):

@@ -35,6 +35,10 @@ _TRAINING = {"keep_stats": True}
 
 def _attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`(out, lse, stats)`. An operator cannot return None, so what is not asked for is empty."""
+    if private.awaits_tangents():  # PyTorch would take a custom operator's tangent for zero.
+        raise UnsupportedError(
+            "this graph recorded anyattn without forward mode; differentiate the original function"
+        )
     operands = unflatten(values)
     with torch.no_grad():
         arguments = decode(operands)

@@ -51,9 +51,12 @@ is_mapped: Any = find(":_C._functorch.is_batchedtensor", "forward mode may fail 
     lambda tensor: False
 )
 set_grad_enabled: Any = find(":_C._set_grad_enabled", _SLOWER) or torch.set_grad_enabled
+_follows_tangents: Any = find(
+    ":_C._is_fwd_grad_enabled", "an exported call loses its tangents in forward mode"
+) or (lambda: False)
 _forward_ad: Any = torch.autograd.forward_ad
 if find(".autograd.forward_ad:_current_level", _SLOWER) is None:
-    _forward_ad = SimpleNamespace(_current_level=0)
+    _forward_ad, _follows_tangents = SimpleNamespace(_current_level=0), lambda: False
 without_subclass_functions: Any = (
     find(":_C.DisableTorchFunctionSubclass", "anyattn may refuse tensor subclasses") or nullcontext
 )
@@ -84,6 +87,11 @@ def is_recording() -> bool:
 
 def in_forward_mode() -> bool:
     return bool(_forward_ad._current_level >= 0)
+
+
+def awaits_tangents() -> bool:
+    """Not inside an `autograd.Function`, which has a rule of its own for them."""
+    return in_forward_mode() and bool(_follows_tangents())
 
 
 def is_transforming() -> bool:
