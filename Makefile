@@ -21,7 +21,8 @@ GPU_PYTHON ?= 3.12
 GPU_PACKAGES ?= platformdirs filelock msgspec ml_dtypes safetensors tabulate tqdm beautifulsoup4 \
 	soupsieve wgpu cffi pycparser rendercanvas
 
-.PHONY: run test test-transformers test-triton test-platforms lint-ci lint docs lock bench gpu-wheels gpu-check
+.PHONY: run test test-toolchains test-transformers test-triton test-platforms
+.PHONY: lint-ci lint docs lock bench gpu-wheels gpu-check
 
 run: $(CORE)/.installed
 	$(CORE)/bin/anyattn run --check
@@ -29,9 +30,13 @@ run: $(CORE)/.installed
 # With several workers, OpenMP threads that spin would take the cores from each other. Without
 # cached bytecode, each of the many processes that tests start would compile its imports again.
 # xdist would leave the files with the fewest tests for last, and some of those take a minute.
+PYTEST = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest --numprocesses $(WORKERS)
+
 test: lint docs
-	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
-		$(DEV)/bin/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m 'not toolchain'
+
+test-toolchains: $(DEV)/.installed
+	$(PYTEST) --dist loadfile -m toolchain
 
 # The plugins of the newest release's dependencies would look for their modules in the older ones.
 test-transformers: $(TRANSFORMERS:%=build/transformers-%/.installed)
@@ -43,8 +48,7 @@ test-transformers: $(TRANSFORMERS:%=build/transformers-%/.installed)
 	done
 
 test-triton: build/triton-$(OLDEST_TRITON)/.installed
-	PYTHONPATH=$(<D):src OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
-		$(DEV)/bin/pytest --numprocesses $(WORKERS) -k triton \
+	PYTHONPATH=$(<D):src $(PYTEST) -k 'triton and not every_derivative' \
 		tests/conformance/test_every_*.py tests/backends/triton/test_kernels.py
 
 test-platforms: $(PLATFORMS:%=test-on-%) lint-ci

@@ -21,15 +21,27 @@ os.environ.pop("ANYATTN_NUM_THREADS", None)
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
+TOOLCHAIN_TESTS = (
+    *(f"tests/backends/{name}/" for name in ("triton", "webgpu", "iree")),
+    *(f"tests/workbench/export/test_{name}.py" for name in ("cuda", "mlir", "wgsl")),
+    "tests/integrations/test_max.py",
+)
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_case: the slow back ends run all its cases, in full")
+    config.addinivalue_line("markers", "toolchain: it compiles with Triton, WebGPU, IREE or MAX")
     if not gpu_runs.TEST_ALL:
         shared_functions.start()
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(config, items):
     gpu_runs.deselect(config, items)
+    for item in items:
+        is_named = item.nodeid.startswith(TOOLCHAIN_TESTS)
+        if is_named or gpu_runs.rules_of(item) or "gpu" in item.fixturenames:
+            item.add_marker("toolchain")
 
 
 def pytest_collection_finish():

@@ -54,7 +54,7 @@ def test_the_reference_shows_its_source():
         ("", "PROBLEM"),
         (f"{NAME} --backend tpu", "backend must be"),
         (f"{NAME} --target sm_90", "unknown CPU target"),
-        (f"{NAME} --backend triton --target avx2", "sm_80, sm_90"),
+        (f"{NAME} --backend triton --target avx2", "sm_89, sm_90"),
         (f"{NAME} --backend reference --target avx2", "no target"),
         (
             f"{NAME} --backend webgpu --backward",

@@ -53,7 +53,10 @@ class Emulator:
         def run(entry, job, workers, seconds, owners, **_):
             frame, kernels, *others = owners
             own = [frame._memory, frame._workspace, np.frombuffer(kernels._memory, "uint8")]
+            sleepers = frame["sleepers"]
+            frame.update(sleepers=0)  # That table is in this process, and holds its functions.
             self._replay(kernels.structure.target, own, list(_arrays_in(others)))
+            frame.update(sleepers=sleepers)
 
         run_no_kernel(patch, run)
         patch.setattr(Kernels, "_load", load)
