@@ -7,7 +7,7 @@ holds the heads of one query, and its tiles are gathered from that query's list.
 
 The first pass assumes that all is finite and that no score is huge. A hidden NaN would meet a
 weight of zero there, and spoil the sums. So a block whose sums are in doubt takes a second, careful
-pass, which is several times slower.
+pass, in much smaller tiles.
 """
 
 from typing import Any, NamedTuple
