@@ -73,7 +73,11 @@ def _is_installed() -> bool:
 def _why_not_here(device: str) -> str | None:
     if not device.startswith("cuda:"):
         return "arrays in host memory" if device == "cpu" else f"arrays on device {device}"
-    return _why_not_compiling()
+    if missing := _why_not_compiling():
+        return missing
+    if _array_device() == "cpu":
+        return f"arrays on device {device}, since PyTorch finds no GPU"
+    return None
 
 
 def _why_not_compiling() -> str | None:
