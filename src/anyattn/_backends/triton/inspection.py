@@ -16,7 +16,7 @@ from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.execution import TritonPlan
 from anyattn._backends.triton.kernels import backward, forward
 from anyattn._backends.triton.launch import Launch, build
-from anyattn._backends.triton.records import Results, View
+from anyattn._backends.triton.records import View
 from anyattn._backends.triton.staging import Stage
 from anyattn._core.arrays import Array, Form
 from anyattn._core.dtypes import INT64
@@ -60,8 +60,8 @@ def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
     gradients = Gradients(_stand_in(problem.q), _stand_in(problem.k), _stand_in(problem.v))
     stage = _EmptyStage(problem, inputs, gradients if problem.training else None)
     if not problem.training:
-        lse = problem.lse_shape and stage.scratch(plan.lse_form)
-        results = Results(stage.vectors(_stand_in(problem.out)), lse or None, None)
+        lse = _stand_in(plan.lse_form) if problem.lse_shape else None
+        results = plan.results(stage, _stand_in(problem.out), lse, None)
         return list(plan.launches(stage, inputs, results))
     out = _stand_in(problem.out)
     residuals = Residuals(out, _stand_in(plan.stats_form), out, None)

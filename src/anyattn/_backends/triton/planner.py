@@ -8,7 +8,6 @@ from anyattn._backends.protocol import Tiles
 from anyattn._backends.sizes import ceil_div, mean_queries, power_of_two
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.records import STRETCHES, Grid, Sizes, Spec, Wide
-from anyattn._core.arrays import Form
 from anyattn._core.checks import UNBOUNDED
 from anyattn._core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from anyattn._problem.model import Problem
@@ -130,19 +129,6 @@ def packs_mask(problem: Problem) -> bool:
 
 def has_many_rows(problem: Problem) -> bool:
     return mean_queries(problem) > _MOST_DECODE_ROWS
-
-
-def is_tiled(form: Form) -> bool:
-    """Whether the copy engine can fetch its tiles, if its address is aligned too."""
-    *outer, last = form.strides
-    return (
-        form.dtype.size == last == 2
-        and 0 not in form.shape
-        and all(
-            n == 1 or (0 < stride < 1 << 40 and stride % 16 == 0)
-            for n, stride in zip(form.shape, outer, strict=False)
-        )
-    )
 
 
 def block_mask_reads_bias(problem: Problem) -> bool:

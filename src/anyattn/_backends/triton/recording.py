@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,7 +40,7 @@ class _Script:
         self.device = torch.device(device)
         self.lines: list[str] = []
         self.objects: dict[str, Any] = {}
-        self._sources: list[str] = [""]
+        self._sources: list[tuple[str, int]] = [("", 0)]
 
     def name(self, value: Any) -> str:
         self.objects[name := f"object_{len(self.objects)}"] = value
@@ -47,17 +48,13 @@ class _Script:
 
     def address(self, source: str, like: int = 0) -> int:
         """A made-up one that stands for this text, and is aligned as `like` is."""
-        self._sources.append(f"{source} - {like % 16}")
+        self._sources.append((source, like % 16))
         return (len(self._sources) - 1 << _SOURCE_BIT) + like % 16
 
     def source(self, address: int) -> str:
         index, offset = divmod(address, 1 << _SOURCE_BIT)
-        source = self._sources[index]
-        return (
-            source.removesuffix(f" - {offset}")
-            if source.endswith(f" - {offset}")
-            else f"{source} + {offset}"
-        )
+        source, own_offset = self._sources[index]
+        return source if offset == own_offset else f"{source} + {offset - own_offset}"
 
     def allocate(self, variable: str, make: Any, *arguments: Any, **options: Any) -> int:
         maker = partial(make, *arguments, **options, device=self.device)
@@ -134,10 +131,10 @@ def _is_repeatable(plan: TritonPlan, inputs: Arguments, names: Sequence[str]) ->
 
 def _made_up(script: _Script, inputs: Arguments, names: Sequence[str]) -> Arguments:
     """In the order of a replay's addresses: the named arrays, then each function's tables."""
-    count = iter(range(1 << _SOURCE_BIT))
+    places = count()
 
     def moved(array: Array) -> Array:
-        address = script.address(f"addresses[{next(count)}]", array.address)
+        address = script.address(f"addresses[{next(places)}]", array.address)
         # One tensor may be both k and v in this call, and not in the next.
         owner = array.owner.detach() if isinstance(array.owner, torch.Tensor) else None
         return Array(array.form, address, owner)

@@ -181,13 +181,22 @@ class Stage:
         return View(address, strides or (0,), _CODES[dtype.name])
 
 
+def _is_tiled(form: Form) -> bool:
+    """Whether the copy engine can fetch its tiles, if its address is aligned too."""
+    *outer, last = form.strides
+    return (
+        form.dtype.size == last == 2
+        and 0 not in form.shape
+        and all(
+            n == 1 or (0 < stride < 1 << 40 and stride % 16 == 0)
+            for n, stride in zip(form.shape, outer, strict=False)
+        )
+    )
+
+
 def descriptor(array: Array, form: Form, rows: int, columns: int) -> Any:
     """Lets the copy engine fetch tiles of `(rows, columns)`, or None if it cannot."""
-    if (
-        array.address % 16
-        or not isinstance(array.owner, torch.Tensor)
-        or not planner.is_tiled(form)
-    ):
+    if array.address % 16 or not isinstance(array.owner, torch.Tensor) or not _is_tiled(form):
         return None
     *outer, _ = _element_strides(form)
     strides = [stride if n > 1 else 8 for n, stride in zip(form.shape, outer, strict=False)]
