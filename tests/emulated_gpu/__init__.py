@@ -30,3 +30,12 @@ def installed(architecture="sm_90"):
             stack.enter_context(part.installed())
         stack.enter_context(torch.cuda.device(DEVICES[architecture]))
         yield
+
+
+@contextmanager
+def idle():
+    """For timing the host: no kernel runs, so results are meaningless."""
+    from emulated_gpu import driver, tensors
+
+    with installed(), driver.idle(), tensors.idle():
+        yield

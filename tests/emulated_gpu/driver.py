@@ -70,15 +70,26 @@ def library():
 
 
 @contextmanager
-def installed():
-    hooks = (ctypes.c_void_p * len(_HOOKS)).in_dll(library(), "hooks")
+def _served_by(functions):
+    hooks = (ctypes.c_void_p * len(functions)).in_dll(library(), "hooks")
     before = hooks[:]
-    hooks[:] = [ctypes.cast(hook, ctypes.c_void_p).value for hook in _HOOKS]
+    hooks[:] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
     try:
-        with mock.patch.dict(os.environ, {BUILT_IN: folder()}):
-            yield
+        yield
     finally:
         hooks[:] = before
+
+
+@contextmanager
+def installed():
+    with _served_by(_HOOKS), mock.patch.dict(os.environ, {BUILT_IN: folder()}):
+        yield
+
+
+def idle():
+    """Any address is on the device, and a launch returns at once."""
+    agree = library().agree
+    return _served_by([agree if it in (_is_on_device, _launch) else it for it in _HOOKS])
 
 
 def make_current(device):

@@ -14,6 +14,8 @@ struct Hooks {
     int (*launch)(const CUlaunchConfig *config, int module, const char *name, void **arguments);
 } hooks; /* Null while no test wants a GPU. */
 
+int agree(void) { return 1; } /* A hook that takes no time. */
+
 struct CUctx_st { int capability, multiprocessors, shared_bytes; };
 struct CUmod_st { int number; CUcontext context; };
 struct CUfunc_st { struct CUmod_st module; char *name; int shared_bytes; };

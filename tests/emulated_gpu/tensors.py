@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily, redispatch_function
 
 from anyattn._backends.cpu.entry import known_objects
 from anyattn._backends.cpu.readers import KNOWN
@@ -29,6 +29,7 @@ _WAITING = {
 _MAY_MIX_DEVICES = {"__getitem__", "__setitem__", "copy_", "expand_as", "view_as", "reshape_as"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FROM_HOST_DATA = {"tensor", "new_tensor"}
+_FACTORIES = ("empty", "zeros", "full", "arange", "randn", "tensor")
 
 
 def _storage_of(tensor):
@@ -223,3 +224,21 @@ def installed():
             yield
     finally:
         known[place] = before
+
+
+def _ignoring_device(factory):
+    return lambda *arguments, device=None, **options: factory(*arguments, **options)
+
+
+@contextmanager
+def idle():
+    """Every tensor claims the current GPU. The mode would slow each look at one tenfold."""
+    device = _gpu("cuda")
+    claims = {"is_cuda": True, "is_cpu": False, "device": device, "get_device": device.index.__int__}
+    factories = {name: _ignoring_device(getattr(torch, name)) for name in _FACTORIES}
+    with (
+        _pop_mode_temporarily(),
+        mock.patch.multiple(Tensor, **claims),
+        mock.patch.multiple(torch, **factories),
+    ):
+        yield

@@ -1,11 +1,17 @@
-"""The host's time for a warm call, beside that of a trivial Triton kernel."""
+"""The host's time for a warm call, beside that of a trivial Triton kernel.
+
+Without a GPU, it goes down to a stand-in driver that returns at once.
+"""
 
 import itertools
 import time
+from contextlib import nullcontext
 
+import emulated_gpu
 import torch
 import triton
 import triton.language as tl
+from backend_rules.triton import EMULATED
 
 import anyattn
 from anyattn.integrations import flash_attn
@@ -67,4 +73,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with emulated_gpu.idle() if EMULATED else nullcontext():
+        main()
