@@ -109,6 +109,22 @@ def test_causal_biases(corner):
     torch.testing.assert_close(ours(*inputs, bias), theirs(*inputs, bias))
 
 
+def once_warm(*inputs, **options):
+    attend = require("anyattn.integrations.torch._function").attend_if_warm
+    attend(*inputs, **options)
+    return attend(*inputs, **options)
+
+
+def test_a_warm_call_of_a_switch_keeps_the_meaning_and_the_checks():
+    (q, k, v), mask = tensors(k_axes=(2, 2)), torch.rand(25, 67) > 0.3
+    for options in ({"is_causal": True}, {"attn_mask": mask, "scale": 0.1}, {}):
+        exact = theirs(q.double(), k.double(), v.double(), enable_gqa=True, **options)
+        torch.testing.assert_close(once_warm(q, k, v, enable_gqa=True, **options), exact.float())
+    assert once_warm(q, k, v) is None
+    for others in ((k.half(), v.half()), (k[:1], v[:1]), (k, v[:, :1]), (k, v.requires_grad_())):
+        assert once_warm(q, *others, enable_gqa=True) is None
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
 def test_the_result_is_laid_out_as_pytorchs(order):
     """Models call `view` on it."""
@@ -129,9 +145,14 @@ def test_the_result_is_laid_out_as_pytorchs(order):
         *((q, k, v, torch.randn((2, 4, 25, 67)[-rank:]), {}) for rank in (2, 3, 4)),
         (q, k, v, torch.randn(25, 67, requires_grad=True), {}),
     ):
-        assert ours(*inputs, **options).stride() == theirs(*inputs, **options).stride()
+        expected = theirs(*inputs, **options)
+        assert ours(*inputs, **options).stride() == expected.stride()
+        if (out := once_warm(*inputs, **options)) is not None:
+            torch.testing.assert_close(out, expected, check_stride=True)
+    assert once_warm(q, k, v) is not None
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         assert ours(q, k, v).stride() == theirs(q, k, v).stride()
+        assert once_warm(q, k, v) is None
     assert_like_pytorch(q.requires_grad_(), k, v, torch.rand(25, 67) > 0.3)
 
 

@@ -214,6 +214,18 @@ def test_an_encoder_keeps_its_fast_path_with_our_attention_inside(masks):
     assert not [name for name in names if "softmax" in name]
 
 
+@pytest.mark.parametrize("batch_first", [True, False], ids=["fast path", "in Python"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@torch.no_grad()
+def test_warm_calls_that_nothing_watches(batch_first, dtype):
+    layer = nn.MultiheadAttention(16, 2, batch_first=batch_first, dtype=dtype).eval()
+    inputs = [torch.randn(*it, 16, dtype=dtype) for it in ((1, 1), (3, 30), (3, 30), (2, 700))]
+    inputs.append(inputs[1].transpose(0, 1))
+    expected, switch = [layer(x, x, x)[0] for x in inputs], install()
+    torch.testing.assert_close([layer(x, x, x, need_weights=False)[0] for x in inputs], expected)
+    assert (switch.calls, switch.missed) == (len(inputs), 0)
+
+
 @torch.no_grad()
 def test_the_fast_path_under_autocast():
     layer, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(2, 30, 16)

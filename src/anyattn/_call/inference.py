@@ -7,6 +7,7 @@ seen before has its kernels at hand, whatever the shapes. Any other call is vali
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,7 @@ from anyattn._call.parsing import borrow, parsed, parsers
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.dtypes import DType
+from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._expr.trace import MaskBase
 from anyattn._jit.runtime.threads import get_num_threads
 from anyattn._problem.options import PLACES, Arguments, Kind, names_of
@@ -29,6 +31,8 @@ from anyattn._problem.scores import may_index_out_of_range
 
 Taker = Callable[[Arguments, list[Any]], ModuleType | None]
 """Is shown the arguments that need parsing, and gives the adapter that must have the call."""
+Rule = Callable[[Arguments], Callable[[Any], Any] | None]
+"""Is asked once for each structure how to make the result from q. None turns such calls down."""
 
 SETTINGS = slice(-len(names_of(Kind.SETTING)), None)
 _OUT, _MASK_MOD = PLACES["out"], PLACES["mask_mod"]
@@ -71,6 +75,8 @@ def infer(given: tuple[Any, ...], like: Any, taker: Taker | None = None) -> Any:
 
     if empty_like := warm.empty_like:
         out, lse = empty_like(like), None
+    elif arguments[_OUT] and not warm.lse_dtype:
+        out = lse = None
     else:
         framework, (out_shape, lse_shape) = framework_of("q", like), frame.result_shapes()
         out = None if arguments[_OUT] else framework.allocate(warm.out_dtype, out_shape)
@@ -85,6 +91,27 @@ def infer(given: tuple[Any, ...], like: Any, taker: Taker | None = None) -> Any:
     if values:
         raise_any_fault(arguments, values)
     return out if empty_like else _finished(like, out, lse, given[_OUT])
+
+
+def infer_by_rule(given: tuple[Any, ...], rule: Rule) -> Any:
+    """The shortest way, for a caller whose own checks would cost as much as a tiny call.
+
+    Gives None unless the rule takes the call, and it is warm, valid and needs no parsing.
+    """
+    frame = take_frame()
+    key = (frame.read(given), rule)
+    out, warm = None, _warm.get(key)
+    if warm:
+        out, threads = warm.empty_like(q := given[0]), get_num_threads()  # type: ignore[misc]
+        status = frame.launch(warm.address, threads, out, None)
+        if status and not frame.finish(status, warm.kernels, (threads, out, None), given, q):
+            return None
+    give_back(frame)
+    if warm is None and type(key[0]) is bytes:
+        empty_like = rule(arguments := Arguments._make(given))
+        with suppress(InputError, UnsupportedError):
+            remember(key, _warm_of(prepare_call(arguments), empty_like) if empty_like else False)
+    return out
 
 
 def _block_of(mask: Any) -> Block | None:
@@ -114,15 +141,21 @@ def check(arguments: tuple[Any, ...]) -> None:
 
 def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] | None) -> Any:
     call = prepare_call(arguments)
-    problem = call.problem
-    if key and isinstance(call.plan, CpuPlan) and 0 not in problem.out.shape:
-        kernels, lse_dtype = call.plan.kernels, problem.sum_dtype if problem.lse_shape else None
-        is_like_q = problem.out[:2] == problem.q[:2] and not (call.out or lse_dtype)
-        empty_like = None
-        if is_like_q and type(arguments.q) is not Array:
-            empty_like = framework_of("q", like).allocator_like(like)
-        remember(key, _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like))
+    problem, empty_like = call.problem, None
+    is_like_q = problem.out[:2] == problem.q[:2] and not (call.out or problem.lse_shape)
+    if key and is_like_q and type(arguments.q) is not Array:
+        empty_like = framework_of("q", like).allocator_like(like)
+    if key and (warm := _warm_of(call, empty_like)):
+        remember(key, warm)
     return run(call, like, out)
+
+
+def _warm_of(call: Call, empty_like: Callable[[Any], Any] | None) -> _Warm | None:
+    problem = call.problem
+    if not isinstance(call.plan, CpuPlan) or 0 in problem.out.shape:
+        return None
+    kernels, lse_dtype = call.plan.kernels, problem.sum_dtype if problem.lse_shape else None
+    return _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like)
 
 
 def remember(key: tuple[Any, ...], warm: Any) -> None:
@@ -151,6 +184,5 @@ def run(call: Call, like: Any, given_out: Any = None) -> Any:
 
 
 def _finished(like: Any, out: Any, lse: Array | None, given_out: Any) -> Any:
-    framework = framework_of("q", like)
-    result = framework.finish(out, like) if given_out is None else given_out
-    return (result, framework.finish(lse, like)) if lse else result
+    result = framework_of("q", like).finish(out, like) if given_out is None else given_out
+    return (result, framework_of("q", like).finish(lse, like)) if lse else result

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyattn._api import attention, varlen_attention
+from anyattn._call.inference import infer_by_rule
 from anyattn._core.checks import flag
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.torch.tensors import check_tensor
+from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, allocator_like, check_tensor
+from anyattn._problem.options import Arguments
 from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.torch import _broadcasting
 
@@ -68,6 +72,46 @@ def scaled_dot_product_attention(
     return out
 
 
+def attend_if_warm(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The function for eager inference on the CPU, with few checks. None for any other call.
+
+    The arguments must have their declared types, as the dispatcher's do.
+    """
+    if dropout_p or (attn_mask is not None and attn_mask.dim() == 3) or not _may_fuse():
+        return None
+    # In the order of `Arguments`.
+    return infer_by_rule((
+        query, key, value, attn_mask, None, None, None, None, None, None,
+        0 if is_causal else None, None, None, None, None, None, None, scale, None, 0.0,
+        None, is_causal, None, None, None, "bhsd", None, False, True,
+        None, None, None,
+    ), _RULES[enable_gqa])  # fmt: skip
+
+
+def _allocator(grouped: bool, arguments: Arguments) -> Callable[[Tensor], Tensor] | None:
+    q, k, v = arguments[:3]
+    is_floating = q.dtype == k.dtype == v.dtype and q.dtype in FLOATING_DTYPES
+    # A structure does not tell the stride of an axis that is 1 long.
+    if is_floating and _broadcasting.is_aligned(q, k, v, grouped) and 1 < q.shape[3] == v.shape[3]:
+        is_fused = q.stride(3) == k.stride(3) == v.stride(3) == 1
+        return torch.empty_like if is_fused else allocator_like(q)
+    return None
+
+
+_RULES = (partial(_allocator, False), partial(_allocator, True))
+_may_fuse: Callable[[], bool] = torch.backends.cuda.flash_sdp_enabled
+
+
 # Models call `view` on the result, so it must be laid out as PyTorch's would be.
 
 
@@ -82,7 +126,7 @@ def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: f
     if dropout_p or q.shape[3] != v.shape[3]:
         return False
     # Dynamo cannot read the flag that `sdpa_kernel` sets.
-    return torch.compiler.is_dynamo_compiling() or torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+    return torch.compiler.is_dynamo_compiling() or _may_fuse()
 
 
 def _attend_like_the_query(

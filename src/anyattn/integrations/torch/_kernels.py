@@ -20,7 +20,7 @@ from anyattn._backends import cpu, sizes
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch import private, routing, uncompiled
 from anyattn.integrations.torch import _checkpoints, _multi_head, _switch
-from anyattn.integrations.torch._function import scaled_dot_product_attention
+from anyattn.integrations.torch._function import attend_if_warm, scaled_dot_product_attention
 from anyattn.integrations.torch._switch import count_call, count_miss, thread
 
 _WEIGHTS = (
@@ -30,7 +30,7 @@ _WEIGHTS = (
 _DEVICES = ["CPU", "NestedTensorCPU"]
 if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
     _DEVICES += ["CUDA", "NestedTensorCUDA"]
-_AUTOGRAD = ["AutogradCPU", "AutogradCUDA", "AutogradNestedTensor"]
+_AUTOGRAD = ["AutogradCUDA", "AutogradNestedTensor"]
 _LOCK = threading.Lock()
 _libraries: list[torch.library.Library] = []
 
@@ -46,7 +46,8 @@ def _registered() -> torch.library.Library:
     sdpa = aten.scaled_dot_product_attention.default
     kernels: list[tuple[Any, Callable[..., Any], list[str]]] = [
         # Above autograd, so that it sees our operator. Inference mode skips those keys.
-        (sdpa, _below_transforms, _AUTOGRAD + _DEVICES),
+        (sdpa, _on_cpu, ["AutogradCPU", "CPU"]),
+        (sdpa, _below_transforms, _AUTOGRAD + _DEVICES[1:]),
         # Before torch.func takes the call apart.
         (sdpa, _sdpa, ["FuncTorchDynamicLayerFrontMode"]),
     ]
@@ -96,6 +97,16 @@ def _below_transforms(original: Any, keys: Any, *args: Any, **kwargs: Any) -> An
     if private.transforms():
         return original(keys, *args, **kwargs)
     return _sdpa(original, keys, *args, **kwargs)
+
+
+def _on_cpu(original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    switch = thread.switch
+    if switch and not private.is_watching():
+        out = attend_if_warm(*args, **kwargs)
+        if out is not None:
+            count_call(switch)
+            return out
+    return _below_transforms(original, keys, *args, **kwargs)
 
 
 def _check_head_sizes(*tensors: Tensor) -> None:
