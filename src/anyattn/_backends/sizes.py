@@ -27,7 +27,7 @@ def why_too_long(problem: Problem) -> str | None:
 
 def mean_queries(problem: Problem) -> int:
     """Packed lengths may be on the device, where a call must not wait for them."""
-    if problem.ragged and problem.ragged.packed_queries:
+    if problem.is_packed:
         return ceil_div(problem.q.shape[2], max(problem.batch, 1))
     return problem.queries
 

@@ -57,7 +57,7 @@ def prepare_call(arguments: Arguments, *, training: bool = False) -> Call:
                 changes[name] = sequences.checked_per_batch(name, changes[name], problem)
         changes["out"] = None
         inputs = replaced(given, changes)
-        if problem.ragged and checks:
+        if problem.is_ragged and checks:
             sequences.check_places(problem, inputs)
         sequences.check_alignment(problem, inputs)
     if checks and (indices := inputs.kv_indices):

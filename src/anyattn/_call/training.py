@@ -224,7 +224,7 @@ class _Sums:
         shape, scores = getattr(self._inputs, name).form.shape, problem.masks[name].shape
         total = self._total(name, shape)
         if shape[-1:] not in ((), (1,)):
-            cut = problem.ragged is not None
+            cut = problem.is_ragged
             return total._replace(form=broadcast_to_scores(name, total.form, scores, cut=cut))
         # Tasks take turns key by key, so here each row needs a sum of its own.
         rows = int(rows_of(problem, self._inputs).max(initial=0))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyattn._core.arrays import Array, Form
 from anyattn._core.checks import Window
@@ -55,13 +55,9 @@ def request_of(given: Arguments) -> Arguments:
     return tuple.__new__(Arguments, values)
 
 
-class Ragged(NamedTuple):
-    """A batch whose sequences are packed end to end, or whose keys lie in pages."""
-
-    sequences: int
-    packed_queries: bool
-    pages_per_sequence: int | None
-    """The width of the block table, or None if the keys are packed."""
+def is_ragged(request: Arguments) -> bool:
+    """Whether the keys are packed end to end, or lie in pages."""
+    return request.block_table is not None or request.cu_seqlens_k is not None
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,6 @@ class Problem:
     queries: int
     keys: int
     """Like `queries`, only an upper bound if the batch is ragged."""
-    ragged: Ragged | None
     training: bool
     """Whether the forward pass keeps each row's stats, for a backward pass."""
 
@@ -126,6 +121,15 @@ class Problem:
         """Whether only positions and `mask` act on its scores."""
         others = self.used(*READ_IN_PLACE, Kind.NUMBER, Kind.FUNCTION)
         return others.keys() <= {"scale", "mask"}
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        return is_ragged(self.options)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its queries lie end to end."""
+        return self.options.cu_seqlens_q is not None
 
     @property
     def is_paged(self) -> bool:

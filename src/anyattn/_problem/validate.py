@@ -19,7 +19,7 @@ from anyattn._core.dtypes import (
     sum_dtype,
 )
 from anyattn._core.errors import InputError
-from anyattn._problem.model import Problem, Ragged
+from anyattn._problem.model import Problem, is_ragged
 from anyattn._problem.options import (
     FLOAT_ARRAYS,
     FUNCTIONS,
@@ -36,20 +36,20 @@ LARGEST_FLOAT32_SCALE = 1e38
 
 
 def validate(request: Arguments, training: bool = False) -> Problem:
-    ragged = _ragged(request)
-    _check_ranks(request, ragged)
+    _check_tables(request)
+    _check_ranks(request)
     _check_dtypes(request)
     _check_devices(request)
     q, k, v = (as_bhsd(getattr(request, name), _layout(request, name)) for name in "qkv")
-    _check_shapes(request, ragged, q, k, v)
+    _check_shapes(request, q, k, v)
     out = _result_form(request)
-    batch, queries, keys = _sizes(request, ragged, q, k)
+    batch, queries, keys = _sizes(request, q, k)
     scores = (batch, q.shape[1], queries, keys)
     forms = {name: _shaped(request, name, scores) for name in _given(request, *FLOAT_ARRAYS)}
     for name, form in _given(request, Kind.INDICES).items():
         lists = (batch, k.shape[1], queries, (1, *form.shape)[-1])
         forms[name] = broadcast_to_scores(
-            name, form, lists, cut=ragged is not None, axes="(B, Hkv, Sq, K)"
+            name, form, lists, cut=is_ragged(request), axes="(B, Hkv, Sq, K)"
         )
     return Problem(
         q=q,
@@ -65,7 +65,6 @@ def validate(request: Arguments, training: bool = False) -> Problem:
         batch=batch,
         queries=queries,
         keys=keys,
-        ragged=ragged,
         training=training,
     )
 
@@ -89,7 +88,7 @@ def _shaped(request: Arguments, name: str, scores: tuple[int, ...]) -> Form:
     """An array of floats, broadcast by the rule of its kind."""
     form, option = getattr(request, name), OPTIONS[name]
     if option.kind == Kind.SCORES:
-        return broadcast_to_scores(name, form, scores, cut=_is_ragged(request))
+        return broadcast_to_scores(name, form, scores, cut=is_ragged(request))
     if option.kind == Kind.SCALE:
         return _shaped_scale(request, name)
     assert option.kind == Kind.PER_HEAD
@@ -120,15 +119,11 @@ def _shaped_scale(request: Arguments, name: str) -> Form:
     return as_bhsd(shaped, layout)
 
 
-def _is_ragged(request: Arguments) -> bool:
-    return request.block_table is not None or request.cu_seqlens_k is not None
-
-
 def _layout(request: Arguments, tensor: str) -> str:
-    return "bshd" if tensor != "q" and _is_ragged(request) else str(request.layout)
+    return "bshd" if tensor != "q" and is_ragged(request) else str(request.layout)
 
 
-def _ragged(request: Arguments) -> Ragged | None:
+def _check_tables(request: Arguments) -> None:
     for name, shape in _given(request, Kind.OFFSETS).items():
         if len(shape) != 1 or not shape[0]:
             raise InputError(f"{name} must be shaped (sequences + 1), got shape {shape}")
@@ -143,40 +138,36 @@ def _ragged(request: Arguments) -> Ragged | None:
                 f"cu_seqlens_q must have one more entry than block_table's {table[0]} rows, "
                 f"got {of_q[0]}"
             )
-        return Ragged(table[0], of_q is not None, table[1])
-    if of_k is None:
-        return None
-    if of_k != of_q:
+    elif of_k is not None and of_k != of_q:
         raise InputError(
             f"cu_seqlens_k must have {of_q[0]} entries, as cu_seqlens_q has; got {of_k[0]}"
         )
-    return Ragged(of_k[0] - 1, True, None)
 
 
-def _sizes(request: Arguments, ragged: Ragged | None, q: Form, k: Form) -> tuple[int, int, int]:
+def _sizes(request: Arguments, q: Form, k: Form) -> tuple[int, int, int]:
     """The batch size and the most queries and keys of a sequence."""
-    if ragged is None:
+    if not is_ragged(request):
         return q.shape[0], q.shape[2], k.shape[2]
-    pages = ragged.pages_per_sequence
-    queries, keys = q.shape[2], k.shape[2] * (1 if pages is None else pages)
+    batch, pages = request.block_table or (request.cu_seqlens_k[0] - 1, 1)
+    queries, keys = q.shape[2], k.shape[2] * pages
     # A mask need only cover the longest sequence, which is checked with the lengths.
     for name, form in _given(request, Kind.SCORES, Kind.INDICES).items():
         rows, columns = (1, 1, *form.shape)[-2:]
-        queries = queries if rows == 1 or not ragged.packed_queries else min(queries, rows)
+        queries = queries if rows == 1 or not request.cu_seqlens_q else min(queries, rows)
         keys = keys if columns == 1 or OPTIONS[name].kind == Kind.INDICES else min(keys, columns)
-    return ragged.sequences, queries, keys
+    return batch, queries, keys
 
 
-def _check_ranks(request: Arguments, ragged: Ragged | None) -> None:
+def _check_ranks(request: Arguments) -> None:
     if request.layout not in _AXES:
         raise InputError(f'layout must be "bhsd" or "bshd", got {shown(request.layout)}')
     q = request.q
-    if ragged and ragged.packed_queries and len(q.shape) != 3:
+    if request.cu_seqlens_q and len(q.shape) != 3:
         raise InputError(f"q must be (tokens, heads, size), got shape {q.shape}")
     if not 2 <= len(q.shape) <= 4:
         raise InputError(f"q must be {_AXES[request.layout]}, got shape {q.shape}")
     for name, form in (("k", request.k), ("v", request.v)):
-        if ragged and ragged.pages_per_sequence is not None:
+        if request.block_table:
             if len(form.shape) != 4 or form.shape[1] == 0:
                 raise InputError(
                     f"{name}_pages must be (pages, page_size, heads, size) with a page size of at "
@@ -229,8 +220,9 @@ def _check_devices(request: Arguments) -> None:
             )
 
 
-def _check_shapes(request: Arguments, ragged: Ragged | None, q: Form, k: Form, v: Form) -> None:
-    suffix = "_pages" if ragged and ragged.pages_per_sequence is not None else ""
+def _check_shapes(request: Arguments, q: Form, k: Form, v: Form) -> None:
+    table = request.block_table
+    suffix = "_pages" if table else ""
 
     def mismatch(cause: str) -> InputError:
         return InputError(
@@ -238,14 +230,12 @@ def _check_shapes(request: Arguments, ragged: Ragged | None, q: Form, k: Form, v
             f'v{suffix} {request.v.shape} in layout "{request.layout}"'
         )
 
-    if not ragged and not q.shape[0] == k.shape[0] == v.shape[0]:
+    if not is_ragged(request) and not q.shape[0] == k.shape[0] == v.shape[0]:
         raise mismatch("q, k and v must have the same batch size")
     if k.shape[0] != v.shape[0]:
         raise mismatch("k_pages and v_pages must have the same number of pages")
-    if ragged and not ragged.packed_queries and q.shape[0] != ragged.sequences:
-        raise mismatch(
-            f"q must have a batch entry for each of block_table's {ragged.sequences} rows"
-        )
+    if table and not request.cu_seqlens_q and q.shape[0] != table[0]:
+        raise mismatch(f"q must have a batch entry for each of block_table's {table[0]} rows")
     if k.shape[1] != v.shape[1]:
         raise mismatch("k and v must have the same number of heads")
     if k.shape[2] != v.shape[2]:

@@ -64,7 +64,7 @@ class Choice(NamedTuple):
 
 
 def choose(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice:
-    packed = bool(problem.ragged and problem.ragged.packed_queries)
+    packed = problem.is_packed
     queries = mean_queries(problem)
     # Folding reads K and V once for a group, which pays whenever a head alone leaves rows spare.
     fold = max(problem.group, 1) if queries < _LARGEST_BLOCK else 1
@@ -84,7 +84,7 @@ def choose(problem: Problem, tiles: Tiles, gpu: Gpu) -> Choice:
 def choose_backward(problem: Problem, tiles: Tiles, gpu: Gpu) -> tuple[Choice, Choice]:
     """The kernel that owns blocks of queries, and the one that owns blocks of keys."""
     by_q, by_k = (with_tiles(it, tiles, problem, gpu) for it in backward_shapes(problem, gpu))
-    packed = problem.ragged is not None
+    packed = problem.is_packed
     q_grid = grid_of(problem, problem.heads, problem.q.shape[2], by_q.block_q, packed)
     k_grid = grid_of(problem, problem.kv_heads, problem.k.shape[2], by_k.block_kv, packed)
     q_grid = q_grid._replace(stretches=_stretches(problem, problem.keys, by_q.block_kv))

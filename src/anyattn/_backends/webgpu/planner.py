@@ -67,7 +67,7 @@ class Tiling(NamedTuple):
 def choose(problem: Problem, tiles: Tiles, target: Target) -> Tiling:
     """The number of keys plays no part, and that of queries only in whether they are few."""
     rows = problem.queries * problem.group
-    if problem.ragged and problem.ragged.packed_queries:
+    if problem.is_packed:
         rows = ceil_div(problem.q.shape[2] * problem.group, max(problem.batch, 1))
     decodes = tiles.block_q <= _ROWS_OF_A_THREAD if tiles.block_q else rows <= _MOST_DECODE_ROWS
     candidates = _decode(problem, tiles, rows) if decodes else _prefill(problem, tiles, target)

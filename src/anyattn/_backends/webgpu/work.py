@@ -61,7 +61,7 @@ def batch_of(problem: Problem, inputs: Arguments) -> Batch:
         b,
         b if of_q is None else zeros,
         zeros if of_q is None else of_q[:-1],
-        zeros if problem.ragged else b,
+        zeros if problem.is_ragged else b,
         zeros if of_k is None else of_k[:-1],
         np.maximum(np.minimum(offset - left, far), -far),
         np.maximum(np.minimum(offset + right, far), -far),
