@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
@@ -16,6 +17,11 @@ from anyattn._call import training
 
 def call(group, name, arguments, options):
     return getattr(anyattn.distributed, name)(*arguments, group=group, **options)
+
+
+def call_with_tangent(group, name, first, *others):
+    with forward_ad.dual_level():
+        call(group, name, (forward_ad.make_dual(first, first.clone()), *others), {})
 
 
 def train(group, tensors, grad_out, grad_lse, options, wrapper=None):

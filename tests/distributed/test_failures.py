@@ -138,6 +138,14 @@ def test_bad_gathering(cluster, second, kind, message):
     assert_raised(cluster.outcomes(jobs.call, ranks), kind, message)
 
 
+@pytest.mark.parametrize(
+    "call", [("gather", ONES, 2), ("sharded_decode", ONES, ONES, ONES)], ids=lambda call: call[0]
+)
+def test_a_tangent_is_refused_and_never_dropped(cluster, call):
+    outcomes = cluster.outcomes(jobs.call_with_tangent, [call] * 2)
+    assert_raised(outcomes, UnsupportedError, f"which {call[0]} does not give")
+
+
 def test_ranks_that_differentiate_different_calls(cluster):
     outcomes = cluster.outcomes(jobs.differentiate_one_of_two, [(0,), (1,)])
     assert_raised(outcomes, InputError, "disagree on which call to differentiate")

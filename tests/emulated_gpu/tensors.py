@@ -234,7 +234,12 @@ def _ignoring_device(factory):
 def idle():
     """Every tensor claims the current GPU. The mode would slow each look at one tenfold."""
     device = _gpu("cuda")
-    claims = {"is_cuda": True, "is_cpu": False, "device": device, "get_device": device.index.__int__}
+    claims = {
+        "is_cuda": True,
+        "is_cpu": False,
+        "device": device,
+        "get_device": device.index.__int__,
+    }
     factories = {name: _ignoring_device(getattr(torch, name)) for name in _FACTORIES}
     with (
         _pop_mode_temporarily(),

@@ -14,9 +14,9 @@ from anyattn._call.parsing import bounded_number
 from anyattn._call.preparing import prepare_call
 from anyattn._core.arrays import Array
 from anyattn._core.errors import UnsupportedError
+from anyattn._frameworks.torch import tensors
 from anyattn._frameworks.torch.operands import decode_functions, encode_functions, trace
 from anyattn._frameworks.torch.routing import autocast
-from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem.options import FUNCTIONS, MAX_OFFSET, Arguments
 
 _ALWAYS_SUPPORTED = (
@@ -26,7 +26,7 @@ _ALWAYS_SUPPORTED = (
 
 
 def needs_gradient(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+    return isinstance(value, torch.Tensor) and tensors.needs_gradient(value)
 
 
 def within_limits(offset: int) -> int:
@@ -43,15 +43,15 @@ class ShardArguments:
     def __init__(
         self,
         function: str,
-        tensors: tuple[torch.Tensor, ...],
+        qkv: tuple[torch.Tensor, ...],
         keywords: dict[str, Any],
         also_supported: Collection[str] = (),
     ) -> None:
         check_keywords(function, keywords)
         _check_supported(function, keywords, (*_ALWAYS_SUPPORTED, *also_supported))
-        for name, tensor in zip("qkv", tensors, strict=True):
-            check_tensor(name, tensor)
-        self.options = options = autocast(Arguments(*tensors, **keywords))
+        for name, tensor in zip("qkv", qkv, strict=True):
+            tensors.check_tensor(name, tensor)
+        self.options = options = autocast(Arguments(*qkv, **keywords))
         self.q, self.k, self.v = options.q, options.k, options.v
         # The default offset belongs to the whole sequence, so one rank's lengths cannot tell it.
         own = options._replace(q_offset=0) if options.q_offset is None else options

@@ -66,13 +66,13 @@ def sharded_decode(
 def _check(
     tensors: tuple[torch.Tensor, ...], options: dict[str, Any]
 ) -> tuple[ShardArguments, Proposal]:
-    given = ShardArguments("sharded_decode", tensors, options, _OF_THE_SHARD)
     for name, value in (*zip("qkv", tensors, strict=True), *options.items()):
         if needs_gradient(value):
             raise UnsupportedError(
                 f"{name} requires gradients, which sharded_decode does not give; "
                 "call under torch.no_grad(), or train with ring_attention"
             )
+    given = ShardArguments("sharded_decode", tensors, options, _OF_THE_SHARD)
     q = given.q.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     terms = given.terms() | {
         "the number of queries": given.problem.queries,
