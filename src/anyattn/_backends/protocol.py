@@ -196,6 +196,13 @@ class Plan(Protocol):
     def explain(self, inputs: Arguments) -> Explanation: ...
 
 
+class ForwardModePlan(Plan, Protocol):
+    def jvp(
+        self, inputs: Arguments, out: Array, lse: Array, stats: Array, tangents: Tangents
+    ) -> bool:
+        """`run` and the results' tangents in one pass. Says if `backward` can use the stats."""
+
+
 class StagedPlan(Protocol):
     """A way to time one problem on a device that the public calls do not reach."""
 
@@ -237,7 +244,7 @@ class Backend:
     """Whether `validate=False` leaves lengths, offsets and page numbers on the device, unread."""
     has_tiles: bool = True
     has_jvp: bool = False
-    """Whether a training plan has `jvp(inputs, out, lse, stats, tangents)`, a fused pass."""
+    """Whether its plan for a training problem is a `ForwardModePlan`."""
 
     why_not_here: Callable[[str], str | None] = why_not_on_host
     """Why this installation cannot run it on arrays of that device, if it cannot."""

@@ -16,7 +16,6 @@ from anyattn._backends import dispatch
 from anyattn._backends.cpu import captures
 from anyattn._backends.cpu.captures import Block
 from anyattn._backends.cpu.entry import give_back, raise_any_fault, take_frame
-from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.cpu.kernels import Kernels
 from anyattn._call.adapters import framework_of
 from anyattn._call.parsing import borrow, parsed, parsers
@@ -151,10 +150,10 @@ def _infer_cold(arguments: Arguments, like: Any, out: Any, key: tuple[Any, ...] 
 
 
 def _warm_of(call: Call, empty_like: Callable[[Any], Any] | None) -> _Warm | None:
-    problem = call.problem
-    if not isinstance(call.plan, CpuPlan) or 0 in problem.out.shape:
+    problem, plan = call.problem, call.native_plan
+    if plan is None:
         return None
-    kernels, lse_dtype = call.plan.kernels, problem.sum_dtype if problem.lse_shape else None
+    kernels, lse_dtype = plan.kernels, problem.sum_dtype if problem.lse_shape else None
     return _Warm(kernels, kernels.address, problem.out.dtype, lse_dtype, empty_like)
 
 

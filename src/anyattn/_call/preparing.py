@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from anyattn._backends import dispatch
+from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.protocol import Plan
 from anyattn._call.parsing import borrow, on_host, parsed
 from anyattn._core.arrays import Array
@@ -36,6 +37,12 @@ class Call(NamedTuple):
     plan: Plan
     inputs: Arguments
     out: Array | None
+
+    @property
+    def native_plan(self) -> CpuPlan | None:
+        """Its plan, if later calls of its structure may go straight to the native entry."""
+        plan = self.plan
+        return plan if isinstance(plan, CpuPlan) and 0 not in self.problem.out.shape else None
 
 
 def prepare_call(arguments: Arguments, *, training: bool = False) -> Call:

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from anyattn._backends.cpu.entry import Frame, give_back, raise_any_fault, take_frame
-from anyattn._backends.cpu.execution import CpuPlan
 from anyattn._backends.cpu.kernels import Kernels
 from anyattn._backends.dispatch import by_structure
 from anyattn._backends.protocol import Gradients, Residuals
-from anyattn._call.adapters import framework_of
+from anyattn._call.adapters import Framework, framework_of
 from anyattn._call.inference import SETTINGS, remember
 from anyattn._call.parsing import borrow, parsed
 from anyattn._call.preparing import Call, prepare_call
@@ -26,6 +25,7 @@ from anyattn._core.dtypes import FLOATING, DType
 from anyattn._core.errors import InputError
 from anyattn._expr.nodes import table_name
 from anyattn._jit.runtime.threads import get_num_threads
+from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 from anyattn._problem.sequences import is_known, rows_of
 from anyattn._problem.shapes import as_bhsd, broadcast_to_scores
@@ -49,21 +49,29 @@ def forward(given: Arguments, into: tuple[Any, Any, Any] | None = None) -> tuple
             return out, lse, stats
     native.release()
 
-    problem, plan, inputs, _ = _prepare(native.arguments)
-    framework, device = framework_of("q", given.q), problem.q.device
-    if key and isinstance(plan, CpuPlan) and 0 not in problem.out.shape:
+    problem, plan, inputs, _ = call = prepare(native.arguments)
+    framework = framework_of("q", given.q)
+    if key and (native_plan := call.native_plan):
         makers = map(framework.maker, (problem.out.dtype, problem.sum_dtype))
-        remember(key, (plan.kernels, *makers))
+        remember(key, (native_plan.kernels, *makers))
     if into:
         plan.run(inputs, *map(borrow, ("out", "lse", "stats"), into))
         return into
-    assert problem.lse_shape
-    out = framework.allocate(problem.out.dtype, problem.out_shape, device)
-    lse = framework.allocate(problem.sum_dtype, problem.lse_shape, device)
-    stats = framework.allocate(problem.sum_dtype, (*problem.lse_shape, 2), device)
+    out, lse, stats = allocate_results(problem, framework)
     plan.run(inputs, out, lse, stats)
     out, lse, stats = (framework.finish(result, given.q) for result in (out, lse, stats))
     return out, lse, stats
+
+
+def allocate_results(problem: Problem, framework: Framework) -> tuple[Array, Array, Array]:
+    """`(out, lse, stats)` of a training problem."""
+    device, rows = problem.q.device, problem.lse_shape
+    assert rows
+    return (
+        framework.allocate(problem.out.dtype, problem.out_shape, device),
+        framework.allocate(problem.sum_dtype, rows, device),
+        framework.allocate(problem.sum_dtype, (*rows, 2), device),
+    )
 
 
 def backward(
@@ -95,14 +103,14 @@ def backward(
             return gradients
     native.release()
 
-    problem, plan, inputs, _ = call = _prepare(native.arguments)
+    problem, plan, inputs, _ = call = prepare(native.arguments)
     layout, rows = str(given.layout), problem.lse_shape
     assert rows
     residuals = Residuals(
-        _checked("out", out, problem.out_shape, layout),
-        _checked("stats", stats, (*rows, 2), "bhsd", call),
-        _checked("grad_out", grad_out, problem.out_shape, layout),
-        None if grad_lse is None else _checked("grad_lse", grad_lse, (*rows, 1), "bhsd"),
+        checked("out", out, problem.out_shape, layout),
+        checked("stats", stats, (*rows, 2), "bhsd", call),
+        checked("grad_out", grad_out, problem.out_shape, layout),
+        None if grad_lse is None else checked("grad_lse", grad_lse, (*rows, 1), "bhsd"),
     )
     sums = _Sums(call, given.q, layout, into or {})
     parts: dict[str, Any] = {name: sums.for_tensor(name) for name in "qkv"}
@@ -113,9 +121,9 @@ def backward(
         parts["alibi_slopes"] = sums.for_slopes()
     if inputs.score_mod:
         parts["tables"] = sums.for_tables(wanted)
-    if key and isinstance(plan, CpuPlan) and 0 not in problem.out.shape:
+    if key and (native_plan := call.native_plan):
         zeros = framework_of("q", given.q).maker(problem.sum_dtype, zeroed=True)
-        remember(key, (plan.backward_kernels(residuals, Gradients(**parts)), zeros))
+        remember(key, (native_plan.backward_kernels(residuals, Gradients(**parts)), zeros))
     plan.backward(inputs, residuals, Gradients(**parts))
     return sums.finish()
 
@@ -178,13 +186,13 @@ class _Native:
         give_back(self.frame)
 
 
-def _prepare(arguments: Arguments) -> Call:
+def prepare(arguments: Arguments) -> Call:
     if arguments.out is not None:
         raise InputError("out cannot be given to a call that needs gradients")
     return prepare_call(arguments._replace(return_lse=True), training=True)
 
 
-def _checked(
+def checked(
     name: str, value: Any, shape: tuple[int, ...], layout: str, own: Call | None = None
 ) -> Array:
     """With `own`, the array must have that call's type of sums, and a contiguous last axis."""
