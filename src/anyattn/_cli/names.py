@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from anyattn._core.errors import InputError
+from anyattn._problem.options import ARRAYS, Kind, names_of
 
 
 def _scale_names(*tensors: str) -> str:
@@ -15,6 +16,7 @@ def _scale_names(*tensors: str) -> str:
 
 
 SPELLINGS = {
+    **dict.fromkeys(names_of(*ARRAYS, Kind.NUMBER, Kind.LAYOUT), ""),
     "q": "query queries query_states query_layer q_states xq",
     "k": "key keys key_states key_layer k_states xk k_cache key_cache k_pages",
     "v": "value values value_states value_layer v_states xv v_cache value_cache v_pages",
@@ -33,13 +35,11 @@ SPELLINGS = {
     "q_lengths": "q_lens q_len query_lengths query_lens query_seq_lengths q_seqlens seqused_q",
     "kv_lengths": "kv_lens kv_len k_lengths key_lengths key_value_seq_lengths kv_seqlens seqused_k "
     "cache_seqlens nonpad_kv_seqlen seq_lens lengths",
-    "kv_indices": "",
     "softcap": "logit_cap logit_softcap logits_soft_cap attn_logit_softcapping",
     "alibi_slopes": "slopes",
     "sinks": "sink attn_sinks attention_sinks attention_sink learnable_sink s_aux",
     "dropout_p": "dropout attention_dropout",
     "seed": "dropout_seed",
-    "layout": "",
     "cu_seqlens": "",
     "cu_seqlens_q": "query_start_loc",
     "cu_seqlens_k": "cu_seqlens_kv",

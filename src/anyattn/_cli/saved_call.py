@@ -15,7 +15,7 @@ from anyattn._cli.masks import check_unnamed_mask, usable_bias, usable_mask
 from anyattn._cli.names import assign_roles, is_positional, listed, role_of, words
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
-from anyattn.workbench._bench.workload import SCALES
+from anyattn._problem.options import Kind, names_of
 
 _WINDOW_PARTS = ("window_left", "window_right", "sliding_window")
 
@@ -116,8 +116,8 @@ def _per_entry(array: NDArray[Any]) -> Any:
 
 
 _READERS: dict[str, Callable[[NDArray[Any]], Any]] = {
-    **dict.fromkeys(("scale", "dropout_p", "seed"), _number),
-    **dict.fromkeys(("q_offset", "q_lengths", "kv_lengths"), _per_entry),
+    **dict.fromkeys(names_of(Kind.NUMBER, Kind.SEED), _number),
+    **dict.fromkeys(names_of(Kind.PER_BATCH), _per_entry),
     **dict.fromkeys(_WINDOW_PARTS, lambda array: _sides(array, 1)[0]),
     "window": lambda array: _sides(array, 2),
     "causal": _truth,
@@ -191,7 +191,7 @@ def _check_conventions(
                 "others the last with the last; pass --q-offset 0 for the first, or ignore it and "
                 "pass --causal"
             )
-    for role in SCALES:
+    for role in names_of(Kind.SCALE):
         is_descale = "descale" in words(names.get(role, ""))[-1]
         if is_descale and keywords[role].size > 1 and keywords[role].ndim < q.ndim:
             raise InputError(

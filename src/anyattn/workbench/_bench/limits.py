@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from anyattn._backends.cpu.mma import FMA, MMAS, Mma
+from anyattn._backends.cpu.register_tiles import RegisterTile
 from anyattn._core.dtypes import DType
-from anyattn._jit.avx512 import add_pair_products
 from anyattn._jit.compiler import Program
 from anyattn._jit.flow import Variable, loop
 from anyattn._jit.ir import F32, I32, I64, POINTER, Value, constant, current, fma
@@ -39,17 +39,11 @@ def fma_peak(share: float = 1.0, products: Mma = FMA) -> float:
     """FLOP/s of a loop that touches only registers. A matrix instruction has none, and gives 0."""
     if products.block > 1:
         return 0.0
-    in_pairs = products is not FMA
     target, steps, units = host_target(), 4_000, 128 * get_num_threads()
     data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
-    flops = (
-        units
-        * steps
-        * _chains(target.registers)
-        * (4 if in_pairs else 2)
-        * (target.vector_bytes // 4)
-    )
-    return flops / _best_time(_runner(_Arithmetic(in_pairs), units, data.ctypes.data, steps), share)
+    lanes = _chains(target.registers) * target.vector_bytes // 4
+    flops = units * steps * lanes * 2 * products.depth
+    return flops / _best_time(_runner(_Arithmetic(products), units, data.ctypes.data, steps), share)
 
 
 def read_bandwidth(nbytes: int, share: float = 1.0) -> float:
@@ -98,7 +92,7 @@ def _chains(registers: int) -> int:
 
 @dataclass(frozen=True)
 class _Arithmetic:
-    in_pairs: bool
+    products: Mma
 
     def emit(self) -> None:
         define_worker(self._work)
@@ -106,14 +100,17 @@ class _Arithmetic:
     def _work(self, address: Value, scratch: Value) -> None:
         job, target = _JOB.at(address, fixed=True), current().target
         data = Buffer(job.data, F32.vector(target.vector_bytes // 4))
-        sums = [Variable(data.get(index)) for index in range(_chains(target.registers))]
+        tile = self.products.new_tile(data.type, 1, _chains(target.registers))
+        assert isinstance(tile, RegisterTile)
+        (sums,) = tile.sums
+        for index, total in enumerate(sums):
+            total.set(data.get(index))
         left, right = data.get(len(sums)), data.get(len(sums) + 1)
         with claims(job, operator.add) as (start, stop), loop(0, (stop - start) * job.unit_size):
-            for total in sums:
-                if self.in_pairs:
-                    total.set(add_pair_products(left, right, total.value))
-                else:
-                    # Without FMA the product must not be the same on every pass.
+            if self.products.operand:
+                tile.add_product(lambda row: left, [right] * len(sums))
+            else:
+                for total in sums:  # Without FMA the product must not be the same on every pass.
                     total.set(fma(total.value, left, right))
         for index, total in enumerate(sums):
             Buffer(scratch, data.type).put(index, total.value)

@@ -18,8 +18,9 @@ from anyattn._api.quantising import quantise
 from anyattn._core.dtypes import QUANTISED, by_name
 from anyattn._problem import visibility
 from anyattn._problem.cases import Case
+from anyattn._problem.options import Kind, names_of
 
-SCALES = ("q_scale", "k_scale", "v_scale")
+SCALES = names_of(Kind.SCALE)
 PAGE_SIZE = 16
 
 _CACHE_LINE = 64
