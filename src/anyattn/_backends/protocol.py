@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from anyattn._core.arrays import Array
-from anyattn._core.checks import whole_number
+from anyattn._core.checks import shown, whole_number
 from anyattn._core.dtypes import FLOATING
+from anyattn._core.errors import InputError
 from anyattn._jit.target import host_target
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
@@ -37,6 +38,12 @@ class Tiles:
             size = getattr(self, name)
             if size is not None:
                 object.__setattr__(self, name, whole_number(f"tiles.{name}", size, 1, MAX_BLOCK))
+
+
+def checked_tiles(tiles: object) -> Tiles:
+    if not isinstance(tiles, Tiles | None):
+        raise InputError(f"tiles must be an anyattn.Tiles, got {shown(tiles)}")
+    return tiles or Tiles()
 
 
 class TunedTiles(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from anyattn._backends import dispatch
-from anyattn._backends.protocol import Tiles
+from anyattn._backends.protocol import checked_tiles
 from anyattn._call.adapters import framework_of, parse_dtype
 from anyattn._core import checks
 from anyattn._core.arrays import Array
@@ -183,12 +183,6 @@ def _out(name: str, value: Any, q: Any) -> Array:
     return framework_of(name, value).borrow_for_writing(name, value)
 
 
-def _tiles(name: str, value: Any, q: Any) -> Tiles:
-    if not isinstance(value, Tiles):
-        raise InputError(f"tiles must be an anyattn.Tiles, got {checks.shown(value)}")
-    return value
-
-
 _PARSERS: dict[Kind, _Parser] = {
     **dict.fromkeys((Kind.TENSOR, *FLOAT_ARRAYS), _array),
     **dict.fromkeys(INTEGER_ARRAYS, _integers),
@@ -204,5 +198,5 @@ _PARSERS: dict[Kind, _Parser] = {
 _SETTINGS: dict[str, _Parser] = {
     "out_dtype": lambda name, value, q: value if type(value) is DType else parse_dtype(name, value),
     "backend": lambda name, value, q: dispatch.backend_name(value),
-    "tiles": _tiles,
+    "tiles": lambda name, value, q: checked_tiles(value),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import fields
+from inspect import signature
 from typing import Any
 
 from anyattn._backends.iree.compiler import TIME_LIMIT
@@ -39,10 +40,10 @@ _COUNTS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_subparsers(dest="format", required=True)
     for name, text, add_own, export in (
-        ("mlir", "write an IREE module, and compile it", _add_mlir_arguments, _export_mlir),
-        ("c", "write a CPU kernel as an object file with a C header", _add_c_arguments, _export_c),
-        ("cuda", "write a GPU kernel with a C launcher", _add_cuda_arguments, _export_cuda),
-        ("wgsl", "write a WebGPU shader and its launch", _add_wgsl_arguments, _export_wgsl),
+        ("mlir", "write an IREE module, and compile it", _add_mlir_arguments, export_mlir),
+        ("c", "write a CPU kernel as an object file with a C header", _add_c_arguments, export_c),
+        ("cuda", "write a GPU kernel with a C launcher", _add_cuda_arguments, export_cuda),
+        ("wgsl", "write a WebGPU shader and its launch", _add_wgsl_arguments, export_wgsl),
     ):
         own = formats.add_parser(name, help=text, description=text)
         (add_problems if name == "mlir" else add_problem)(own)
@@ -52,7 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    return options.export(options) or 0
+    if options.export is export_mlir:
+        return _export_mlir(options)
+    # Each flag is stored under the name of its argument.
+    taken = signature(options.export).parameters
+    named = {name: it for name, it in vars(options).items() if name in taken}
+    tiles = Tiles(options.block_q, options.block_kv)
+    print(*options.export(directory=options.output, tiles=tiles, **named), sep="\n")
+    return 0
 
 
 def _named(options: argparse.Namespace, names: str) -> dict[str, Any]:
@@ -112,12 +120,6 @@ def _add_c_arguments(parser: argparse.ArgumentParser) -> None:
     add_tiles(parser)
 
 
-def _export_c(options: argparse.Namespace) -> None:
-    named = _named(options, "target name causal heads kv_heads mask page_size")
-    tiles = Tiles(options.block_q, options.block_kv)
-    print(*export_c(options.problem, options.output, tiles=tiles, **named), sep="\n")
-
-
 def _add_cuda_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", required=True, metavar="T", help="an NVIDIA GPU, such as sm_80 or sm_90")
@@ -126,20 +128,8 @@ def _add_cuda_arguments(parser: argparse.ArgumentParser) -> None:
     add_tiles(parser)
 
 
-def _export_cuda(options: argparse.Namespace) -> None:
-    named = _named(options, "target name causal heads kv_heads mask")
-    tiles = Tiles(options.block_q, options.block_kv)
-    print(*export_cuda(options.problem, options.output, tiles=tiles, **named), sep="\n")
-
-
 def _add_wgsl_arguments(parser: argparse.ArgumentParser) -> None:
     text = f"the adapter's limits and features: {', '.join(WEBGPU_TARGETS)} (default: baseline)"
     parser.add_argument("--target", metavar="T", help=text)
     add_options(parser.add_argument, "mask", "mask_axes", "scale")
     add_tiles(parser)
-
-
-def _export_wgsl(options: argparse.Namespace) -> None:
-    shared = _named(options, "target causal heads kv_heads mask mask_axes scale")
-    tiles = Tiles(options.block_q, options.block_kv)
-    print(*export_wgsl(options.problem, options.output, tiles=tiles, **shared), sep="\n")

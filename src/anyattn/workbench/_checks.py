@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from anyattn._core.checks import finite_number, shown, whole_number
 from anyattn._core.errors import InputError
@@ -33,6 +33,16 @@ def positive(name: str, value: object) -> float | None:
 
 def count(name: str, value: object, highest: int = LARGEST_SIZE) -> int | None:
     return None if value is None else whole_number(name, value, 1, highest)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise InputError(f"{name} must be one of {', '.join(choices)}, got {shown(value)}")
+
+
+def check_target(target: object) -> None:
+    if not isinstance(target, str | None):
+        raise InputError(f"the target must be a name, got {shown(target)}")
 
 
 def path_text(name: str, path: object) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from anyattn._backends.dispatch import backend_for, unsupported
-from anyattn._backends.protocol import KernelReport, Tiles
-from anyattn._core.checks import flag, shown
-from anyattn._core.errors import InputError
+from anyattn._backends.protocol import KernelReport, Tiles, checked_tiles
+from anyattn._core.checks import flag
 from anyattn._problem.cases import parse_problem
 from anyattn._problem.validate import validate
-from anyattn.workbench._requests import checked_tiles, request_for
+from anyattn.workbench._checks import check_target
+from anyattn.workbench._requests import request_for
 
 
 def inspect(
@@ -38,8 +38,7 @@ def inspect(
         backward: Gives the kernel of the gradients.
         tiles: Overrides the planner's block sizes. Tuning records play no part.
     """
-    if not isinstance(target, str | None):
-        raise InputError(f"the target must be a name, got {shown(target)}")
+    check_target(target)
     tiles = checked_tiles(tiles)
     case = parse_problem(problem, heads=heads, kv_heads=kv_heads, causal=causal)
     request = request_for(

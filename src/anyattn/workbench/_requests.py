@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from anyattn._backends.protocol import Tiles
+import math
+
+from anyattn._backends.iree.module import MASK_AXES, MASK_ELEMENTS, MAX_SCALE
 from anyattn._backends.sizes import ceil_div
 from anyattn._core import dtypes
 from anyattn._core.arrays import Form
@@ -10,7 +12,7 @@ from anyattn._core.checks import finite_number, flag, shown, whole_number
 from anyattn._core.errors import InputError
 from anyattn._problem.cases import LARGEST_SIZE, Case
 from anyattn._problem.options import Arguments
-from anyattn.workbench._export.mlir import check_mask
+from anyattn.workbench._checks import check_choice
 
 
 def request_for(
@@ -48,7 +50,18 @@ def request_for(
     return request
 
 
-def checked_tiles(tiles: object) -> Tiles:
-    if not isinstance(tiles, Tiles | None):
-        raise InputError(f"tiles must be an anyattn.Tiles, got {shown(tiles)}")
-    return tiles or Tiles()
+def check_mask(mask: object, axes: object) -> None:
+    for name, value, choices in (("mask", mask, MASK_ELEMENTS), ("mask_axes", axes, MASK_AXES)):
+        if value is not None:
+            check_choice(name, value, choices)
+    if axes and not mask:
+        raise InputError("the mask's axes were given without a mask")
+
+
+def fixed_scale(scale: object, head_size: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(head_size)
+    number = finite_number("scale", scale)
+    if abs(number) > MAX_SCALE:
+        raise InputError(f"scale must be at most {MAX_SCALE:g} in size, got {shown(scale)}")
+    return number

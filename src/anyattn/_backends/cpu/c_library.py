@@ -33,10 +33,10 @@ from anyattn._backends.cpu.planner import spec_of
 from anyattn._backends.cpu.schedule import ALIGNMENT, schedule
 from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._backends.cpu.worker import work
-from anyattn._backends.protocol import Tiles
-from anyattn._core.checks import UNBOUNDED, shown
+from anyattn._backends.protocol import Tiles, checked_tiles
+from anyattn._core.checks import UNBOUNDED
 from anyattn._core.dtypes import INT32, INT64, DType, sum_dtype
-from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._core.errors import UnsupportedError
 from anyattn._jit.compiler import Program, embed, table
 from anyattn._jit.flow import Variable, call, define, function, require, stack_slot, when
 from anyattn._jit.ir import (
@@ -250,8 +250,7 @@ class Library:
 
 def library_for(problem: Problem, tiles: Tiles | None, target: Target, prefix: str) -> Library:
     """The C interface for the problem's dtypes and head sizes."""
-    if tiles is not None and not isinstance(tiles, Tiles):
-        raise InputError(f"tiles must be an anyattn.Tiles, got {shown(tiles)}")
+    tiles = checked_tiles(tiles)
     if missing := cpu.BACKEND.why_unsupported(problem):
         raise UnsupportedError(f"the CPU kernels do not support {missing}")
     # The scale comes at run time, and only an ordinary one lets bfloat16 be multiplied in pairs.
@@ -259,7 +258,7 @@ def library_for(problem: Problem, tiles: Tiles | None, target: Target, prefix: s
     # A library cannot check an instruction that is not proven.
     mmas = dict.fromkeys(next(it for it in choice if it.is_proven) for choice in choices)
     specs = (spec_of(problem, target, mma) for mma in mmas)
-    return Library(prefix, tuple(Structure(spec, 1, target, tiles or Tiles()) for spec in specs))
+    return Library(prefix, tuple(Structure(spec, 1, target, tiles) for spec in specs))
 
 
 def _put_view(

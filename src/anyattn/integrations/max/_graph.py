@@ -15,7 +15,7 @@ from max.graph import DeviceRef, Graph, StaticDim, TensorType, TensorValue, ops
 
 from anyattn._backends import triton
 from anyattn._backends.cpu.c_library import Library, library_for
-from anyattn._backends.protocol import Tiles
+from anyattn._backends.protocol import Tiles, checked_tiles
 from anyattn._backends.triton.devices import TARGETS
 from anyattn._core import checks, dtypes
 from anyattn._core.arrays import Form
@@ -44,8 +44,7 @@ def add_attention(
     via_host: Any,
 ) -> Any:
     device = _device_for(tensors, checks.flag("via_host", via_host))
-    if not isinstance(tiles, Tiles | None):
-        raise InputError(f"tiles must be an anyattn.Tiles, got {checks.shown(tiles)}")
+    tiles = checked_tiles(tiles)
     q_form, k_form, v_form = _forms(tensors)
     problem = validate(
         Arguments(
@@ -61,7 +60,7 @@ def add_attention(
     if device.is_cpu():
         kernel = register(library_for(problem, tiles, host_target(), "attention"))
     else:
-        launcher = _launcher(problem, tensors["q"], layout, tiles or Tiles(), device)
+        launcher = _launcher(problem, tensors["q"], layout, tiles, device)
         kernel = launcher.fingerprint if is_virtual_device_mode() else register(launcher)
     q, v, host = tensors["q"], tensors["v"], DeviceRef.CPU()
     _private.import_op(Graph.current, _OP, _MOJO_PACKAGE)

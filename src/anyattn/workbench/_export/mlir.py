@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 import shlex
-from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from anyattn._backends.dispatch import recorded_tiles
 from anyattn._backends.iree import building
 from anyattn._backends.iree.compiler import TIME_LIMIT, CompileError
-from anyattn._backends.iree.module import LAYOUTS, MASK_AXES, MASK_ELEMENTS, MAX_SCALE, Signature
+from anyattn._backends.iree.module import LAYOUTS, Signature
 from anyattn._backends.iree.on_device import modules_for
 from anyattn._backends.iree.targets import Target, find_target
 from anyattn._backends.iree.tuning import TuningSpec
@@ -21,6 +19,8 @@ from anyattn._core.checks import finite_number, flag, shown
 from anyattn._core.errors import InputError
 from anyattn._core.whole_files import check_writable_folder, whole_files
 from anyattn._problem.cases import Case, parse_problem, problem_name
+from anyattn.workbench._checks import check_choice, path_text
+from anyattn.workbench._requests import check_mask, fixed_scale
 
 _DEFAULTS = TuningSpec()
 _PRODUCTS = (".vmfb", ".rocmasm", ".ptx", ".s", ".error.txt", ".error.mlir", ".warnings.txt")
@@ -97,7 +97,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_mask(self.mask, self.mask_axes)
-        _check_choice("layout", self.layout, LAYOUTS)
+        check_choice("layout", self.layout, LAYOUTS)
         for name in ("runtime_scale", "qkv_scales", "dynamic", "compile"):
             flag(name, getattr(self, name))
         if self.runtime_scale and self.scale is not None:
@@ -109,9 +109,7 @@ class Settings:
             raise InputError("a tuning spec needs a target")
         if finite_number("timeout", self.timeout) <= 0:
             raise InputError(f"timeout must be above 0 seconds, got {shown(self.timeout)}")
-        if not isinstance(self.directory, str | os.PathLike):
-            raise InputError(f"directory must be a path, got {shown(self.directory)}")
-        check_writable_folder(self.directory)
+        check_writable_folder(path_text("directory", self.directory))
         if self.target is not None:
             find_target(self.target)
 
@@ -160,25 +158,3 @@ def _compile(
         raise error.kept_in(f"{stem}.error.txt") from None
     texts = compiled.listings | ({".warnings.txt": compiled.warnings} if compiled.warnings else {})
     return {".vmfb": compiled.output} | {end: text.encode() for end, text in texts.items()}, report
-
-
-def check_mask(mask: object, axes: object) -> None:
-    for name, value, choices in (("mask", mask, MASK_ELEMENTS), ("mask_axes", axes, MASK_AXES)):
-        if value is not None:
-            _check_choice(name, value, choices)
-    if axes and not mask:
-        raise InputError("the mask's axes were given without a mask")
-
-
-def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not (isinstance(value, str) and value in choices):
-        raise InputError(f"{name} must be one of {', '.join(choices)}, got {shown(value)}")
-
-
-def fixed_scale(scale: object, head_size: int) -> float:
-    if scale is None:
-        return 1 / math.sqrt(head_size)
-    number = finite_number("scale", scale)
-    if abs(number) > MAX_SCALE:
-        raise InputError(f"scale must be at most {MAX_SCALE:g} in size, got {shown(scale)}")
-    return number

@@ -9,16 +9,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from anyattn._backends import webgpu
-from anyattn._backends.protocol import Tiles
+from anyattn._backends.protocol import Tiles, checked_tiles
 from anyattn._core import dtypes
-from anyattn._core.checks import shown
-from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._core.errors import UnsupportedError
 from anyattn._core.whole_files import whole_files
 from anyattn._problem.cases import parse_problem, problem_name
 from anyattn._problem.validate import validate
-from anyattn.workbench._checks import path_text
-from anyattn.workbench._export.mlir import fixed_scale
-from anyattn.workbench._requests import checked_tiles, request_for
+from anyattn.workbench._checks import check_target, path_text
+from anyattn.workbench._requests import fixed_scale, request_for
 
 VERSION = 1
 _MOST_FLOPS = 2**47
@@ -54,8 +52,7 @@ def export_wgsl(
     from anyattn._backends.webgpu.targets import named
 
     case = parse_problem(problem, heads=heads, kv_heads=kv_heads, causal=causal)
-    if not isinstance(target, str | None):
-        raise InputError(f"the target must be a name, got {shown(target)}")
+    check_target(target)
     tiles = checked_tiles(tiles)
     limits = named("baseline" if target is None else target)
     options: dict[str, Any] = {"mask": mask, "mask_axes": mask_axes, "added": dtypes.FLOAT32}

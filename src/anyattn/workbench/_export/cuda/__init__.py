@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from anyattn._backends import triton
-from anyattn._backends.protocol import Tiles
+from anyattn._backends.protocol import Tiles, checked_tiles
 from anyattn._core.whole_files import check_writable_folder, whole_files
 from anyattn._problem.cases import parse_problem
 from anyattn._problem.model import Problem
 from anyattn._problem.validate import validate
 from anyattn.workbench._checks import path_text
 from anyattn.workbench._export.c_sources import c_name, header_and_example
-from anyattn.workbench._requests import checked_tiles, request_for
+from anyattn.workbench._requests import request_for
 
 if TYPE_CHECKING:
     from anyattn._backends.triton.standalone import Standalone
