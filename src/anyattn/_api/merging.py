@@ -16,6 +16,7 @@ from anyattn._core.errors import InputError
 from anyattn._frameworks import numpy_arrays
 from anyattn._frameworks.jax.tracing import has_tracers
 from anyattn._frameworks.torch import uncompiled
+from anyattn._problem.shapes import lse_shape_of
 
 
 def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]:
@@ -55,32 +56,34 @@ class Partial(NamedTuple):
     row_sum: Any = 1.0
     """Of `exp(score - row_max)`. With 1, `row_max` is a log-sum-exp."""
 
-    def lse(self, ns: Namespace) -> Any:
-        return self.row_max + ns.xp.log(self.row_sum)
+    def lse(self, space: Namespace) -> Any:
+        return self.row_max + space.xp.log(self.row_sum)
 
-    def share(self, ns: Namespace, lse: Any) -> Any:
+    def share(self, space: Namespace, lse: Any) -> Any:
         """The weight in `out` of some of its keys, which have this log-sum-exp."""
-        shift = ns.xp.where(self.row_max == -math.inf, 0, self.row_max)
+        shift = space.xp.where(self.row_max == -math.inf, 0, self.row_max)
         # Each `where` here and below keeps a NaN out of the gradients too. A zero would not.
-        return ns.xp.exp(ns.xp.where(lse == -math.inf, -math.inf, lse) - shift) / self.row_sum
+        return space.xp.exp(space.xp.where(lse == -math.inf, -math.inf, lse) - shift) / self.row_sum
 
 
-def merged(ns: Namespace, parts: Sequence[Partial], dtype: Any) -> Partial:
+def merged(space: Namespace, parts: Sequence[Partial], dtype: Any) -> Partial:
     """Attention over all the parts' keys, with their outs summed in `dtype`."""
-    xp, row_max = ns.xp, ns.stop_gradient(parts[0].row_max)
+    xp, row_max = space.xp, space.stop_gradient(parts[0].row_max)
     for part in parts[1:]:
-        row_max = xp.maximum(row_max, ns.stop_gradient(part.row_max))
-    terms = [Partial(None, row_max).share(ns, part.row_max) * part.row_sum for part in parts]
+        row_max = xp.maximum(row_max, space.stop_gradient(part.row_max))
+    terms = [Partial(None, row_max).share(space, part.row_max) * part.row_sum for part in parts]
     row_sum = xp.where(row_max == -math.inf, 1, sum(terms))
     out = 0
     for part, term in zip(parts, terms, strict=True):
-        has_keys, weight = part.row_max != -math.inf, ns.cast(term / row_sum, dtype)
-        out = out + xp.where(has_keys, ns.cast(part.out, dtype), 0) * xp.where(has_keys, weight, 0)
+        has_keys, weight = part.row_max != -math.inf, space.cast(term / row_sum, dtype)
+        out = out + xp.where(has_keys, space.cast(part.out, dtype), 0) * xp.where(
+            has_keys, weight, 0
+        )
     return Partial(out, row_max, row_sum)
 
 
-def _merge_in(ns: Namespace, outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
-    outs, lses = _parts("outs", outs, ns.floats), _parts("lses", lses, ns.floats)
+def _merge_in(space: Namespace, outs: Any, lses: Any, layout: str | None) -> tuple[Any, Any]:
+    outs, lses = _parts("outs", outs, space.floats), _parts("lses", lses, space.floats)
     if len(outs) != len(lses):
         raise InputError(f"outs and lses must have as many parts, got {len(outs)} and {len(lses)}")
     heads_last = _heads_follow_queries(tuple(outs[0].shape), tuple(lses[0].shape), layout)
@@ -88,15 +91,15 @@ def _merge_in(ns: Namespace, outs: Any, lses: Any, layout: str | None) -> tuple[
     def turned(rows: Any) -> Any:
         return rows.swapaxes(-1, -2) if heads_last else rows
 
-    xp = ns.xp
+    xp = space.xp
     parts = [
-        Partial(out, turned(ns.cast(lse, xp.float64))[..., None])
+        Partial(out, turned(space.cast(lse, xp.float64))[..., None])
         for out, lse in zip(outs, lses, strict=True)
     ]
-    whole = merged(ns, parts, xp.float64 if outs[0].dtype == xp.float64 else xp.float32)
+    whole = merged(space, parts, xp.float64 if outs[0].dtype == xp.float64 else xp.float32)
     # Flattening makes the memory contiguous, whichever way the rows were turned.
-    lse = turned(whole.lse(ns)[..., 0]).flatten().reshape(lses[0].shape)
-    return ns.cast(whole.out, outs[0].dtype), ns.cast(lse, lses[0].dtype)
+    lse = turned(whole.lse(space)[..., 0]).flatten().reshape(lses[0].shape)
+    return space.cast(whole.out, outs[0].dtype), space.cast(lse, lses[0].dtype)
 
 
 @uncompiled
@@ -134,7 +137,7 @@ def _heads_follow_queries(out: tuple[int, ...], lse: tuple[int, ...], layout: An
     if not 2 <= len(out) <= 4:
         raise InputError(f"each part of outs must have 2 to 4 axes, got shape {out}")
     rows = out[:-1]
-    shapes = {"bhsd": rows, "bshd": (*rows[:-2], *reversed(rows[-2:]))}
+    shapes = {name: lse_shape_of(out, name) for name in ("bhsd", "bshd")}
     allowed = {name: shape for name, shape in shapes.items() if layout in (None, name)}
     if len(rows) > 1 and rows[-1] > 1 and list(allowed.values()) == [lse, lse]:
         raise InputError(

@@ -12,7 +12,7 @@ from anyattn._backends.cpu.slots import Appended, Purpose
 from anyattn._call import appending, host_arrays
 from anyattn._call.adapters import framework_of
 from anyattn._core import checks
-from anyattn._core.arrays import share_memory
+from anyattn._core.arrays import share_memory, without_repeats
 from anyattn._core.dtypes import FLOATING, QUANTISED, dtype_of
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import uncompiled
@@ -126,21 +126,15 @@ def _pages(name: str, array: Any) -> NDArray[Any]:
     if dtype_of(pages.dtype) not in (*FLOATING, *QUANTISED):
         names = ", ".join(map(str, (*FLOATING, *QUANTISED)))
         raise InputError(f"{name} must be one of {names}; got dtype {pages.dtype}")
-    check_own_slots(name, pages)
+    appending.check_own_slots(name, pages)
     return pages
-
-
-def check_own_slots(name: str, pages: NDArray[Any]) -> None:
-    if without_repeats(pages).shape != pages.shape:
-        raise InputError(f"{name} is a broadcast view; pass an array with memory for every slot")
 
 
 def _new_tokens(
     k: Any, v: Any, batch: int, cu_seqlens: Any, layout: Any
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.int64] | None]:
     """k and v with their heads after their tokens, and the offsets if they are packed."""
-    if str(layout) not in ("bhsd", "bshd"):
-        raise InputError(f'layout must be "bhsd" or "bshd", got {checks.shown(layout)}')
+    checks.layout(layout)
     k, v = host_arrays.floats("k", k), host_arrays.floats("v", v)
     if k.shape[:-1] != v.shape[:-1]:
         raise InputError(f"k and v may differ only in head size, got {k.shape} and {v.shape}")
@@ -208,12 +202,6 @@ def _scales(name: str, scale: Any, pages: tuple[int, ...]) -> tuple[NDArray[Any]
     if target.itemsize < 4:
         raise InputError(f"{name} must be float32 or float64 to be filled in, got {target.dtype}")
     return without_repeats(target), True
-
-
-def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
-    if not array.size:
-        return array
-    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
 
 
 def _like_lengths(kv_lengths: Any, dtype: np.dtype[Any], lengths: NDArray[np.int64]) -> Any:

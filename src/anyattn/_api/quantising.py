@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from anyattn._backends.cpu.slots import Appended, Purpose
 from anyattn._call import appending, host_arrays
 from anyattn._call.adapters import framework_of, parse_dtype
-from anyattn._core.checks import shown
+from anyattn._core import checks
 from anyattn._core.dtypes import QUANTISED, dtype_of, sum_dtype
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import uncompiled
@@ -86,11 +86,11 @@ def _largest_magnitudes(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[
 def _axes_under_one_scale(shape: tuple[int, ...], per: Any, layout: Any) -> tuple[int, ...]:
     if not 2 <= len(shape) <= 4:
         raise InputError(f"x must have 2 to 4 axes, as q, k and v do; got shape {shape}")
-    if str(layout) not in ("bhsd", "bshd"):
-        raise InputError(f'layout must be "bhsd" or "bshd", got {shown(layout)}')
-    tokens = -3 if layout == "bshd" and len(shape) > 2 else -2
+    tokens = -3 if checks.layout(layout) == "bshd" and len(shape) > 2 else -2
     whole = tuple(range(len(shape)))
     choices = {"token": (-1,), "channel": (tokens,), "head": (tokens, -1), "tensor": whole}
     if str(per) not in choices:
-        raise InputError(f'per must be "token", "channel", "head" or "tensor", got {shown(per)}')
+        raise InputError(
+            f'per must be "token", "channel", "head" or "tensor", got {checks.shown(per)}'
+        )
     return choices[str(per)]

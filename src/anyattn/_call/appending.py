@@ -19,9 +19,10 @@ from anyattn._backends.cpu import entry
 from anyattn._backends.cpu.append import DETAILS, TENSORS, Append, Fault
 from anyattn._backends.cpu.append_binding import READERS_AT, AppendBinding
 from anyattn._backends.cpu.readers import FRAME
+from anyattn._backends.cpu.schedule import ALIGNMENT
 from anyattn._backends.cpu.slots import JOB, Appended
 from anyattn._call.adapters import adapter
-from anyattn._core.arrays import address_of, share_memory
+from anyattn._core.arrays import address_of, aligned_bytes, share_memory, without_repeats
 from anyattn._core.dtypes import dtype_of, largest_of
 from anyattn._core.errors import InputError
 from anyattn._jit import cpython
@@ -56,7 +57,7 @@ class Frame:
     def __init__(self) -> None:
         names = ("read", "locate", "start")
         functions = load(AppendBinding(), host_target(), *names)
-        self._memory = entry.aligned_bytes(READERS_AT + FRAME.size)
+        self._memory = aligned_bytes(READERS_AT + FRAME.size, ALIGNMENT)
         self._memory.fill(0)
         self._address, self.words = address_of(self._memory), self._memory.data.cast("q")
         self.read, self._locate, self._start = (
@@ -105,7 +106,7 @@ class Frame:
             team.run(worker, self._address, workers, 0, None, beside_torch=beside_torch)
 
     def _grow(self, size: int) -> None:
-        self._workspace = entry.aligned_bytes(size)
+        self._workspace = aligned_bytes(size, ALIGNMENT)
         self.words[_WORDS["workspace"]] = address_of(self._workspace)
         self.words[_WORDS["workspace_size"]] = size
 
@@ -140,6 +141,11 @@ def checked(call: Appended, like: Any) -> Frame:
     frame.kernel = _kernels[structure]
     frame.words[_READS_TENSORS] = isinstance(like, getattr(sys.modules.get("torch"), "Tensor", ()))
     return frame
+
+
+def check_own_slots(name: str, pages: NDArray[Any]) -> None:
+    if without_repeats(pages).shape != pages.shape:
+        raise InputError(f"{name} is a broadcast view; pass an array with memory for every slot")
 
 
 def apart(source: NDArray[Any], targets: list[NDArray[Any]]) -> NDArray[Any]:

@@ -46,6 +46,11 @@ class Form(NamedTuple):
         steps = (step for n, step in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
         return max(math.gcd(width * size, self.shape[-1] * size, *steps) // size, 1)
 
+    def span(self) -> int:
+        """The bytes from its lowest element to the end of its highest, if it has any."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.dtype.size + sum(abs(stride) * (length - 1) for length, stride in steps)
+
     def without_repeats(self) -> Form:
         """This form with every broadcast axis cut to one element."""
         pairs = zip(self.shape, self.strides, strict=True)
@@ -91,6 +96,19 @@ def _fastest_address_reader() -> Callable[[NDArray[Any]], int]:
 
 
 address_of = _fastest_address_reader()
+
+
+def aligned_bytes(size: int, alignment: int) -> Any:
+    """New memory that starts at a multiple of `alignment`."""
+    block = np.empty(size + alignment, np.uint8)
+    return block[-address_of(block) % alignment :][:size]
+
+
+def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
+    """A view with every broadcast axis cut to one element."""
+    if not array.size:
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
 
 
 def overlap(first: Array, second: Array) -> bool:

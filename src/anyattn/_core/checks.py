@@ -57,6 +57,12 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
     return number
 
 
+def layout(value: Any) -> str:
+    if str(value) not in ("bhsd", "bshd"):
+        raise InputError(f'layout must be "bhsd" or "bshd", got {shown(value)}')
+    return str(value)
+
+
 def window(value: Any) -> Window:
     if isinstance(value, (tuple, list)) and len(value) == 2:
         sides = [UNBOUNDED if side is None else _as_int(side) for side in value]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from anyattn._core.arrays import Form
 from anyattn._core.errors import InputError
 from anyattn._problem.options import Kind, names_of
@@ -23,6 +25,12 @@ def as_bhsd(form: Form, layout: str) -> Form:
         shape = (shape[0], shape[2], shape[1], shape[3])
         strides = (strides[0], strides[2], strides[1], strides[3])
     return Form(form.dtype, shape, strides, form.device)
+
+
+def lse_shape_of(q_shape: Sequence[int], layout: object) -> tuple[int, ...]:
+    """Heads come before queries in either layout."""
+    rows = tuple(q_shape[:-1])
+    return (*rows[:-2], *reversed(rows[-2:])) if layout == "bshd" else rows
 
 
 def broadcast(name: str, form: Form, axes: str, target: tuple[int, ...]) -> Form:

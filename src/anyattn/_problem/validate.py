@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from anyattn._core import checks
 from anyattn._core.arrays import Array, Form, overlap
-from anyattn._core.checks import shown
 from anyattn._core.dtypes import (
     BOOL,
     FLOAT32,
@@ -159,8 +159,7 @@ def _sizes(request: Arguments, q: Form, k: Form) -> tuple[int, int, int]:
 
 
 def _check_ranks(request: Arguments) -> None:
-    if request.layout not in _AXES:
-        raise InputError(f'layout must be "bhsd" or "bshd", got {shown(request.layout)}')
+    checks.layout(request.layout)
     q = request.q
     if request.cu_seqlens_q and len(q.shape) != 3:
         raise InputError(f"q must be (tokens, heads, size), got shape {q.shape}")

@@ -20,7 +20,7 @@ from anyattn._backends.cpu.kernels import Kernels
 from anyattn._backends.cpu.readers import FRAME, KNOWN, OF_PYTORCH, TEXTS
 from anyattn._backends.cpu.schedule import ALIGNMENT
 from anyattn._backends.protocol import Tiles
-from anyattn._core.arrays import Array, address_of
+from anyattn._core.arrays import Array, address_of, aligned_bytes
 from anyattn._core.dtypes import DType
 from anyattn._jit import cpython
 from anyattn._jit.loader import keep_forever, load
@@ -51,7 +51,7 @@ class Frame:
 
     def __init__(self) -> None:
         functions = load(Binding(), host_target(), "read", "place", "launch", ENTRY)
-        self._memory = aligned_bytes(FRAME.size)
+        self._memory = aligned_bytes(FRAME.size, ALIGNMENT)
         self._memory.fill(0)
         self._address, self._worker = address_of(self._memory), functions[ENTRY]
         self._words, self._reals = (self._memory.data.cast(code) for code in "qd")
@@ -131,7 +131,7 @@ class Frame:
         return status >= 0
 
     def _grow(self, size: int) -> None:
-        self._workspace = aligned_bytes(size)
+        self._workspace = aligned_bytes(size, ALIGNMENT)
         self.update(workspace=address_of(self._workspace), workspace_size=size)
 
 
@@ -140,11 +140,6 @@ def raise_any_fault(arguments: tuple[Any, ...], values: list[Any]) -> None:
     for place in _FUNCTION_PLACES:
         if values[place] is not None:
             captures.raise_any_fault(arguments[place], values[place])
-
-
-def aligned_bytes(size: int) -> Any:
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    return block[-address_of(block) % ALIGNMENT :][:size]
 
 
 class IdleFrames(deque[_Frame]):

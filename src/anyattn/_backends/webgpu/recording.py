@@ -15,7 +15,7 @@ from anyattn._backends.webgpu.execution import Call, WebGpuPlan
 from anyattn._backends.webgpu.operands import Allocation, storage_of
 from anyattn._backends.webgpu.source import Kernel
 from anyattn._backends.webgpu.targets import Target
-from anyattn._core.arrays import Array, Form
+from anyattn._core.arrays import Array
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 
@@ -72,7 +72,7 @@ def recorded(problem: Problem, tiles: Tiles, target: Target) -> tuple[str, dict[
     recorder, arrays = _Recorder(module), {}
     for name, form in plan.forms.items():
         stored = form.without_repeats()
-        size = padded(_span(stored))
+        size = padded(stored.span())
         recorder.buffers[name] = {
             "role": "output" if name == "out" else "input",
             "bytes": size,
@@ -110,8 +110,3 @@ def recorded(problem: Problem, tiles: Tiles, target: Target) -> tuple[str, dict[
         "buffers": recorder.buffers,
         "dispatches": recorder.dispatches,
     }
-
-
-def _span(form: Form) -> int:
-    steps = zip(form.shape, form.strides, strict=True)
-    return form.dtype.size + sum((length - 1) * stride for length, stride in steps)

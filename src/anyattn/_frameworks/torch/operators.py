@@ -28,6 +28,7 @@ from anyattn._frameworks.torch.subclasses import is_fake
 from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, described, may_skip_operator
 from anyattn._problem.model import request_of
 from anyattn._problem.options import DIFFERENTIABLE, Arguments
+from anyattn._problem.shapes import lse_shape_of
 from anyattn._problem.validate import validate
 
 _TRAINING = {"keep_stats": True}
@@ -67,10 +68,8 @@ def _fake_attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
         forms = {name: described(name, x) for name, x in arrays.items()}
         validate(request_of(decode(operands | forms | {"functions": "", "out_dtype": None})))
     dtype = operands.get("out_dtype", q.dtype if q.dtype in FLOATING_DTYPES else torch.float32)
-    rows = tuple(q.shape[:-1])
-    out = q.new_empty((*rows, operands["v"].shape[-1]), dtype=dtype)
-    if operands["layout"] == "bshd":
-        rows = (*rows[:-2], *reversed(rows[-2:]))
+    out = q.new_empty((*q.shape[:-1], operands["v"].shape[-1]), dtype=dtype)
+    rows = lse_shape_of(q.shape, operands["layout"])
     lse = _sums(q, rows if operands["return_lse"] or keep_stats else 0)
     return out, lse, _sums(q, (*rows, 2) if keep_stats else 0)
 

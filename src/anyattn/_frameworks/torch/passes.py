@@ -17,6 +17,7 @@ from torch import Tensor
 
 from anyattn._expr.nodes import table_name
 from anyattn._frameworks.torch.operands import TENSORS, Operands
+from anyattn._problem.shapes import lse_shape_of
 
 Named = dict[str, Tensor]
 
@@ -71,11 +72,9 @@ class Pass:
         q, base = tensors["q"], base_of(name)
         if base in tensors:
             return tuple(tensors[base].shape)
-        rows = tuple(q.shape[:-1])
         if base == "out":
-            return (*rows, tensors["v"].shape[-1])
-        if self.settings.get("layout") == "bshd":
-            rows = (*rows[:-2], *reversed(rows[-2:]))
+            return (*q.shape[:-1], tensors["v"].shape[-1])
+        rows = lse_shape_of(q.shape, self.settings.get("layout"))
         return rows if base == "lse" else (*rows, 2)
 
 

@@ -46,8 +46,8 @@ def _form(
     """With the bytes that it spans."""
     element = dtypes.by_name(str(dtype).removeprefix("torch."))
     steps = tuple(step * element.size for step in strides)
-    span = element.size + sum(step * (size - 1) for step, size in zip(steps, shape, strict=True))
-    return Form(element, tuple(shape), steps, device), 0 if 0 in shape else span
+    form = Form(element, tuple(shape), steps, device)
+    return form, 0 if 0 in shape else form.span()
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyattn._api import paging
 from anyattn._api.routing import attend
 from anyattn._backends.cpu.slots import Appended, Purpose
 from anyattn._call import appending, host_arrays, inference
@@ -370,7 +369,7 @@ def _check_writable(k_cache: Tensor, v_cache: Tensor, inputs: Arguments) -> None
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         check_writable(name, cache)
         if cache.is_neg() or 0 in cache.stride():
-            paging.check_own_slots(name, borrow_for_writing(name, cache).to_numpy())
+            appending.check_own_slots(name, borrow_for_writing(name, cache).to_numpy())
         if _is_frozen(cache):
             raise InputError(f"{name} was made under inference_mode, and can change only there")
     if _overlap(inputs.k.form, inputs.v.form, inputs.v.address - inputs.k.address):

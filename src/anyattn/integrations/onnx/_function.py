@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn._api import attention as _attention
-from anyattn._api.paging import without_repeats
 from anyattn._call import host_arrays
 from anyattn._core import checks
+from anyattn._core.arrays import without_repeats
 from anyattn._core.errors import InputError
 
 _PRODUCT, _CAPPED, _MASKED, _WEIGHTS = range(4)

@@ -15,6 +15,7 @@ import anyattn
 from anyattn import masks
 from anyattn._api import prepare
 from anyattn._api.quantising import quantise
+from anyattn._core.arrays import aligned_bytes
 from anyattn._core.dtypes import QUANTISED, by_name
 from anyattn._problem import visibility
 from anyattn._problem.cases import Case
@@ -385,6 +386,4 @@ def _aligned_memory(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     size = count * dtype.itemsize
     if size + _CACHE_LINE > np.iinfo(np.intp).max:
         raise MemoryError
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype)
+    return np.ndarray(count, dtype, aligned_bytes(size, _CACHE_LINE))
