@@ -202,6 +202,14 @@ def test_a_learned_scale():
         assert_derivative(how, tensors(5, 9) | {"scale": normal()}, NO_KERNELS, slack=100)
 
 
+@pytest.mark.parametrize(
+    "q_scale", [0.7, torch.full((4, 1, 1), 0.7).bfloat16()], ids=["number", "bfloat16"]
+)
+def test_a_tensor_for_scale_is_not_rounded_to_the_type_of_q_scale(q_scale):
+    options = {"scale": torch.tensor(0.3), "q_scale": q_scale, **NO_KERNELS}
+    assert_derivative(d.tangents, tensors(5, 9), options)
+
+
 def test_learned_vectors():
     def options(table):
         return {

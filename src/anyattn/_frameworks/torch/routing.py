@@ -118,8 +118,10 @@ def attend(arguments: Arguments) -> Any:
     if is_transformed or _learns_scale(given):
         given["q"], held = with_learned_scale(given["q"], given["scale"])
         if is_transformed or is_fake(held):
-            if "q_scale" in given:
-                held = held * torch.as_tensor(given["q_scale"], device=given["q"].device)
+            if "q_scale" in given:  # Either factor may be too narrow to hold the product.
+                wide = torch.promote_types(given["q"].dtype, torch.float32)
+                q_scale = torch.as_tensor(given["q_scale"], dtype=wide, device=given["q"].device)
+                held = held.to(wide) * q_scale
             given |= {"q_scale": held, "scale": 1.0}
         else:
             given["scale"] = held.item()
