@@ -75,6 +75,10 @@ def all_rules():
     return {it.stem: importlib.import_module(f"backend_rules.{it.stem}").RULES for it in files}
 
 
+def lacks(backend, what):
+    return backend in all_rules() and all_rules()[backend].refuses(what)
+
+
 def rules_of(item):
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
     return all_rules().get(backend) if isinstance(backend, str) else None

@@ -85,9 +85,18 @@ class Ragged:
             "cu_seqlens_k": boundaries(self.kv_lengths),
         }
 
-    def as_paged(self, page_size, packed_q=False):
-        """The arguments of `paged_attention`. Unless q is packed, all its rows count."""
+    def as_paged(self, page_size, packed_q=False, shared=0):
+        """The arguments of `paged_attention`. Unless q is packed, all its rows count.
+
+        Every sequence is first given the first one's `shared` keys, and its pages of them.
+        """
         table, pages = shuffled_table(self.kv_lengths, page_size)
+        by_token = [self.options.get(name) for name in ("k_scale", "v_scale")]
+        for entry, length in enumerate(self.kv_lengths if shared else ()):
+            common = min(shared, length, self.kv_lengths[0])
+            table[entry, : common // page_size] = table[0, : common // page_size]
+            for array in (self.k, self.v, *(it for it in by_token if np.ndim(it) == 4)):
+                array[entry, :, :common] = array[0, :, :common]
         call = {"q": self.q, **self.options, "block_table": table, "kv_lengths": self.kv_lengths}
         for name in "kv":
             call |= self._restated(

@@ -1,6 +1,7 @@
 """Shared by the tests: random inputs, a dense float64 oracle, and the promised accuracy.
 
-The oracle uses no code of the package, so it can judge every back end, the reference included.
+The oracle uses no code of the package, so it can judge every back end, the reference included. It
+asks the package only which scores a seed drops.
 """
 
 import inspect
@@ -19,7 +20,7 @@ QUANTISED = ("int8", "int32", *FLOAT8)
 FLOAT32_TOLERANCE = 3e-6
 FLOAT64_TOLERANCE = 1e-13
 
-_WITHOUT_MEANING = ("out", "out_dtype", "return_lse", "backend", "tiles")
+_WITHOUT_MEANING = ("out", "out_dtype", "return_lse", "backend", "tiles", "validate")
 
 
 def normal(shape, dtype="float32", seed=0):
@@ -148,6 +149,16 @@ def real_values(stored, scale=None):
         return wide if scale is None else wide * real_values(scale)
 
 
+def kept(shape, dropout_p, seed):
+    """Which of `(B, H, Sq, Sk)` scores survive, read off the reference back end."""
+    *rows, keys = shape
+    q, k = np.zeros((*rows, 1)), np.zeros((*rows[:2], keys, 1))
+    if not (q.size and keys):
+        return np.ones(shape, bool)
+    one_hot = np.broadcast_to(np.eye(keys), (*rows[:2], keys, keys))
+    return anyattn.attention(q, k, one_hot, dropout_p=dropout_p, seed=seed, backend="reference") > 0
+
+
 def exact_attention(
     q,
     k,
@@ -163,6 +174,8 @@ def exact_attention(
     k_scale=None,
     v_scale=None,
     layout="bhsd",
+    dropout_p=0.0,
+    seed=None,
     **hiding,
 ):
     """`(out, lse)` in float64, with all the scores in memory at once."""
@@ -201,6 +214,8 @@ def exact_attention(
         total = weights.sum(axis=3, keepdims=True)
         weights /= np.where(total == 0, 1, total)
         lse = (peak + np.log(total))[..., 0]
+        if dropout_p:
+            weights[..., : shape[3]] *= kept(shape, dropout_p, seed) / (1 - dropout_p)
         if np.isfinite(v).all():
             out = weights @ v
         else:  # Zero times a hidden NaN would be NaN.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from gpu_runs import all_rules
+from gpu_runs import all_rules, lacks
 from ragged import Ragged
 from support import assert_result, normal, random_mask, random_stored
 
@@ -91,25 +91,6 @@ def backend(request):
     return request.param
 
 
-class WithDropout(Ragged):
-    def exact(self):
-        """The reference back end says which weights a seed drops."""
-        options = dict(self.options)
-        dropout = {name: options.pop(name, None) for name in ("dropout_p", "seed")}
-        options.pop("validate", None)
-        out, lse = Ragged.exact(replace(self, options=options))
-        if not dropout["dropout_p"]:
-            return out, lse
-        one_hot = np.eye(self.k.shape[2]) + np.zeros((*self.k.shape[:2], 1, 1))
-        values = self.v.astype(np.float64) * options.pop("v_scale", 1)
-        weights, _ = Ragged.exact(replace(self, v=one_hot, options=options))
-        q, k = np.zeros(self.q.shape), np.zeros(self.k.shape)
-        dropout["seed"] = dropout["seed"] or 0
-        keep = anyattn.attention(q, k, one_hot, **dropout, backend="reference") > 0
-        weights = weights * keep / (1 - dropout["dropout_p"])
-        return weights @ values.repeat(HEADS // KV_HEADS, axis=1), lse
-
-
 def batch_of(call, kernel):
     q_lengths = Q_LENGTHS[kernel]
     batch, queries, keys = len(q_lengths), max(q_lengths), max(KV_LENGTHS)
@@ -158,15 +139,11 @@ def batch_of(call, kernel):
         options["bias"] = random_mask((HEADS, queries, keys), call.bias, 0.1, seed=1)
     if call.out_dtype:
         options["out_dtype"] = call.out_dtype
-    return WithDropout(*arrays, q_lengths, KV_LENGTHS, options)
+    return Ragged(*arrays, q_lengths, KV_LENGTHS, options)
 
 
 def without(batch, *names):
     return replace(batch, options={it: x for it, x in batch.options.items() if it not in names})
-
-
-def lacks(backend, what):
-    return backend in all_rules() and all_rules()[backend].refuses(what)
 
 
 @every_call
@@ -199,7 +176,7 @@ def test_a_back_end_that_ignored_an_option_would_fail(name, kernel):
     batch = batch_of(CALLS[name], kernel)
     out, _ = batch.exact()
     for option in batch.options.keys() - WITHOUT_MEANING:
-        other, _ = without(batch, option).exact()
+        other, _ = (batch.using(seed=0) if option == "seed" else without(batch, option)).exact()
         assert np.linalg.norm(other - out) > 0.03 * np.linalg.norm(out), option
 
 

@@ -22,7 +22,7 @@ import anyattn
 
 torch = require("torch")
 
-DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks")
+DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks", "alibi_slopes", "scale", "table")
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 _WITHOUT_MEANING = ("out_dtype", "backend", "tiles")
@@ -128,6 +128,9 @@ def exact_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
     for entry, (rows, keys) in enumerate(zip(*spans, strict=True)):
         part = q[slice(*rows)], k[slice(*keys)], v[slice(*keys)]
         own = options | {"entry": entry}
+        for name, span in (("q_scale", rows), ("k_scale", keys), ("v_scale", keys)):
+            if np.ndim(options.get(name)) == 3:
+                own[name] = options[name][slice(*span)]
         for name in {"mask", "bias", "keep"} & options.keys():
             whole = options[name][(None,) * (4 - options[name].ndim)].expand(batch, -1, -1, -1)
             own[name] = whole[entry, :, : len(part[0]), : len(part[1])]
@@ -159,6 +162,14 @@ def upstream_for(results):
     return [((x * 32).round() / 32).to(like.dtype) for x, like in zip(drawn, results, strict=True)]
 
 
+def with_table(call):
+    """In a call with a `table`, `score_mod` makes the function from that."""
+    if "table" not in call:
+        return call
+    others = {name: x for name, x in call.items() if name != "table"}
+    return others | {"score_mod": call["score_mod"](call["table"])}
+
+
 def assert_gradients(q, k, v, *, slack=1, return_lse=True, **options):
     """Checks a dense call, or a packed one if it has `cu_seqlens_q`. Returns the gradients."""
     call = {"q": q, "k": k, "v": v, **options}
@@ -166,13 +177,13 @@ def assert_gradients(q, k, v, *, slack=1, return_lse=True, **options):
     function = anyattn.varlen_attention if is_packed else anyattn.attention
     is_heads_last = options.get("layout") == "bshd" and q.ndim > 2
     queries = np.diff(options["cu_seqlens_q"]) if is_packed else q.shape[-2 - is_heads_last]
-    results = function(**with_offset(call, queries), return_lse=return_lse)
+    results = function(**with_table(with_offset(call, queries)), return_lse=return_lse)
     results = results if return_lse else (results,)
     wide = {name: x for name, x in call.items() if name not in _WITHOUT_MEANING and x is not None}
     for name in {*DIFFERENTIABLE} & wide.keys():
-        if wide[name].is_floating_point():
+        if torch.is_tensor(wide[name]) and wide[name].is_floating_point():
             wide[name] = wide[name].detach().double().requires_grad_(wide[name].requires_grad)
-    exact = (exact_varlen if is_packed else exact_attention)(**wide)[: len(results)]
+    exact = (exact_varlen if is_packed else exact_attention)(**with_table(wide))[: len(results)]
 
     # The backward pass reads the rounded result, so its type bounds every gradient's accuracy.
     least = max(TOLERANCES[q.dtype], TOLERANCES[results[0].dtype])
@@ -181,8 +192,12 @@ def assert_gradients(q, k, v, *, slack=1, return_lse=True, **options):
     ours = gradients(results, call)
     actual = dict(zip(("out", "lse"), results, strict=False)) | ours
     expected = dict(zip(("out", "lse"), exact, strict=False)) | gradients(exact, wide)
+    floors = dict.fromkeys(actual, floor)
+    if "scale" in ours:  # Its terms are q times q's gradient, over the scale.
+        floors["scale"] += float((wide["q"] * expected["q"] / wide["scale"]).detach().norm())
     for name, value in actual.items():
-        assert_near(name, value, expected[name], slack * max(least, TOLERANCES[value.dtype]), floor)
+        tolerance = slack * max(least, TOLERANCES[value.dtype])
+        assert_near(name, value, expected[name], tolerance, floors[name])
     return ours
 
 

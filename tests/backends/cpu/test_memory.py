@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shared_functions
 from backends.cpu.pages import forbid, guard_what_anyattn_allocates, guarded
 from backends.cpu.widths import OTHER_X86
 from processes import linux_only, posix_only, run_isolated
@@ -21,6 +22,8 @@ from targets import runnable, use_target
 
 import anyattn
 from anyattn._call import training
+from anyattn._call.tangents import jvp
+from anyattn._expr.nodes import table_name
 from anyattn._problem.options import Arguments
 
 pytestmark = posix_only
@@ -105,6 +108,47 @@ def differentiate_between_guards():
 
 def test_the_backward_kernel_touches_nothing_outside_an_array():
     run_isolated(differentiate_between_guards)
+
+
+def with_every_table(rows, keys, place):
+    """The gradients of tables and slopes, and the tangents. Each table is read to both its ends."""
+    sizes = {"batch": 2, "heads": 2, "kv_heads": 1, "head_size": 19, "value_size": 5}
+    q, k, v = map(place, random_qkv(rows, keys, **sizes))
+    shapes = (2, rows + keys - 1), (2, 2, rows), (keys,), (rows, keys)
+    relative, by_row, by_key, by_pair = (anyattn.table(place(normal(it))) for it in shapes)
+    blocks = anyattn.table(place(random_mask((-(-rows // 16), -(-keys // 16)), hidden=0.2)))
+    arguments = Arguments(
+        q, k, v, return_lse=True, q_offset=0,
+        q_lengths=place(np.int32([rows // 2, rows])), kv_lengths=place(np.int32([1, keys])),
+        k_scale=place(normal(19)), v_scale=place(normal(5)), alibi_slopes=place(normal(2) / 50),
+        mask_mod=lambda b, h, i, j: blocks[i // 16, j // 16],
+        score_mod=lambda s, b, h, i, j: (
+            s * by_row[b, h, i] + relative[h, i - j + keys - 1] + by_key[j] * by_pair[i, j]
+        ),
+    )  # fmt: skip
+    out, _, stats = training.forward(arguments)
+    wanted = ["alibi_slopes", *(table_name("score_mod", slot) for slot in range(len(shapes)))]
+    found = training.backward(
+        arguments, out=out, stats=stats, grad_out=place(normal(out.shape)), wanted=wanted
+    )
+    assert found.keys() == {*"qkv", *wanted}
+    return [*found.values(), *jvp(arguments, {"q": q, "k": k, "v": v})[3:]]
+
+
+def learn_between_guards():
+    shared_functions.start()
+    sizes = [(1, 2), (9, 129), (33, 7), (131, 257)]
+    expected = [with_every_table(*size, np.asarray) for size in sizes]
+    for side, threads in (("before", 1), ("after", 1), ("after", 3)):
+        guard_what_anyattn_allocates(side)
+        anyattn.set_num_threads(threads)
+        for size, results in zip(sizes, expected, strict=True):
+            assert all(np.isfinite(each).all() for each in results)
+            np.testing.assert_equal(with_every_table(*size, partial(guarded, side=side)), results)
+
+
+def test_gradients_of_tables_and_tangents_touch_nothing_outside_an_array():
+    run_isolated(learn_between_guards)
 
 
 def attend_with_hidden_keys_forbidden(queries):

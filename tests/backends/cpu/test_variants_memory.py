@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import shared_functions
 from backends.cpu.pages import PAGE, forbid, guard_what_anyattn_allocates, guarded
+from conformance import test_variant_combinations as combinations
 from processes import posix_only, run_isolated
 from ragged import Ragged
-from support import assert_accurate, exact_attention, normal, random_qkv, random_stored
+from support import assert_accurate, exact_attention, normal, random_mask, random_qkv, random_stored
 
 import anyattn
 
@@ -138,6 +139,20 @@ def blocks_that_a_mask_mod_hides(queries):
         assert anyattn.explain(q, k, v, mask_mod=mask_mod).skipped > 0.75
 
 
+def a_table_of_small_blocks(queries):
+    q, k, v = random_qkv(queries, 1027)
+    seen = random_mask((-(-queries // 16), 65), hidden=0.6)
+    seen[:, -1] = True
+    exact, _ = exact_attention(q, k, v, mask_mod=lambda b, h, i, j: seen[i // 16, j // 16])
+    for side in SIDES:
+        call, blocks = (
+            all_guarded({"q": q, "k": k, "v": v}, side),
+            anyattn.table(guarded(seen, side)),
+        )
+        out = anyattn.attention(**call, mask_mod=lambda b, h, i, j, it=blocks: it[i // 16, j // 16])
+        assert_accurate(out, exact)
+
+
 def in_decode_and_prefill(name):
     shared_functions.start()
     for queries in (4, 77):
@@ -155,10 +170,23 @@ def in_decode_and_prefill(name):
         odd_sizes_with_lists_and_channel_scales,
         a_table_that_hidden_keys_would_overrun,
         blocks_that_a_mask_mod_hides,
+        a_table_of_small_blocks,
     ],
 )
 def test_no_guard_page_is_read(case):
     run_isolated(in_decode_and_prefill, case.__name__)
+
+
+def attend_every_pair_between_guards():
+    shared_functions.start()
+    for number in range(len(combinations.VARIANTS)):
+        calls = combinations.draw_calls(number, "cpu")
+        for side, (batch, name, call) in zip(SIDES[::-1], calls, strict=False):
+            combinations.check_call(batch, name, all_guarded(call, side))
+
+
+def test_no_pair_of_options_touches_a_guard_page():
+    run_isolated(attend_every_pair_between_guards)
 
 
 def test_no_square_array_is_built_for_a_mask_mod():
