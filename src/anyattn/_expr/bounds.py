@@ -23,6 +23,10 @@ class Bounded(NamedTuple):
     """Whether every index is proven to be in range. If not, back ends check as they go."""
     table_ranges: tuple[Interval, ...]
 
+    @property
+    def fits_32_bits(self) -> bool:
+        return self.magnitude < 2**31
+
 
 def bound(function: Function, box: Mapping[str, Interval]) -> Bounded:
     table_ranges = tuple(map(_value_range, function.tables))

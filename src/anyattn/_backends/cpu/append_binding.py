@@ -13,7 +13,7 @@ from typing import Any
 from anyattn._backends.cpu.abi import AXES, VIEW, element_size, has, shape_of, view_of
 from anyattn._backends.cpu.append import STRUCTURE, TENSORS, Fault, Scaling
 from anyattn._backends.cpu.readers import FRAME, KNOWN, array_reader
-from anyattn._backends.cpu.shapes import lie_apart, to_bhsd
+from anyattn._backends.cpu.shapes import axes_overlap, lie_apart, to_bhsd
 from anyattn._backends.cpu.slots import JOB, Appended, Purpose, find_slots
 from anyattn._jit import cpython
 from anyattn._jit.cpython import Python, define_builtin
@@ -217,13 +217,7 @@ def _share_nothing(*addresses: Value) -> Index:
     distance = second.data.as_integer() - first.data.as_integer()
     strides = [*(absolute(first[axis]) for axis in AXES), absolute(distance)]
     lengths = [*map(maximum, shape_of(first), shape_of(second)), constant(I64, 2)]
-    # Each axis must step over all that those with smaller strides span.
-    for axis, stride in enumerate(strides):
-        span = maximum(element_size(first), element_size(second))
-        for other, step in enumerate(strides):
-            if other != axis:
-                span = span + select(step <= stride, step * (lengths[other] - 1), 0)
-        _holds((lengths[axis] < 2) | (stride >= span))
+    _holds(~axes_overlap(lengths, strides, maximum(element_size(first), element_size(second))))
     return 1
 
 

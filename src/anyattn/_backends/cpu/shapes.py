@@ -7,6 +7,7 @@ It accepts exactly the shapes that `problem.validate` does, which then words any
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 
 from anyattn._backends.cpu.abi import (
@@ -151,16 +152,21 @@ def _check_out(job: Fields) -> None:
 
 
 def overlaps_itself(view: Fields) -> Value:
-    """Each axis must step over all that those with smaller strides span."""
     lengths, strides = shape_of(view), [absolute(view[axis]) for axis in AXES]
-    overlaps, has_elements = [], [length > 0 for length in lengths]
+    has_elements: Value = reduce(operator.and_, [length > 0 for length in lengths])
+    return axes_overlap(lengths, strides, element_size(view)) & has_elements
+
+
+def axes_overlap(lengths: Sequence[Value], strides: Sequence[Value], size: Value) -> Value:
+    """Each axis must step over all that those with smaller strides span."""
+    overlaps = []
     for axis, stride in enumerate(strides):
-        span = element_size(view)
+        span = size
         for other, step in enumerate(strides):
             if other != axis:
                 span = span + select(step <= stride, step * (lengths[other] - 1), 0)
         overlaps.append((lengths[axis] > 1) & (stride < span))
-    return reduce(operator.or_, overlaps) & reduce(operator.and_, has_elements)
+    return reduce(operator.or_, overlaps)
 
 
 def extent(view: Fields, period: Value | None = None) -> tuple[Value, Value]:

@@ -72,19 +72,17 @@ _IN_FLOAT64 = {
     "pow": "double_pow({0}, {1})",
     "power": "double_pow({0}, {1})",
 }
-_WITHIN_32_BITS = 2**31
 
 
 def lower(bounded: Bounded, *, slope: bool = False, is_quick: bool = False) -> Any:
     """A function of `(captured, matters, score, b, h, q, kv, offset)`, or its slope by `score`."""
     expression = bounded.function.expression
-    narrow = bounded.magnitude < _WITHIN_32_BITS
-    return _define(derive(expression) if slope else expression, narrow, is_quick)
+    return _define(derive(expression) if slope else expression, bounded.fits_32_bits, is_quick)
 
 
 def lower_learning(bounded: Bounded, slots: tuple[int, ...]) -> Any:
     """A function that takes the results' gradient for `matters`, and adds to those of tables."""
-    return _define(bounded.function.expression, bounded.magnitude < _WITHIN_32_BITS, False, slots)
+    return _define(bounded.function.expression, bounded.fits_32_bits, False, slots)
 
 
 def captured(

@@ -35,8 +35,6 @@ from anyattn._problem.options import Arguments
 from anyattn._problem.scores import functions_of
 from anyattn._problem.visibility import hidden_share, without_masks
 
-_WITHIN_32_BITS = 2**31
-
 
 class WebGpuPlan:
     def __init__(self, problem: Problem, tiles: Tiles, target: Target) -> None:
@@ -102,7 +100,7 @@ class Call:
         self._plan, self._inputs, self._device = plan, inputs, device
         problem = plan.problem
         self._functions = functions_of(problem, inputs)
-        self._wide = any(it.magnitude >= _WITHIN_32_BITS for it in self._functions.values())
+        self._wide = not all(it.fits_32_bits for it in self._functions.values())
         if self._wide and not plan.target.int64:
             raise UnsupportedError(
                 'the "webgpu" back end does not support integers that may pass 32 bits in a '
