@@ -4,7 +4,8 @@ Fused kernels give the results and the first derivatives. Any other derivative i
 of rows, each of which holds only its own scores. Nothing here reads a value, so JAX can trace it.
 
 Whatever is hidden is replaced before it meets any arithmetic, since a zero gradient would not keep
-a NaN out of a product.
+a NaN out of a product. A key may be hidden from only some rows, so the matrix products take the
+mask themselves, and their derivatives are such products again.
 """
 
 from __future__ import annotations
@@ -41,6 +42,29 @@ def with_four_axes(name: str, array: Any, rank: int, layout: str) -> Any:
     return array.swapaxes(1, 2) if is_swapped else array
 
 
+Product = Callable[[bool, Any, Any, Any], Any]
+"""`masked_product` as a framework's own operation, whose gradients are `gradient_of_product`."""
+
+
+def masked_product(xp: Any, gives_scores: bool, visible: Any, a: Any, b: Any) -> Any:
+    """`a @ b.mT` where that is `visible`, or else `a @ b` over the entries of `a` that are."""
+    if gives_scores:
+        return xp.where(visible, a @ b.mT, 0)
+    is_finite = xp.isfinite(b)
+    is_spoiled = (visible & ~is_finite.all(-1)[..., None, :]).any(-1)[..., None]
+    return xp.where(is_spoiled, math.nan, xp.where(visible, a, 0) @ xp.where(is_finite, b, 0))
+
+
+def gradient_of_product(
+    product: Product, gives_scores: bool, visible: Any, grad: Any, *, a: Any = None, b: Any = None
+) -> Any:
+    """By the factor that is not given."""
+    if a is None:
+        return product(not gives_scores, visible, grad, b)
+    scores, rows = (grad, a) if gives_scores else (a, grad)
+    return product(False, visible.mT, scores.mT, rows)
+
+
 class Positions(NamedTuple):
     """64-bit integers that broadcast to the block's scores."""
 
@@ -57,6 +81,7 @@ class Positions(NamedTuple):
 @dataclass(frozen=True)
 class DenseBlock:
     space: Namespace
+    product: Product
     device: Any
     call: Arguments
     """Its arrays are cut to the block, with four axes and in the type of the sums, but for the
@@ -66,16 +91,13 @@ class DenseBlock:
     def attend(self) -> tuple[Any, Any]:
         """`(out, lse)`, with four axes. Only derivatives count, so an empty row's lse is 0."""
         xp, call = self.space.xp, self.call
-        (batch, heads, rows, size), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
-        shape, by_group = (batch, heads, rows, keys), (batch, kv_heads, heads // kv_heads * rows)
-        visible = xp.broadcast_to(self._visible(), shape)
-        is_seen = visible.reshape(*by_group, keys).any(2)[..., None]
-        q, k, v = map(self._real, "qkv", (visible.any(3)[..., None], is_seen, is_seen))
-        q = q * (size**-0.5 if call.scale is None else call.scale)
-        scores = self._modified((q.reshape(*by_group, size) @ k.mT).reshape(shape))
-        scores = xp.where(visible, scores, -math.inf)
+        rows, keys = call.q.shape[:3], call.k.shape[2]
+        visible = xp.broadcast_to(self._visible(), (*rows, keys))
+        if call.score_mod:  # It hides a key by giving -inf.
+            visible = self._scores(visible) != -math.inf
+        scores = self._scores(visible)
 
-        sink = xp.full_like(q[..., :1], -math.inf)
+        sink = xp.full_like(call.q[..., :1], -math.inf)
         if call.sinks is not None:
             sink = xp.where(self.at.q < self.at.queries, call.sinks, sink)
         row_max = xp.maximum(xp.amax(scores, 3)[..., None], sink) if keys else sink
@@ -85,8 +107,22 @@ class DenseBlock:
         row_sum = xp.where(is_empty, 1, weights.sum(3)[..., None] + xp.exp(sink - row_max))
         if call.seed is not None:
             weights = self._dropped(weights)
-        out = (weights.reshape(*by_group, keys) @ v).reshape(*shape[:3], v.shape[3]) / row_sum
+        visible, weights = self._by_group(visible), self._by_group(weights)
+        out = self.product(False, visible, weights, self._real("v", visible.any(2)))
+        out = out.reshape(*rows, out.shape[3]) / row_sum
         return xp.where(is_empty, 0, out), row_max + xp.log(row_sum)
+
+    def _scores(self, visible: Any) -> Any:
+        call, by_group = self.call, self._by_group(visible)
+        q, k = self._real("q", visible.any(3)), self._real("k", by_group.any(2))
+        q = q * (q.shape[3] ** -0.5 if call.scale is None else call.scale)
+        scores = self.product(True, by_group, self._by_group(q), k).reshape(visible.shape)
+        return self.space.xp.where(visible, self._modified(scores), -math.inf)
+
+    def _by_group(self, array: Any) -> Any:
+        """The query heads that share a KV head are folded into rows."""
+        (batch, heads, rows, size), kv_heads = array.shape, self.call.k.shape[1]
+        return array.reshape(batch, kv_heads, heads // kv_heads * rows, size)
 
     def _visible(self) -> Any:
         call, at = self.call, self.at
@@ -106,8 +142,8 @@ class DenseBlock:
 
     def _real(self, name: str, is_used: Any) -> Any:
         where, scale = self.space.xp.where, getattr(self.call, f"{name}_scale")
-        values = where(is_used, getattr(self.call, name), 0)
-        return values if scale is None else values * where(is_used, scale, 0)
+        values, is_used = getattr(self.call, name), is_used[..., None]
+        return values if scale is None else where(is_used, values, 0) * where(is_used, scale, 0)
 
     def _modified(self, scores: Any) -> Any:
         xp, cast, call, at = self.space.xp, self.space.cast, self.call, self.at

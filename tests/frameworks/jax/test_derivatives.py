@@ -108,6 +108,18 @@ def test_packed_sequences():
     check(tangents, leaves | {"bias": d.normal(4, 1, 20, 20)}, options)
 
 
+def test_nan_stays_in_its_packed_sequence():
+    x = {name: as_jax(it[0].transpose(0, 1)) for name, it in d.tensors(8, 8).items()}
+    options = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), (0, 4, 8))
+    f = function_of(options | {"causal": True, "backend": "reference"})
+    penalty = jax.jit(partial(reverse_over_reverse, f))
+    spoiled = x | {"k": x["k"].at[6].set(np.nan), "v": x["v"].at[7].set(np.inf)}
+    clean, found = penalty(x, None), penalty(spoiled, None)
+    for name in x:
+        assert np.array_equal(found[name][:4], clean[name][:4])
+        assert np.isnan(found[name][7]).all()
+
+
 def test_traced_options_and_a_key_give_the_blocks_the_kernels_weights():
     """The result is linear in v. A tangent for the bias keeps this one from the jvp kernel."""
     q, k, v = map(as_jax, d.tensors(9, 12).values())

@@ -15,6 +15,7 @@ from anyattn._call.dense_block import AXES, BY_KEY, DenseBlock, Positions, with_
 from anyattn._core.dtypes import FLOAT64
 from anyattn._frameworks.jax.arrays import NAMESPACE
 from anyattn._frameworks.jax.operands import SIDES, Operands, Recipe
+from anyattn._frameworks.jax.products import product
 from anyattn._problem.options import FUNCTIONS, OPTIONS, Arguments, Kind, names_of
 
 FEWEST_ROWS, SCORES = 32, 1 << 20
@@ -90,7 +91,7 @@ def _attend_rows(call: Arguments, rows: Any) -> tuple[Any, Any]:
             cut[name] = array[tuple(map(_index, at[:4], array.shape))] if array.size else None
         else:
             cut[name] = array[:, :, _index(rows, array.shape[2]).ravel()]
-    return DenseBlock(NAMESPACE, None, call._replace(**cut), at).attend()
+    return DenseBlock(NAMESPACE, product, None, call._replace(**cut), at).attend()
 
 
 def _index(positions: Any, length: int) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,23 @@ class _Block(NamedTuple):
     rows: slice
     keys: slice
     """Like `rows`, counted from the sequence's start."""
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gives_scores: bool, visible: Tensor, a: Tensor, b: Tensor) -> Any:
+        ctx.gives_scores = gives_scores
+        ctx.save_for_backward(visible, a, b)
+        # What is hidden meets only zeros, so it matters only if it is not finite.
+        if a.is_cpu and (plain := a @ (b.mT if gives_scores else b)).sum().isfinite():
+            return plain
+        return dense_block.masked_product(torch, gives_scores, visible, a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        (visible, a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        by = partial(dense_block.gradient_of_product, _Product.apply, ctx.gives_scores, visible)
+        return None, None, by(grad, b=b) if needs_a else None, by(grad, a=a) if needs_b else None
 
 
 def run(work: Pass, tensors: Named) -> list[Tensor]:
@@ -168,4 +186,4 @@ def _dense(work: Pass, call: Call, block: _Block, leaves: Named) -> DenseBlock:
         torch.tensor(it[block.entries], device=device).view_as(b) for it in _lengths(call)
     )
     positions = Positions(b, h, i, j, offset, queries, keys)
-    return DenseBlock(NAMESPACE, device, call.inputs._replace(**given), positions)
+    return DenseBlock(NAMESPACE, _Product.apply, device, call.inputs._replace(**given), positions)
