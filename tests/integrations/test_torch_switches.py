@@ -267,8 +267,9 @@ def with_duals():
         lambda: torch.vmap(torch.func.grad(lambda x: on_itself(x).sum()))(X[None]),
         lambda: torch.func.jvp(on_itself, (X,), (X,)),
         with_duals,
+        lambda: torch.autograd.functional.jacobian(on_itself, X[:1, :, :3], vectorize=True),
     ],
-    ids=["vmap", "gradients for each example", "jvp", "duals"],
+    ids=["vmap", "gradients for each example", "jvp", "duals", "batched gradients"],
 )
 def test_transforms_arrive(run):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):

@@ -281,6 +281,25 @@ def test_padding_may_be_nan(how):
     assert all(map(torch.equal, flat(how(f, *clean)), flat(how(f, *spoiled))))
 
 
+@pytest.mark.parametrize("how", SECOND)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask_mod": lambda b, h, i, j: (i // 4 == j // 4) & (j <= i)},
+        {"score_mod": lambda s, b, h, i, j: torch.where(i // 4 == j // 4, s, -math.inf)},
+    ],
+    ids=["mask_mod", "score_mod"],
+)
+def test_nan_stays_in_its_document(how, options):
+    x, t = tensors(8, 8), tensors(8, 8)
+    f = d.function_of(d.ours, options | NO_KERNELS)
+    clean = flat(how(f, x, t))
+    x["k"][0, :, 6] = x["v"][0, :, 7] = x["q"][1, :, 5] = t["k"][1, :, 4] = math.nan
+    for found, expected in zip(flat(how(f, x, t)), clean, strict=True):
+        assert torch.equal(found[:, :, :4], expected[:, :, :4])
+        assert found[1, :, 7].isnan().all()
+
+
 def test_a_nan_tangent_reaches_only_the_rows_that_see_it():
     x, t = tensors(20, 20), tensors(20, 20)
     t["v"][0, :, 7], t["k"][1, :, 9] = math.nan, math.nan
@@ -341,8 +360,52 @@ def test_what_is_refused_names_its_cause():
     with pytest.raises(UnsupportedError, match="cannot record"):
         torch.fx.experimental.proxy_tensor.make_fx(lambda q: tangent("q", q))(x["q"])
     graph = torch.fx.experimental.proxy_tensor.make_fx(lambda q: anyattn.attention(q, q, q))(x["q"])
-    with pytest.raises(UnsupportedError, match="recorded anyattn without forward mode"):
-        func.jvp(graph, (x["q"],), (x["q"],))
+    with pytest.raises(UnsupportedError, match="cannot take dual tensors"), forward_ad.dual_level():
+        graph(forward_ad.make_dual(x["q"], x["q"]))
+
+
+@pytest.mark.parametrize("how", [d.tangents, d.forward_over_reverse])
+def test_transforms_around_an_exported_program(how):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return d.function_of(d.ours, {"causal": True})(x)
+
+    x, t = tensors(5, 9), tensors(5, 9)
+    program, exact = (
+        torch.export.export(Model(), (x,)).module(),
+        d.function_of(d.exact, {"causal": True}),
+    )
+    torch.testing.assert_close(how(program, x, t), how(exact, x, t))
+    stacks = {name: torch.stack((x[name], t[name])) for name in x}
+    torch.testing.assert_close(torch.vmap(program)(stacks)[0][1], exact(t)[0])
+    torch.testing.assert_close(func.functionalize(program)(x), exact(x))
+
+
+@pytest.mark.parametrize("extras", [{}, {"bias": 0}], ids=["plain", "with operands"])
+def test_batched_gradients(extras):
+    x = tensors(2, 3, batch=1, heads=2, kv_heads=1) | {name: normal(2, 3) for name in extras}
+    functional, values = torch.autograd.functional, tuple(x.values())
+
+    def derivatives(attend):
+        def f(*values):
+            return attend(**dict(zip(x, values, strict=True)))
+
+        def loss(*values):
+            return f(*values).square().sum()
+
+        q = values[0].detach().requires_grad_()
+        rows = functional.jacobian(lambda q: f(q, *values[1:]), q, True, vectorize=True)
+        return (
+            functional.jacobian(f, values, vectorize=True),
+            functional.jacobian(f, values, vectorize=True, strategy="forward-mode"),
+            functional.hessian(loss, values, vectorize=True),
+            torch.autograd.grad(rows.square().sum(), q),
+        )
+
+    def exact(q, k, v, bias=0):
+        return (q @ k.mT / math.sqrt(q.shape[-1]) + bias).softmax(-1) @ v
+
+    torch.testing.assert_close(derivatives(anyattn.attention), derivatives(exact))
 
 
 def test_blocks_on_a_gpu_give_what_they_do_on_the_cpu(gpu):

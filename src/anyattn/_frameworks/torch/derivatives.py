@@ -26,15 +26,16 @@ from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, may_skip_operator
 from anyattn._problem.options import DIFFERENTIABLE
 
 
-def attend(operands: Operands) -> Any:
+def attend(operands: Operands) -> Results:
+    """`(out, lse, stats)`, with None for what was not needed."""
     work, given = Pass.of(operands, ("out", "lse", "stats", *KNOWN))
     # Autograd asks for the tangents only after the results. Seen now, both come from one kernel.
     found = {name: it for name, x in given.items() if (it := tangent_of(x)) is not None}
-    if found and _is_fused(work, given["q"], found):
+    is_batched = any(map(private.is_batched_gradient, found.values()))
+    if found and not is_batched and _is_fused(work, given["q"], found):
         work, directions = work.along(found)
         given |= directions
-    out, lse, *_ = _run(_Forward, work, given)
-    return (out, lse) if operands.get("return_lse") else out
+    return _run(_Forward, work, given)[:3]
 
 
 def gradients(operands: Operands, wanted: Sequence[str], residuals: Sequence[Any]) -> Named:
@@ -53,6 +54,11 @@ def _backward(work: Pass, given: Named, saved: Sequence[Any], upstream: Sequence
 
 
 def _run(function: Any, work: Pass, given: Named) -> Results:
+    if function is _Derivative and any(map(private.is_batched_gradient, given.values())):
+        return private.under_vmap(
+            lambda *values: _run(function, work, dict(zip(given, values, strict=True))),
+            *given.values(),
+        )
     # A transform hides from those inside it which tensors need gradients, so each level looks.
     if torch.is_grad_enabled() and any(x.requires_grad for x in given.values()):
         work = replace(work, settings=work.settings | {"keep_stats": True})

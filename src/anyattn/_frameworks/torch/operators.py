@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -38,7 +39,7 @@ def _attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`(out, lse, stats)`. An operator cannot return None, so what is not asked for is empty."""
     if private.awaits_tangents():  # PyTorch would take a custom operator's tangent for zero.
         raise UnsupportedError(
-            "this graph recorded anyattn without forward mode; differentiate the original function"
+            "this graph recorded anyattn, and cannot take dual tensors; use torch.func.jvp"
         )
     operands = unflatten(values)
     with torch.no_grad():
@@ -134,7 +135,11 @@ def _gradients(
 def _any_order(
     operands: Operands, needed: Sequence[bool], residuals: tuple[Any, ...], *, is_direct: bool
 ) -> dict[str, Any]:
-    if torch.is_grad_enabled() or (not torch.compiler.is_compiling() and private.is_transforming()):
+    is_transformed = not torch.compiler.is_compiling() and (
+        private.is_transforming()
+        or any(x is not None and private.is_batched_gradient(x) for x in residuals[2:])
+    )
+    if is_transformed or torch.is_grad_enabled():
         from anyattn._frameworks.torch import derivatives  # It builds on this module.
 
         return derivatives.gradients(operands, [*_marked(operands, needed)], residuals)
@@ -198,7 +203,7 @@ class _PlainAttention(torch.autograd.Function):
         is_usual = not (
             torch.compiler.is_compiling() or torch.is_grad_enabled() or private.is_watching()
         )
-        if not is_usual or type(grad_out) is not Tensor:
+        if not is_usual or type(grad_out) is not Tensor or private.is_batched_gradient(grad_out):
             operands = given_in(Arguments(*tensors, *ctx.options))
             needed = (*ctx.needs_input_grad[1:], *[False] * len(DIFFERENTIABLE[3:]))
             found = _any_order(operands, needed, (out, stats, grad_out, None), is_direct=True)
@@ -232,6 +237,16 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
     return tuple(map(gradients.get, needs))
 
 
+def _under_transforms(original: Any, keys: Any, *values: Any) -> Any:
+    """For a recorded call. `torch.func` can use neither `register_autograd` nor a kernel."""
+    if private.functionalizes():
+        return original(keys, *values)
+    from anyattn._frameworks.torch import derivatives  # It builds on this module.
+
+    out, *sums = derivatives.attend(unflatten(values))
+    return out, *(_sums(values[0], 0) if it is None else it for it in sums)
+
+
 attention = torch.library.custom_op(
     "anyattn::attention",
     _attention,
@@ -240,6 +255,9 @@ attention = torch.library.custom_op(
 )
 attention.register_fake(_fake_attention)
 attention.register_autograd(_differentiate, setup_context=_set_up)
+_LIBRARY, _FRONT = torch.library.Library("anyattn", "IMPL"), "FuncTorchDynamicLayerFrontMode"  # type: ignore[no-untyped-call]
+_original = torch.library.get_kernel("anyattn::attention", _FRONT).call_boxed
+_LIBRARY.impl("attention", partial(_under_transforms, _original), _FRONT, with_keyset=True)  # type: ignore[no-untyped-call]
 
 attention_backward = torch.library.custom_op(
     "anyattn::attention_backward",

@@ -7,6 +7,7 @@ is lost, and a stand-in that errs on the safe side takes its place.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import pkgutil
 import sys
@@ -50,6 +51,11 @@ transforms: Any = find(
 is_mapped: Any = find(":_C._functorch.is_batchedtensor", "forward mode may fail around vmap") or (
     lambda tensor: False
 )
+_NO_BATCHED_GRADIENTS = "anyattn cannot take is_grads_batched=True"
+is_batched_gradient: Any = find(
+    ":_C._functorch.is_legacy_batchedtensor", _NO_BATCHED_GRADIENTS
+) or (lambda value: False)
+"""`is_grads_batched=True` has an older `vmap` of its own, which has no rules for functions."""
 set_grad_enabled: Any = find(":_C._set_grad_enabled", _SLOWER) or torch.set_grad_enabled
 _follows_tangents: Any = find(
     ":_C._is_fwd_grad_enabled", "an exported call loses its tangents in forward mode"
@@ -102,6 +108,21 @@ def is_transforming() -> bool:
 def functionalizes() -> bool:
     stack = find(":_C._functorch.get_interpreter_stack", "anyattn cannot name functionalize")
     return any(it.key().name == "Functionalize" for it in (stack and stack()) or ())
+
+
+def under_vmap(run: Callable[..., Any], *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Hands the examples of batched gradients over to `torch.vmap`."""
+    remove, add = (find(f":_{it}_batch_dim", _NO_BATCHED_GRADIENTS) for it in ("remove", "add"))
+
+    def has(level: int, x: torch.Tensor) -> bool:
+        """A level that a tensor lacks is made as long as is asked."""
+        return len(remove(x, level, 0, 0)) == len(remove(x, level, 1, 0))
+
+    batched = next(filter(is_batched_gradient, values))
+    level = next(level for level in itertools.count(1) if has(level, batched))
+    axes = tuple(0 if has(level, x) else None for x in values)
+    stacks = (remove(x, level, 0, 0) if has(level, x) else x for x in values)
+    return tuple(add(result, 0, level) for result in torch.vmap(run, axes)(*stacks))
 
 
 def fx_is_tracing() -> bool:

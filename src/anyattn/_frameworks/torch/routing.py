@@ -126,7 +126,10 @@ def attend(arguments: Arguments) -> Any:
         else:
             given["scale"] = held.item()
     operands = encode(given) if is_plain(given) else convert(given)
-    return derivatives.attend(operands) if private.is_transforming() else _run(operands)
+    if not private.is_transforming():
+        return _run(operands)
+    out, lse, _ = derivatives.attend(operands)
+    return (out, lse) if operands.get("return_lse") else out
 
 
 def _learns_scale(given: dict[str, Any]) -> bool:
