@@ -221,9 +221,9 @@ def test_the_cold_the_warm_and_the_gpus_way_agree(dtype, interleaved, causal, mo
         return out, caches
 
     with monkeypatch.context() as patch:
-        patch.setattr(_kvcache, "_warm_step", lambda *_: None)
+        patch.setattr(_kvcache.host, "run_if_warm", lambda *_: None)
         cold = step()
-    monkeypatch.delattr(_kvcache, "_checked_step")
+    monkeypatch.delattr(_kvcache, "run")
     torch.testing.assert_close(step(), cold, rtol=0, atol=0)
 
 

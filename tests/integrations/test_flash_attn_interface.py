@@ -130,7 +130,7 @@ def test_combine():
         ({"qv": torch.ones(2, 1, 2, 8)}, anyattn.UnsupportedError, "qv cannot"),
         ({"k_descale": torch.ones(2)}, anyattn.InputError, "k_descale must be"),
         ({"q": torch.ones(2, 1, 2, 8)}, anyattn.InputError, "float8_e4m3fn"),
-        ({"v": torch.ones(2, 1, 2, 8)}, anyattn.InputError, "as the cache is"),
+        ({"v": torch.ones(2, 1, 2, 8)}, anyattn.InputError, "to go into v_cache"),
         ({"cache_seqlens": None}, anyattn.InputError, "cache_seqlens is needed"),
         ({"cache_seqlens": 16}, anyattn.InputError, "16"),
         ({"softmax_scale": float("nan")}, anyattn.InputError, "scale"),

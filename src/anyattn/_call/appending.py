@@ -168,7 +168,10 @@ def _worded(frame: Frame, call: Appended) -> str:
             f"{call.block_table.shape[1]} pages of {page_size}; pass a wider table"
         )
     if fault == Fault.BAD_PAGE:
-        return bad_page(call.block_table, writer, slot, pages)
+        return (
+            f"block_table[{writer}, {slot}] must be a page number from 0 to {pages - 1}, "
+            f"got {call.block_table[writer, slot]}"
+        )
     if fault == Fault.WRITTEN_TWICE:
         return (
             f"block_table sends two new tokens to slot {slot} of page {page}; "
@@ -193,13 +196,6 @@ def _worded(frame: Frame, call: Appended) -> str:
             "wider pages"
         )
     return "a length or an offset changed during the call"
-
-
-def bad_page(table: NDArray[Any], row: int, column: int, pages: int) -> str:
-    return (
-        f"block_table[{row}, {column}] must be a page number from 0 to {pages - 1}, "
-        f"got {table[row, column]}"
-    )
 
 
 def not_finite(name: str) -> str:

@@ -10,29 +10,30 @@ from anyattn.integrations import _tensors  # noqa: F401  (First, as it explains 
 
 # isort: split
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn._api import attention, paged_attention
+from anyattn._api import attention
 from anyattn._api.merging import merge
-from anyattn._api.paging import append_to_pages
-from anyattn._call.preparing import prepare_call
 from anyattn._core.checks import flag, whole_number
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch import uncompiled
 from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem.options import MAX_OFFSET, Arguments
-from anyattn.integrations import flash_attn as second
-from anyattn.integrations._tensors import check_dtypes
+from anyattn.integrations.flash_attn import _kvcache
 from anyattn.integrations.flash_attn._conventions import (
+    DENSE,
+    PACKED,
+    check_qkv,
     score_options,
     sequence_of_tokens,
     split_heads,
+    widened,
 )
 from anyattn.integrations.flash_attn._functions import attend_packed
+from anyattn.integrations.flash_attn._kvcache.step import Rotary, Step
 from anyattn.integrations.flash_attn.ops.triton.rotary import positions_of, rotated
 
 __version__ = "3.0.0"
@@ -46,7 +47,6 @@ __all__ = [
     "get_scheduler_metadata",
 ]
 
-_DENSE, _PACKED = ("batch", "seqlen", "nheads", "headdim"), ("total", "nheads", "headdim")
 _Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
@@ -78,7 +78,7 @@ def flash_attn_func(
         attention_chunk: If positive, a query sees only the chunk of this many keys that it is in.
         return_attn_probs: Returns `(out, softmax_lse)`.
     """
-    _check_qkv(q, k, v, _DENSE, _DENSE)
+    check_qkv(q, k, v, DENSE, DENSE, float8=True)
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["return_lse"] = flag("return_attn_probs", return_attn_probs)
     scales, finish = _descaling(q, k, None, (q_descale, k_descale, v_descale))
@@ -138,7 +138,7 @@ def flash_attn_varlen_func(
 
     `seqused_q` and `seqused_k` shorten the sequences. Queries that are not in use give zeros.
     """
-    _check_qkv(q, k, v, _PACKED, _PACKED)
+    check_qkv(q, k, v, PACKED, PACKED, float8=True)
     check_tensor("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap)
     options["return_lse"] = flag("return_attn_probs", return_attn_probs)
@@ -201,11 +201,11 @@ def flash_attn_with_kvcache(
             "qv cannot be used with a KV cache; keep each key and its value side by side in "
             "k_cache, pass a view of it as v_cache, and join qv to q"
         )
-    _check_qkv(q, k_cache, v_cache, _DENSE if cu_seqlens_q is None else _PACKED, _DENSE)
+    check_qkv(q, k_cache, v_cache, DENSE if cu_seqlens_q is None else PACKED, DENSE, float8=True)
     wants_lse = flag("return_softmax_lse", return_softmax_lse)
     is_in_both = cu_seqlens_q is None and cu_seqlens_k_new is None and rotary_seqlens is None
     if is_in_both and not attention_chunk and q.dtype != torch.float8_e4m3fn:
-        result = second.flash_attn_with_kvcache(
+        result = _kvcache.flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
             cache_leftpad, page_table, softmax_scale, causal, window_size, softcap,
             rotary_interleaved, return_softmax_lse=wants_lse,
@@ -216,35 +216,17 @@ def flash_attn_with_kvcache(
         options = _options(
             softmax_scale, causal, window_size, attention_chunk, softcap, cache_leftpad
         )
-        q_lengths = _lengths("cu_seqlens_q", q, cu_seqlens_q)
-        table = _page_table(q_lengths, cache_batch_idx, page_table)
+        if cu_seqlens_q is not None:
+            check_tensor("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
+            options |= {"cu_seqlens_q": cu_seqlens_q, "q_lengths": cu_seqlens_q.diff()}
         scales, finish = _descaling(q, k_cache, cu_seqlens_q, (q_descale, k_descale, v_descale))
-        options |= scales | {"return_lse": wants_lse, "q_lengths": q_lengths}
-        options["cu_seqlens_q"] = cu_seqlens_q
-        rotates = rotary_cos is not None or rotary_sin is not None
-        if k is None and v is None:
-            if rotates:
-                raise InputError("rotary_cos and rotary_sin apply only when new k and v are given")
-            lengths = table.shape[1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens
-        else:
-            if cache_seqlens is None:
-                raise InputError("cache_seqlens is needed with k and v, to say where they go")
-            k, v = _new_tokens(k, v, k_cache, cu_seqlens_k_new)
-            if rotates:
-                starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
-                step = int(bool(causal or options["window"] or attention_chunk))
-                turn = partial(_turned, rotary_cos, rotary_sin, starts, rotary_interleaved)
-                q, k = turn(q, cu_seqlens_q, step), turn(k, cu_seqlens_k_new, 1)
-            lengths = _lengths("cu_seqlens_k_new", k, cu_seqlens_k_new) + cache_seqlens
-            # Every check is made while the cache is still as it was.
-            prepare_call(
-                Arguments(q, k_cache, v_cache, block_table=table, kv_lengths=lengths, **options)
-            )
-            append_to_pages(
-                k_cache, v_cache, _floats(k), _floats(v), table, cache_seqlens,
-                cu_seqlens=cu_seqlens_k_new, layout="bshd",
-            )  # fmt: skip
-        result = finish(paged_attention(q, k_cache, v_cache, table, lengths, **options))
+        call = Arguments(q, k_cache, v_cache, return_lse=wants_lse, **options, **scales)
+        is_ordered, rotary = bool(causal or options["window"] or attention_chunk), None
+        if rotary_cos is not None or rotary_sin is not None:
+            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, is_ordered)
+        places = cache_seqlens, cache_batch_idx, page_table
+        step = Step(call, k, v, rotary, *places, cu_seqlens_k_new=cu_seqlens_k_new)
+        result = finish(_kvcache.run(_turned(step, rotary_seqlens)))
     return (*result, *result[1].new_empty(2, 0)) if wants_lse else result
 
 
@@ -255,8 +237,8 @@ def flash_attn_combine(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Merges results over separate keys. Here the heads come last in each lse."""
-    check_tensor("out_partial", out_partial, ("num_splits", *_DENSE))
-    check_tensor("lse_partial", lse_partial, ("num_splits", *_DENSE[:3]))
+    check_tensor("out_partial", out_partial, ("num_splits", *DENSE))
+    check_tensor("lse_partial", lse_partial, ("num_splits", *DENSE[:3]))
     merged, lse = merge(out_partial, lse_partial.swapaxes(2, 3), layout="bshd")
     if out is not None and out.shape != merged.shape:
         raise InputError(f"out must have shape {tuple(merged.shape)}, got {tuple(out.shape)}")
@@ -267,13 +249,6 @@ def flash_attn_combine(
 def get_scheduler_metadata(*arguments: Any, **keywords: Any) -> Tensor:
     """Empty, since each call divides its own work."""
     return torch.empty(0, dtype=torch.int32)
-
-
-def _check_qkv(q: Any, k: Any, v: Any, queries: tuple[str, ...], keys: tuple[str, ...]) -> None:
-    for name, tensor, axes in (("q", q, queries), ("k", k, keys), ("v", v, keys)):
-        check_tensor(name, tensor, axes)
-    if not q.dtype == k.dtype == v.dtype == torch.float8_e4m3fn:
-        check_dtypes("q, k and v, unless all are float8_e4m3fn,", q, k, v)
 
 
 def _options(
@@ -337,38 +312,21 @@ def _descaling(
     return {"q_scale": scales[0] * scales[1]}, finish
 
 
-def _lengths(name: str, tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    if cu_seqlens is None:
-        return torch.full((len(tokens),), tokens.shape[1], device=tokens.device)
-    check_tensor(name, cu_seqlens, ("batch + 1",))
-    return cu_seqlens.diff()
+def _turned(step: Step, starts: Any) -> Step:
+    """The step itself turns only dense tokens of 16 bits or more, at their places in the cache."""
+    if (rotary := step.rotary) is None:
+        return step
+    step.check()
+    call, starts = step.attention, step.cache_seqlens if starts is None else starts
 
+    def turn(x: Tensor, cu_seqlens: Any, is_ordered: bool) -> Tensor:
+        positions = positions_of(x, starts, cu_seqlens, int(is_ordered))
+        return rotated(widened(x), rotary.cos, rotary.sin, positions, rotary.is_interleaved).to(
+            x.dtype
+        )
 
-def _page_table(lengths: Tensor, cache_batch_idx: Any, page_table: Tensor | None) -> Tensor:
-    """A dense cache is one page for each sequence."""
-    if page_table is None:
-        rows = torch.arange(len(lengths), device=lengths.device)
-        return (rows if cache_batch_idx is None else torch.as_tensor(cache_batch_idx))[:, None]
-    if cache_batch_idx is not None:
-        raise InputError("cache_batch_idx cannot be used with page_table; index the table")
-    check_tensor("page_table", page_table, ("batch", "max_pages"))
-    return page_table
-
-
-def _new_tokens(k: Any, v: Any, cache: Tensor, cu_seqlens: Any) -> tuple[Tensor, Tensor]:
-    for name, new in (("k", k), ("v", v)):
-        check_tensor(name, new, _DENSE if cu_seqlens is None else _PACKED)
-        if new.dtype != cache.dtype:
-            raise InputError(f"{name} must be {cache.dtype}, as the cache is; got {new.dtype}")
-    return k, v
-
-
-def _turned(
-    cos: Any, sin: Any, starts: Any, interleaved: bool, x: Tensor, cu_seqlens: Any, step: int
-) -> Tensor:
-    positions = positions_of(x, starts, cu_seqlens, step)
-    return rotated(_floats(x), cos, sin, positions, interleaved).to(x.dtype)
-
-
-def _floats(x: Tensor) -> Tensor:
-    return x.float() if x.dtype == torch.float8_e4m3fn else x
+    q, k = (
+        turn(call.q, call.cu_seqlens_q, rotary.is_ordered),
+        turn(step.k, step.cu_seqlens_k_new, True),
+    )
+    return step._replace(attention=call._replace(q=q), k=k, rotary=None)

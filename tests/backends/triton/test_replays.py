@@ -185,11 +185,46 @@ def packed_step():
     return flash_attn_varlen_func, [*normal(3, 20, 1, 16), bounds, bounds, 20, 20]
 
 
-@pytest.mark.parametrize("kind", ["cache", "packed"])
+def packed_cache_step():
+    from anyattn.integrations.flash_attn_interface import flash_attn_with_kvcache
+
+    def step(*tensors):
+        *tensors, cos, sin, bounds, lengths = tensors
+        return flash_attn_with_kvcache(
+            *tensors, None, cos, sin, lengths, cu_seqlens_q=bounds, cu_seqlens_k_new=bounds,
+            attention_chunk=8, causal=True,
+        )  # fmt: skip
+
+    _, (_, k_cache, v_cache, _, _, *tables, lengths) = cache_step(100, [7, 50])
+    (q, k, v), bounds = normal(3, 4, 1, 16), torch.tensor([0, 3, 4]).int().cuda()
+    return step, [q, k_cache, v_cache, k, v, *tables, bounds, lengths]
+
+
+STEPS = {
+    "cache": lambda: cache_step(100, [7, 50]),
+    "packed": packed_step,
+    "packed cache": packed_cache_step,
+}
+
+
+def test_flash_attn_3_appends_to_a_float8_cache_without_waiting():
+    from anyattn.integrations.flash_attn_interface import flash_attn_with_kvcache
+
+    tensors = [torch.randn(2, n, 1, 32).to(torch.float8_e4m3fn) for n in (1, 20, 20, 1, 1)]
+    lengths = torch.tensor([7, 19])
+    *moved, moved_lengths = (it.clone().cuda() for it in (*tensors, lengths))
+    with never_waiting():
+        out = flash_attn_with_kvcache(*moved, cache_seqlens=moved_lengths)
+    exact = flash_attn_with_kvcache(*tensors, cache_seqlens=lengths)
+    torch.testing.assert_close(out.cpu(), exact, atol=0.02, rtol=0.02)
+    assert torch.equal(moved[2].cpu().float(), tensors[2].float())
+
+
+@pytest.mark.parametrize("kind", STEPS)
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_flash_attn_never_waits_and_can_be_captured(kind):
-    function, arguments = cache_step(100, [7, 50]) if kind == "cache" else packed_step()
-    places = arguments[-1 if kind == "cache" else 3]
+    function, arguments = STEPS[kind]()
+    places = arguments[3 if kind == "packed" else -1]
     with never_waiting():
         function(*arguments)
     graph = torch.cuda.CUDAGraph()

@@ -12,6 +12,33 @@ from anyattn._core.checks import shown, whole_number
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch.private import assert_in_graph
 from anyattn._frameworks.torch.tensors import check_tensor
+from anyattn.integrations._tensors import check_dtypes
+
+DENSE, PACKED = ("batch", "seqlen", "nheads", "headdim"), ("total", "nheads", "headdim")
+
+
+def check_qkv(
+    q: Any, k: Any, v: Any, queries: tuple[str, ...], keys: tuple[str, ...], *, float8: bool = False
+) -> None:
+    """`queries` and `keys` name the axes."""
+    for name, tensor, axes in (("q", q, queries), ("k", k, keys), ("v", v, keys)):
+        check_tensor(name, tensor, axes)
+    if not (float8 and q.dtype == k.dtype == v.dtype == torch.float8_e4m3fn):
+        check_dtypes("q, k and v" + ", unless all are float8_e4m3fn," * float8, q, k, v)
+
+
+def check_angles(names: tuple[str, str], cos: Any, sin: Any, headdim: int) -> None:
+    for name, table in zip(names, (cos, sin), strict=True):
+        check_tensor(name, table, ("positions", "rotary_dim / 2"))
+    if cos.shape != sin.shape or 2 * cos.shape[1] > headdim:
+        raise InputError(
+            f"{' and '.join(names)} must have one shape, at most half of headdim {headdim} wide; "
+            f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
+        )
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.float8_e4m3fn else x
 
 
 def score_options(
@@ -32,9 +59,9 @@ def softmax_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -math.inf, math.inf)
 
 
-def unpacked(name: str, packed: Tensor, tokens: tuple[str, ...]) -> tuple[Tensor, ...]:
-    """One tensor for each letter of the name."""
-    axes = (*tokens, str(len(name)), "nheads", "headdim")
+def unpacked(name: str, packed: Tensor, each: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """One tensor with these axes for each letter of the name."""
+    axes = (*each[:-2], str(len(name)), *each[-2:])
     check_tensor(name, packed, axes)
     if packed.shape[-3] != len(name):
         raise InputError(f"{name} must be ({', '.join(axes)}), got shape {tuple(packed.shape)}")
@@ -45,7 +72,7 @@ def split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     """q, k and v, which are stacked or, for GQA, lie side by side along the heads."""
     check_tensor("qkv", qkv)
     if qkv.dim() != 4:
-        return unpacked("qkv", qkv, ("batch", "seqlen"))
+        return unpacked("qkv", qkv, DENSE)
     heads = whole_number("num_heads_q", num_heads_q, 1, qkv.shape[2])
     kv_heads, odd = divmod(qkv.shape[2] - heads, 2)
     if odd or not kv_heads:

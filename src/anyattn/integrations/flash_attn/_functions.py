@@ -15,8 +15,10 @@ from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem import sequences
 from anyattn._problem.options import MAX_OFFSET
-from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.flash_attn._conventions import (
+    DENSE,
+    PACKED,
+    check_qkv,
     require_on_device,
     require_pages,
     score_options,
@@ -24,8 +26,7 @@ from anyattn.integrations.flash_attn._conventions import (
     unpacked,
 )
 
-_DENSE, _PACKED = ("batch", "seqlen"), ("total",)
-_HEADS = ("nheads", "headdim")
+_PAGED = ("blocks", "block_size", *DENSE[2:])
 
 
 def flash_attn_func(
@@ -51,7 +52,7 @@ def flash_attn_func(
         return_attn_probs: Returns `(out, softmax_lse, S_dmask)`. The last is empty, as it is in
             FlashAttention without dropout. With dropout this raises `UnsupportedError`.
     """
-    _check_qkv(q, k, v, _DENSE, _DENSE)
+    check_qkv(q, k, v, DENSE, DENSE)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     return _result(attention(q, k, v, **options))
@@ -80,7 +81,7 @@ def flash_attn_varlen_func(
     With `block_table`, k and v are `(num_blocks, page_block_size, nheads, headdim)`, and the
     backward pass raises. Tokens after the last sequence give zeros.
     """
-    _check_qkv(q, k, v, _PACKED, _PACKED if block_table is None else ("blocks", "block_size"))
+    check_qkv(q, k, v, PACKED, PACKED if block_table is None else _PAGED)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     bounds = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
@@ -150,7 +151,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` of `(batch, seqlen, 3, nheads, headdim)`."""
-    q, k, v = unpacked("qkv", qkv, _DENSE)
+    q, k, v = unpacked("qkv", qkv, DENSE)
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -171,7 +172,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` with k and v as `(batch, seqlen, 2, nheads, headdim)`."""
-    k, v = unpacked("kv", kv, _DENSE)
+    k, v = unpacked("kv", kv, DENSE)
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -193,7 +194,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` of `(total, 3, nheads, headdim)`."""
-    q, k, v = unpacked("qkv", qkv, _PACKED)
+    q, k, v = unpacked("qkv", qkv, PACKED)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -218,19 +219,12 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with k and v as `(total, 2, nheads, headdim)`."""
-    k, v = unpacked("kv", kv, _PACKED)
+    k, v = unpacked("kv", kv, PACKED)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
         deterministic, return_attn_probs,
     )  # fmt: skip
-
-
-def _check_qkv(q: Any, k: Any, v: Any, queries: tuple[str, ...], keys: tuple[str, ...]) -> None:
-    check_tensor("q", q, (*queries, *_HEADS))
-    check_tensor("k", k, (*keys, *_HEADS))
-    check_tensor("v", v, (*keys, *_HEADS))
-    check_dtypes("q, k and v", q, k, v)
 
 
 def _training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn._core.errors import InputError
-from anyattn.integrations.flash_attn._conventions import split_heads, unpacked
+from anyattn.integrations.flash_attn._conventions import DENSE, split_heads, unpacked
 from anyattn.integrations.flash_attn.ops.triton.rotary import apply_rotary, overwritten
 
 __all__ = [
@@ -94,7 +94,7 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """Turns the keys of `(batch, seqlen, 2, nheads, headdim)`."""
-    k, v = unpacked("kv", kv, ("batch", "seqlen"))
+    k, v = unpacked("kv", kv, DENSE)
     k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
     return overwritten(kv, torch.stack((k, v), 2))
 

@@ -11,7 +11,13 @@ from anyattn._core.checks import flag, whole_number
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem.options import MAX_OFFSET
-from anyattn.integrations.flash_attn._conventions import require_on_device, sequence_of_tokens
+from anyattn.integrations.flash_attn._conventions import (
+    DENSE,
+    PACKED,
+    check_angles,
+    require_on_device,
+    sequence_of_tokens,
+)
 
 __all__ = ["apply_rotary"]
 
@@ -37,8 +43,7 @@ def apply_rotary(
         interleaved: Pairs neighbouring elements, and not those of the two halves.
         conjugate: Turns the other way.
     """
-    tokens = ("batch", "seqlen") if cu_seqlens is None else ("total",)
-    check_tensor("x", x, (*tokens, "nheads", "headdim"))
+    check_tensor("x", x, DENSE if cu_seqlens is None else PACKED)
     positions = positions_of(x, seqlen_offsets, cu_seqlens)
     result = rotated(x, cos, sin, positions, interleaved, conjugate)
     if cu_seqlens is not None:
@@ -71,7 +76,8 @@ def rotated(
     x: Tensor, cos: Any, sin: Any, positions: Tensor, interleaved: bool, conjugate: bool = False
 ) -> Tensor:
     """Computed in float32 or wider, and rounded once."""
-    _check_tables(cos, sin, x.shape[-1], positions)
+    check_angles(("cos", "sin"), cos, sin, x.shape[-1])
+    _check_positions(positions, cos)
     wide, pairs = torch.promote_types(x.dtype, torch.float32), cos.shape[1]
     cos, sin = (table.detach()[positions].to(wide).unsqueeze(-2) for table in (cos, sin))
     sin = -sin if flag("conjugate", conjugate) else sin
@@ -94,14 +100,7 @@ def overwritten(x: Tensor, result: Tensor) -> Tensor:
     return result
 
 
-def _check_tables(cos: Any, sin: Any, headdim: int, positions: Tensor) -> None:
-    for name, table in (("cos", cos), ("sin", sin)):
-        check_tensor(name, table, ("positions", "rotary_dim / 2"))
-    if cos.shape != sin.shape or 2 * cos.shape[1] > headdim:
-        raise InputError(
-            f"cos and sin must have one shape, at most half of headdim {headdim} wide; "
-            f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
-        )
+def _check_positions(positions: Tensor, cos: Tensor) -> None:
     if positions.is_cuda:
         is_inside = (positions >= 0) & (positions < len(cos))
         require_on_device(is_inside, "a position lies outside cos and sin")
