@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,15 @@ def reach(problem: Problem) -> tuple[int, int]:
     if problem.causal:
         right = 0
     return (UNBOUNDED if left is None else left, UNBOUNDED if right is None else right)
+
+
+def reach_rules(keys: Any, positions: Any, causal: bool, window: Any) -> list[Any]:
+    """What must all hold for a query to see a key, on the arrays of any framework."""
+    left, right = window or (None, None)
+    rules = [] if left is None else [keys >= positions - left]
+    if causal or right is not None:
+        rules.append(keys <= (positions if causal else positions + right))
+    return rules
 
 
 def key_ranges(

@@ -19,6 +19,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def mapped_size(operands: Any, axes: Any) -> Any:
+    """The number of examples in a `vmap`."""
+    return next(x.shape[at] for x, at in zip(operands, axes, strict=True) if at is not None)
+
+
 def as_jax(name: str, array: Any) -> Any:
     """An array of any framework. JAX narrows 64-bit types, which must not change an integer."""
     if isinstance(array, jax.Array):

@@ -20,7 +20,11 @@ from anyattn._frameworks.jax.arrays import as_jax, is_traced
 
 
 def traced(name: str, function: Any, q: Any) -> Function:
-    """Each table's owner is a JAX array. A function that needs JAX's own values gets those."""
+    """Each table's owner is a JAX array. A function that needs JAX's own values gets those.
+
+    Only running it can tell. `jax.numpy` and JAX's indexing offer no hook for other values, and
+    JAX's tracers cannot run a function that is written in NumPy.
+    """
     try:
         result = parsing.traced(name, function, q, _described)
     except InputError as error:

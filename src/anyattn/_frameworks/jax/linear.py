@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from anyattn._frameworks.jax import primitive
+from anyattn._frameworks.jax.arrays import mapped_size
 from anyattn._frameworks.jax.operands import Operands
 
 Pass = Callable[[Operands], Operands]
@@ -87,7 +88,7 @@ def _transpose(cotangents: Any, *operands: Any, task: Linear) -> list[Any]:
 
 
 def _mapped(operands: Any, axes: Any, *, task: Linear) -> tuple[Any, list[int]]:
-    size = next(x.shape[at] for x, at in zip(operands, axes, strict=True) if at is not None)
+    size = mapped_size(operands, axes)
     axis_of = task.named(axes)
 
     def transposed(known: Operands, upstream: Operands) -> Operands:

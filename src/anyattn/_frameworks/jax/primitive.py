@@ -20,7 +20,7 @@ from anyattn._call.parsing import borrow
 from anyattn._call.preparing import prepare_call
 from anyattn._core.dtypes import dtype_of
 from anyattn._frameworks import dlpack_arrays
-from anyattn._frameworks.jax.arrays import not_on_cpu
+from anyattn._frameworks.jax.arrays import mapped_size, not_on_cpu
 from anyattn._frameworks.jax.operands import Operands, Recipe
 from anyattn._problem.options import Arguments, Kind, names_of
 from anyattn._problem.shapes import RANKS_WITH_BATCH
@@ -156,7 +156,7 @@ def _staged(*operands: Any, task: _Task) -> Any:
 
 
 def _mapped(operands: Any, axes: Any, *, task: _Task) -> tuple[Any, list[int]]:
-    size = next(x.shape[at] for x, at in zip(operands, axes, strict=True) if at is not None)
+    size = mapped_size(operands, axes)
     forms = tuple(((size, *shape), dtype) for shape, dtype in task.forms)
     task = task._replace(forms=forms, maps=(tuple(axes), *task.maps))
     return _PRIMITIVE.bind(*operands, task=task), [0] * len(forms)

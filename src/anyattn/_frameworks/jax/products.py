@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from anyattn._call.dense_block import gradient_of_product, masked_product
+from anyattn._frameworks.jax.arrays import mapped_size
 
 
 def product(gives_scores: bool, visible: Any, a: Any, b: Any) -> Any:
@@ -31,7 +32,7 @@ def _transpose(grad: Any, visible: Any, a: Any, b: Any, *, gives_scores: bool) -
 
 
 def _mapped(operands: Any, axes: Any, *, gives_scores: bool) -> tuple[Any, int]:
-    size = next(x.shape[at] for x, at in zip(operands, axes, strict=True) if at is not None)
+    size = mapped_size(operands, axes)
     stacks = (batching.bdim_at_front(x, at, size) for x, at in zip(operands, axes, strict=True))
     return product(gives_scores, *stacks), 0
 

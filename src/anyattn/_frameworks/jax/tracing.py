@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from anyattn._core.errors import InputError
-from anyattn._problem.options import FUNCTIONS, Arguments
+from anyattn._problem.options import FUNCTIONS, PLACES, Arguments
 
-_FUNCTION_PLACES = [Arguments._fields.index(name) for name in FUNCTIONS]
+_FUNCTION_PLACES = [PLACES[name] for name in FUNCTIONS]
 
 
 def is_compiling() -> bool:

@@ -33,6 +33,21 @@ def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     return call
 
 
+def without_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """A slower `uncompiled`, which also keeps Dynamo from all that the function calls."""
+
+    @wraps(function)
+    def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        from anyattn._frameworks.torch.eager import call_eagerly
+
+        result: _Result = call_eagerly(partial(function, *arguments, **keywords))
+        return result
+
+    return call
+
+
 def holds_transformed_integers(value: object) -> bool:
     """Under `torch.func` a tensor has no memory to view, but it can be a table as it is."""
     torch = sys.modules.get("torch")

@@ -6,10 +6,8 @@ nest to any depth.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +15,17 @@ from torch import Tensor
 
 from anyattn._call import tangents
 from anyattn._core.errors import UnsupportedError
-from anyattn._frameworks.torch import batching, blockwise, operators, private
+from anyattn._frameworks.torch import batching, blockwise, operators, private, without_dynamo
 from anyattn._frameworks.torch.batching import Results
 from anyattn._frameworks.torch.operands import Operands, decode, differentiable
 from anyattn._frameworks.torch.passes import KNOWN, SAVED, UPSTREAM, Named, Pass, base_of
 from anyattn._frameworks.torch.subclasses import is_fake
-from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, may_skip_operator, tangent_of
+from anyattn._frameworks.torch.tensors import (
+    FLOATING_DTYPES,
+    may_skip_operator,
+    records_gradients,
+    tangent_of,
+)
 from anyattn._problem.options import DIFFERENTIABLE
 
 
@@ -53,6 +56,7 @@ def _backward(work: Pass, given: Named, saved: Sequence[Any], upstream: Sequence
     return _by_name(work, given | extra)
 
 
+@without_dynamo  # It passes over a transform, but not what runs below it.
 def _run(function: Any, work: Pass, given: Named) -> Results:
     if function is _Derivative and any(map(private.is_batched_gradient, given.values())):
         return private.under_vmap(
@@ -60,14 +64,9 @@ def _run(function: Any, work: Pass, given: Named) -> Results:
             *given.values(),
         )
     # A transform hides from those inside it which tensors need gradients, so each level looks.
-    if torch.is_grad_enabled() and any(x.requires_grad for x in given.values()):
+    if records_gradients(given.values()):
         work = replace(work, settings=work.settings | {"keep_stats": True})
-    apply = function.apply
-    if "torch._dynamo" in sys.modules:  # It passes over a transform, but not what runs below it.
-        from anyattn._frameworks.torch.eager import call_eagerly
-
-        apply = partial(call_eagerly, apply)
-    results: Results = apply(replace(work, names=tuple(given)), *given.values())
+    results: Results = function.apply(replace(work, names=tuple(given)), *given.values())
     return results
 
 

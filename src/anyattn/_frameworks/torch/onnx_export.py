@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anyattn._core import checks
 from anyattn._core.errors import UnsupportedError
+from anyattn._problem.visibility import reach_rules
 
 _EXPORTED = {
     "q", "k", "v", "mask", "bias", "alibi_slopes", "q_offset", "q_lengths", "kv_lengths", "scale",
@@ -66,22 +67,17 @@ def _terms(given: dict[str, Any], q: Tensor, k: Tensor) -> list[Tensor]:
     i = torch.arange(q.shape[2], device=q.device)[:, None]
     j = torch.arange(k.shape[2], device=q.device)
     queries, keys = per_batch("q_lengths", q.shape[2]), per_batch("kv_lengths", k.shape[2])
-    distance = i + per_batch("q_offset", keys - queries) - j
-    left, right = checks.window(given["window"]) if "window" in given else (None, None)
+    positions = i + per_batch("q_offset", keys - queries)
+    window = checks.window(given["window"]) if "window" in given else None
     terms = [torch.as_tensor(given[x], device=q.device) for x in ("mask", "bias") if x in given]
-    if given.get("causal"):
-        terms.append(distance >= 0)
-    if left is not None:
-        terms.append(distance <= left)
-    if right is not None:
-        terms.append(distance >= -right)
+    terms += reach_rules(j, positions, given.get("causal", False), window)
     if "q_lengths" in given:
         terms.append(i < queries)
     if "kv_lengths" in given:
         terms.append(j < keys)
     if "alibi_slopes" in given:
         slopes = torch.as_tensor(given["alibi_slopes"], device=q.device)
-        terms.append(-slopes[..., None, None] * distance.abs())
+        terms.append(-slopes[..., None, None] * (positions - j).abs())
     return [
         (torch.where(term, 0.0, -torch.inf) if term.dtype == torch.bool else term).to(q.dtype)
         for term in terms

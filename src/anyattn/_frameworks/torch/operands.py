@@ -96,8 +96,7 @@ def encode(given: dict[str, Any]) -> Operands:
         else:
             operands.update(split(name, value, given["q"]))
     if "dropout_p" in given and "seed" not in given and given["dropout_p"] != 0:
-        # Drawn by an operator of PyTorch's, which compilers and checkpointing know how to replay.
-        operands["seed"] = torch.randint(_INT64_END - 1, (), dtype=torch.int64, device="cpu")
+        operands["seed"] = tensors.seed_tensor()
     return operands
 
 

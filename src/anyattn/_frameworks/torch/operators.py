@@ -255,9 +255,10 @@ attention = torch.library.custom_op(
 )
 attention.register_fake(_fake_attention)
 attention.register_autograd(_differentiate, setup_context=_set_up)
-_LIBRARY, _FRONT = torch.library.Library("anyattn", "IMPL"), "FuncTorchDynamicLayerFrontMode"  # type: ignore[no-untyped-call]
-_original = torch.library.get_kernel("anyattn::attention", _FRONT).call_boxed
-_LIBRARY.impl("attention", partial(_under_transforms, _original), _FRONT, with_keyset=True)  # type: ignore[no-untyped-call]
+_LIBRARY: Any = torch.library.Library("anyattn", "IMPL")  # type: ignore[no-untyped-call]
+for _key in private.BEFORE_TRANSFORMS:
+    _original = torch.library.get_kernel("anyattn::attention", _key).call_boxed
+    _LIBRARY.impl("attention", partial(_under_transforms, _original), _key, with_keyset=True)
 
 attention_backward = torch.library.custom_op(
     "anyattn::attention_backward",

@@ -66,6 +66,9 @@ if find(".autograd.forward_ad:_current_level", _SLOWER) is None:
 without_subclass_functions: Any = (
     find(":_C.DisableTorchFunctionSubclass", "anyattn may refuse tensor subclasses") or nullcontext
 )
+_FRONT = find(":_C.DispatchKey.FuncTorchDynamicLayerFrontMode", "torch.func may pass anyattn by")
+BEFORE_TRANSFORMS = [] if _FRONT is None else [_FRONT.name]
+"""The dispatch keys at which `torch.func` has not yet taken a call apart."""
 _FAKE_PATHS = ("fake_tensor:FakeTensor", "functional_tensor:FunctionalTensor")
 FAKE_TYPES: tuple[type, ...] = tuple(
     filter(None, (find(f"._subclasses.{path}", _NO_TRACING) for path in _FAKE_PATHS))
@@ -155,6 +158,17 @@ def storage_readers() -> dict[str, int] | None:
         return None
 
 
+_assert_async = find(":_assert_async", "anyattn's checks break a graph, and wait for a GPU")
+
+
+def assert_async(holds: torch.Tensor, message: str) -> None:
+    """Reads no value. A graph raises `RuntimeError` as it runs, and a GPU fails an assertion."""
+    if _assert_async:
+        _assert_async(holds.all(), message)
+    elif not holds.all():
+        raise RuntimeError(message)
+
+
 def flop_registries() -> list[dict[Any, Any]]:
     """Of the open `FlopCounterMode`s, each of which copied PyTorch's when it was made."""
     loss = "FlopCounterMode may not count anyattn"
@@ -167,11 +181,6 @@ def flop_registries() -> list[dict[Any, Any]]:
 # For the masks and KV caches of the transformers integration.
 
 
-def _assert(condition: torch.Tensor, message: str) -> None:
-    if not condition:
-        raise RuntimeError(message)
-
-
 _NO_LAZY_TENSORS = "transformers models that read their own masks or quantised caches may fail"
 no_torch_function: Any = (
     find(":_C._disabled_torch_function_impl", _NO_LAZY_TENSORS)
@@ -179,8 +188,6 @@ no_torch_function: Any = (
 )
 tree_map_only: Any = find(".utils._pytree:tree_map_only", _NO_LAZY_TENSORS)
 _make_wrapper = find(":Tensor._make_wrapper_subclass", _NO_LAZY_TENSORS)
-assert_in_graph: Any = find(":_assert_async", "a model's checks break its graph") or _assert
-"""Fails with a `RuntimeError` when the graph runs, unless a tensor's one element is true."""
 
 
 def tensor_without_memory(

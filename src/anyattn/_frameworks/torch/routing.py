@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -63,7 +63,7 @@ def is_needed(arguments: Arguments) -> bool:
     """Whether the operator may serve a call that could not be run on its tensors' memory."""
     given = [each for each in arguments if isinstance(each, Tensor)]
     return isinstance(arguments.q, Tensor) and (
-        _needs_gradients(given)
+        tensors.records_gradients(given)
         or private.transforms()
         or any(tensors.tangent_of(each) is not None for each in given)
         or private.fx_is_tracing()
@@ -178,7 +178,7 @@ def attend_in_graph(arguments: Arguments) -> Any:
 
 def _run(operands: Operands) -> Any:
     leaves = differentiable(operands).values()
-    trains = _needs_gradients(leaves)
+    trains = tensors.records_gradients(leaves)
     if trains and not (torch.compiler.is_compiling() or private.fx_is_tracing()):
         return operators.attend_eagerly(operands, *leaves)
     out, lse, _ = operators.attention(*flatten({**operands, "keep_stats": trains}))
@@ -193,20 +193,17 @@ def _check_supported(given: dict[str, Any]) -> None:
     tables = getattr(given.get("score_mod"), "tables", ())
     values = (*given.values(), *(table.owner for table in tables if type(table) is Array))
     if "out" in given:
-        cause = "with gradients" if _needs_gradients(values) else "while tracing or transforming"
+        cause = (
+            "with gradients"
+            if tensors.records_gradients(values)
+            else "while tracing or transforming"
+        )
         raise UnsupportedError(f"out cannot be used {cause}; take the returned tensor instead")
-    if "block_table" in given and _needs_gradients(values):
+    if "block_table" in given and tensors.records_gradients(values):
         raise UnsupportedError(
             "paged_attention has no gradients; call it under torch.no_grad(), and train with "
             "attention or varlen_attention"
         )
-
-
-def _needs_gradients(values: Iterable[Any]) -> bool:
-    for value in values:
-        if isinstance(value, Tensor) and value.requires_grad:
-            return torch.is_grad_enabled()
-    return False
 
 
 def _has_subclasses(given: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch.tensors import seed_tensor
 from anyattn._problem.options import ARRAYS, FUNCTIONS, OPTIONS, Arguments, Kind
 
 _AXES = {
@@ -35,7 +36,7 @@ def attend(given: dict[str, Any], attend_locally: Callable[[Arguments], Any]) ->
             raise UnsupportedError(f"{name} cannot be used with a DTensor; pass to_local() of each")
     if given.get("dropout_p"):
         # Every shard counts its batch and heads from 0, and so would repeat one pattern.
-        seed = given["seed"] if "seed" in given else torch.randint(2**63 - 1, (), device="cpu")
+        seed = given["seed"] if "seed" in given else seed_tensor()
         shard = 0
         for axis in (axis for axis, letter in enumerate(splits) if letter):
             shard = shard * q.device_mesh.size(axis) + q.device_mesh.get_local_rank(axis)

@@ -146,6 +146,19 @@ def needs_gradient(array: torch.Tensor) -> bool:
     return (array.requires_grad and torch.is_grad_enabled()) or tangent_of(array) is not None
 
 
+def records_gradients(values: Iterable[Any]) -> bool:
+    """Whether autograd would record an operation on these, for a backward pass."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def is_frozen(tensor: torch.Tensor) -> bool:
+    """A tensor that was made under inference mode can change only there."""
+    return tensor.is_inference() and not torch.is_inference_mode_enabled()
+
+
 def tangent_of(array: torch.Tensor) -> torch.Tensor | None:
     """Under `vmap` only the levels outside it can tell."""
     unpack: Any = forward_ad.unpack_dual
@@ -183,7 +196,12 @@ def own_dtype(dtype: DType) -> Any:
 
 def draw_seed() -> int:
     jax_tracing.check_may_draw()
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
+    return int(seed_tensor())
+
+
+def seed_tensor() -> torch.Tensor:
+    """Drawn by an operator of PyTorch's, which compilers and checkpointing know how to replay."""
+    return torch.randint(2**63 - 1, (), device="cpu")
 
 
 def finish(result: Array, like: Any) -> Any:
@@ -197,10 +215,8 @@ def needs_namespace(values: list[Any]) -> bool:
     return (
         torch.compiler.is_compiling()
         or is_transforming()
-        or any(
-            (value.requires_grad and torch.is_grad_enabled()) or not value.is_cpu
-            for value in values
-        )
+        or records_gradients(values)
+        or not all(value.is_cpu for value in values)
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyattn._core.checks import shown, whole_number
 from anyattn._core.errors import InputError
-from anyattn._frameworks.torch.private import assert_in_graph
+from anyattn._frameworks.torch.private import assert_async
 from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn.integrations._tensors import check_dtypes
 
@@ -89,11 +89,6 @@ def sequence_of_tokens(total: int, cu_seqlens: Tensor) -> Tensor:
     return torch.searchsorted(cu_seqlens[1:-1].long().contiguous(), tokens, right=True)
 
 
-def require_on_device(holds: Tensor, message: str) -> None:
-    """Waits for nothing. A failure ends the process's use of the GPU, as a bad index does."""
-    assert_in_graph(holds.all(), message)
-
-
 def require_pages(table: Tensor, lengths: Tensor, pages: Tensor) -> None:
     """Entries past the sequences' ends may hold anything."""
     count, size = pages.shape[:2]
@@ -101,9 +96,7 @@ def require_pages(table: Tensor, lengths: Tensor, pages: Tensor) -> None:
         torch.arange(0, table.shape[1] * size, size, device=table.device) >= lengths[:, None]
     )
     is_page = table.clamp(0, count - 1) == table
-    require_on_device(
-        is_page | is_unused, "block_table or cache_batch_idx points outside the cache"
-    )
+    assert_async(is_page | is_unused, "block_table or cache_batch_idx points outside the cache")
 
 
 def _window(window_size: Any) -> tuple[int | None, int | None] | None:

@@ -12,14 +12,14 @@ from anyattn._api import attention, paged_attention, varlen_attention
 from anyattn._call.parsing import on_host
 from anyattn._core.checks import flag, whole_number
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._frameworks.torch.tensors import check_tensor
+from anyattn._frameworks.torch.private import assert_async
+from anyattn._frameworks.torch.tensors import check_tensor, records_gradients
 from anyattn._problem import sequences
 from anyattn._problem.options import MAX_OFFSET
 from anyattn.integrations.flash_attn._conventions import (
     DENSE,
     PACKED,
     check_qkv,
-    require_on_device,
     require_pages,
     score_options,
     softmax_lse,
@@ -246,16 +246,16 @@ def _require_offsets(
         return  # The core refuses those.
     offsets = torch.stack((of_q, of_k))
     lengths = offsets.diff()
-    require_on_device(
+    assert_async(
         (lengths >= 0) & (offsets[:, :1] == 0),
         "cu_seqlens must start with 0, never decrease, and stay within the tokens",
     )
     for name, room in zip(("q_lengths", "kv_lengths"), lengths, strict=True):
         if (used := options.get(name)) is not None and used.shape == room.shape:
-            require_on_device((used >= 0) & (used <= room), "seqused must fit its sequence")
+            assert_async((used >= 0) & (used <= room), "seqused must fit its sequence")
     if block_table is not None and block_table.dim() == 2:
         capacity = block_table.shape[1] * k.shape[1]
-        require_on_device(lengths[1] <= capacity, "cu_seqlens_k must fit the rows of block_table")
+        assert_async(lengths[1] <= capacity, "cu_seqlens_k must fit the rows of block_table")
         require_pages(block_table, lengths[1], k)
 
 
@@ -298,7 +298,7 @@ def _result(result: Any) -> Any:
 
 def _without_backward(result: Any, inputs: list[Tensor]) -> Any:
     """`result`, a tensor or a tuple of them, in the graph of `inputs`, whose backward raises."""
-    if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
+    if not records_gradients(inputs):
         return result
     if isinstance(result, tuple):
         return tuple(_join(each, inputs) for each in result)

@@ -13,6 +13,7 @@ from anyattn._call import host_arrays
 from anyattn._core import checks
 from anyattn._core.arrays import without_repeats
 from anyattn._core.errors import InputError
+from anyattn._problem.visibility import reach_rules
 
 _PRODUCT, _CAPPED, _MASKED, _WEIGHTS = range(4)
 _DOUBLE = 11
@@ -196,7 +197,7 @@ def _apply_masks(scores: NDArray[Any], options: dict[str, Any]) -> None:
     def hide(where: NDArray[Any], part: NDArray[Any] = scores) -> None:
         np.copyto(part, -np.inf, where=where)
 
-    mask, (left, right) = options["mask"], options["window"]
+    mask = options["mask"]
     if mask is not None:
         covered = scores[..., : mask.shape[-1]] if mask.ndim else scores
         if mask.dtype != bool:
@@ -205,11 +206,7 @@ def _apply_masks(scores: NDArray[Any], options: dict[str, Any]) -> None:
         scores[..., covered.shape[3] :] = -np.inf
     rows, keys = np.arange(scores.shape[2])[:, None], np.arange(scores.shape[3])
     positions = rows + np.reshape(options["q_offset"], (-1, 1, 1, 1))
-    if options["causal"]:
-        hide(keys > positions)
-    if left is not None:
-        hide(keys < positions - left)
-    if right is not None:
-        hide(keys > positions + right)
+    for rule in reach_rules(keys, positions, options["causal"], options["window"]):
+        hide(~rule)
     if options["kv_lengths"] is not None:
         hide(keys >= np.reshape(options["kv_lengths"], (-1, 1, 1, 1)))

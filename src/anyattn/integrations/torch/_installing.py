@@ -2,36 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-from collections.abc import Callable
 from contextlib import ContextDecorator
-from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 
+from anyattn._frameworks.torch import without_dynamo
 from anyattn.integrations.torch._kernels import register
 from anyattn.integrations.torch._switch import Switch, thread
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def _eager(function: _Function) -> _Function:
-    """Dynamo would put off the change of state, and the kernels would not see it in time."""
-
-    @wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
-            return function(*arguments, **keywords)
-        from anyattn._frameworks.torch.eager import call_eagerly
-
-        return call_eagerly(partial(function, *arguments, **keywords))
-
-    return cast(_Function, call)
-
-
-@_eager
+# Dynamo would put off each change of state, and the kernels would not see it in time.
+@without_dynamo
 def install(*, drop_weights: bool = False) -> Switch:
     """Sends every call of PyTorch's `scaled_dot_product_attention`, in all threads, to anyattn.
 
@@ -48,7 +31,7 @@ def install(*, drop_weights: bool = False) -> Switch:
     return switch
 
 
-@_eager
+@without_dynamo
 def uninstall() -> None:
     """Ends `install`, if it is on. Open `use_anyattn` blocks go on."""
     type(thread).installed = None
@@ -68,7 +51,7 @@ class use_anyattn(Switch, ContextDecorator):
     The innermost block counts the calls, in `calls` and `missed`.
     """
 
-    @_eager
+    @without_dynamo
     def __enter__(self) -> use_anyattn:
         register()
         # A GPU's backward pass would recompute checkpoints in a thread that is outside the block.
@@ -76,7 +59,7 @@ class use_anyattn(Switch, ContextDecorator):
         thread.blocks.append(self)
         return self
 
-    @_eager
+    @without_dynamo
     def __exit__(self, *exception: Any) -> None:
         # Coroutines share a thread, and may close their blocks in any order.
         del thread.blocks[-1 - thread.blocks[::-1].index(self)]

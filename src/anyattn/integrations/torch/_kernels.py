@@ -27,10 +27,9 @@ _WEIGHTS = (
     "nn.MultiheadAttention was asked for its weights, which anyattn never stores; pass "
     "need_weights=False, or give the switch drop_weights=True if the model does not read them"
 )
-_DEVICES = ["CPU", "NestedTensorCPU"]
+_OTHER_DEVICES = ["NestedTensorCPU"]
 if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-    _DEVICES += ["CUDA", "NestedTensorCUDA"]
-_AUTOGRAD = ["AutogradCUDA", "AutogradNestedTensor"]
+    _OTHER_DEVICES += ["CUDA", "NestedTensorCUDA"]
 _LOCK = threading.Lock()
 _libraries: list[torch.library.Library] = []
 
@@ -47,13 +46,12 @@ def _registered() -> torch.library.Library:
     kernels: list[tuple[Any, Callable[..., Any], list[str]]] = [
         # Above autograd, so that it sees our operator. Inference mode skips those keys.
         (sdpa, _on_cpu, ["AutogradCPU", "CPU"]),
-        (sdpa, _below_transforms, _AUTOGRAD + _DEVICES[1:]),
-        # Before torch.func takes the call apart.
-        (sdpa, _sdpa, ["FuncTorchDynamicLayerFrontMode"]),
+        (sdpa, _below_transforms, ["AutogradCUDA", "AutogradNestedTensor", *_OTHER_DEVICES]),
+        (sdpa, _sdpa, private.BEFORE_TRANSFORMS),
     ]
     path = ":ops.aten._native_multi_head_attention.default"
     if native := private.find(path, "the fast paths of nn.Transformer stay with PyTorch"):
-        kernels.append((native, _native_multi_head, _DEVICES))
+        kernels.append((native, _native_multi_head, ["CPU", *_OTHER_DEVICES]))
     for operator, kernel, keys in kernels:
         # All first: a kernel for a device changes which one serves its autograd key.
         originals = {key: torch.library.get_kernel(operator, key).call_boxed for key in keys}

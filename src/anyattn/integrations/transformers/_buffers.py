@@ -9,6 +9,7 @@ import torch
 
 from anyattn._api.paging import append_to_pages
 from anyattn._frameworks.torch.private import storage_users
+from anyattn._frameworks.torch.tensors import is_frozen
 from anyattn.integrations.transformers._stored import QuantisedStates
 
 States = tuple[torch.Tensor, torch.Tensor]
@@ -58,8 +59,7 @@ class Buffers:
 
     def append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         count, first = keys.shape[2], self.parts[0]
-        is_frozen = first.is_inference() and not torch.is_inference_mode_enabled()
-        if self.stop + count > first.shape[2] or is_frozen:
+        if self.stop + count > first.shape[2] or is_frozen(first):
             self._move(count)
         if self.storage is None:
             self.parts[0].narrow(2, self.stop, count).copy_(keys)

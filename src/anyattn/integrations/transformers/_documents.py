@@ -13,8 +13,9 @@ import torch
 
 from anyattn._call.parsing import on_host
 from anyattn._core.errors import InputError, UnsupportedError
+from anyattn._frameworks.torch.private import assert_async
 from anyattn._problem import sequences
-from anyattn.integrations.transformers._graphs import SameIds, check, is_traced, same_ids
+from anyattn.integrations.transformers._graphs import SameIds, is_traced, same_ids
 from anyattn.integrations.transformers._model_calls import innermost_call, thread
 from anyattn.integrations.transformers._private import MaskRequest, wrap_mask_preparation
 from anyattn.integrations.transformers._visibility import NAME, Visibility, both
@@ -87,15 +88,15 @@ def _in_graph(request: MaskRequest, positions: torch.Tensor) -> torch.Tensor | N
         documents = _documents(positions, request.batch, request.queries, real_tokens, first)
         if documents is None:
             return None
-        check((documents == 0) | (first == 0), _AFTER_EARLIER_TOKENS)
+        assert_async((documents == 0) | (first == 0), _AFTER_EARLIER_TOKENS)
         if real_tokens is not None:
-            check(
+            assert_async(
                 (documents == 0) | ~real_tokens[:, request.queries :].any(), _AFTER_EARLIER_TOKENS
             )
     if call is not None and call.position_ids is None:
-        check(documents == 0, _NOT_GIVEN)
+        assert_async(documents == 0, _NOT_GIVEN)
     elif has_chunks:
-        check(documents == 0, _CHUNKS_IN_GRAPH)
+        assert_async(documents == 0, _CHUNKS_IN_GRAPH)
     else:
         thread.notes.documents, thread.notes.are_traced = documents, True
     return None
@@ -121,7 +122,7 @@ def take_documents(
 
 def _require(condition: torch.Tensor, message: str) -> None:
     if is_traced(condition):
-        check(condition, message)
+        assert_async(condition, message)
     elif not condition.all():
         raise UnsupportedError(message)
 
@@ -143,7 +144,7 @@ def separate_in_layer(
         if visibility.causal:
             _require(documents == 0, _AFTER_EARLIER_TOKENS)
     elif is_traced(documents) and call is not None and call.position_ids is None:
-        check(documents == 0, _NOT_GIVEN)
+        assert_async(documents == 0, _NOT_GIVEN)
     else:
         return confine(visibility, documents, documents)
     return visibility
@@ -245,6 +246,6 @@ def _sequence_ids_in_graph(name: str, offsets: torch.Tensor, states: torch.Tenso
     tokens = torch.arange(batch * length, device=states.device)
     ids = torch.searchsorted(offsets.long(), tokens, right=True).view(batch, length)
     rises = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (offsets[-1] == batch * length)
-    check(rises, f"{name} must rise from 0 to this layer's tokens, any cached ones included")
-    check(ids[1:, 0] != ids[:-1, -1], f"{name} must start a sequence at each row")
+    assert_async(rises, f"{name} must rise from 0 to this layer's tokens, any cached ones included")
+    assert_async(ids[1:, 0] != ids[:-1, -1], f"{name} must start a sequence at each row")
     return ids

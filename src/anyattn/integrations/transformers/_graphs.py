@@ -7,18 +7,13 @@ from typing import Any
 import torch
 
 from anyattn._frameworks.torch.operands import EncodedFunctions, encode_mask_mod
-from anyattn._frameworks.torch.private import assert_in_graph, version_of
+from anyattn._frameworks.torch.private import version_of
 from anyattn._frameworks.torch.subclasses import is_fake
 from anyattn.integrations.transformers._visibility import MaskFunction, Visibility
 
 
 def is_traced(tensor: Any = None) -> bool:
     return torch.compiler.is_compiling() or is_fake(tensor)
-
-
-def check(condition: torch.Tensor, message: str) -> None:
-    """Fails with a `RuntimeError` when the graph runs, unless every element is true."""
-    assert_in_graph(condition.all(), message)
 
 
 def same_ids(q_ids: torch.Tensor, k_ids: torch.Tensor) -> MaskFunction:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AttentionMaskInterface
 
+from anyattn._frameworks.torch.private import assert_async
 from anyattn.integrations.transformers._deferred_mask import DeferredMask, LazyValues
 from anyattn.integrations.transformers._documents import take_documents
-from anyattn.integrations.transformers._graphs import SameIds, attach, check, is_traced, same_ids
+from anyattn.integrations.transformers._graphs import SameIds, attach, is_traced, same_ids
 from anyattn.integrations.transformers._patterns import is_packed, recognise, recognise_by_keywords
 from anyattn.integrations.transformers._private import CAUSAL_FUNCTION, RESTARTS_PATTERNS
 from anyattn.integrations.transformers._visibility import (
@@ -143,7 +144,7 @@ def _in_graph(
         columns = torch.arange(grid.keys, device=grid.device).clamp(max=grid.queries - 1)
         same = SameIds(documents, documents[:, columns])
         if RESTARTS_PATTERNS and keywords.get("use_vmap"):
-            check(
+            assert_async(
                 documents == 0,
                 "a graph cannot restart this model's own mask function with each packed document; "
                 "pad the batch, or do not compile the model",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from anyattn._frameworks.torch.private import has_pre_hook
+from anyattn._frameworks.torch.tensors import records_gradients
 from anyattn.integrations.transformers._private import implementation_of
 from anyattn.integrations.transformers._visibility import NAME
 
@@ -41,7 +42,7 @@ def selection(
     module: Any,
     keywords: dict[str, Any],
     mask: torch.Tensor | None,
-    tensors: tuple[torch.Tensor | None, ...],
+    tensors: tuple[Any, ...],
     needs_mask: bool,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """The layer's mask, and `kv_indices` if they save time.
@@ -52,7 +53,7 @@ def selection(
     indices = keywords.get("indices")
     if not selects_blocks(keywords) and (indices is None or not hasattr(module, "indexer")):
         return mask, None
-    query, key, *_ = given = [it for it in tensors if it is not None]
+    query, key, *_ = tensors
     (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
     if indices is None:
         size = module.indexer.block_size
@@ -63,8 +64,7 @@ def selection(
     group = heads // kv_heads
     gathering = queries * lists.shape[-1] * (group + _ROWS_PER_READ)
     pays = gathering < keys * (queries * group + _ROWS_PER_READ)
-    trains = torch.is_grad_enabled() and any(it.requires_grad for it in given)
-    is_used = pays and not trains and lists.shape[1] in (1, kv_heads)
+    is_used = pays and not records_gradients(tensors) and lists.shape[1] in (1, kv_heads)
     if mask is None and (needs_mask or not is_used):
         mask = _as_mask(lists, heads, keys)
     return mask, lists if is_used else None

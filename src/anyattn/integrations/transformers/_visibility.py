@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyattn._problem.visibility import reach_rules
+
 NAME = "anyattn"
 """What models give as their `attn_implementation`."""
 MaskFunction = Callable[[Any, Any, Any, Any], Any]
@@ -51,14 +53,9 @@ class Visibility(NamedTuple):
         """True for each visible key, in a `(B, H, Sq, Sk)` tensor. A floating mask is left out."""
         b, h, rows, columns = indices(shape, device)
         positions = rows + self.first_position(shape[2], shape[3])
-        left, right = self.window or (None, None)
         visible = torch.ones((), dtype=torch.bool, device=device)
-        if left is not None:
-            visible = visible & (columns >= positions - left)
-        if right is not None:
-            visible = visible & (columns <= positions + right)
-        if self.causal:
-            visible = visible & (columns <= positions)
+        for rule in reach_rules(columns, positions, self.causal, self.window):
+            visible = visible & rule
         if self.mask is not None and self.mask.dtype == torch.bool:
             visible = visible & self.mask
         if self.mask_mod is not None:

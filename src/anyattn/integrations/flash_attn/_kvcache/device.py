@@ -10,10 +10,10 @@ from torch import Tensor
 from anyattn._api.routing import attend
 from anyattn._core.checks import whole_number
 from anyattn._core.errors import InputError
+from anyattn._frameworks.torch.private import assert_async
 from anyattn._frameworks.torch.subclasses import with_values
 from anyattn._problem.options import replaced
 from anyattn.integrations.flash_attn._conventions import (
-    require_on_device,
     require_pages,
     sequence_of_tokens,
 )
@@ -42,14 +42,14 @@ def run(step: Step) -> Any:
     if k is not None and offsets is not None:
         offsets = _checked_offsets("cu_seqlens_k_new", offsets, k)
         ends = lengths + offsets.diff()
-        require_on_device(ends <= capacity, "the cache has no room for the new tokens")
+        assert_async(ends <= capacity, "the cache has no room for the new tokens")
     if step.attention.cu_seqlens_q is not None:
         _checked_offsets("cu_seqlens_q", step.attention.cu_seqlens_q, q)
     if step.block_table is not None:
         require_pages(table, ends, k_cache)
     if step.cache_leftpad is not None:
         starts = _per_sequence_on(device, "cache_leftpad", step.cache_leftpad, batch, capacity)
-        require_on_device(starts <= lengths, "cache_leftpad must be at most cache_seqlens")
+        assert_async(starts <= lengths, "cache_leftpad must be at most cache_seqlens")
         mask = torch.arange(capacity, device=device) >= starts[:, None, None, None]
     places = {"block_table": table, "kv_lengths": ends, "mask": mask, "validate": False}
     attention = replaced(step.attention, places)
@@ -104,7 +104,7 @@ def _per_sequence_on(
         )
     if highest < 0:
         raise InputError(f"the cache is too small for any {name}")
-    require_on_device(value.clamp(0, highest) == value, f"{name} must lie from 0 to {highest}")
+    assert_async(value.clamp(0, highest) == value, f"{name} must lie from 0 to {highest}")
     return value.expand(batch)  # type: ignore[no-any-return]
 
 
@@ -113,7 +113,7 @@ def _checked_offsets(name: str, offsets: Tensor, tokens: Tensor) -> Tensor:
         raise InputError(f"{name} must hold integers, got {offsets.dtype}")
     offsets = offsets.to(tokens.device)
     is_whole = (offsets[0] == 0) & (offsets[-1] == len(tokens))
-    require_on_device(
+    assert_async(
         is_whole & (offsets.diff() >= 0), f"{name} must rise from 0 to the number of tokens"
     )
     return offsets

@@ -15,7 +15,7 @@ from anyattn._call import appending, host_arrays, inference
 from anyattn._call.parsing import on_host
 from anyattn._core.dtypes import dtype_of
 from anyattn._core.errors import InputError
-from anyattn._frameworks.torch.tensors import allocate
+from anyattn._frameworks.torch.tensors import allocate, is_frozen
 from anyattn._problem import sequences
 from anyattn._problem.options import PLACES, Arguments, replaced
 from anyattn._problem.sequences import Integers
@@ -25,7 +25,6 @@ from anyattn.integrations.flash_attn._kvcache.step import (
     Step,
     check_before_writing,
     check_room,
-    is_frozen,
     page_table,
     per_sequence,
 )

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from anyattn._call import appending
 from anyattn._call.parsing import on_host
@@ -16,7 +15,7 @@ from anyattn._core.arrays import Array, Form, share_memory
 from anyattn._core.checks import per_batch
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch.subclasses import check_writable
-from anyattn._frameworks.torch.tensors import borrow_for_writing, check_tensor
+from anyattn._frameworks.torch.tensors import borrow_for_writing, check_tensor, is_frozen
 from anyattn._problem.options import Arguments
 from anyattn._problem.sequences import Integers, integer_array
 from anyattn.integrations.flash_attn._conventions import DENSE, PACKED, check_angles
@@ -120,10 +119,6 @@ def check_before_writing(attention: Arguments) -> None:
             raise InputError(f"{name} was made under inference_mode, and can change only there")
     if _overlap(inputs.k.form, inputs.v.form, inputs.v.address - inputs.k.address):
         raise InputError("k_cache overlaps v_cache in memory; pass separate tensors")
-
-
-def is_frozen(cache: Tensor) -> bool:
-    return cache.is_inference() and not torch.is_inference_mode_enabled()
 
 
 @lru_cache(maxsize=1024)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from anyattn._core.checks import flag, whole_number
 from anyattn._core.errors import InputError
+from anyattn._frameworks.torch.private import assert_async
 from anyattn._frameworks.torch.tensors import check_tensor
 from anyattn._problem.options import MAX_OFFSET
 from anyattn.integrations.flash_attn._conventions import (
     DENSE,
     PACKED,
     check_angles,
-    require_on_device,
     sequence_of_tokens,
 )
 
@@ -103,7 +103,7 @@ def overwritten(x: Tensor, result: Tensor) -> Tensor:
 def _check_positions(positions: Tensor, cos: Tensor) -> None:
     if positions.is_cuda:
         is_inside = (positions >= 0) & (positions < len(cos))
-        require_on_device(is_inside, "a position lies outside cos and sin")
+        assert_async(is_inside, "a position lies outside cos and sin")
     elif positions.numel() and not torch.compiler.is_compiling():
         for position in map(int, positions.aminmax()):
             if not 0 <= position < len(cos):
