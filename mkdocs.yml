@@ -8,6 +8,8 @@ theme:
   font: false
   features: [navigation.sections, content.code.copy]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - toc:
       permalink: true
