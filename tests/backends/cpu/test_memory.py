@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import shared_functions
-from backends.cpu.pages import forbid, guard_what_anyattn_allocates, guarded
+from backends.cpu.pages import PAGE, forbid, guard_what_anyattn_allocates, guarded
 from backends.cpu.widths import OTHER_X86
 from processes import linux_only, posix_only, run_isolated
 from support import (
@@ -149,6 +149,31 @@ def learn_between_guards():
 
 def test_gradients_of_tables_and_tangents_touch_nothing_outside_an_array():
     run_isolated(learn_between_guards)
+
+
+def learn_a_table_by_token():
+    q, k, v = (x[0].swapaxes(0, 1) for x in random_qkv(90, 90, heads=2, kv_heads=1))
+    offsets, row = np.array([0, 40, 47, 90]), 3 * PAGE // 4
+    gates, starts = anyattn.table(normal((2, row))), anyattn.table(offsets + row // 3)
+    arguments = Arguments(
+        q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, layout="bshd", causal=True,
+        score_mod=lambda s, b, h, i, j: s + gates[h, starts[b] + j],
+    )  # fmt: skip
+    shared_functions.start()
+    out, _, stats = training.forward(arguments)
+    name, gradient = table_name("score_mod", 1), guarded(np.zeros((2, row), "float32"), "before")
+    for pages in gradient.reshape(2, 3, -1):
+        forbid(pages[0])
+        forbid(pages[2])
+    training.backward(
+        arguments, out=out, stats=stats, grad_out=out, wanted=[name], into={name: gradient}
+    )
+    assert gradient[:, row // 3 : row // 3 + 90].all()
+
+
+def test_a_task_adds_only_the_part_of_a_table_that_it_read():
+    """Or a table with an entry for each packed token would cost sequences times tokens."""
+    run_isolated(learn_a_table_by_token)
 
 
 def attend_with_hidden_keys_forbidden(queries):

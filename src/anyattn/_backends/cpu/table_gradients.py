@@ -5,6 +5,7 @@ own, in float64, and finished windows are added to the gradients in the order of
 bits do not depend on the threads. A few windows serve all the tasks in turn.
 
 Along an axis that is indexed by a bare `b`, `h` or `q_idx`, a window covers only its task's part.
+Along any other it notes the span that its task wrote, so that adding it costs no more than that.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ from anyattn._jit.vectors import fold, goes_by, lane, lane_numbers, reverse
 
 _ORIGIN = Record(b=I64, h=I64, q=I64)
 """A window starts with its task's first batch entry, head and query."""
+_SPAN = Record(from_start=I64, from_end=I64)
+"""How far an axis has been written, counted from each end. These lie just before a table's sums."""
 _WINDOWS_PER_THREAD = 2
 _MOST_ELEMENTS = 2**31 - 1
 
@@ -84,6 +87,7 @@ def allocate_windows(
         )
         if elements > _MOST_ELEMENTS:
             raise UnsupportedError(f"a table of shape {shape} is too large to have a gradient")
+        size += round_up(len(shape) * _SPAN.size, CACHE_LINE)
         fields |= {table.field("gradient"): gradient.address, table.field("offset"): size}
         size += round_up(elements * F64.size, CACHE_LINE)
     count = _WINDOWS_PER_THREAD * threads
@@ -98,6 +102,16 @@ class _Axis(NamedTuple):
     first: Value
     extent: Value
     """The window covers `[first, first + extent)`, which may pass the table's end."""
+    span: Fields | None
+
+    def take_written(self) -> tuple[Value, Value]:
+        """The part to flush. The span is then empty again."""
+        stop = minimum(self.extent, self.length - self.first)
+        if self.span is None:
+            return constant(I64, 0), stop
+        start, stop = self.extent - self.span.from_end, minimum(stop, self.span.from_start)
+        self.span.update(from_start=0, from_end=0)
+        return start, stop
 
 
 class Window:
@@ -119,12 +133,22 @@ class Window:
         tables = {table.slot: table for table in self._tables if table.role == role}
         expression, slopes = derive_by_tables(getattr(spec, role), tuple(tables))
         axes = {slot: self._axes(table) for slot, table in tables.items()}
+        written = {
+            (slot, number): [Variable(constant(I32.vector(spec.lanes), 0)) for _ in _SPAN.fields]
+            for slot, each in axes.items()
+            for number, axis in enumerate(each)
+            if axis.span is not None
+        }
 
         def add(evaluation: Evaluation, lookup: int, shares: Value) -> None:
             slot, place = expression.nodes[lookup].slot, constant(I32.vector(spec.lanes), 0)
-            for index, axis in zip(evaluation.indices[lookup], axes[slot], strict=True):
+            for number, axis in enumerate(axes[slot]):
                 first, extent = axis.first.to(I32), axis.extent.to(I32)
-                place = place * extent + clamp(index.to(I32) - first, 0, extent - 1)
+                index = clamp(evaluation.indices[lookup][number].to(I32) - first, 0, extent - 1)
+                place = place * extent + index
+                ends = written.get((slot, number), ())
+                for end, count in zip(ends, (index + 1, extent - index), strict=False):
+                    end.set(maximum(end.value, select(shares.differs(0), count, 0)))
             subroutine("scatter_add", _scatter_add, self._sums(tables[slot]).address, place, shares)
 
         def run(evaluation: Evaluation, is_usual: bool) -> None:
@@ -154,6 +178,11 @@ class Window:
                     add(of_rows, lookup, shares_of_tile.value)
 
         evaluating(expression, self._job[role], spec.vector, run)
+        for (slot, number), ends in written.items():
+            span = axes[slot][number].span
+            assert span is not None
+            for name, end in zip(_SPAN.fields, ends, strict=True):
+                span.put(name, maximum(span[name], fold(end.value, maximum).to(I64)))
 
     def flush(self) -> None:
         """Adds the sums to the gradients, and leaves zeros."""
@@ -162,10 +191,10 @@ class Window:
                 self._flush_table(table, loops)
 
     def _flush_table(self, table: LearnedTable, loops: ExitStack) -> None:
-        *outer, last = self._axes(table)
+        *outer, (last, (start, stop)) = [(it, it.take_written()) for it in self._axes(table)]
         source = target = constant(I64, 0)
-        for length, first, extent in outer:
-            index = loops.enter_context(loop(0, minimum(extent, length - first)))
+        for (length, first, extent, _), written in outer:
+            index = loops.enter_context(loop(*written))
             source, target = source * extent + index, target * length + first + index
         sums = self._sums(table).shifted(source * last.extent)
         gradient = Buffer(self._fields[table.field("gradient")], self._spec.scalar)
@@ -177,20 +206,21 @@ class Window:
             )
             sums.put(at, constant(F64.vector(count), 0))
 
-        count = minimum(last.extent, last.length - last.first)
-        with when(count > 0):
-            in_runs(0, count, self._spec.lanes, move)
+        with when(stop > start):
+            in_runs(start, stop, self._spec.lanes, move)
 
     def _sums(self, table: LearnedTable) -> Buffer:
         return Buffer(self.origin.address + self._fields[table.field("offset")], F64)
 
     def _axes(self, table: LearnedTable) -> list[_Axis]:
-        expression, found = getattr(self._spec, table.role), []
+        expression, found = getattr(self._spec, table.role), list[_Axis]()
         axes = Captures(expression, self._job[table.role]).axes(table.slot)
         for (length, _), leaf in zip(axes, _bare_leaves(expression, table.slot), strict=True):
             most = self._fields[f"most_{leaf}"] if leaf else length
             first = self.origin[leaf] if leaf else constant(I64, 0)
-            found.append(_Axis(length, first, maximum(minimum(length, most), 1)))
+            before = self._sums(table).address + -(len(found) + 1) * _SPAN.size
+            span = None if leaf else _SPAN.at(before)
+            found.append(_Axis(length, first, maximum(minimum(length, most), 1), span))
         return found
 
 
