@@ -15,7 +15,7 @@ from anyattn._api.paging import append_to_pages
 from anyattn._api.quantising import quantise
 from anyattn._backends.protocol import Explanation, Tiles
 from anyattn._core.errors import InputError, UnsupportedError
-from anyattn._expr.traced import table
+from anyattn._expr.tables import table
 from anyattn._jit.runtime.threads import get_num_threads, set_num_threads
 
 # Tracebacks and pickles show the public names, which stay when a module moves.

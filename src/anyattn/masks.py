@@ -17,8 +17,8 @@ import numpy as np
 from anyattn._call import host_arrays
 from anyattn._core import checks
 from anyattn._core.errors import InputError
+from anyattn._expr.tables import table
 from anyattn._expr.trace import KeptTrace, MaskBase, query_offset, takes_position
-from anyattn._expr.traced import table
 from anyattn._frameworks.torch import holds_transformed_integers, is_compiling, uncompiled
 
 __all__ = [

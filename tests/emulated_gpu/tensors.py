@@ -232,7 +232,7 @@ def _ignoring_device(factory):
 
 @contextmanager
 def idle():
-    """Every tensor claims the current GPU. The mode would slow each look at one tenfold."""
+    """Every tensor claims the current GPU. The mode would slow each look at one."""
     device = _gpu("cuda")
     claims = {
         "is_cuda": True,

@@ -7,7 +7,7 @@ was, the outcome is remembered for those values alone. So no rule of promotion i
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from anyattn._expr.symbols import Lesson, Number, Symbol, plain
 _INT, _FLOAT = PYTHON_TYPES[int], PYTHON_TYPES[float]
 _LIMIT = 2**63
 _blank = object.__new__  # Spares a call of `__init__`.
-_NO_ARRAYS = {int, float, Type, Number}
+_CONSTANTS = {type(None), bool, str, Type}
 _BY_VALUE = ()
 """Stands for an outcome that is filed under the key and the numbers' values."""
 
@@ -38,36 +38,42 @@ def apply(function: Callable[..., Any], like: Any, *operands: Any) -> Any:
     recorder = like._recorder
     if recorder.lesson:
         return function(*operands)
-    parts: list[Any] = [function]
-    values: list[Any] = []
+    traced = type(like)
+    key: list[Any] = [function]
     for operand in operands:
         kind = type(operand)
-        if kind is not type(like) and kind not in _NO_ARRAYS and _is_array(operand):
-            if like._is_vector(operand):
-                return like._for_each(partial(apply, function, like), operands)
-            operand = plain(operand, like)
-            kind = type(operand)
-        if kind is type(like) and operand._recorder is recorder:
-            parts += operand._type, operand._position
+        if kind is traced and operand._recorder is recorder:
+            key += operand._type, operand._position
         elif kind is int or kind is float:
-            parts += PYTHON_TYPES[kind], _sign(operand)
+            key += PYTHON_TYPES[kind], _sign(operand)
+        elif kind in _CONSTANTS:
+            key += kind, operand
         elif kind is Number:
-            parts += operand._type, _sign(operand._value)
-        elif operand is None or kind in (bool, str, Type):
-            parts += kind, operand
+            key += operand._type, _sign(operand._value)
         else:
-            return function(*values, *operands[len(values) :])
-        values.append(operand)
-    key, state = tuple(parts), recorder.state
-    outcome = state.known.get(key)
+            return _apply_to_arrays(function, like, operands)
+    known = recorder.state.known
+    outcome = known.get(tuple(key))
     if outcome is _BY_VALUE:
-        outcome = state.known.get(_with_values(key, values))
+        outcome = known.get(_with_values(tuple(key), operands))
     if outcome is None:
-        return _learn(function, like, key, values)
-    recorder.state, position, result_type, numbers = outcome
+        return _learn(function, like, tuple(key), operands)
+    result = _blank(traced)
+    result._recorder = recorder
+    recorder.state, result._position, result._type, numbers = outcome
     for index, held in numbers:
-        recorder.numbers.append(held if index is None else held(_value_of(values[index])))
-    return like.__class__(recorder, position, result_type)
+        recorder.numbers.append(held if index is None else held(_value_of(operands[index])))
+    return result
+
+
+def _apply_to_arrays(function: Callable[..., Any], like: Any, operands: tuple[Any, ...]) -> Any:
+    """An array is a vector, or else holds one number. What is no array is not remembered."""
+    arrays = [operand for operand in operands if _is_array(operand)]
+    if not arrays:
+        return function(*operands)
+    if any(map(like._is_vector, arrays)):
+        return like._for_each(partial(apply, function, like), operands)
+    return apply(function, like, *[plain(it, like) if _is_array(it) else it for it in operands])
 
 
 def operator(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -84,17 +90,17 @@ def operator(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         outcome = recorder.state.known.get(key)
         if not outcome or recorder.lesson:
             return apply(function, self, self, other)
-        recorder.state, position, result_type, numbers = outcome
+        result = _blank(type(self))
+        result._recorder = recorder
+        recorder.state, result._position, result._type, numbers = outcome
         for index, held in numbers:
             recorder.numbers.append(held if index is None else held(other))
-        result = _blank(type(self))
-        result._recorder, result._position, result._type = recorder, position, result_type
         return result
 
     return method
 
 
-def _learn(function: Callable[..., Any], like: Symbol, key: Any, values: list[Any]) -> Any:
+def _learn(function: Callable[..., Any], like: Symbol, key: Any, values: Sequence[Any]) -> Any:
     recorder, lesson = like._recorder, Lesson()
     state, operands = recorder.state, list(values)
     for index, value in enumerate(values):
@@ -116,6 +122,8 @@ def _learn(function: Callable[..., Any], like: Symbol, key: Any, values: list[An
 
 
 def _is_array(value: Any) -> bool:
+    if isinstance(value, Symbol):
+        return False
     is_table = hasattr(value, "_whole_array") or hasattr(type(value), "_numbers")
     return is_table or isinstance(value, np.generic) or hasattr(type(value), "__dlpack__")
 
@@ -134,5 +142,5 @@ def _spelled(value: int | float) -> str:
     return value.hex() if isinstance(value, float) else hex(value)
 
 
-def _with_values(key: Any, values: list[Any]) -> Any:
+def _with_values(key: Any, values: Sequence[Any]) -> Any:
     return key, *[_spelled(_value_of(it)) for it in values if type(it) in (int, float, Number)]

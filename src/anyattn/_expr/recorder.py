@@ -63,6 +63,7 @@ class Recorder:
     lesson: Any = None
     """What is being learnt about an operation that is not yet remembered."""
     _written: _Written | None = None
+    _last_borrowed: tuple[Any, Array] | None = None
 
     def __init__(self, name: str, borrow: Borrow, dtype_of: Callable[[DType], Any]) -> None:
         self.name = name
@@ -101,19 +102,24 @@ class Recorder:
     def capture_table(self, table: Array) -> int:
         if self.state is _FINISHED:
             raise stale_value(self.name)
-        form = table.form
-        self.state = self.state.after(tuple.__new__(TableType, (form.dtype, len(form.shape))))
+        dtype, shape, _, _ = table.form
+        state = self.state.known.get((dtype, len(shape)))  # Equal to the `TableType`, and quicker.
+        self.state = state or self.state.after(TableType(dtype, len(shape)))
         self.tables.append(table)
         return len(self.tables) - 1
 
     def borrow(self, array: Any) -> Array:
+        """Look-ups often come in pairs, as in `ids[q_idx] == ids[kv_idx]`, and borrow once."""
+        if (last := self._last_borrowed) and last[0] is array:
+            return last[1]
         table = self._borrow(f"an array in {self.name}", array)
-        dtype = table.form.dtype
-        if dtype.kind == "other" or not table.form.device.startswith(_DEVICES):
+        dtype, _, _, device = table.form
+        if dtype.kind == "other" or not device.startswith(_DEVICES):
             raise InputError(
                 f"an array in {self.name} must hold booleans, integers or floats in host memory "
-                f"or on q's GPU, got {dtype} on device {table.form.device}"
+                f"or on q's GPU, got {dtype} on device {device}"
             )
+        self._last_borrowed = array, table
         return table
 
     def finish(self, result: int, scores: Kind) -> Function:

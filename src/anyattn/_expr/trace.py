@@ -17,7 +17,8 @@ from anyattn._expr.nodes import Function, Kind, Node
 from anyattn._expr.promotion import NUMPY, STRONG, Rules, Type, type_of
 from anyattn._expr.recorder import Borrow, Recorder
 from anyattn._expr.symbols import as_type, category_of, plain
-from anyattn._expr.traced import Traced, Vector
+from anyattn._expr.traced import Traced
+from anyattn._expr.vectors import Vector
 
 MASK_LEAVES = ("b", "h", "q", "kv")
 SCORE_LEAVES = ("score", *MASK_LEAVES)

@@ -9,8 +9,8 @@ from anyattn._core.dtypes import sum_dtype
 from anyattn._expr.bounds import Bounded, bound
 from anyattn._expr.intervals import Interval
 from anyattn._expr.nodes import Expression, Function
+from anyattn._expr.tables import Table
 from anyattn._expr.trace import SCORE_LEAVES, trace
-from anyattn._expr.traced import Table
 from anyattn._problem.model import Problem
 from anyattn._problem.options import MAX_OFFSET, Arguments
 from anyattn._problem.sequences import is_known, keys_of, offsets_of, queries_of

@@ -167,8 +167,7 @@ class _Writer:
             strides = self._growing.get(value.base, value.strides)
             return f"({self._script.source(value.base)}, {strides}, None)"
         if isinstance(value, TensorDescriptor):
-            fields = {name: it for name, it in vars(value).items() if name != "base"}
-            rebased = self._script.name(partial(_descriptor, fields))
+            rebased = self._script.name(_descriptors_like(value))
             return f"{rebased}(tensors[{self._owners.index(id(value.base))}])"
         if isinstance(value, Spec):  # The launcher skips constants.
             return repr((None,) * len(value))
@@ -184,8 +183,11 @@ def _tuple(items: Iterable[str]) -> str:
     return f"({', '.join(items)},)"
 
 
-def _descriptor(fields: dict[str, Any], base: torch.Tensor) -> Any:
-    """Without the checks that the recorded one has passed."""
-    made = object.__new__(TensorDescriptor)
-    vars(made).update(fields, base=base)
-    return made
+def _descriptors_like(recorded: Any) -> type:
+    """They take only a tensor, and skip the checks that the recorded one has passed."""
+
+    def rebase(descriptor: Any, base: torch.Tensor) -> None:
+        descriptor.base = base
+
+    fields = vars(recorded) | {"base": None, "__init__": rebase}
+    return type("Rebased", (TensorDescriptor,), fields)

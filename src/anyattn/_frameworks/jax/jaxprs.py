@@ -27,8 +27,8 @@ from anyattn._expr.symbols import (
     promoted,
     value_type,
 )
-from anyattn._expr.traced import Rows, Table, Vector
-from anyattn._expr.vectors import MAX_WIDTH, REDUCTIONS, dot
+from anyattn._expr.tables import Rows, Table, read_vector
+from anyattn._expr.vectors import MAX_WIDTH, REDUCTIONS, Vector, dot
 
 
 def _shift_in_zeros(value: Any, count: Any) -> Any:
@@ -235,7 +235,7 @@ class _Replay:
             indices = (
                 slice(None) if at is None else as_index(at, self._like) for at in value.indices
             )
-            return [*Table(value.array)._read_vector(tuple(indices), self._like)]
+            return read_vector(value.array, tuple(indices), self._like)
         if isinstance(value, list):
             return value
         if np.size(value) == 1:

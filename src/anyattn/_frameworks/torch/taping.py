@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._expr import trace as tracing
-from anyattn._expr.traced import BINARY, call_torch, spelled_out
+from anyattn._expr.spellings import BINARY, call_torch
+from anyattn._expr.tables import spelled_out
 from anyattn._frameworks.torch.operands import EncodedFunctions, text_of, trace
 from anyattn._frameworks.torch.subclasses import ORDINARY
 

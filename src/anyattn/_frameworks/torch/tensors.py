@@ -41,12 +41,12 @@ if (describe := tensor_describer(torch.Tensor)) and (readers := storage_readers(
 
 @lru_cache(maxsize=1024)
 def _form(
-    dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: str
+    dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: torch.device | str
 ) -> tuple[Form, int]:
     """With the bytes that it spans."""
     element = dtypes.by_name(str(dtype).removeprefix("torch."))
     steps = tuple(step * element.size for step in strides)
-    form = Form(element, tuple(shape), steps, device)
+    form = Form(element, tuple(shape), steps, str(device))
     return form, 0 if 0 in shape else form.span()
 
 
@@ -72,7 +72,7 @@ def borrow(name: str, array: torch.Tensor) -> Array:
         array = array.resolve_neg()
     try:
         on_host = array.is_cpu
-        device = "cpu" if on_host else str(array.device)
+        device = "cpu" if on_host else array.device
         form, span = _form(array.dtype, array.shape, array.stride(), device)
         address = array.data_ptr()
     except (RuntimeError, TypeError):
