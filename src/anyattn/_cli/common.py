@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from anyattn._backends.dispatch import BACKENDS, backend_name
-from anyattn._backends.iree.module import MASK_AXES, MASK_ELEMENTS
+from anyattn._backends.iree.signature import MASK_AXES, MASK_ELEMENTS
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
 from anyattn.workbench._bench.budget import DEFAULT_SECONDS

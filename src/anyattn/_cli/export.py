@@ -8,7 +8,7 @@ from inspect import signature
 from typing import Any
 
 from anyattn._backends.iree.compiler import TIME_LIMIT
-from anyattn._backends.iree.module import LAYOUTS
+from anyattn._backends.iree.signature import LAYOUTS
 from anyattn._backends.iree.targets import TARGET_HELP as IREE_TARGETS
 from anyattn._backends.protocol import Tiles
 from anyattn._backends.webgpu.targets import NAMED as WEBGPU_TARGETS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from anyattn._backends.iree.module import MASK_AXES, MASK_ELEMENTS, MAX_SCALE
+from anyattn._backends.iree.signature import MASK_AXES, MASK_ELEMENTS, MAX_SCALE
 from anyattn._backends.sizes import ceil_div
 from anyattn._core import dtypes
 from anyattn._core.arrays import Form

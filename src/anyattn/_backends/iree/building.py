@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from anyattn._backends.iree.compiler import TIME_LIMIT, Compiled, CompileError, compile_source
 from anyattn._backends.iree.execution import IreePlan
-from anyattn._backends.iree.module import Signature, Writer
+from anyattn._backends.iree.module import Writer
+from anyattn._backends.iree.signature import Signature
 from anyattn._backends.iree.targets import Target, find_target
 from anyattn._backends.iree.tuning import Lowering, TuningSpec, choose
 from anyattn._backends.protocol import KernelReport, Tiles

@@ -10,8 +10,8 @@ from pathlib import Path
 from anyattn._backends.dispatch import recorded_tiles
 from anyattn._backends.iree import building
 from anyattn._backends.iree.compiler import TIME_LIMIT, CompileError
-from anyattn._backends.iree.module import LAYOUTS, Signature
 from anyattn._backends.iree.on_device import modules_for
+from anyattn._backends.iree.signature import LAYOUTS, Signature
 from anyattn._backends.iree.targets import Target, find_target
 from anyattn._backends.iree.tuning import TuningSpec
 from anyattn._backends.protocol import KernelReport
