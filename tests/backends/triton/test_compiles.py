@@ -58,13 +58,20 @@ def test_prefill_uses_matrix_instructions_and_fits_as_planned(target):
     assert 0 < kernel.shared_bytes <= TARGETS[target].shared_bytes
     stages, _, planned, _ = kernel.plan["stages"].split()
     assert stages == planned
-    if target in ("gfx942", "sm_100"):
+    if target in ("gfx942", "sm_75", "sm_100"):
         assert kernel.spills == 0
-    elif target not in ("sm_75", "gfx1100"):  # The careful pass, which is the last loop, may spill.
+    elif target == "gfx1100":
+        assert kernel.spills < 32
+    else:  # The careful pass, which is the last loop, may spill.
         *first_pass, _ = matrix_loops(kernel.code["assembly"])
         assert len(first_pass) == 2
         assert not any(loop["LDL"] or loop["STL"] for loop in first_pass)
     assert 32 < kernel.registers <= 512
+
+
+def test_narrow_heads_spill_nothing_on_rdna():
+    options = {"causal": True, "backend": "triton", "target": "gfx1100"}
+    assert anyattn.workbench.inspect("64x4096x64x64x4096xf16", **options).spills == 0
 
 
 def test_a_decode_kernel_over_scaled_pages_with_a_mask():

@@ -246,19 +246,26 @@ def _holding(*dtypes: DType) -> DType:
 
 
 def _lacks_matrix_instructions(problem: Problem, gpu: Gpu) -> bool:
-    """Triton uses none before Ampere, and we use none for float32."""
+    """Triton uses none before Ampere, and we use none for float32.
+
+    A thread then holds whole rows of both operands, so only small tiles fit its registers.
+    """
     is_old = gpu.platform == "cuda" and not gpu.is_nvidia_from(80)
     return is_old or FLOAT32 in (score_operands(problem), value_operands(problem))
+
+
+def _is_rdna(gpu: Gpu) -> bool:
+    """Its waves hold each operand twice, so it too needs small tiles."""
+    return gpu.platform == "hip" and gpu.warp_size == 32
 
 
 def forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
     width = block_for(max(problem.head_size, problem.value_size))
     is_roomy = gpu.shared_bytes >= _ROOMY_SHARED_BYTES
     if _lacks_matrix_instructions(problem, gpu):
-        block_q, block_kv = (16, 16) if width > 256 else (64 if width <= 64 else 32, 32)
-        shape = Shape(block_q, block_kv, 4 if width <= 128 else 8, 2)
-    elif gpu.platform == "hip" and gpu.warp_size == 32 and 64 < width <= 256:
-        shape = Shape(32, 32, 8, 1)  # RDNA's waves hold each operand twice.
+        shape = Shape(32, 32, 8, 2) if width <= 64 else Shape(16, 16, 8, 2)
+    elif _is_rdna(gpu) and width <= 256:
+        shape = Shape(128 if width <= 64 else 32, 32, 8, 1)
     elif width > 256:
         shape = Shape(32, 32, 8, 2) if is_roomy else Shape(16, 16, 4, 2)
     elif rows <= _MOST_DECODE_ROWS:
@@ -282,11 +289,11 @@ def forward_shape(problem: Problem, rows: int, gpu: Gpu) -> Shape:
 def backward_shapes(problem: Problem, gpu: Gpu) -> tuple[Shape, Shape]:
     width = block_for(max(problem.head_size, problem.value_size))
     if _lacks_matrix_instructions(problem, gpu):
-        block = 32 if width <= 128 else 16
-        return Shape(block, block, 4, 1), Shape(block, block, 4, 1)
+        block = 32 if width <= 64 else 16
+        return Shape(block, 16, 8, 1), Shape(16, block, 8, 1)
     if gpu.architecture == 90:
         return _HOPPER["by queries", max(width, 64)], _HOPPER["by keys", max(width, 64)]
-    if gpu.platform == "hip" and gpu.warp_size == 32:
+    if _is_rdna(gpu):
         return Shape(16, 16, 8, 1), Shape(16, 16, 8, 1)
     stages = 2 if gpu.platform == "cuda" else 1
     block, warps = (64, 4) if width <= 128 else (32, 8)
