@@ -109,9 +109,9 @@ def _double_slots(expression: Expression) -> set[int]:
 
 @cache
 def _define(
-    expression: Expression, narrow: bool, is_quick: bool, slots: tuple[int, ...] = ()
+    expression: Expression, fits_32_bits: bool, is_quick: bool, slots: tuple[int, ...] = ()
 ) -> Any:
-    body = "".join(f"    {line}\n" for line in _lines(expression, narrow, slots))
+    body = "".join(f"    {line}\n" for line in _lines(expression, fits_32_bits, slots))
     if is_quick:
         body = body.replace(" = tanh(", " = quick_tanh(")
     name = f"expression_{hashlib.sha256(body.encode()).hexdigest()[:24]}"
@@ -124,10 +124,10 @@ def _define(
     return triton.jit(names[name])
 
 
-def _lines(expression: Expression, narrow: bool, learned: tuple[int, ...]) -> Iterator[str]:
+def _lines(expression: Expression, fits_32_bits: bool, learned: tuple[int, ...]) -> Iterator[str]:
     expression, slopes = derive_by_tables(expression, learned)
-    types = {"bool": "tl.int1", "int": "tl.int32" if narrow else "tl.int64", "float": "tl.float32"}
-    types["double"] = "tl.float64"
+    integer = "tl.int32" if fits_32_bits else "tl.int64"
+    types = {"bool": "tl.int1", "int": integer, "float": "tl.float32", "double": "tl.float64"}
     place = 1 + sum(node.op == "number" for node in expression.nodes)
     tables = []
     for table in expression.tables:

@@ -99,30 +99,14 @@ def classify(arrays, spec, sequence, record, head, blocks, h, i, j, first, i_ste
         added = tl.zeros(present.shape, tl.float32)
         if arrays.mask is not None:
             added, visible = apply_mask(
-                arrays.mask,
-                spec.mask_by_row,
-                added,
-                visible,
-                sequence,
-                h,
-                rows,
-                keys,
-                first_key,
+                arrays.mask, spec.mask_by_row, added, visible, sequence, h, rows, keys, first_key,
                 present,
-            )
+            )  # fmt: skip
         if arrays.bias is not None:
             _, visible = apply_mask(
-                arrays.bias,
-                spec.bias_by_row,
-                added,
-                visible,
-                sequence,
-                h,
-                rows,
-                keys,
-                first_key,
+                arrays.bias, spec.bias_by_row, added, visible, sequence, h, rows, keys, first_key,
                 present,
-            )
+            )  # fmt: skip
         if spec.mask_mod is not None:
             visible = visible & spec.mask_mod(
                 arrays.mask_mod, visible, added, b, h, rows, keys, sequence.offset
