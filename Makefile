@@ -95,7 +95,8 @@ gpu-wheels:
 gpu-check:
 	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps \
 		--upgrade --target build/gpu-site $(WHEELS)/*.whl)
-	PYTHONPATH=src:tests:$$PYTHONPATH:build/gpu-site $(PYTHON) -m gpu_check --out $(RESULTS) $(STAGES)
+	PYTHONPATH=src:tests:$$PYTHONPATH:build/gpu-site $(PYTHON) -m gpu_check --out $(RESULTS) \
+		$(if $(REHEARSE),--rehearse) $(STAGES)
 
 # An interrupted pip can leave a package that looks installed and is not, so the marker makes the
 # next attempt start from an empty environment.

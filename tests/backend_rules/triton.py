@@ -12,7 +12,9 @@ from optional import require, require_program
 
 import anyattn
 
-EMULATED = not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd")))
+# NVIDIA's driver, AMD's, and NVIDIA's under Windows' Linux.
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1")
+EMULATED = not any(map(os.path.exists, _DRIVERS))
 ARCHITECTURES = list(emulated_gpu.DEVICES) if EMULATED else ["this GPU"]
 
 # The emulator takes about a second for a million scores.

@@ -67,9 +67,9 @@ def main():
     for call in [*timed.values()] * 3:
         call()
     rounds = [[microseconds(call) for call in timed.values()] for _ in range(ROUNDS)]
-    medians = torch.tensor(rounds).median(0).values.tolist()
-    for name, median in zip(timed, medians, strict=True):
-        print(f"{name:<26}{median:7.1f} us {median / medians[0]:5.1f}x")
+    fastest = [*map(min, *rounds)]  # Other programs can only add time.
+    for name, best in zip(timed, fastest, strict=True):
+        print(f"{name:<26}{best:7.1f} us {best / fastest[0]:5.1f}x")
 
 
 if __name__ == "__main__":

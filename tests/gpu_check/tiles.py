@@ -13,13 +13,15 @@ from unittest import mock
 
 import torch
 import triton
+from backend_rules.triton import EMULATED
 
 import anyattn
 from anyattn._backends import dispatch
 from anyattn._backends.triton import planner
 from anyattn._backends.triton.planner import Shape
+from gpu_check import MOST_PROCESSES
 
-TOKENS, CHANNELS, LENGTH = 16384, 2048, 4096
+TOKENS, CHANNELS, LENGTH = (64, 64, 64) if EMULATED else (16384, 2048, 4096)
 
 
 class Trial(NamedTuple):
@@ -42,6 +44,8 @@ def trials():
         ],
         "decode": [Shape(16, keys, 4, stages) for keys in (32, 64, 128) for stages in (2, 3, 4)],
     }
+    if EMULATED:  # One for each way to prepare a trial.
+        return [Trial(kernel, 64, candidates[kernel][0]) for kernel in ("by keys", "decode")]
     return [
         Trial(kernel, size, shape)
         for kernel, found in candidates.items()
@@ -92,7 +96,8 @@ def milliseconds(call):
 
 
 def main(path):
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+    workers = min(len(os.sched_getaffinity(0)), 1 if EMULATED else MOST_PROCESSES)
+    with multiprocessing.get_context("spawn").Pool(workers) as pool:
         pool.map(warm, trials(), chunksize=1)
     with open(path, "w", newline="", buffering=1) as file:
         rows = csv.writer(file)

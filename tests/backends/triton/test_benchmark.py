@@ -1,23 +1,16 @@
 """`anyattn bench --suite gpu` at small sizes: on the GPU, or else emulated."""
 
-from dataclasses import replace
-
 from backend_rules.triton import EMULATED
+from gpu_check.rehearsal import small
 from support import visible_keys
 
 from anyattn import workbench
-from anyattn._problem.cases import FLASH_ATTENTION
 from anyattn.workbench._bench import race, timing
 from anyattn.workbench._bench.suites import SUITES, Suite
 from anyattn.workbench._bench.workload import make_workload
 
 ONE_OF_EACH = {(it.group, it.variant, it.window): it for it in SUITES["gpu"].cases}.values()
 FEW_KERNELS = {it.group: it for it in ONE_OF_EACH if it.group in ("train", "decode")}.values()
-
-
-def small(case, **changes):
-    sizes = {"batch": 1, "heads": 2, "kv_heads": 2, "keys": 40, "head_size": 16, "value_size": 16}
-    return replace(case, **sizes, queries=min(case.queries, 40), **changes)
 
 
 def test_flops_count_only_visible_scores():
@@ -31,10 +24,7 @@ def test_flops_count_only_visible_scores():
 
 
 def test_each_kind_of_case_is_checked_timed_and_written(gpu, monkeypatch, tmp_path):
-    cases = tuple(
-        small(it, device="cuda", rivals=tuple({FLASH_ATTENTION} & set(it.rivals)))
-        for it in (FEW_KERNELS if EMULATED else ONE_OF_EACH)
-    )
+    cases = tuple(small(it, device="cuda") for it in (FEW_KERNELS if EMULATED else ONE_OF_EACH))
     monkeypatch.setitem(SUITES, "gpu", Suite(cases, with_peers=True, device="cuda"))
     monkeypatch.setattr(race, "time_turn", lambda call, share: timing.time_once(call))
     workbench.bench(suite="gpu", backend="triton", rounds=1, csv=tmp_path / "gpu.csv")
