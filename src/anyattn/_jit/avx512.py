@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from anyattn._jit.ir import I32, Type, Value, constant, intrinsic, matched
 from anyattn._jit.target import Target
 
@@ -20,6 +22,17 @@ def times_power_of_two(factor: Value, exponent: Value) -> Value:
     name = f"llvm.x86.avx512.mask.scalef.p{'s' if type.bits == 32 else 'd'}.{_BITS}"
     every_lane = constant(Type("int", type.lanes), -1)
     return intrinsic(name, type, factor, exponent, factor, every_lane, _CURRENT_ROUNDING)
+
+
+def looks_up_bytes(target: Target) -> bool:
+    return target.has("avx512vbmi")
+
+
+def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
+    """64 of the table's 128 bytes. The highest bit of an index is ignored."""
+    first, second = (constant(indices.type, table[at : at + 64]) for at in (0, 64))
+    name = f"llvm.x86.avx512.vpermi2var.qi.{_BITS}"
+    return intrinsic(name, indices.type, first, indices, second)
 
 
 def multiplies_pairs(target: Target) -> bool:

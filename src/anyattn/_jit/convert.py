@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from anyattn._core import dtypes
 from anyattn._core.dtypes import DType
+from anyattn._jit import avx512
 from anyattn._jit.ir import F16, F32, F64, I8, I16, I32, I64, Type, Value, absolute, current, select
+from anyattn._jit.vectors import joined, shuffle, zip_lanes
 
 _FLOAT8_FORMATS = {
     dtypes.FLOAT8_E4M3FN: (3, 7),
@@ -12,6 +18,8 @@ _FLOAT8_FORMATS = {
     dtypes.FLOAT8_E5M2: (2, 15),
 }
 """Each one's fraction bits and exponent bias."""
+_LOOKED_UP = 64
+"""The bytes that one instruction looks up in a table."""
 
 
 def stored_type(dtype: DType) -> Type:
@@ -19,8 +27,18 @@ def stored_type(dtype: DType) -> Type:
     return {dtypes.FLOAT32: F32, dtypes.FLOAT64: F64}.get(dtype, Type("int", 8 * dtype.size))
 
 
+def best_widened(dtype: DType) -> int:
+    """How many elements are widened fastest together."""
+    has_table = dtype in (dtypes.FLOAT8_E4M3FN, dtypes.FLOAT8_E5M2)
+    return _LOOKED_UP if has_table and avx512.looks_up_bytes(current().target) else 1
+
+
 def widen(stored: Value, dtype: DType, element: Type) -> Value:
-    if dtype == dtypes.BFLOAT16:
+    if stored.type.lanes == best_widened(dtype) > 1:
+        order = [first + at + half for first in (0, 32) for at in range(16) for half in (0, 16)]
+        pairs = (it.reinterpreted(I32.vector(16)) for it in _look_up_float8(stored, dtype, order))
+        stored = _from_bits(joined([one for it in pairs for one in (it << 16, it & -(1 << 16))]))
+    elif dtype == dtypes.BFLOAT16:
         stored = _from_bits(stored.zero_extended(I32) << 16)
     elif dtype == dtypes.FLOAT16:
         stored = _from_float16(stored)
@@ -31,6 +49,15 @@ def widen(stored: Value, dtype: DType, element: Type) -> Value:
     elif dtype in dtypes.UNSIGNED and dtype.size < 8:
         stored = stored.zero_extended(I64)
     return stored.to(element)
+
+
+def byte_as_bfloat16(stored: Value, dtype: DType) -> Value:
+    """Every 8-bit number is exact there."""
+    if stored.type.lanes == best_widened(dtype) > 1:
+        halves = joined(_look_up_float8(stored, dtype, range(_LOOKED_UP)))
+        return halves.reinterpreted(I16.vector(_LOOKED_UP))
+    halves = widen(stored, dtype, F32).reinterpreted(I16.vector(2 * stored.type.lanes))
+    return shuffle(halves, halves, range(1, halves.type.lanes, 2))
 
 
 def narrow(value: Value, dtype: DType) -> Value:
@@ -89,14 +116,26 @@ def _to_float8(value: Value, dtype: DType) -> Value:
     return (unsigned | sign).to(I8)
 
 
+def _look_up_float8(stored: Value, dtype: DType, order: Sequence[int]) -> list[Value]:
+    """The numbers at these places as two vectors of bfloat16, by a table for each of its bytes."""
+    # The order is settled first, so that the cheapest shuffle can join the bytes.
+    blocks = range(0, _LOOKED_UP // 2, 8)
+    picks = [order[half + block + at] for block in blocks for half in (0, 32) for at in range(8)]
+    stored = shuffle(stored, stored, picks)
+    table = np.arange(128, dtype=np.uint8).view(dtype.numpy).astype(np.float32).view(np.uint32)
+    low, high = (avx512.look_up_bytes((table >> at & 0xFF).tolist(), stored) for at in (16, 24))
+    return list(zip_lanes(low, high | (stored & 0x80), 1, 16))
+
+
 def _from_e4m3(stored: Value, dtype: DType) -> Value:
     """As a float16 with the same fields the number is off by a power of two, denormals too."""
     bits = stored.to(I16)
-    if dtype == dtypes.FLOAT8_E4M3FN:
-        bias, is_nan = 7, (bits & 0x7F).equals(0x7F)
+    half = (bits << 7) & 0xBFFF
+    if dtype == dtypes.FLOAT8_E4M3FN:  # Only its NaN carries into the highest bit of the exponent.
+        half = half | ((half + 0x80) & 0x4000)
     else:
-        bias, is_nan = 8, bits.equals(-0x80)
-    return _from_float16(select(is_nan, 0x7E00, (bits << 7) & 0xBFFF)) * 2.0 ** (15 - bias)
+        half = select(bits.equals(-0x80), 0x7E00, half)
+    return _from_float16(half) * 2.0 ** (15 - _FLOAT8_FORMATS[dtype][1])
 
 
 def _from_float16(stored: Value) -> Value:

@@ -42,10 +42,10 @@ def own_float_mode(*, flushes: bool = True) -> Iterator[None]:
 def finish_first(vectors: Sequence[Value]) -> None:
     """Has these computed before any later load. It costs nothing.
 
-    With 128-bit vectors an unrolled loop is so long that LLVM loads far ahead, and then spills.
+    In a long unrolled loop LLVM would load far ahead, and then spill.
     """
-    constraint = {"x86_64": "x", "aarch64": "w"}.get(current().target.architecture)
-    if constraint and vectors[0].type.size == 16:
+    constraint = {"x86_64": "v", "aarch64": "w"}.get(current().target.architecture)
+    if constraint:
         operands, constraints = ", ".join(map(str, vectors)), f"{constraint}," * len(vectors)
         emit_void(f'call void asm sideeffect "", "{constraints}~{{memory}}"({operands})')
 

@@ -43,6 +43,18 @@ def part(vector: Value, start: int, count: int) -> Value:
     return shuffle(vector, vector, range(start, start + count))
 
 
+def split(vector: Value, lanes: int) -> list[Value]:
+    return [part(vector, at, lanes) for at in range(0, vector.type.lanes, lanes)]
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """A power of two of them, end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return shuffle(low, high, range(2 * low.type.lanes))
+
+
 def resized(vector: Value, lanes: int) -> Value:
     """The vector cut short, or padded with zeros."""
     have = vector.type.lanes
@@ -88,11 +100,11 @@ def _interleave(rows: Sequence[Value], unit: int, span: int) -> list[Value]:
     """Transposes, within each `span` lanes, a square of items that are `unit` lanes wide."""
     half = len(rows) // 2
     for _ in range(half.bit_length()):
-        rows = [row for i in range(half) for row in _zip(rows[i], rows[i + half], unit, span)]
+        rows = [row for i in range(half) for row in zip_lanes(rows[i], rows[i + half], unit, span)]
     return list(rows)
 
 
-def _zip(first: Value, second: Value, unit: int, span: int) -> tuple[Value, Value]:
+def zip_lanes(first: Value, second: Value, unit: int, span: int) -> tuple[Value, Value]:
     """Items of the two in turn, from the low and from the high half of each `span` lanes."""
     lanes = first.type.lanes
     low = [
@@ -113,6 +125,6 @@ def sum_each(vectors: Sequence[Value]) -> Value:
     while len(level) > 1:
         unit = type.lanes // len(level)
         pairs = zip(level[::2], level[1::2], strict=True)
-        halves = [_zip(a, b, unit, block if unit < block else type.lanes) for a, b in pairs]
+        halves = [zip_lanes(a, b, unit, block if unit < block else type.lanes) for a, b in pairs]
         level = [low + high for low, high in halves]
     return level[0]

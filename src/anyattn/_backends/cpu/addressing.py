@@ -10,12 +10,16 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from anyattn._backends.cpu.abi import MASKS, recipe_of, row_address, sequence_of
+from anyattn._backends.cpu.mma import FMA, Mma
 from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._core.dtypes import DType
-from anyattn._jit.convert import narrow, stored_type, widen
-from anyattn._jit.ir import I64, Index, Type, Value
+from anyattn._jit.convert import best_widened, narrow, stored_type, widen
+from anyattn._jit.flow import Variable, loop, repeat
+from anyattn._jit.ir import I64, Index, Type, Value, minimum
 from anyattn._jit.memory import CACHE_LINE, Buffer, Fields, load, store
-from anyattn._jit.vectors import from_lanes, lane, resized
+from anyattn._jit.vectors import from_lanes, lane, lane_numbers, resized, split
+
+LOCATED_AT_ONCE = 8
 
 
 class StridedRows(NamedTuple):
@@ -35,9 +39,14 @@ class PagedRows(NamedTuple):
     pages: Buffer
 
     def at(self, key: Value) -> Value:
-        column = (key * self.job.page_factor) >> self.job.page_shift
-        slot = key - column * self.job.k_shape2
+        column, slot = page_of(self.job, key)
         return row_address(self.job, self.tensor, self.pages.get(column), self.kv_head, slot)
+
+
+def page_of(job: Fields, key: Value) -> tuple[Value, Value]:
+    """A key's column in the block table, and its slot in that page."""
+    column = (key * job.page_factor) >> job.page_shift
+    return column, key - column * job.k_shape2
 
 
 class LocatedRows(NamedTuple):
@@ -101,6 +110,20 @@ class HeadGroup:
         first = row_address(job, tensor, self.entry, self.kv_head, self.sequence.k_start)
         return StridedRows(first, job[f"{tensor}_row"])
 
+    def locate(self, start: Value, stop: Value, tables: Mapping[str, Buffer]) -> None:
+        """Lists the addresses of these keys' rows, a page at a time. It may write a few more."""
+        rows, key = {tensor: self.key_rows(tensor) for tensor in tables}, Variable(start)
+        steps = lane_numbers(I64.vector(LOCATED_AT_ONCE))
+        with repeat() as pages:
+            first = key.value
+            pages.only_while(first < stop)
+            key.set(minimum(first + self.job.k_shape2 - page_of(self.job, first)[1], stop))
+            for tensor, table in tables.items():
+                address, stride = rows[tensor].at(first).as_integer(), self.job[f"{tensor}_row"]
+                addresses = steps * stride + address
+                with loop(0, key.value - first, LOCATED_AT_ONCE) as at:
+                    table.viewed(I64).put(first - start + at, addresses + at * stride)
+
     def scaling(self, tensor: str, key: Value) -> Scaling:
         """Turns the stored values in a row of K or V into real ones. Their tangents scale alike."""
         tensor = tensor.removeprefix("grad_")
@@ -162,6 +185,20 @@ class Columns:
         """`count` elements of Q or K as one vector for their product."""
         stored = resized(self.raw(row, column, count), spec.mma.depth * spec.lanes)
         return spec.mma.pack_columns(stored, self.dtype, spec.vector)
+
+    def vectors(
+        self, row: Value, column: Value, count: int, vector: Type, mma: Mma = FMA
+    ) -> list[Value]:
+        """`count` elements as vectors of `mma`'s operands, widened as many at a time as is best."""
+        width = vector.lanes * mma.depth
+        run, vectors = max(width, best_widened(self.dtype)), []
+        for at in range(0, count, run):
+            size = min(run, count - at)
+            lanes = run if size > width else width
+            stored = resized(self.raw(row, column + at, size), lanes)
+            packed = mma.pack_columns(stored, self.dtype, vector.vector(lanes // mma.depth))
+            vectors += split(packed, vector.lanes)
+        return vectors[: -(-count // width)]
 
     def write(self, row: Value, column: Index, count: int, values: Value) -> None:
         """Stores the first `count` lanes."""

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from anyattn._backends.cpu.abi import DROPOUT, Task, attention_job, define_kernel
 from anyattn._backends.cpu.addressing import (
+    LOCATED_AT_ONCE,
     Columns,
     HeadGroup,
     KeyRows,
@@ -31,14 +32,17 @@ from anyattn._backends.cpu.prefetch import LinePrefetcher, fetch_share
 from anyattn._backends.cpu.register_tiles import RegisterTile
 from anyattn._backends.cpu.rows import KeyRange, RowTable
 from anyattn._backends.cpu.softmax import STATISTICS, OnlineSoftmax, score_scale
-from anyattn._backends.cpu.spec import AttentionSpec
+from anyattn._backends.cpu.spec import Access, AttentionSpec
+from anyattn._jit.convert import best_widened
 from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
 from anyattn._jit.ir import (
     I1,
     I32,
+    I64,
     POINTER,
     Index,
     Value,
+    bit_length,
     ceil_divide,
     constant,
     fma,
@@ -46,14 +50,15 @@ from anyattn._jit.ir import (
     minimum,
     select,
 )
-from anyattn._jit.memory import Arena, Buffer, Fields, Grid, round_up, store
-from anyattn._jit.vectors import any_lane, lane_numbers, part, sum_each
+from anyattn._jit.memory import Arena, Buffer, Fields, Grid, prefetch, round_up, store
+from anyattn._jit.vectors import any_lane, from_lanes, lane_numbers, part, sum_each
 from anyattn._problem.dropout import score_hash
 
 MAX_SLOTS = 128
 """The rows of one task, each group's rounded up to whole passes."""
 _SPLIT_KEYS = 512
 _UNROLL = 16
+_FIRST_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -136,6 +141,8 @@ def attend_pass(
             shows.set(_apply_mask_mod(step))
     with when(shows.value):
         multiply(_multiply_keys, step, "k")
+        if spec.is_paged:
+            step.fetch_first_rows()
         if spec.scale_of("k"):
             _scale_scores(step)
         if spec.adjustment:
@@ -233,7 +240,8 @@ class Heads:
         self.rows = RowTable(spec, arena, MAX_SLOTS)
         tensors = ("k", "v", *(name for name, _ in spec.scales if name != "q_scale"))
         scattered = tensors if spec.is_paged or spec.kv_indices else ()
-        self.located = {name: arena.buffer(POINTER, 2 * spec.block_kv + 1) for name in scattered}
+        room = 2 * spec.block_kv + LOCATED_AT_ONCE
+        self.located = {name: arena.buffer(POINTER, room) for name in scattered}
         # The rest grows with the slots: the queries, and then the softmax of all the keys.
         self.queries = arena.grid(spec.scalar, 0, round_up(spec.key_words, spec.lanes))
         self.own_state = self.queries.from_row(self.slots).buffer.address
@@ -288,11 +296,8 @@ class Heads:
     def locate_keys(self, tile: Value) -> None:
         """Reads the block table once for all the passes: for this tile, the next, and one key."""
         if self.located:
-            rows = {tensor: self.group.key_rows(tensor) for tensor in self.located}
-            last = self.group.length - 1
-            with loop(0, 2 * self.spec.block_kv + 1) as at:
-                for tensor, addresses in self.located.items():
-                    addresses.put(at, rows[tensor].at(minimum(tile + at, last)))
+            stop = minimum(tile + (2 * self.spec.block_kv + 1), self.group.length)
+            self.group.locate(tile, stop, self.located)
 
     @outlined
     def describe_rows(self) -> None:
@@ -405,12 +410,33 @@ class Pass(NamedTuple):
         return Source(self.heads.group.columns(tensor), self.key_rows(tensor), prefetcher.take)
 
     def prefetcher(self, half: int) -> LinePrefetcher:
-        """Each of the two products fetches half of what the next head, or else tile, needs."""
-        size, is_last = self.spec.block_kv, (self.head + 1).equals(self.heads.count)
-        following = self._replace(head=select(is_last, 0, self.head + 1))
-        tile = select(is_last, self.tile + size, self.tile)
-        first = tile + half * (size // 2)
-        return LinePrefetcher(self.heads.group, following.key_rows, first, tile + size)
+        """Each of the two products fetches half a tile's worth of rows.
+
+        From pages, the heads share out the whole next tile in the order of its addresses, since
+        memory is slow to start on a new page. Else they are the next head's, or the next tile's.
+        """
+        group, size, one = self.heads.group, self.spec.block_kv, constant(I64, 1)
+        if self.spec.is_paged:
+            key_rows, first_row = self._replace(head=one - 1).key_rows, self.head * size
+            first_row = first_row + half * (size // 2)
+            return LinePrefetcher(group, key_rows, self.tile + size, first_row, self.heads.count)
+        key_rows, tile = self._following()
+        return LinePrefetcher(group, key_rows, tile, half * (size // 2), one)
+
+    def fetch_first_rows(self) -> None:
+        """Into the first-level cache, for the next two products, which would start by waiting."""
+        group, (key_rows, tile) = self.heads.group, self._following()
+        for tensor, rows, first in (("v", self.key_rows, self.start), ("k", key_rows, tile)):
+            for at in range(_FIRST_ROWS):
+                row = rows(tensor).at(minimum(first + at, group.length - 1))
+                for line in group.columns(tensor).lines(row, group.size_of(tensor)):
+                    prefetch(line)
+
+    def _following(self) -> tuple[Callable[[str], KeyRows], Value]:
+        """The rows of the next head, and its tile."""
+        is_last = (self.head + 1).equals(self.heads.count)
+        key_rows = self._replace(head=select(is_last, 0, self.head + 1)).key_rows
+        return key_rows, select(is_last, self.tile + self.spec.block_kv, self.tile)
 
     def change(self, grid: Grid, new: Callable[[Value, int, Value], Value]) -> None:
         """Replaces each vector by `new(old, row, column)`."""
@@ -430,29 +456,50 @@ def _multiply_keys(step: Pass, *, source: Callable[[Pass, str], Source] = Pass.i
     queries, scale = step.heads.queries.from_row(step.first_slot), score_scale(spec, group.job)
     width = spec.lanes * mma.depth
     unrolled = width * (_UNROLL if k.contiguous else 1)
-    vectors = -(-min(spec.head_size, unrolled) // width)
-    with loop(step.start, step.stop, spec.pass_keys) as key:
+    run = max(width, best_widened(k.dtype))
+    runs = -(-min(spec.head_size, unrolled) // run)
+    with _key_steps(step, key_rows) as key:
         rows = [key_rows.at(minimum(key + at, step.stop - 1)) for at in range(spec.pass_keys)]
         product = mma.new_tile(spec.vector, spec.pass_rows, spec.pass_keys)
         assert isinstance(product, RegisterTile)
         lines = lines_ahead(spec.pass_keys // 2)
 
         def add_columns(first: Value, count: int) -> None:
-            for at in range(0, count, width):
-                fetch_share(lines, at // width, vectors)
-                keys = [k.operands(row, first + at, min(width, count - at), spec) for row in rows]
-                column = first // mma.depth + at // mma.depth
-                product.add_product(partial(queries.get, column=column, lanes=spec.lanes), keys)
-                product.settle()
+            for at in range(0, count, run):
+                fetch_share(lines, at // run, runs)
+                columns = (first + at, min(run, count - at), spec.vector, mma)
+                loaded = zip(*(k.vectors(row, *columns) for row in rows), strict=True)
+                for number, keys in enumerate(loaded):
+                    column = first // mma.depth + (at // mma.depth + number * spec.lanes)
+                    product.add_product(partial(queries.get, column=column, lanes=spec.lanes), keys)
+                    product.settle()
 
         in_runs(0, spec.head_size, unrolled, add_columns)
-        cells, run = product.cells(), min(spec.pass_keys, spec.lanes)
+        cells, keys = product.cells(), min(spec.pass_keys, spec.lanes)
         for first in range(0, len(cells), spec.lanes):
             batch = cells[first : first + spec.lanes]
             scores = mma.scale_scores(sum_each([sums for _, _, sums in batch]), scale)
-            for at in range(0, len(batch), run):
+            for at in range(0, len(batch), keys):
                 row, column, _ = batch[at]
-                step.heads.scores.put(row, key - step.tile + column, part(scores, at, run))
+                step.heads.scores.put(row, key - step.tile + column, part(scores, at, keys))
+
+
+@contextmanager
+def _key_steps(step: Pass, rows: KeyRows) -> Iterator[Value]:
+    """Loops over the first keys of the register tiles.
+
+    A processor that sees a load move by a steady stride fetches along it, far past a page's end,
+    which wastes a third of the bandwidth. So pages are visited in the order of a Gray code.
+    """
+    size = step.spec.pass_keys
+    if not isinstance(rows, LocatedRows):
+        with loop(step.start, step.stop, size) as key:
+            yield key
+        return
+    with loop(0, constant(I64, 1) << bit_length((step.stop - step.start - 1) // size)) as number:
+        key = step.start + (number ^ (number >> 1)) * size
+        with when(key < step.stop):
+            yield key
 
 
 @outlined
@@ -479,20 +526,20 @@ def _multiply_values(step: Pass, *, source: Callable[[Pass, str], Source] = Pass
     chunk = spec.pass_vectors * lanes if v.contiguous else lanes
     # All the chunks together fetch one key ahead for every two that they read.
     keys_per_fetch = 2 * -(-spec.value_size // chunk)
-    unrolled = min(1 << (keys_per_fetch.bit_length() - 1), _UNROLL) if v.contiguous else 1
+    period = min(1 << (keys_per_fetch.bit_length() - 1), _UNROLL) if v.contiguous else 1
+    # As in `_key_steps`: with a load of its own for each key of a page, none has a stride.
+    unrolled = _UNROLL if v.contiguous and isinstance(value_rows, LocatedRows) else period
 
     def add_columns(first: Value, count: int) -> None:
         product = RegisterTile(fma, spec.vector, spec.pass_rows, -(-count // lanes))
 
         def add_keys(key: Value, keys: int) -> None:
-            lines = lines_ahead(int(keys == unrolled))
             for offset in range(keys):
-                fetch_share(lines, offset, keys)
+                if offset % period == 0:
+                    lines = lines_ahead(int(keys == unrolled))
+                fetch_share(lines, offset % period, period)
                 row, column = value_rows.at(key + offset), key + offset - step.tile
-                values = [
-                    v.read(row, first + at, min(lanes, count - at), spec.vector)
-                    for at in range(0, count, lanes)
-                ]
+                values = v.vectors(row, first, count, spec.vector)
                 product.add_product(partial(heads.weights.get, column=column), values)
                 product.settle()
 
@@ -621,8 +668,21 @@ def _scale_weights(step: Pass) -> None:
 
 
 def _gather_scales(step: Pass, tensor: str) -> Callable[[Value], Value]:
-    dtype, rows = step.spec.scale_of(tensor), step.key_rows(f"{tensor}_scale")
+    spec, scales, rows = step.spec, step.heads.scales, step.key_rows(f"{tensor}_scale")
+    dtype, done = spec.scale_of(tensor), Variable(step.start)
     assert dtype
-    with loop(step.start, step.stop) as key:
-        step.heads.scales.put(key - step.tile, read_number(step.spec, rows.at(key), dtype))
-    return partial(step.heads.scales.get, lanes=step.spec.lanes)
+    if isinstance(rows, StridedRows):
+        with when(rows.stride.equals(dtype.size)):
+            side_by_side = Columns({}, tensor, Access(dtype, contiguous=True))
+            done.set(step.stop - (step.stop - step.start) % spec.lanes)
+            with loop(step.start, done.value, spec.lanes) as key:
+                prefetch(rows.at(key + 2 * spec.block_kv))
+                read = side_by_side.read(rows.at(key), 0, spec.lanes, spec.vector)
+                scales.put(key - step.tile, read)
+
+    def gather(first: Value, count: int) -> None:
+        numbers = [read_number(spec, rows.at(first + at), dtype) for at in range(count)]
+        scales.put(first - step.tile, from_lanes(numbers))
+
+    in_runs(done.value, step.stop, 4, gather)
+    return partial(scales.get, lanes=spec.lanes)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from anyattn._backends.cpu.abi import each_member
-from anyattn._backends.cpu.addressing import Columns, StridedRows
+from anyattn._backends.cpu.addressing import Columns, StridedRows, page_of
 from anyattn._backends.cpu.decode import (
     DecodeProgram,
     DecodeSpec,
@@ -87,7 +87,7 @@ class Family(Sequences):
     def _assign_turns(self, split: Value, tile: Value) -> None:
         """Numbers the members that see this tile. The count restarts where their pages differ."""
         job, size = self.leader.job, self.spec.block_kv
-        first, last = (key * job.page_factor >> job.page_shift for key in (tile, tile + size - 1))
+        first, last = (page_of(job, key)[0] for key in (tile, tile + size - 1))
         number, previous = Variable(0), Variable(self.leader.sequence.pages)
         with self.having(split) as (heads, _):
             seen, turn = heads.rows.visible_part(KeyRange(tile, tile + size)), heads.turn

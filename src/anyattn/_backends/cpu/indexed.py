@@ -6,7 +6,7 @@ and the rules that depend on a key's position, look the place up.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ from anyattn._backends.cpu.softmax import OnlineSoftmax
 from anyattn._jit.convert import stored_type
 from anyattn._jit.flow import loop, when
 from anyattn._jit.ir import I64, Value, ceil_divide, constant, minimum, select
-from anyattn._jit.memory import Fields
+from anyattn._jit.memory import Buffer, Fields
 from anyattn._jit.runtime.worker import still_wanted
 
 MOST_ROWS = 64
@@ -88,6 +88,12 @@ class IndexedGroup(HeadGroup):
 
     def key_rows(self, tensor: str) -> KeyRows:
         return IndexedRows(super().key_rows(tensor), self._set.keys)
+
+    def locate(self, start: Value, stop: Value, tables: Mapping[str, Buffer]) -> None:
+        rows = {tensor: self.key_rows(tensor) for tensor in tables}
+        with loop(start, stop) as place:
+            for tensor, table in tables.items():
+                table.put(place - start, rows[tensor].at(place))
 
 
 class QueryHeads(Heads):

@@ -11,10 +11,9 @@ from anyattn._backends.cpu.abi import Task
 from anyattn._backends.cpu.register_tiles import AmxTile, BfmmlaTile, RegisterTile, Sums
 from anyattn._core.dtypes import BFLOAT16, DType
 from anyattn._jit import amx, avx512, neon
-from anyattn._jit.convert import narrow, widen
-from anyattn._jit.ir import F32, I16, Type, Value, fma
+from anyattn._jit.convert import byte_as_bfloat16, narrow, widen
+from anyattn._jit.ir import F32, Type, Value, fma
 from anyattn._jit.target import Target
-from anyattn._jit.vectors import shuffle
 from anyattn._problem.model import Problem
 
 PAIRED_SCALES = (2.0**-16, 2.0**16)
@@ -125,8 +124,7 @@ def _suits_bfloat16(problem: Problem) -> bool:
 
 def _pair_columns(stored: Value, dtype: DType, vector: Type) -> Value:
     if dtype.size == 1:
-        halves = widen(stored, dtype, F32).reinterpreted(I16.vector(2 * stored.type.lanes))
-        stored = shuffle(halves, halves, range(1, halves.type.lanes, 2))
+        stored = byte_as_bfloat16(stored, dtype)
     elif dtype != BFLOAT16:
         stored = narrow(widen(stored, dtype, F32), BFLOAT16)
     return stored.reinterpreted(vector)

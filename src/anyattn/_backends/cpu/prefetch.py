@@ -12,7 +12,7 @@ from itertools import chain, zip_longest
 from anyattn._backends.cpu.addressing import HeadGroup, KeyRows
 from anyattn._backends.cpu.rows import RowTable
 from anyattn._jit.flow import Variable, loop, when
-from anyattn._jit.ir import I64, POINTER, Index, Value, minimum
+from anyattn._jit.ir import I64, POINTER, Index, Value, as_value, minimum, select
 from anyattn._jit.memory import CACHE_LINE, Arena, Buffer, Record, keep_order, prefetch
 
 _CURSOR = Record(
@@ -86,29 +86,41 @@ class TilePrefetcher:
 
 
 class LinePrefetcher:
-    """For decode: a line at a time, from K and V in turn."""
+    """For decode: a line at a time, from K and V in turn, and `heads` rows of each key."""
 
     def __init__(
-        self, group: HeadGroup, key_rows: Callable[[str], KeyRows], first: Value, last: Index
+        self,
+        group: HeadGroup,
+        key_rows: Callable[[str], KeyRows],
+        tile: Value,
+        first_row: Index,
+        heads: Value,
     ) -> None:
-        self._key, self._last = Variable(first), last
-        self._tensors = [(group.columns(it), key_rows(it), group.size_of(it)) for it in "kv"]
-        self._is_scattered = bool(group.spec.kv_indices)
+        """`key_rows` are those of the first head, and `first_row` counts from the tile's start."""
+        self._group, self._heads = group, heads
+        self._last = minimum(tile + group.spec.block_kv, group.length - 1)
+        first_row = as_value(first_row, I64)
+        self._key, self._head = Variable(tile + first_row // heads), Variable(first_row % heads)
+        self._rows = {tensor: key_rows(tensor) for tensor in "kv"}
 
-    def take(self, keys: int) -> list[Value]:
+    def take(self, count: int) -> list[Value]:
         """The cache lines of the next rows, for `fetch_share`."""
-        lines = []
-        for _ in range(keys):
-            key = self._key.value
+        group, lines = self._group, list[Value]()
+        for _ in range(count):
+            head = self._head.value
+            key = minimum(self._key.value, self._last)
+            rows = {it: self._rows[it].at(key) + head * group.job[f"{it}_head"] for it in "kv"}
             # A row that starts within a line shares it with the row before, which has fetched it.
             streams = [
-                columns.lines(rows.at(key) + (CACHE_LINE - 1), size)
-                for columns, rows, size in self._tensors
+                group.columns(tensor).lines(row + (CACHE_LINE - 1), group.size_of(tensor))
+                for tensor, row in rows.items()
             ]
-            if self._is_scattered:
-                lines += [rows.at(key) for _, rows, _ in self._tensors]
+            if group.spec.kv_indices:
+                lines += rows.values()
             lines += [line for line in chain(*zip_longest(*streams)) if line is not None]
-            self._key.set(minimum(key + 1, self._last))
+            wraps = (head + 1).equals(self._heads)
+            self._head.set(select(wraps, 0, head + 1))
+            self._key.set(key + wraps.to(I64))
         return lines
 
 
