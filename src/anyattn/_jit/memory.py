@@ -32,6 +32,10 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def power_of_two_within(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
+
+
 def load(type: Type, address: Value, align: int = 1) -> Value:
     return emit(type, f"load {type}, {address}, align {align}")
 

@@ -19,7 +19,7 @@ from anyattn._backends.protocol import Gradients, Residuals, Tiles
 from anyattn._core.arrays import Form
 from anyattn._core.dtypes import DType
 from anyattn._jit.ir import I64, POINTER, constant, new_module
-from anyattn._jit.memory import round_up
+from anyattn._jit.memory import power_of_two_within, round_up
 from anyattn._jit.target import Target
 from anyattn._problem.model import Problem
 from anyattn._problem.options import Kind
@@ -29,6 +29,8 @@ _MOST_BYTES_PER_KEY = 4096
 """Of a decode task's heads together, so that its tiles stay in the second-level cache."""
 _DECODE_TILE_BYTES = 8 << 10
 """Two tiles each of K and V, one in use and one arriving, should fit the first-level cache."""
+_LONG_ROW_BYTES = 1536
+"""With longer rows, the panels of 128 keys would crowd the second-level cache."""
 _BLOCK_BYTES = {"avx512": 512 << 10, "neon": 256 << 10, "avx2": 256 << 10, "plain": 256 << 10}
 """A task's queries and outputs, which should stay in the second-level cache."""
 _NOWHERE = (constant(POINTER, 0), constant(POINTER, 0), constant(I64, 0))
@@ -101,8 +103,9 @@ def access_of(form: Form) -> Access:
 
 def _prefill(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
     tile_rows, strip_vectors = common.mma.tiles[target.name]
+    fitting = 128 if common.key_words * common.scalar.size <= _LONG_ROW_BYTES else 64
     spec = StripSpec(
-        **vars(replace(common, block_kv=tiles.block_kv or 128)),
+        **vars(replace(common, block_kv=tiles.block_kv or fitting)),
         strip_vectors=strip_vectors,
         tile_rows=tile_rows,
     )
@@ -175,9 +178,9 @@ def _decode_spec(
     passes = -(-rows // min(tiles.block_q or 4, 4))
     pass_rows = -(-rows // passes)
     # Powers of two, so that the sums of a register tile reduce to whole runs of scores.
-    across = min(8, _power_of_two_within(target.registers // 2 // pass_rows))
+    across = min(8, power_of_two_within(target.registers // 2 // pass_rows))
     row_bytes = max(common.head_size, common.value_size) * common.k.dtype.size
-    fitting = _power_of_two_within(_DECODE_TILE_BYTES // row_bytes)
+    fitting = power_of_two_within(_DECODE_TILE_BYTES // row_bytes)
     block_kv = tiles.block_kv or min(64, max(2 * common.lanes, fitting))
     # Decode lays the head size along the lanes, which no matrix instruction can take.
     mma = common.mma if common.mma.block == 1 else FMA
@@ -236,10 +239,6 @@ def _indexed(common: AttentionSpec, tiles: Tiles, target: Target, group: int) ->
     )
     program = indexed.IndexedProgram(spec)
     return Choice("indexed", program, recipe, Tiles(spec.pass_rows, spec.block_kv), rows, {})
-
-
-def _power_of_two_within(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)
 
 
 def spec_of(problem: Problem, target: Target, mma: Mma) -> AttentionSpec:

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 
 from anyattn._backends.cpu.addressing import HeadGroup, KeyRows
+from anyattn._backends.cpu.register_tiles import UNROLL
 from anyattn._backends.cpu.rows import RowTable
 from anyattn._jit.flow import Variable, loop, when
 from anyattn._jit.ir import I64, POINTER, Index, Value, as_value, minimum, select
-from anyattn._jit.memory import CACHE_LINE, Arena, Buffer, Record, keep_order, prefetch
+from anyattn._jit.memory import CACHE_LINE, Arena, Buffer, Record, keep_order, power_of_two_within, prefetch
 
+_BURST_LINES = 4
 _CURSOR = Record(
     # The next tile's group of heads, its first rows of K and V not yet fetched, and its end.
     group=I64,
@@ -57,14 +59,18 @@ class TilePrefetcher:
         first = cursor[tensor]
         stop = minimum(first + cursor.keys_per_strip, minimum(cursor.stop, group.length))
         cursor.put(tensor, stop)
-        # A product has this many steps for each key of a tile.
+        # A product has this many steps for each key of a tile. A long row comes in several bursts.
         steps = max(1, size // (tile_rows * group.spec.mma.depth))
-        period, key = 1 << (steps.bit_length() - 1), Variable(first)
+        lines = len(columns.lines(rows.at(first), size))
+        bursts = power_of_two_within(min(lines // _BURST_LINES, steps // UNROLL))
+        period, burst = power_of_two_within(steps) // bursts, Variable(first * bursts)
+        burst_lines = -(-lines // bursts)
 
         def fetch_at(step: Value) -> None:
-            with when((key.value < stop) & (step & (period - 1)).equals(0)):
-                _fetch(columns.lines(rows.at(key.value), size))
-                key.set(key.value + 1)
+            with when((burst.value < stop * bursts) & (step & (period - 1)).equals(0)):
+                skipped = burst.value % bursts * (burst_lines * CACHE_LINE)
+                _fetch(columns.lines(rows.at(burst.value // bursts) + skipped, size)[:burst_lines])
+                burst.set(burst.value + 1)
 
         return fetch_at
 

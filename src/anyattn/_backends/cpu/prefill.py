@@ -194,7 +194,7 @@ def _pack_weights(strip: Strip, start: Value, stop: Value) -> None:
 def multiply_values(strip: Strip, start: Value, stop: Value, first: Value, *, width: int) -> None:
     """output = output * rescale + V^T weights. `first` is the panel's row for `start`."""
     spec, tile, keys = strip.spec, strip.tile, (start, stop, first)
-    rows, fetch = spec.tile_rows_at(width), tile.prefetcher.take_keys("v", spec.tile_rows)
+    rows, fetch = spec.tile_rows_at(width), tile.prefetcher.take_keys("v", spec.tile_rows_at(width))
     rows_to_fetch = math.ceil(spec.strip_rows / math.ceil(spec.value_size / rows))
     with loop(0, spec.value_size, rows) as column:
         tile.prefetcher.fetch_rows(column // rows * rows_to_fetch, rows_to_fetch)

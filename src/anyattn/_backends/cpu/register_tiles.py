@@ -19,7 +19,7 @@ Meanwhile = Callable[[Value], None]
 Cell = tuple[int, int, Value]
 """`(row, column, sums)`."""
 
-_UNROLL = 4
+UNROLL = 4
 
 
 class Scalars(Protocol):
@@ -57,13 +57,13 @@ class RegisterTile:
         self, steps: Index, left: Scalars, right: Grid, meanwhile: Meanwhile | None = None
     ) -> None:
         def add_steps(first: Value, count: int) -> None:
-            if meanwhile and count == _UNROLL:
+            if meanwhile and count == UNROLL:
                 meanwhile(first)
             for step in (first + offset for offset in range(count)):
                 factors = [right.get(step, column) for column in range(len(self.sums[0]))]
                 self.add_product(partial(left.get, column=step), factors)
 
-        in_runs(0, steps, _UNROLL, add_steps)
+        in_runs(0, steps, UNROLL, add_steps)
 
     def settle(self) -> None:
         """Keeps the next step's loads from taking the registers of this one."""
@@ -134,7 +134,7 @@ class AmxTile:
                     _load(self._RIGHT + column, right.from_row(step).from_column(column))
                 amx.add_product(2 * band + column, self._LEFT + band, self._RIGHT + column)
             if meanwhile:
-                for at in range(0, amx.ROWS, _UNROLL):
+                for at in range(0, amx.ROWS, UNROLL):
                     meanwhile(step + at)
 
     def cells(self) -> Iterator[Cell]:

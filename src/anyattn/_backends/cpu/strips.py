@@ -68,7 +68,7 @@ class StripSpec(AttentionSpec):
     @property
     def overrun(self) -> int:
         """How far a register tile may pass the keys or columns in use. No one reads those sums."""
-        return max(self.tile_rows_at(1), self.lanes)
+        return self.tile_rows_at(1)
 
     @property
     def panel_rows(self) -> int:
@@ -76,7 +76,7 @@ class StripSpec(AttentionSpec):
 
     def tile_rows_at(self, width: int) -> int:
         """A strip one vector wide needs more rows to hide the latency of a multiply-add."""
-        return max(self.tile_rows, 8) if width == 1 else self.tile_rows
+        return max(self.tile_rows, 8, self.lanes) if width == 1 else self.tile_rows
 
     def panel_pitch(self, size: int) -> int:
         """An odd number of cache lines, so that walking down a column uses every cache set."""
