@@ -126,7 +126,8 @@ class _Rules:
         )
 
     def _corners(self, operate: Callable[[Any, Any], Any], x: Interval, y: Interval) -> Interval:
-        corners = [operate(a, b) for a in x for b in y]
+        first, second = (it[:1] if it.low is it.high else it for it in (x, y))
+        corners = [operate(a, b) for a in first for b in second]
         return Interval(self.least(*corners), self.most(*corners))
 
     def add(self, x: Interval, y: Interval) -> Interval:

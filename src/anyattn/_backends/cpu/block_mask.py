@@ -48,10 +48,15 @@ class RowBox(NamedTuple):
     queries: Interval
 
 
+def query_heads(group: HeadGroup, kv_heads: Index = 1) -> Interval:
+    return Interval(
+        group.kv_head * group.job.group, (group.kv_head + kv_heads) * group.job.group - 1
+    )
+
+
 def box_of_rows(group: HeadGroup, first_row: Index, stop_row: Value, kv_heads: Index = 1) -> RowBox:
-    size = group.job.group
-    heads = Interval(group.kv_head * size, (group.kv_head + kv_heads) * size - 1)
-    return RowBox(heads, Interval(as_value(first_row, I64) // size, (stop_row - 1) // size))
+    queries = (as_value(row, I64) // group.job.group for row in (first_row, stop_row - 1))
+    return RowBox(query_heads(group, kv_heads), Interval(*queries))
 
 
 @contextmanager
@@ -60,36 +65,43 @@ def steps_of(group: HeadGroup, keys: KeyRange) -> Iterator[KeyRange]:
 
     Steps end at fixed keys, so a row's bits still do not depend on the rows beside it.
     """
-    expression = group.spec.mask_mod
-    slot = _block_width_slot(expression) if expression else None
-    if not expression or slot is None:
+    if not has_table_of_blocks(group.spec):
         yield keys
         return
-    width, tile = (
-        Captures(expression, group.job.mask_mod).fields[f"number{slot}"],
-        group.spec.block_kv,
-    )
+    width, tile = block_size(group, "kv"), group.spec.block_kv
     width = select((width >= _FEWEST_STEP_KEYS) & (width < tile), width, tile)
     with loop(keys.start - keys.start % width, keys.stop, width) as first:
         yield KeyRange(maximum(first, keys.start), minimum(first + width, keys.stop))
 
 
 def has_table_of_blocks(spec: AttentionSpec) -> bool:
-    return spec.mask_mod is not None and _block_width_slot(spec.mask_mod) is not None
+    return "kv" in _block_slots(spec.mask_mod)
 
 
-def _block_width_slot(expression: Expression) -> int | None:
-    """Of the number n in a lookup such as `table[q_idx // m, kv_idx // n]`."""
-    nodes, follows_query = expression.nodes, set[int]()
+def block_size(group: HeadGroup, leaf: str) -> Value:
+    """The queries or the keys in a block of the table. It is 0 if that is not known."""
+    expression = group.spec.mask_mod
+    slot = _block_slots(expression).get(leaf)
+    if not expression or slot is None:
+        return constant(I64, 0)
+    return Captures(expression, group.job.mask_mod).fields[f"number{slot}"]
+
+
+def _block_slots(expression: Expression | None) -> dict[str, int]:
+    """Of the numbers m and n in a lookup such as `table[q_idx // m, kv_idx // n]`, by leaf."""
+    nodes, follows_query = expression.nodes if expression else (), set[int]()
     for position, node in enumerate(nodes):
         if node.op == "q" or follows_query.intersection(node.arguments):
             follows_query.add(position)
+            slots = {}
             for index in node.arguments if node.op == "lookup" else ():
                 quotient = nodes[nodes[index].arguments[0] if nodes[index].op == "wrap" else index]
                 operands = [nodes[at] for at in quotient.arguments]
-                if quotient.op == "floordiv" and [it.op for it in operands] == ["kv", "number"]:
-                    return operands[1].slot
-    return None
+                if quotient.op == "floordiv" and operands[1].op == "number":
+                    slots[operands[0].op] = operands[1].slot
+            if "kv" in slots:
+                return slots
+    return {}
 
 
 def classify(group: HeadGroup, rows: RowBox, keys: KeyRange) -> Verdict:
@@ -98,8 +110,7 @@ def classify(group: HeadGroup, rows: RowBox, keys: KeyRange) -> Verdict:
     if not expression:
         return Verdict(constant(I1, 1), constant(I1, 1))
     verdict = Buffer(stack_slot(I64.vector(2)), I64)
-    offset, (start, stop) = group.offset, keys
-    ends = (group.entry, group.entry, offset, offset, *rows.heads, *rows.queries, start, stop - 1)
+    ends = (group.entry, group.offset, *rows.heads, *rows.queries, keys.start, keys.stop - 1)
     subroutine(
         "classify_block",
         lambda *arguments: _bound(expression, *arguments),
@@ -110,13 +121,15 @@ def classify(group: HeadGroup, rows: RowBox, keys: KeyRange) -> Verdict:
     return Verdict(verdict.get(0) > 0, verdict.get(1) > 0)
 
 
-def _bound(expression: Expression, address: Value, result: Value, *ends: Value) -> None:
+def _bound(
+    expression: Expression, address: Value, result: Value, entry: Value, offset: Value, *ends: Value
+) -> None:
     captures, verdict = Captures(expression, address), Buffer(result, I64)
     verdict.put(0, 0)
     verdict.put(1, 1)
     with when(captures.fields.may_skip.differs(0)):
-        leaves = ("b", "offset", "h", "q", "kv")
-        box = dict(zip(leaves, map(Interval, ends[::2], ends[1::2]), strict=True))
+        box = dict(zip(("h", "q", "kv"), map(Interval, ends[::2], ends[1::2]), strict=True))
+        box |= {"b": Interval(entry, entry), "offset": Interval(offset, offset)}
         found = intervals(expression, box, BlockArithmetic(captures))[expression.result]
         assert found
         verdict.put(0, found.low)

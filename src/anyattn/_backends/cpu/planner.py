@@ -117,7 +117,7 @@ def _prefill(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> 
         unit_rows, most_units = spec.strip_rows, _strips_of_a_task(strip, target, most=32)
     recipe = Recipe(
         unit_rows,
-        spec.strip_rows,
+        spec.fewest_strip_rows,
         most_units,
         tile.arena.size,
         strip.arena.size,
@@ -151,7 +151,7 @@ def _backward(common: AttentionSpec, tiles: Tiles, target: Target, upstream: Ups
     return forward._replace(
         kernel="backward",
         program=backward.BackwardProgram(spec),
-        recipe=Recipe(block_q, spec.strip_rows, 1, tile.arena.size, strip.arena.size),
+        recipe=Recipe(block_q, spec.fewest_strip_rows, 1, tile.arena.size, strip.arena.size),
         tiles=Tiles(block_q, block_kv),
     )
 
@@ -164,7 +164,7 @@ def with_tangents(forward: Choice, tangents: jvp.TangentAccess, target: Target) 
         strip = jvp.JvpStrip(tile, tile.arena.end)
     most_units = min(forward.recipe.most_units, _strips_of_a_task(strip, target, most=32))
     sizes = (most_units, tile.arena.size, strip.arena.size)
-    recipe = Recipe(forward.recipe.unit_rows, spec.strip_rows, *sizes)
+    recipe = Recipe(forward.recipe.unit_rows, spec.fewest_strip_rows, *sizes)
     return forward._replace(kernel="jvp", program=jvp.JvpProgram(spec), recipe=recipe)
 
 

@@ -14,7 +14,15 @@ from anyattn._backends.cpu.register_tiles import UNROLL
 from anyattn._backends.cpu.rows import RowTable
 from anyattn._jit.flow import Variable, loop, when
 from anyattn._jit.ir import I64, POINTER, Index, Value, as_value, minimum, select
-from anyattn._jit.memory import CACHE_LINE, Arena, Buffer, Record, keep_order, power_of_two_within, prefetch
+from anyattn._jit.memory import (
+    CACHE_LINE,
+    Arena,
+    Buffer,
+    Record,
+    keep_order,
+    power_of_two_within,
+    prefetch,
+)
 
 _BURST_LINES = 4
 _CURSOR = Record(

@@ -102,7 +102,7 @@ class PrefillProgram:
         rows, size = tile.group.rows, tile.group.recipe.unit_rows
         with loop(0, rows, size) as first:
             stop = minimum(first + size, rows)
-            with loop(first, stop, self.spec.strip_rows) as row:
+            with loop(first, stop, tile.strip_rows) as row:
                 strip.describe_strip(row, stop)
                 strip.softmax.merge(strip.width, _Partials(strip, partials).each)
                 close_strip(strip)
@@ -237,7 +237,7 @@ class _Partials:
     """
 
     def __init__(self, strip: Strip, buffer: Value) -> None:
-        group, strip_rows, row = strip.group, strip.spec.strip_rows, strip.extent.first_row
+        group, strip_rows, row = strip.group, strip.tile.strip_rows, strip.extent.first_row
         self._strip, self._buffer, self._size = strip, buffer, partial_size(strip.spec)
         unit_rows, self._splits = group.recipe.unit_rows, group.sequence.splits
         unit_strips = ceil_divide(minimum(unit_rows, group.rows), strip_rows)

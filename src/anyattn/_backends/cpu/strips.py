@@ -14,21 +14,29 @@ from typing import Generic, NamedTuple, TypeVar
 
 from anyattn._backends.cpu.abi import MAX_LENGTH, attention_job
 from anyattn._backends.cpu.addressing import Columns, HeadGroup, read_number
-from anyattn._backends.cpu.block_mask import RowBox, box_of_rows, classify, has_table_of_blocks
+from anyattn._backends.cpu.block_mask import (
+    RowBox,
+    block_size,
+    box_of_rows,
+    classify,
+    has_table_of_blocks,
+    query_heads,
+)
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.prefetch import TilePrefetcher
 from anyattn._backends.cpu.rows import KeyRange, RowTable
 from anyattn._backends.cpu.softmax import STATISTICS, OnlineSoftmax, score_scale
 from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._core.dtypes import DType, sum_dtype
+from anyattn._expr.intervals import Interval
 from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
 from anyattn._jit.ir import I64, Index, Value, ceil_divide, constant, maximum, minimum, select
 from anyattn._jit.memory import CACHE_LINE, Arena, Buffer, Grid, Record, round_up, store
 from anyattn._jit.runtime.worker import still_wanted
 from anyattn._jit.vectors import from_lanes, lane, transpose
 
-# A strip's rows in its group, and how many vectors they fill.
-_EXTENT = Record(first_row=I64, stop_row=I64, width=I64)
+# A strip's rows in its group, how many vectors they fill, and their queries.
+_EXTENT = Record(first_row=I64, stop_row=I64, width=I64, first_query=I64, last_query=I64)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,11 @@ class StripSpec(AttentionSpec):
     @property
     def strip_rows(self) -> int:
         return self.strip_vectors * self.lanes
+
+    @property
+    def fewest_strip_rows(self) -> int:
+        """The least that `Tile.strip_rows` can be."""
+        return self.lanes if has_table_of_blocks(self) else self.strip_rows
 
     @property
     def output_size(self) -> int:
@@ -114,6 +127,13 @@ class Tile:
         self.inputs: dict[str, Grid] = {}
         """Likewise for the scores that each function was given."""
 
+    @property
+    def strip_rows(self) -> Value:
+        """Under a table of low blocks a strip is one vector, which then skips them on its own."""
+        spec, rows = self.spec, block_size(self.group, "q") * self.group.job.group
+        is_low = (rows > 0) & (rows <= spec.lanes)
+        return select(is_low, constant(I64, spec.fewest_strip_rows), spec.strip_rows)
+
     def new_scores(self) -> Grid:
         """A block of steps may start before the first key."""
         spec, early = self.spec, self.spec.mma.span - 1
@@ -153,7 +173,8 @@ class Strip:
 
     @property
     def box(self) -> RowBox:
-        return box_of_rows(self.group, self.extent.first_row, self.extent.stop_row)
+        queries = Interval(self.extent.first_query, self.extent.last_query)
+        return RowBox(query_heads(self.group), queries)
 
     def at_its_width(self, step: Callable[..., None], *arguments: Value) -> None:
         """Runs a step that is generated once for each width."""
@@ -163,9 +184,12 @@ class Strip:
 
     @outlined
     def describe_strip(self, first_row: Value, stop_row: Value) -> None:
-        count, lanes = minimum(stop_row - first_row, self.spec.strip_rows), self.spec.lanes
+        count, lanes = minimum(stop_row - first_row, self.tile.strip_rows), self.spec.lanes
         width = ceil_divide(count, lanes)
         self.extent.update(first_row=first_row, stop_row=first_row + count, width=width)
+        if self.spec.mask_mod:
+            first, last = box_of_rows(self.group, first_row, first_row + count).queries
+            self.extent.update(first_query=first, last_query=last)
         self.rows.clear_summary()
         self.rows.fill(self.group, first_row, count, (0, width * lanes))
 
@@ -246,11 +270,11 @@ class Block(Generic[_Strip]):
         self._strip_size = strip_type(tile, tile.arena.end).arena.size
         first_row = units[0] * group.recipe.unit_rows
         stop_row = minimum(units[1] * group.recipe.unit_rows, group.rows)
-        self._count = ceil_divide(stop_row - first_row, spec.strip_rows)
+        self._count = ceil_divide(stop_row - first_row, tile.strip_rows)
         self._box = box_of_rows(group, first_row, stop_row)
         with loop(0, self._count) as number:
             strip = self._strip(number)
-            strip.describe_strip(first_row + number * spec.strip_rows, stop_row)
+            strip.describe_strip(first_row + number * tile.strip_rows, stop_row)
             if keys:
                 strip.rows.narrow(strip.rows.visible_part(keys))
         if spec.mask_mod:

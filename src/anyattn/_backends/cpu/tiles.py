@@ -236,7 +236,10 @@ def pack_weights(
 def _multiply_keys(strip: Strip, first: Value, count: Value, *, width: int) -> None:
     """scores = K Q^T, from key `first` if K is read in place, or else that row of its panel."""
     spec, tile = strip.spec, strip.tile
-    fetch, scale = tile.prefetcher.take_keys("k", spec.tile_rows_at(width)), score_scale(spec, tile.group.job)
+    fetch, scale = (
+        tile.prefetcher.take_keys("k", spec.tile_rows_at(width)),
+        score_scale(spec, tile.group.job),
+    )
 
     def keys_from(key: Value) -> Scalars:
         if not spec.keys_in_place:
