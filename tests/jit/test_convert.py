@@ -1,4 +1,4 @@
-"""The 16-bit types against NumPy. The plain target converts float16 in software."""
+"""The narrow types against NumPy. The plain target converts float16 in software."""
 
 from functools import partial
 
@@ -8,10 +8,10 @@ from jit import harness
 from targets import runnable
 
 from anyattn._core import dtypes
-from anyattn._jit.convert import narrow, widen
+from anyattn._jit.convert import byte_as_bfloat16, narrow, widen
 from anyattn._jit.ir import F32
 
-pytestmark = pytest.mark.parametrize("dtype", [dtypes.FLOAT16, dtypes.BFLOAT16], ids=str)
+sixteen_bits = pytest.mark.parametrize("dtype", [dtypes.FLOAT16, dtypes.BFLOAT16], ids=str)
 
 EVERY_PATTERN = np.arange(1 << 16).astype("uint16")
 
@@ -31,11 +31,13 @@ def assert_same_numbers(actual, expected):
     np.testing.assert_array_equal(actual.view(bits)[~is_nan], expected.view(bits)[~is_nan])
 
 
+@sixteen_bits
 def test_every_value_widens_exactly(apply, dtype):
     wide = apply(lambda stored: widen(stored, dtype, F32), EVERY_PATTERN, "float32")
     assert_same_numbers(wide, EVERY_PATTERN.view(dtype.numpy).astype("float32"))
 
 
+@sixteen_bits
 def test_narrowing_rounds_to_nearest_even(apply, dtype):
     exact = EVERY_PATTERN.view(dtype.numpy).astype("float64")
     ties = np.r_[(exact[:-1] + exact[1:]) / 2, 65520, -65520]
@@ -44,3 +46,15 @@ def test_narrowing_rounds_to_nearest_even(apply, dtype):
     values = np.r_[marks - 1, marks, marks + 1, anywhere].view("float32")
     stored = apply(lambda value: narrow(value, dtype), values, "uint16")
     assert_same_numbers(stored.view(dtype.numpy), values.astype(dtype.numpy))
+
+
+@pytest.mark.parametrize("dtype", [it for it in dtypes.QUANTISED if it.size == 1], ids=str)
+@pytest.mark.parametrize(("name", "lanes"), [("host", 16), ("host", 64), ("plain", 4)])
+def test_every_byte_widens_exactly(dtype, name, lanes):
+    """At 64 lanes, some processors look float8 up in a table."""
+    stored = np.random.default_rng(0).permutation(256).astype("uint8")
+    apply = partial(harness.apply, values=stored, target=runnable(name), lanes=lanes)
+    expected = stored.view(dtype.numpy).astype("float32")
+    assert_same_numbers(apply(lambda it: widen(it, dtype, F32), dtype="float32"), expected)
+    halves = apply(lambda it: byte_as_bfloat16(it, dtype), dtype="uint16")
+    assert_same_numbers(halves.view(dtypes.BFLOAT16.numpy).astype("float32"), expected)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ragged import Ragged, boundaries
-from support import normal, random_stored, with_offset
+from support import normal, random_mask, random_stored, with_offset
 
 import anyattn
 
@@ -76,3 +76,32 @@ def test_pages(build, queries, page_size):
     dense = anyattn.attention(batch.q, batch.k, batch.v, **options)
     for result, expected in zip(batch.check_paged(page_size), dense, strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("q_dtype", "stored", "size"),
+    [
+        *(("bfloat16", "float8_e4m3fn", size) for size in (40, 64, 136)),
+        ("float32", "float8_e5m2", 65),
+        ("float64", "float8_e4m3fn", 63),
+    ],
+)
+def test_float8_rows_that_are_widened_in_runs(q_dtype, stored, size):
+    lengths, shape = [70, 1, 200], (3, 2, 200, size)
+    (k, k_scale), (v, v_scale) = (random_stored(shape, stored, (3, 2, 200, 1), n) for n in (1, 2))
+    options = {"k_scale": k_scale, "v_scale": v_scale, "return_lse": True}
+    batch = Ragged(normal((3, 6, 1, size), q_dtype), k, v, [1] * 3, lengths, options)
+    assert_each_sequence_as_if_alone(batch, *batch.check_paged(7, packed_q=True))
+
+
+@pytest.mark.parametrize("height", [2, 8, 9])
+def test_strips_under_a_table_of_low_blocks(height):
+    """The longer sequences are split along their keys as well."""
+    blocks = random_mask((4, 45, 70), hidden=0.7)
+    batch = plain(Q_LENGTHS).using(
+        mask_mod=lambda b, h, i, j: anyattn.table(blocks)[h, i // height, j // 16]
+    )
+    anyattn.set_num_threads(3)
+    results = batch.check_varlen()
+    anyattn.set_num_threads(1)
+    assert_each_sequence_as_if_alone(batch, *results)

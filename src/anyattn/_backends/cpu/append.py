@@ -90,7 +90,7 @@ JOB = (
 )
 
 
-class Scaling(IntEnum):
+class ScaleSource(IntEnum):
     NONE = 0
     GIVEN = 1
     GIVEN_PER_CHANNEL = 2
@@ -124,18 +124,18 @@ class Tensor(NamedTuple):
     stored: DType
     factor: DType | None
     """The scale's."""
-    scaling: Scaling
+    scaling: ScaleSource
     size: int
     is_strided: bool
     """Whether the last axis of any of its arrays has gaps."""
 
     @property
     def is_given(self) -> bool:
-        return self.scaling in (Scaling.GIVEN, Scaling.GIVEN_PER_CHANNEL)
+        return self.scaling in (ScaleSource.GIVEN, ScaleSource.GIVEN_PER_CHANNEL)
 
     @property
     def is_fitted(self) -> bool:
-        return self.scaling >= Scaling.FITTED
+        return self.scaling >= ScaleSource.FITTED
 
     @property
     def must_be_finite(self) -> bool:
@@ -179,7 +179,7 @@ class Append:
             )
             if source:
                 types = _DTYPES[source], _DTYPES[stored], _DTYPES.get(factor)
-                tensors.append(Tensor(name, *types, Scaling(scaling), size, bool(gaps)))
+                tensors.append(Tensor(name, *types, ScaleSource(scaling), size, bool(gaps)))
         if not words["cos_type"]:
             return cls(tuple(tensors), None)
         cos, sin = _DTYPES[words["cos_type"]], _DTYPES[words["sin_type"]]
@@ -257,7 +257,7 @@ class _Rows:
 
     def write(self) -> None:
         tensor = self.tensor
-        if tensor.scaling == Scaling.FITTED_OVER_HEADS:
+        if tensor.scaling == ScaleSource.FITTED_OVER_HEADS:
             heads = self._view("").shape1
             with loop(self.start, self.stop) as token:
                 largest = Variable(constant(I64, 0))
@@ -281,7 +281,7 @@ class _Rows:
             if tensor.is_given:
                 scales = self._slot("_scale", token, head)
                 is_bad = Variable(constant(I1, 0))
-                count = tensor.size if tensor.scaling == Scaling.GIVEN_PER_CHANNEL else 1
+                count = tensor.size if tensor.scaling == ScaleSource.GIVEN_PER_CHANNEL else 1
 
                 def look_at(index: Value, lanes: int) -> None:
                     size = absolute(scales.get(index, lanes, self.wide))
@@ -399,7 +399,7 @@ class _Rows:
         is_quantised, largest = tensor.stored in QUANTISED, largest_of(tensor.stored)
         scale = fitted if is_quantised else None
         scales = self._slot("_scale", token, head) if tensor.is_given else None
-        if scales and tensor.scaling == Scaling.GIVEN:
+        if scales and tensor.scaling == ScaleSource.GIVEN:
             scale, scales = scales.get(0, 1, self.wide), None
 
         def encoded(index: Value, count: int) -> Value:

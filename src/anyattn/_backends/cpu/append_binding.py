@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any
 
 from anyattn._backends.cpu.abi import AXES, VIEW, element_size, has, shape_of, view_of
-from anyattn._backends.cpu.append import STRUCTURE, TENSORS, Fault, Scaling
+from anyattn._backends.cpu.append import STRUCTURE, TENSORS, Fault, ScaleSource
 from anyattn._backends.cpu.readers import FRAME, KNOWN, array_reader
 from anyattn._backends.cpu.shapes import axes_overlap, lie_apart, to_bhsd
 from anyattn._backends.cpu.slots import JOB, Appended, Purpose, find_slots
@@ -146,7 +146,7 @@ def _describe(job: Fields, name: str, is_bshd: Value, is_number: Value) -> None:
     def note(**fields: Index) -> None:
         job.update(**{f"{name}_{field}": value for field, value in fields.items()})
 
-    note(source=source.dtype, stored=0, factor=0, scaling=Scaling.NONE, size=0, is_strided=0)
+    note(source=source.dtype, stored=0, factor=0, scaling=ScaleSource.NONE, size=0, is_strided=0)
     with when(has(job, name)):
         is_whole = source.rank.equals(4) & source.shape0.equals(job.batch)
         _holds(select(has(job, "cu_seqlens"), source.rank.equals(3), is_whole))
@@ -171,8 +171,8 @@ def _describe(job: Fields, name: str, is_bshd: Value, is_number: Value) -> None:
             is_per_slot = (pages.shape0.equals(1) | scale.batch.differs(0)) & ~is_number
             is_per_slot = (pages.shape2.equals(1) | scale.row.differs(0)) & is_per_slot
             is_shared = scale.head.equals(0) & (pages.shape1 > 1)
-            scaling = select(is_per_slot, Scaling.FITTED + is_shared.to(I64), Scaling.GIVEN)
-            scaling = select(is_per_channel, Scaling.GIVEN_PER_CHANNEL, scaling)
+            scaling = select(is_per_slot, ScaleSource.FITTED + is_shared.to(I64), ScaleSource.GIVEN)
+            scaling = select(is_per_channel, ScaleSource.GIVEN_PER_CHANNEL, scaling)
             note(factor=scale.dtype, scaling=scaling)
         note(stored=pages.dtype, size=source.shape3, is_strided=gaps.value.to(I64))
 
@@ -192,7 +192,7 @@ def _check_agreement(job: Fields) -> None:
 
 def _is_written(job: Fields, name: str) -> Value:
     tensor, part = name.split("_")
-    return has(job, tensor) if part == "pages" else job[f"{tensor}_scaling"] >= Scaling.FITTED
+    return has(job, tensor) if part == "pages" else job[f"{tensor}_scaling"] >= ScaleSource.FITTED
 
 
 def _check_memory(job: Fields) -> None:

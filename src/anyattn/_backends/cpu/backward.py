@@ -18,7 +18,7 @@ from anyattn._backends.cpu.masking import finite_or_zero
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.spec import Access
-from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
+from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
 from anyattn._backends.cpu.table_gradients import LearnedTable, Window
 from anyattn._backends.cpu.tiles import (
     Panel,
@@ -66,7 +66,10 @@ class BackwardProgram:
     def _differentiate(self, task: Task) -> None:
         tile = GradientTile(self.spec, task.job, task.scratch, task.group)
         stop_unit = tile.group.sequence.row_units - task.first_unit
-        block, after = Block(tile, GradientStrip, (stop_unit - 1, stop_unit)), Place(task.group)
+        block, after = (
+            QueryBlock(tile, GradientStrip, (stop_unit - 1, stop_unit)),
+            Place(task.group),
+        )
         turns = _Turns(tile.group.job, task.segment_start, task.first_unit)
         turns.pass_keys_below(block.keys.start)
         if self.spec.grad_tables:

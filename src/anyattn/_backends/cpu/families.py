@@ -16,21 +16,18 @@ from anyattn._backends.cpu.abi import each_member
 from anyattn._backends.cpu.addressing import Columns, StridedRows, page_of
 from anyattn._backends.cpu.decode import (
     DecodeProgram,
-    DecodeSpec,
-    Heads,
-    Pass,
     Sequences,
-    Source,
     attend_pass,
     attend_split,
 )
 from anyattn._backends.cpu.outlining import outlined
-from anyattn._backends.cpu.prefetch import fetch_share
+from anyattn._backends.cpu.passes import DecodeSpec, Heads, Pass, Source
+from anyattn._backends.cpu.prefetch import fetch_keys
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.spec import Access
 from anyattn._core.dtypes import sum_dtype
 from anyattn._jit.flow import Variable, in_runs, loop, when
-from anyattn._jit.ir import I1, I64, Index, Value, ceil_divide, constant, minimum, select
+from anyattn._jit.ir import I1, I64, Index, Value, ceil_divide, constant, select
 from anyattn._jit.memory import CACHE_LINE, Arena, Buffer, Record, round_up
 
 MOST_MEMBERS = 16
@@ -81,7 +78,7 @@ class Family(Sequences):
                 with when(heads.turn.number > 0):
                     with when(is_large):
                         ahead = spec.block_kv + (heads.turn.number - 1) * share
-                        _prefetch(heads, head, tile + ahead, share)
+                        fetch_keys(heads.group, head, tile + ahead, share)
                     _take_turn(heads, heads.state_in(partials, split), head, tile, is_large)
 
     def _assign_turns(self, split: Value, tile: Value) -> None:
@@ -171,14 +168,6 @@ def _take_turn(member: Member, state: Value, head: Value, tile: Value, is_large:
             with when(turn.number.equals(widening_turn) & is_first_pass):
                 _widen_tile(step)
         attend_pass(step, turn.needs_mask_mod.differs(0), constant(I1, 0), multiply)
-
-
-def _prefetch(member: Member, head: Value, first: Value, count: Value) -> None:
-    group = member.group
-    with loop(first, minimum(first + count, group.length)) as key:
-        for tensor in "kv":
-            row = group.key_rows(tensor).at(key) + head * group.job[f"{tensor}_head"]
-            fetch_share(group.columns(tensor).lines(row, group.size_of(tensor)), 0, 1)
 
 
 def _widened(step: Pass, tensor: str) -> Source:

@@ -14,8 +14,9 @@ from anyattn._backends.cpu import indices
 from anyattn._backends.cpu.abi import Task, attention_job, define_kernel, row_address
 from anyattn._backends.cpu.addressing import HeadGroup, IndexedRows, KeyRows
 from anyattn._backends.cpu.block_mask import Verdict, box_of_rows, classify
-from anyattn._backends.cpu.decode import DecodeSpec, Heads, attend_split
+from anyattn._backends.cpu.decode import attend_split
 from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.passes import DecodeSpec, Heads
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.softmax import OnlineSoftmax
 from anyattn._jit.convert import stored_type

@@ -21,7 +21,7 @@ from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.softmax import score_scale
 from anyattn._backends.cpu.spec import Access
-from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
+from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
 from anyattn._backends.cpu.tiles import (
     Panel,
     Shown,
@@ -77,7 +77,7 @@ class JvpProgram:
     def _attend(self, task: Task) -> None:
         tile = JvpTile(self.spec, task.job, task.scratch, task.group)
         stop_unit = tile.group.sequence.row_units - task.first_unit
-        block = Block(tile, JvpStrip, (stop_unit - task.unit_count, stop_unit))
+        block = QueryBlock(tile, JvpStrip, (stop_unit - task.unit_count, stop_unit))
         after = Place(task.group)
 
         with block.visible_tiles(after) as tile_keys:

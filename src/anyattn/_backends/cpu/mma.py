@@ -54,6 +54,11 @@ class Mma:
     configured: Callable[[], AbstractContextManager[None]] = field(default=nullcontext, repr=False)
 
     @property
+    def takes_matrices(self) -> bool:
+        """Whether its left operand is whole rows in memory, and not one number at a time."""
+        return self.block > 1
+
+    @property
     def span(self) -> int:
         """The products that one instruction adds to each sum."""
         return self.depth * self.block

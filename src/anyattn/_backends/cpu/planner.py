@@ -12,6 +12,7 @@ from typing import NamedTuple
 from anyattn._backends.cpu import backward, decode, families, indexed, indices, jvp, prefill
 from anyattn._backends.cpu.abi import DECODE_ROWS, Recipe
 from anyattn._backends.cpu.mma import FMA, Mma
+from anyattn._backends.cpu.passes import MAX_SLOTS, DecodeSpec, Heads
 from anyattn._backends.cpu.spec import Access, AttentionSpec
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile
 from anyattn._backends.cpu.table_gradients import LearnedTable, learned_tables
@@ -172,9 +173,7 @@ def _strips_of_a_task(strip: Strip, target: Target, most: int) -> int:
     return max(4, min(_BLOCK_BYTES[target.name] // strip.arena.size, most))
 
 
-def _decode_spec(
-    common: AttentionSpec, tiles: Tiles, target: Target, rows: int
-) -> decode.DecodeSpec:
+def _decode_spec(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> DecodeSpec:
     passes = -(-rows // min(tiles.block_q or 4, 4))
     pass_rows = -(-rows // passes)
     # Powers of two, so that the sums of a register tile reduce to whole runs of scores.
@@ -183,8 +182,8 @@ def _decode_spec(
     fitting = power_of_two_within(_DECODE_TILE_BYTES // row_bytes)
     block_kv = tiles.block_kv or min(64, max(2 * common.lanes, fitting))
     # Decode lays the head size along the lanes, which no matrix instruction can take.
-    mma = common.mma if common.mma.block == 1 else FMA
-    return decode.DecodeSpec(
+    mma = FMA if common.mma.takes_matrices else common.mma
+    return DecodeSpec(
         **vars(replace(common, block_kv=block_kv, mma=mma)),
         pass_rows=pass_rows,
         pass_keys=min(across, 4),
@@ -194,7 +193,7 @@ def _decode_spec(
 
 def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> Choice:
     spec = _decode_spec(common, tiles, target, rows)
-    heads, pass_rows, block_kv = decode.Heads(spec, *_NOWHERE), spec.pass_rows, spec.block_kv
+    heads, pass_rows, block_kv = Heads(spec, *_NOWHERE), spec.pass_rows, spec.block_kv
     recipe = Recipe(
         unit_rows=DECODE_ROWS,
         block_rows=pass_rows,
@@ -203,7 +202,7 @@ def _decode(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> C
         block_scratch_size=pass_rows * heads.slot_size,
         most_task_heads=min(
             _MOST_BYTES_PER_KEY // (spec.head_size * spec.k.dtype.size),
-            decode.MAX_SLOTS // round_up(rows, pass_rows),
+            MAX_SLOTS // round_up(rows, pass_rows),
         ),
         split_keys=spec.split_keys,
         most_split_rows=DECODE_ROWS,
@@ -225,7 +224,7 @@ def _indexed(common: AttentionSpec, tiles: Tiles, target: Target, group: int) ->
     """A large group is cut into equal parts, each of which gathers the query's keys for itself."""
     rows = max(n for n in range(1, indexed.MOST_ROWS + 1) if group % n == 0)
     spec = indexed.IndexedSpec(**vars(_decode_spec(common, tiles, target, rows)), rows=rows)
-    heads, slots = decode.Heads(spec, *_NOWHERE), round_up(rows, spec.pass_rows)
+    heads, slots = Heads(spec, *_NOWHERE), round_up(rows, spec.pass_rows)
     recipe = Recipe(
         unit_rows=rows,
         block_rows=rows,

@@ -138,6 +138,14 @@ class LinePrefetcher:
         return lines
 
 
+def fetch_keys(group: HeadGroup, head: Value, first: Value, count: Value) -> None:
+    """In one burst, for the head that lies so many after the group's."""
+    with loop(first, minimum(first + count, group.length)) as key:
+        for tensor in "kv":
+            row = group.key_rows(tensor).at(key) + head * group.job[f"{tensor}_head"]
+            _fetch(group.columns(tensor).lines(row, group.size_of(tensor)))
+
+
 def fetch_share(lines: Sequence[Value], share: int, shares: int) -> None:
     keep_order()  # Or LLVM gathers a loop's prefetches into one burst.
     _fetch(lines[len(lines) * share // shares : len(lines) * (share + 1) // shares])

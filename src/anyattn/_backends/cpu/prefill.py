@@ -17,7 +17,7 @@ from anyattn._backends.cpu.masking import finite_or_zero
 from anyattn._backends.cpu.outlining import outlined
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.softmax import OnlineSoftmax
-from anyattn._backends.cpu.strips import Block, Place, Strip, StripSpec, Tile
+from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
 from anyattn._backends.cpu.tiles import (
     Panel,
     Shown,
@@ -63,7 +63,7 @@ class PrefillProgram:
         spec, mma = self.spec, self.spec.mma
         tile = Tile(spec, task.job, task.scratch, task.group)
         split, units, split_keys = self._locate(tile.group, task.first_unit, task.unit_count)
-        block, after = Block(tile, Strip, units, split_keys), self._place_after(tile, task)
+        block, after = QueryBlock(tile, Strip, units, split_keys), self._place_after(tile, task)
         is_split = tile.group.sequence.splits > 1
 
         with block.visible_tiles(after) as tile_keys:
@@ -194,7 +194,8 @@ def _pack_weights(strip: Strip, start: Value, stop: Value) -> None:
 def multiply_values(strip: Strip, start: Value, stop: Value, first: Value, *, width: int) -> None:
     """output = output * rescale + V^T weights. `first` is the panel's row for `start`."""
     spec, tile, keys = strip.spec, strip.tile, (start, stop, first)
-    rows, fetch = spec.tile_rows_at(width), tile.prefetcher.take_keys("v", spec.tile_rows_at(width))
+    rows = spec.tile_rows_at(width)
+    fetch = tile.prefetcher.take_keys("v", rows)
     rows_to_fetch = math.ceil(spec.strip_rows / math.ceil(spec.value_size / rows))
     with loop(0, spec.value_size, rows) as column:
         tile.prefetcher.fetch_rows(column // rows * rows_to_fetch, rows_to_fetch)

@@ -33,6 +33,7 @@ from anyattn._backends.cpu.abi import (
     shape_of,
     view_of,
 )
+from anyattn._backends.protocol import MOST_EXACT_QUERIES
 from anyattn._core.checks import UNBOUNDED
 from anyattn._jit.flow import Variable, call, function, leave_with, loop, repeat, require, when
 from anyattn._jit.ir import (
@@ -280,8 +281,9 @@ def _keys_in_reach(job: Fields, sequence: Fields) -> tuple[Value, Value]:
 
 def _recipe_for(job: Fields, queries: Value) -> Value:
     rows = queries * job.group
-    # Each count up to 16 is a class of its own, and then each power of two.
-    query_class = select(queries <= 16, queries, 12 + bit_length(queries - 1))
+    # The number of its `protocol.query_class`.
+    doublings = bit_length(queries - 1) - (MOST_EXACT_QUERIES - 1).bit_length()
+    query_class = select(queries <= MOST_EXACT_QUERIES, queries, MOST_EXACT_QUERIES + doublings)
     slot = select(rows < DECODE_ROWS, rows, DECODE_ROWS + query_class)
     recipes = job.kernels + KERNELS.size
     heads = job.batch * job.kv_heads * job.group

@@ -79,7 +79,7 @@ class OnlineSoftmax:
         `hide(row, entry, scores)` may first replace the scores, which saves a loop over them.
         """
         spec, across = self._spec, self._keys_in_lanes
-        highest = [Variable(self.row_max.get(0, entry)) for entry in range(entries)]
+        running = [Variable(self.row_max.get(0, entry)) for entry in range(entries)]
 
         def raise_max(first: Value, count: int) -> None:
             here = scores.from_row(first)
@@ -92,10 +92,10 @@ class OnlineSoftmax:
                 while len(level) > 1:
                     level = [maximum(a, b) for a, b in zip(level[::2], level[1::2], strict=True)]
                 # A NaN can hide its neighbours from the maximum, but its row is NaN anyway.
-                highest[entry].set(maximum(level[0], highest[entry].value))
+                running[entry].set(maximum(level[0], running[entry].value))
 
         in_runs(*rows, 1 if across else 4, raise_max)
-        new_max = [it.value for it in highest]
+        new_max = [it.value for it in running]
         if across:
             new_max = [splat(fold(it, maximum), spec.lanes) for it in new_max]
         sums = [Variable(constant(spec.vector, 0)) for _ in range(entries)]
@@ -136,8 +136,8 @@ class OnlineSoftmax:
         """Becomes the state of all the keys. `partials()` is a loop over the splits, in order."""
         self.reset(entries)
         with partials() as part, loop(0, entries) as entry:
-            highest = maximum(part.row_max.get(0, entry), self.row_max.get(0, entry))
-            self.row_max.put(0, entry, highest)
+            new_max = maximum(part.row_max.get(0, entry), self.row_max.get(0, entry))
+            self.row_max.put(0, entry, new_max)
         with partials() as part, loop(0, entries) as entry:
             (rescale,) = self.weights([(part.row_max.get(0, entry), self.row_max.get(0, entry))])
             with loop(1, self._rows) as row:
@@ -150,9 +150,9 @@ class OnlineSoftmax:
             row_max, row_sum = lane(row_max, 0), fold(row_sum)
         rescale: Value | float = 1
         if sink is not None:
-            highest = maximum(sink, row_max)
-            rescale, sink_weight = self.weights([(row_max, highest), (sink, highest)])
-            row_max, row_sum = highest, row_sum * rescale + sink_weight
+            new_max = maximum(sink, row_max)
+            rescale, sink_weight = self.weights([(row_max, new_max), (sink, new_max)])
+            row_max, row_sum = new_max, row_sum * rescale + sink_weight
         used = row_sum + self.output.get(-1, entry) * rescale if self._has_excess else row_sum
         return Finished(select(row_sum.equals(0), 0, rescale / used), row_max, row_sum)
 

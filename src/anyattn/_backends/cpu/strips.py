@@ -2,7 +2,7 @@
 
 Queries lie along the vector lanes, in strips a few vectors wide. Scores and outputs are held
 transposed, so the products broadcast single elements of K or V, and softmax needs no horizontal
-reduction. A thread's scratch memory holds one `Tile`, and then the `Strip`s of its `Block`.
+reduction. A thread's scratch memory holds one `Tile`, and then the `Strip`s of its `QueryBlock`.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class StripSpec(AttentionSpec):
     @property
     def keys_in_place(self) -> bool:
         """Whether K needs no panel, since its product can take it as it lies."""
-        if self.mma.block > 1:
+        if self.mma.takes_matrices:
             return False
         is_operand = self.k.dtype == (self.mma.operand or sum_dtype(self.q.dtype))
         fills_lanes = self.head_size % self.mma.depth == 0
@@ -114,7 +114,7 @@ class Tile:
         self.values = arena.grid(spec.scalar, keys, spec.panel_pitch(spec.value_size))
         self.scales = {it: arena.buffer(spec.scalar, keys) for it in "kv" if spec.defers_scale(it)}
         # A matrix instruction takes the panel that is summed over the keys by its columns.
-        columns = round_up(spec.output_size, spec.overrun) if spec.mma.block > 1 else 0
+        columns = round_up(spec.output_size, spec.overrun) if spec.mma.takes_matrices else 0
         steps = spec.mma.steps_for(spec.block_kv + spec.mma.span - 1)
         self.by_column = arena.grid(spec.scalar, columns, spec.panel_pitch(steps))
         self.scores = self.new_scores()
@@ -255,7 +255,7 @@ class Place(NamedTuple):
 _Strip = TypeVar("_Strip", bound=Strip)
 
 
-class Block(Generic[_Strip]):
+class QueryBlock(Generic[_Strip]):
     """The strips of one task, and loops over them and their tiles that skip whatever is hidden."""
 
     def __init__(

@@ -146,7 +146,7 @@ def pack_panels(tile: Tile, keys: KeyRange, panels: Sequence[Panel], finite: Gri
     pack(tile, keys, panels, check.watch)
     with when(check.failed):
         pack(tile, keys, [last._replace(grid=finite)], finite_or_zero, 1)
-    if spec.mma.block > 1:
+    if spec.mma.takes_matrices:
         _transpose_panel(tile, keys, last)
     return check.failed
 
@@ -236,10 +236,8 @@ def pack_weights(
 def _multiply_keys(strip: Strip, first: Value, count: Value, *, width: int) -> None:
     """scores = K Q^T, from key `first` if K is read in place, or else that row of its panel."""
     spec, tile = strip.spec, strip.tile
-    fetch, scale = (
-        tile.prefetcher.take_keys("k", spec.tile_rows_at(width)),
-        score_scale(spec, tile.group.job),
-    )
+    fetch = tile.prefetcher.take_keys("k", spec.tile_rows_at(width))
+    scale = score_scale(spec, tile.group.job)
 
     def keys_from(key: Value) -> Scalars:
         if not spec.keys_in_place:
@@ -295,7 +293,7 @@ def sum_over_keys(
 ) -> Iterable[Cell]:
     """One register tile of panel^T weights, from a column on. `keys` starts a `Shown`."""
     spec, mma, (start, stop, panel_row) = tile.spec, tile.spec.mma, keys
-    columns = tile.by_column if mma.block > 1 else panel.transposed
+    columns = tile.by_column if mma.takes_matrices else panel.transposed
     left = columns.from_row(column).from_column(mma.steps_between(start - panel_row, start))
     product = mma.new_tile(spec.vector, spec.tile_rows_at(width), width)
     product.add_products(

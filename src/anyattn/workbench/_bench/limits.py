@@ -37,7 +37,7 @@ def products_of(dtype: DType) -> Mma:
 
 def fma_peak(share: float = 1.0, products: Mma = FMA) -> float:
     """FLOP/s of a loop that touches only registers. A matrix instruction has none, and gives 0."""
-    if products.block > 1:
+    if products.takes_matrices:
         return 0.0
     target, steps, units = host_target(), 4_000, 128 * get_num_threads()
     data = np.full(target.registers * target.vector_bytes // 4, 0.5, np.float32)
