@@ -17,6 +17,7 @@ import numpy as np
 from anyattn._call import host_arrays
 from anyattn._core import checks
 from anyattn._core.errors import InputError
+from anyattn._expr.symbols import copied
 from anyattn._expr.tables import table
 from anyattn._expr.trace import KeptTrace, MaskBase, query_offset, takes_position
 from anyattn._frameworks.torch import holds_transformed_integers, is_compiling, uncompiled
@@ -97,7 +98,9 @@ class _Joined(MaskBase):
         self._join, self._parts = join, parts
 
     def __call__(self, *indices: Any) -> Any:
-        return self._join(*(part(*indices) for part in self._parts))
+        # A user's part may update its arguments in place.
+        kept = [it(*(indices if it._kept else [*map(copied, indices)])) for it in self._parts]
+        return self._join(*kept)
 
 
 def _ready_made(function: _MaskMod, *values: Any) -> Mask:

@@ -62,3 +62,42 @@ def test_a_method_of_a_partly_indexed_table_says_what_to_do():
     values = anyattn.table(np.ones((1, 5)))
     with pytest.raises(anyattn.InputError, match="index it down"):
         anyattn.attention(*random_qkv(4, 5), score_mod=lambda s, b, h, i, j: values[0].float()[j])
+
+
+ROWS = anyattn.table(np.arange(120.0).reshape(40, 3) / 100)
+
+
+def test_updates_in_place():
+    def updated(s, b, h, i, j):
+        old, whole, row, pair = s.copy(), np.floor(j), ROWS[j], np.stack([s, s])
+        s *= 0.5
+        j //= 2
+        pair += row[:2]
+        s += old + row[2] + pair.sum() + (whole - j) / 9
+        return s
+
+    def plain(s, b, h, i, j):
+        return 3.5 * s + ROWS[j].sum() + (j - j // 2) / 9
+
+    def earlier(b, h, i, j):
+        j += 3
+        return j % 5 > 0
+
+    qkv, causal = random_qkv(9, 30), anyattn.masks.causal()
+    found, expected = (
+        anyattn.attention(*qkv, score_mod=score_mod, mask_mod=mask & causal, backend="reference")
+        for score_mod, mask in ((updated, earlier), (plain, lambda b, h, i, j: (j + 3) % 5 > 0))
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [lambda s, j: s, lambda s, j: ROWS[j], lambda s, j: ROWS[j] * s])
+def test_another_name_for_an_updated_value_is_refused(value):
+    def score_mod(s, b, h, i, j):
+        x = y = value(s, j)
+        x += 1
+        return np.sum(x * y)
+
+    for _ in range(2):  # The second trace is put together from remembered operations.
+        with pytest.raises(anyattn.InputError, match="in place"):
+            anyattn.attention(*random_qkv(2, 3), score_mod=score_mod)

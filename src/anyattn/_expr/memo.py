@@ -15,7 +15,7 @@ import numpy as np
 
 from anyattn._expr.promotion import PYTHON_TYPES, Type
 from anyattn._expr.recorder import State
-from anyattn._expr.symbols import Lesson, Number, Symbol, plain
+from anyattn._expr.symbols import Lesson, Number, Symbol, copied, plain
 
 _INT, _FLOAT = PYTHON_TYPES[int], PYTHON_TYPES[float]
 _LIMIT = 2**63
@@ -118,6 +118,7 @@ def _learn(function: Callable[..., Any], like: Symbol, key: Any, values: Sequenc
             key = _with_values(key, values)
         outcome = _Outcome(recorder.state, result._position, result._type, tuple(lesson.numbers))
         state.remember(key, outcome)
+        return copied(result)  # It may be an operand, which a remembered outcome never is.
     return result
 
 

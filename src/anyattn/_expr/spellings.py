@@ -104,6 +104,11 @@ class Spellings:
         return call_torch(function.__name__, is_method, operands, keywords or {})
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("_position", "_given", "_table"):  # `_forget` has taken it.
+            raise InputError(
+                f"{self._name} updates a value in place, as in x += y, and then uses it under "
+                "another name; write x = x + y, and use the new x wherever the sum is meant"
+            )
         if name.startswith("_"):
             raise AttributeError(name)
         if name in _CASTS:
@@ -179,8 +184,22 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda value, *more: apply(function, value._like, value, *more)
 
 
+def _in_place(name: str) -> Callable[[Any, Any], Any]:
+    """In PyTorch another name for the value would see the change, and NumPy's numbers hide it."""
+
+    def method(value: Any, other: Any) -> Any:
+        result = getattr(value, name)(other)
+        if value._like._type.rules.framework != "jax":
+            value._forget()
+        return result
+
+    return method
+
+
 for _name, _function in OPERATORS.items():
     setattr(Spellings, _name, _method(_function))
+for _name in BINARY:
+    setattr(Spellings, f"__i{_name}__", _in_place(f"__{_name}__"))
 for _name in _UNARY:
     setattr(Spellings, f"__{_name}__", _method(FUNCTIONS[_name]))
 

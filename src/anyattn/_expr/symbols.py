@@ -97,6 +97,13 @@ def retyped(value: Any, type: Type) -> Any:
     return value if value._type is type else value.__class__(value._recorder, value._position, type)
 
 
+def copied(value: Any) -> Any:
+    """What `+=` on the original leaves alone. A function may be run on PyTorch's tensors too."""
+    if isinstance(value, Symbol):
+        return value.__class__(value._recorder, value._position, value._type)
+    return value.clone() if hasattr(value, "clone") else value
+
+
 def widened(value: Any) -> Any:
     return retyped(value, working_type(value._type))
 

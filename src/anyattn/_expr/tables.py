@@ -16,6 +16,7 @@ from anyattn._expr.symbols import (
     Symbol,
     as_index,
     category_of,
+    copied,
     element_type,
     first_symbol,
     literal,
@@ -75,7 +76,7 @@ class Rows(Vector):
     """A table that has been indexed along some axes. It is read only if it is computed with."""
 
     def __init__(self, like: Symbol, array: Any, indices: tuple[Any, ...]) -> None:
-        self._like, self._table = like, Table(array, indices)
+        self._like, self._table = copied(like), Table(array, tuple(map(copied, indices)))
 
     @property
     def shape(self) -> tuple[int, ...]:

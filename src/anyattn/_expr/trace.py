@@ -88,7 +88,7 @@ def trace(
     arguments = [Traced(recorder, *leaf) for leaf in types]
     try:
         returned = call_at_offset(
-            function, arguments, lambda: apply(_offset, arguments[-1], arguments[-1])
+            function, arguments, lambda: apply(_offset, last := Traced(recorder, *types[-1]), last)
         )
     except (TypeError, IndexError, RuntimeError) as error:
         if isinstance(error, NotImplementedError):
@@ -97,7 +97,7 @@ def trace(
     is_own = type(returned) is Traced and returned._recorder is recorder
     if not is_own or returned._type.category != result:
         type_ = index.but(BOOL if result == "bool" else scores, loose=True)
-        returned = _as_result(returned, type_, arguments[0])
+        returned = _as_result(returned, type_, Traced(recorder, *types[0]))
     return recorder.finish(returned._position, score)
 
 

@@ -36,6 +36,9 @@ class Traced(Spellings, Symbol):
     def _like(self) -> Traced:
         return self
 
+    def _forget(self) -> None:
+        del self._position
+
     # FlexAttention's and_masks, or_masks and noop_mask start from these.
     new_zeros = partialmethod(_new_number, 0)
     new_ones = partialmethod(_new_number, 1)

@@ -15,7 +15,7 @@ from anyattn._core.errors import InputError
 from anyattn._expr.functions import FUNCTIONS
 from anyattn._expr.memo import apply
 from anyattn._expr.spellings import Spellings, named
-from anyattn._expr.symbols import Symbol, category_of, fitted, promoted, widened
+from anyattn._expr.symbols import Symbol, category_of, copied, fitted, promoted, widened
 
 MAX_WIDTH = 64
 
@@ -30,6 +30,9 @@ class Vector(Spellings):
     @property
     def _numbers(self) -> Numbers:
         return self._given
+
+    def _forget(self) -> None:
+        self.__dict__ = {"_like": self._like}
 
     def __repr__(self) -> str:
         return f"<traced vector of {len(self)}>"
@@ -155,9 +158,15 @@ def _squeezed(like: Any, operand: Any, *_: Any, **__: Any) -> Any:
     return numbers[0] if len(numbers) == 1 else operand
 
 
+def _cloned(like: Any, operand: Any) -> Any:
+    return (
+        Vector([*map(copied, operand._numbers)]) if isinstance(operand, Vector) else copied(operand)
+    )
+
+
 def _joined(like: Any, parts: Any, *_: Any, **__: Any) -> Vector:
     numbers = [number for part in parts for number in like._numbers_of(part)]
-    return Vector(promoted(numbers, "bool", like)[1])
+    return Vector([*map(copied, promoted(numbers, "bool", like)[1])])
 
 
 def _stacked(like: Any, parts: Any, *_: Any, **__: Any) -> Vector:
@@ -173,7 +182,8 @@ OF_VECTORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("reshape", "view", "expand", "broadcast_to"), with_axes),
     **dict.fromkeys(("flatten", "ravel"), lambda like, x: with_axes(like, x, -1)),
     **dict.fromkeys(("unsqueeze", "expand_dims"), _with_new_axis),
-    **dict.fromkeys(("contiguous", "clone", "copy"), lambda like, x: x),
+    "contiguous": lambda like, x: x,
+    **dict.fromkeys(("clone", "copy"), _cloned),
     **dict.fromkeys(("cat", "concat", "concatenate"), _joined),
     "stack": _stacked,
     "squeeze": _squeezed,

@@ -124,8 +124,9 @@ def _max_scores(
     gain = 2.0**80 if query.dtype == torch.float64 else 2.0**40
 
     def magnified(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        zero = torch.zeros_like(score)
         modified = score if score_mod is None else score_mod(score, b, h, q_idx, kv_idx)
-        return (torch.zeros_like(score) + modified) * gain
+        return (zero + modified) * gain
 
     found: tuple[Tensor, Tensor]
     found = anyattn.attention(
