@@ -80,6 +80,21 @@ def test_a_decode_kernel_over_scaled_pages_with_a_mask():
     assert "!tt.ptr<i64>" in kernel.code["ttgir"], "it takes no block table"
 
 
+def test_a_boolean_mask_with_many_rows_is_packed_first():
+    tiles = anyattn.Tiles(16, 32)
+    kernel = anyattn.workbench.inspect(
+        "1x65x16x16x65xf16", backend="triton", mask="bool", tiles=tiles
+    )
+    assert kernel.plan["tiles"] == "block_q 16, block_kv 32"
+    assert "with pack_mask" in kernel.plan
+
+
+def test_a_kernel_that_does_not_fit_is_refused(monkeypatch):
+    monkeypatch.setitem(TARGETS, "sm_80", TARGETS["sm_80"]._replace(shared_bytes=16))
+    with pytest.raises(anyattn.UnsupportedError, match="no kernel for this call that fits sm_80"):
+        anyattn.workbench.inspect("1x128x16x16x16xf16", backend="triton", target="sm_80")
+
+
 def test_hopper_waits_only_after_whole_products():
     """Some code, even in another loop, makes ptxas wait after each of a product's instructions."""
     for loop in matrix_loops(prefill_for("sm_90").code["assembly"])[:2]:

@@ -15,7 +15,7 @@ from anyattn._backends.protocol import Gradients, KernelReport, Residuals, Tiles
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.execution import TritonPlan
 from anyattn._backends.triton.kernels import backward, forward
-from anyattn._backends.triton.launch import Launch, build
+from anyattn._backends.triton.launch import Launch, build, refusing_what_overflows
 from anyattn._backends.triton.records import View
 from anyattn._backends.triton.staging import Stage
 from anyattn._core.arrays import Array, Form
@@ -45,13 +45,17 @@ def report(problem: Problem, tiles: Tiles, gpu: Gpu) -> KernelReport:
     integers = {name: Form.contiguous(INT64, shapes[name]) for name in problem.integers}
     inputs = Arguments(**{name: _stand_in(it) for name, it in (problem.forms | integers).items()})
     plan = TritonPlan(problem, tiles, gpu)
-    found = {it.kernel.__name__: report_on(it, gpu) for it in launches(plan, inputs)}
+    planned = {it.kernel.__name__: it for it in launches(plan, inputs)}
+    with refusing_what_overflows(gpu):
+        found = {name: report_on(it, gpu) for name, it in planned.items()}
     main = found.pop((backward.key_gradients if problem.training else forward.attend).__name__)
+    spec = planned[main.kernel].arguments[-1]
+    blocks = f"block_q {spec.block_q}, block_kv {spec.block_kv}"
     others = {
         f"with {name}": f"{it.registers} registers, {it.spills} spilled, {it.shared_bytes} B shared"
         for name, it in found.items()
     }
-    return dataclasses.replace(main, plan={**main.plan, **others})
+    return dataclasses.replace(main, plan={"tiles": blocks, **main.plan, **others})
 
 
 def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
@@ -69,7 +73,7 @@ def launches(plan: TritonPlan, inputs: Arguments) -> list[Launch]:
 
 
 def report_on(launch: Launch, gpu: Gpu) -> KernelReport:
-    kernel, spec = build(launch, gpu), launch.arguments[-1]
+    kernel = build(launch, gpu)
     code = {"triton": launch.kernel.src, "ttgir": kernel.asm["ttgir"]}
     if gpu.platform == "hip":
         usage = code["assembly"] = kernel.asm["amdgcn"]
@@ -87,7 +91,6 @@ def report_on(launch: Launch, gpu: Gpu) -> KernelReport:
         target=str(gpu),
         kernel=launch.kernel.__name__,
         plan={
-            "tiles": f"block_q {spec.block_q}, block_kv {spec.block_kv}",
             "warps": str(launch.warps),
             "stages": f"{kernel.metadata.num_stages} of {launch.stages} planned",
             "programs": " x ".join(map(str, launch.programs[:2])),

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -63,14 +64,21 @@ def compiled(launch: Launch, gpu: Gpu, device: int) -> Any:
 
 
 def _loaded(launch: Launch, gpu: Gpu) -> Any:
-    try:
+    with refusing_what_overflows(gpu):
         kernel = build(launch, gpu)
         _ = kernel.run  # Loads it on the current device, which two threads may not do at once.
+    return kernel
+
+
+@contextmanager
+def refusing_what_overflows(gpu: Gpu) -> Iterator[None]:
+    try:
+        yield
     except triton.OutOfResources as error:
         raise UnsupportedError(
-            f'the "triton" back end has no kernel for this call that fits {gpu}; pass smaller tiles'
+            f'the "triton" back end has no kernel for this call that fits {gpu}; '
+            "pass smaller tiles, or use smaller heads"
         ) from error
-    return kernel
 
 
 def build(launch: Launch, gpu: Gpu) -> Any:

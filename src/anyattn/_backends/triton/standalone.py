@@ -18,7 +18,7 @@ from anyattn._backends.triton import MAX_ROWS
 from anyattn._backends.triton.devices import Gpu
 from anyattn._backends.triton.execution import TritonPlan
 from anyattn._backends.triton.inspection import launches
-from anyattn._backends.triton.launch import Launch, build
+from anyattn._backends.triton.launch import Launch, build, refusing_what_overflows
 from anyattn._core.arrays import Array, Form
 from anyattn._core.dtypes import BOOL
 from anyattn._core.errors import UnsupportedError
@@ -86,7 +86,8 @@ def standalone(problem: Problem, tiles: Tiles, gpu: Gpu) -> Standalone:
     }
     plan = TritonPlan(general, tiles, gpu)
     (launch,) = launches(plan, Arguments(**arrays))
-    kernel, spec = build(launch, gpu), plan.choice.spec
+    with refusing_what_overflows(gpu):
+        kernel, spec = build(launch, gpu), plan.choice.spec
     blocks = f"(queries + {spec.block_q - 1}) / {spec.block_q}"
     described = list(_arguments(launch, kernel, _FORMULAS | {"blocks": blocks}))
     arguments = [argument for argument, _ in described]
