@@ -115,6 +115,13 @@ def once_warm(*inputs, **options):
     return attend(*inputs, **options)
 
 
+def test_a_warm_call_turns_down_a_query_whose_twin_has_strided_rows():
+    """`empty_like` puts the shorter of two axes with a stride of 1 innermost."""
+    q, (k, v) = torch.randn(1, 2, 20).unfold(2, 16, 1), torch.randn(2, 1, 2, 9, 16)
+    assert once_warm(q, k, v) is None
+    torch.testing.assert_close(ours(q, k, v), theirs(q.contiguous(), k, v))
+
+
 def test_a_warm_call_of_a_switch_keeps_the_meaning_and_the_checks():
     (q, k, v), mask = tensors(k_axes=(2, 2)), torch.rand(25, 67) > 0.3
     for options in ({"is_causal": True}, {"attn_mask": mask, "scale": 0.1}, {}):

@@ -162,8 +162,11 @@ def _place(address: Value, offset: Value, array: Value, is_bshd: Value) -> Value
 
 def _structure_of(view: Fields) -> Value:
     """Its dtype, and whether its last axis is contiguous."""
-    is_contiguous = view.column.equals(element_size(view)) | (view.shape3 <= 1)
-    return view.dtype >> 8 << 1 | is_contiguous.to(I64)
+    return view.dtype >> 8 << 1 | _is_contiguous(view).to(I64)
+
+
+def _is_contiguous(view: Fields) -> Value:
+    return view.column.equals(element_size(view)) | (view.shape3 <= 1)
 
 
 def _launch(address: Value, kernels: Value, threads: Value, out: Value, lse: Value) -> Value:
@@ -175,9 +178,12 @@ def _launch(address: Value, kernels: Value, threads: Value, out: Value, lse: Val
     frame, python = open_frame(address)
     frame.put("kernels", python.integer(kernels)[0].as_pointer())
     with when(~python.is_(out, "none")):
-        with when(read_array(address, frame.address_of("out"), out, trusted=True).equals(0)):
+        out_view = view_of(frame, "out")
+        source = read_array(address, out_view.address, out, trusted=True)
+        # The kernels suit a borrowed array as it is, but take a new one to be contiguous.
+        with when(source.equals(0) | (source.differs(BORROWED) & ~_is_contiguous(out_view))):
             leave_with(python.new_int(Status.REFUSED))
-        shapes.to_bhsd(view_of(frame, "out"), frame.layout.differs(0))
+        shapes.to_bhsd(out_view, frame.layout.differs(0))
     frame.update(lse=0, lse_dtype=0)
     with when(~python.is_(lse, "none")):
         with when(read_array(address, frame.address_of("lse"), lse, trusted=True).equals(0)):

@@ -14,7 +14,7 @@ from anyattn._call.inference import infer_by_rule
 from anyattn._core.checks import flag
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.torch.tensors import FLOATING_DTYPES, allocator_like, check_tensor
-from anyattn._problem.options import Arguments
+from anyattn._problem.options import PLACES, Arguments
 from anyattn.integrations._tensors import check_dtypes
 from anyattn.integrations.torch import _broadcasting
 
@@ -89,13 +89,12 @@ def attend_if_warm(
     """
     if dropout_p or (attn_mask is not None and attn_mask.dim() == 3) or not _may_fuse():
         return None
-    # In the order of `Arguments`.
-    return infer_by_rule((
-        query, key, value, attn_mask, None, None, None, None, None, None,
-        0 if is_causal else None, None, None, None, None, None, None, scale, None, 0.0,
-        None, is_causal, None, None, None, "bhsd", None, False, True,
-        None, None, None,
-    ), _RULES[enable_gqa])  # fmt: skip
+    # A warm call has no time to construct `Arguments` by name.
+    given = [query, key, value, *_DEFAULTS]
+    given[_MASK], given[_SCALE] = attn_mask, scale
+    if is_causal:
+        given[_CAUSAL], given[_OFFSET] = True, 0
+    return infer_by_rule(tuple(given), _RULES[enable_gqa])
 
 
 def _allocator(grouped: bool, arguments: Arguments) -> Callable[[Tensor], Tensor] | None:
@@ -108,6 +107,8 @@ def _allocator(grouped: bool, arguments: Arguments) -> Callable[[Tensor], Tensor
     return None
 
 
+_DEFAULTS = Arguments(None, None, None)[3:]
+_MASK, _SCALE, _CAUSAL, _OFFSET = (PLACES[it] for it in ("mask", "scale", "causal", "q_offset"))
 _RULES = (partial(_allocator, False), partial(_allocator, True))
 _may_fuse: Callable[[], bool] = torch.backends.cuda.flash_sdp_enabled
 
