@@ -34,11 +34,12 @@ def pairs_of(items):
 def covering(factors, conflicts, around=None):
     """A few mixes of the factors' levels, which between them hold every pair but the `conflicts`.
 
-    With `around`, they hold only the pairs with that `(factor, level)`. It is the greedy method
-    of AETG: start from a missing pair, and give each other factor the level that adds the most.
+    A level of None is an option left out, and counts in no pair. With `around`, only the pairs with
+    that `(factor, level)` count. This is AETG's greedy method: start from a missing pair, and give
+    each other factor the level that adds the most.
     """
     draw = random.Random(SEED)
-    items = [(name, level) for name, levels in factors.items() for level in levels]
+    items = [(name, level) for name, levels in factors.items() for level in levels if level]
     banned = set(map(frozenset, conflicts))
     missing = {
         frozenset(pair): pair

@@ -22,18 +22,14 @@ SWITCHES = [
     *("scale", "causal", "window", "q_offset", "q_lengths", "return_lse", "out", "out_dtype"),
     *("softcap", "alibi_slopes", "bias", "sinks", "score_mod", "mask_mod", "dropout_p", "tiles"),
 ]
-# What selects a kernel, and which options a call has. Sizes and values are drawn for each call.
+# Which options a call has. Each mix compiles its own kernels, so dtypes are only drawn beside them.
 FACTORS = {
     "layout": ("dense", "varlen", "paged", "paged with packed q"),
     "shared prefix": SWITCH,
-    "q": ("float32", "16 bits", "float64", "quantised"),
-    "k": ("as q", "int8", "other"),
-    "v": ("as q", "int8", "other"),
-    "q_scale": (None, "coarse", "token"),
-    "k_scale": (None, "coarse", "token", "channel"),
-    "v_scale": (None, "coarse", "token", "channel"),
+    "q_scale": (None, "row"),
+    "k_scale": (None, "row", "channel"),
+    "v_scale": (None, "row", "channel"),
     "mask": (None, "bool", "float32"),
-    "head sizes": ((8, 8), (20, 12), (32, 32), (5, 33)),
     **dict.fromkeys(SWITCHES, SWITCH),
 }
 CONFLICTS = [(("shared prefix", True), ("layout", layout)) for layout in ("dense", "varlen")]
@@ -47,16 +43,16 @@ VARIANTS = [
 def settled(number, backend):
     """A variant with its dtypes, and with the nearest thing to whatever the back end lacks."""
     variant, choose = dict(VARIANTS[number]), random.Random(f"{SEED} {number}").choice
-    kinds = {"16 bits": ["float16", "bfloat16"], "quantised": ["int8", choose(FLOAT8)]}
-    q = choose(kinds.get(variant["q"], [variant["q"]]))
+    q_dtypes = ["float32", "bfloat16", "int8", "float64", "float32", "float16", choose(FLOAT8)]
+    q = q_dtypes[number % len(q_dtypes)]
     q = variant["q"] = "float32" if lacks(backend, q) else q
-    for name in "kv":
-        others = [*FLOAT8, *["int32", "float16"] * (q in ("float32", "float64"))]
-        variant[name] = {"as q": q, "other": choose(others)}.get(variant[name], "int8")
-        if variant[f"{name}_scale"] == "channel" and lacks(backend, f"a per-channel {name}_scale"):
-            variant[f"{name}_scale"] = "token"
+    cache = [q, "int8", choose(FLOAT8)] + ["int32"] * (q in ("float32", "float64"))
+    variant |= {"k": choose(cache), "v": choose(cache)}
+    for name in ("q_scale", "k_scale", "v_scale"):
+        if variant[name] == "row" or (variant[name] and lacks(backend, f"a per-channel {name}")):
+            variant[name] = choose(["tensor", "head", "token", "token"])
     variant |= {"few queries": choose([1, 1, 4]), "block_kv": choose([None, 24, 100])}
-    variant["per head"] = choose([True, False])
+    variant["head sizes"] = choose([(8, 8), (20, 12), (32, 32), (5, 33)])
     return {
         name: None if lacks(backend, name.removesuffix("_p")) else level
         for name, level in variant.items()
@@ -80,11 +76,12 @@ def draw_lengths(draw, variant, group, is_first):
     return q_lengths, kv_lengths
 
 
-def draw_tensor(shape, dtype, grain, per_head, seed):
+def draw_tensor(shape, dtype, grain, seed):
     if grain is None:
         return normal(shape, dtype, seed), None
     scale_shapes = {
-        "coarse": (shape[1], 1, 1) if per_head else None,
+        "tensor": None,
+        "head": (shape[1], 1, 1),
         "token": (*shape[:3], 1),
         "channel": (shape[1], 1, shape[3]),
     }
@@ -142,7 +139,7 @@ def draw_batch(draw, variant, is_first):
     arrays = {}
     for number, (name, shape) in enumerate(shapes.items()):
         arrays[name], options[f"{name}_scale"] = draw_tensor(
-            shape, variant[name], variant[f"{name}_scale"], variant["per head"], seed + number
+            shape, variant[name], variant[f"{name}_scale"], seed + number
         )
     # Whether dropping a NaN value hides it is left open.
     if keys and draw.random() < 0.25 and not is_first:
@@ -172,7 +169,7 @@ def draw_call(draw, variant, is_first=False):
 
 def draw_calls(number, backend):
     variant, draw = settled(number, backend), random.Random(f"{SEED} calls of {number}")
-    count = 6 if backend == "cpu" else 2
+    count = 10 if backend == "cpu" else 2
     return (draw_call(draw, variant, is_first=place == 0) for place in range(count))
 
 

@@ -192,9 +192,11 @@ def assert_gradients(q, k, v, *, slack=1, return_lse=True, **options):
     ours = gradients(results, call)
     actual = dict(zip(("out", "lse"), results, strict=False)) | ours
     expected = dict(zip(("out", "lse"), exact, strict=False)) | gradients(exact, wide)
-    floors = dict.fromkeys(actual, floor)
+    floors = dict.fromkeys(actual, floor) | {"table": 2 * floor}  # Its terms hold a score too.
     if "scale" in ours:  # Its terms are q times q's gradient, over the scale.
         floors["scale"] += float((wide["q"] * expected["q"] / wide["scale"]).detach().norm())
+    if "alibi_slopes" in ours and q.itemsize == 2:  # It multiplies the rounding by the distance.
+        floors["alibi_slopes"] *= max(k.shape[:-1])
     for name, value in actual.items():
         tolerance = slack * max(least, TOLERANCES[value.dtype])
         assert_near(name, value, expected[name], tolerance, floors[name])

@@ -19,11 +19,11 @@ SWITCHES = [
 ]
 FACTORS = {
     "layout": ("bhsd", "bshd", "varlen"),
-    "dtype": ("float32", "float64", "16 bits"),
     "mask": (None, "bool", "learned"),
     "k_scale": ("number", "token", "channel"),
     "v_scale": (None, "token", "channel"),
-    **dict.fromkeys(["scale", "alibi_slopes", "score_mod"], (None, "fixed", "learned")),
+    "score_mod": (None, "fixed", "learned"),
+    **dict.fromkeys(["scale", "alibi_slopes"], (None, "learned")),
     **dict.fromkeys(SWITCHES, SWITCH),
 }
 VARIANTS = covering(FACTORS, conflicts=[])
@@ -108,8 +108,11 @@ def draw_call(draw, variant, dtype):
 
 def draw_calls(number, backend, count):
     variant, draw = dict(VARIANTS[number]), random.Random(f"{SEED} {number}")
-    dtype = variant["dtype"].replace("16 bits", draw.choice(["float16", "bfloat16"]))
+    dtype = ["float64", "float32", "bfloat16", "float32", "float16"][number % 5]
     dtype = getattr(torch, "float32" if lacks(backend, dtype) else dtype)
+    for name in ("scale", "alibi_slopes"):
+        if not variant[name]:
+            variant[name] = draw.choice([None, "fixed"])
     for name in ("k_scale", "v_scale"):
         if variant[name] == "channel" and lacks(backend, f"gradients with a per-channel {name}"):
             variant[name] = "token"
