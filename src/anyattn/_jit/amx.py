@@ -56,8 +56,10 @@ def zero(tile: int) -> None:
     void_intrinsic("llvm.x86.tilezero", constant(I8, tile))
 
 
-def load_tile(tile: int, address: Value, stride: int) -> None:
-    void_intrinsic("llvm.x86.tileloadd64", constant(I8, tile), address, constant(I64, stride))
+def load_tile(tile: int, address: Value, stride: int, *, streams: bool = False) -> None:
+    """Lines that stream are the first to leave the first-level cache."""
+    name = "llvm.x86.tileloaddt164" if streams else "llvm.x86.tileloadd64"
+    void_intrinsic(name, constant(I8, tile), address, constant(I64, stride))
 
 
 def store_tile(tile: int, address: Value, stride: int) -> None:

@@ -9,19 +9,29 @@ from anyattn._jit.target import Target
 
 _BITS = 512
 _CURRENT_ROUNDING = constant(I32, 4)
+_TO_NEAREST_QUIETLY = constant(I32, 8)
 
 
 def scales(target: Target, type: Type) -> bool:
-    """Whether `times_power_of_two` takes this type."""
-    return 8 * type.size == _BITS and target.has("avx512f")
+    """Whether `beyond_nearest_integer` and `times_power_of_two` take this type."""
+    return 8 * type.size == _BITS and target.has("avx512dq")
+
+
+def beyond_nearest_integer(x: Value) -> Value:
+    """x - round(x), or 0 for an infinity. On Intel it costs half as much as the rounding alone."""
+    return _on_every_lane("reduce", x, _TO_NEAREST_QUIETLY)
 
 
 def times_power_of_two(factor: Value, exponent: Value) -> Value:
-    """factor * 2**exponent. An exponent of -inf gives 0 even if the factor is NaN."""
-    type = factor.type
-    name = f"llvm.x86.avx512.mask.scalef.p{'s' if type.bits == 32 else 'd'}.{_BITS}"
+    """factor * 2**exponent. An exponent of -inf gives 0."""
+    return _on_every_lane("scalef", factor, exponent)
+
+
+def _on_every_lane(operation: str, first: Value, second: Value) -> Value:
+    type = first.type
+    name = f"llvm.x86.avx512.mask.{operation}.p{'s' if type.bits == 32 else 'd'}.{_BITS}"
     every_lane = constant(Type("int", type.lanes), -1)
-    return intrinsic(name, type, factor, exponent, factor, every_lane, _CURRENT_ROUNDING)
+    return intrinsic(name, type, first, second, first, every_lane, _CURRENT_ROUNDING)
 
 
 def looks_up_bytes(target: Target) -> bool:

@@ -84,8 +84,8 @@ def exp2_each(exponents: Sequence[Value]) -> list[Value]:
     """2**x for x below the type's overflow. It is exactly 0 below the normal range; NaN stays."""
     type = exponents[0].type
     if avx512.scales(current().target, type):
-        wholes = [intrinsic(f"llvm.roundeven.{type.suffix}", type, x) for x in exponents]
-        fractions = [x - whole for x, whole in zip(exponents, wholes, strict=True)]
+        fractions = list(map(avx512.beyond_nearest_integer, exponents))
+        wholes = [x - fraction for x, fraction in zip(exponents, fractions, strict=True)]
         factors = polynomials(fractions, _EXP2[type.bits])
         return list(map(avx512.times_power_of_two, factors, wholes))
     powers, fractions = _split_powers(exponents)

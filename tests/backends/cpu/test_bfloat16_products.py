@@ -44,7 +44,7 @@ def test_only_a_call_whose_factors_are_exact_in_bfloat16_uses_them(products):
     assert "products" not in anyattn.explain(**call | {"k_scale": normal(33)}).details
 
 
-@pytest.mark.parametrize("keys", [1, 2, 3, 31, 33, 127, 128, 129, 300])
+@pytest.mark.parametrize("keys", [1, 2, 3, 31, 33, 127, 128, 129, 255, 256, 257, 300])
 def test_ranges_that_start_and_stop_within_a_pair(queries, keys):
     inputs = random_qkv(queries, keys, **SIZES)
     for options in ({}, {"causal": True}, {"window": (0, 0)}, {"window": (37, 2), "scale": -0.3}):

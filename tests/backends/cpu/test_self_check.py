@@ -17,10 +17,10 @@ INPUTS = random_qkv(45, 167, head_size=72, dtype="bfloat16")
 
 @pytest.fixture
 def offer(monkeypatch):
-    """Makes the host one with AMX, whose record has the given changes."""
+    """Makes the host one with AMX, whose record is unproven and has the given changes."""
 
     def change(**changes):
-        record = replace(mma.AMX, **{"request_permission": lambda: True} | changes)
+        record = replace(mma.AMX, **{"is_proven": False, "request_permission": None} | changes)
         monkeypatch.setattr(mma, "MMAS", (record, mma.FMA))
 
     with intel_amx() as target, warnings.catch_warnings():
@@ -58,6 +58,7 @@ def test_training_checks_the_backward_kernel_too(offer):
         assert_gradients(*INPUTS)
 
 
-def test_tiles_are_not_touched_without_the_permission_of_the_system(offer):
-    offer(request_permission=lambda: False, new_tile=None)
+@pytest.mark.parametrize("is_proven", [False, True])
+def test_tiles_are_not_touched_without_the_permission_of_the_system(offer, is_proven):
+    offer(request_permission=lambda: False, new_tile=None, is_proven=is_proven)
     assert "products" not in anyattn.explain(*INPUTS).details

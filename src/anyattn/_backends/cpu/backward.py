@@ -8,7 +8,7 @@ tile at a time, after every earlier task has, so the bits do not depend on the t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +16,7 @@ from anyattn._backends.cpu.abi import Task, define_kernel
 from anyattn._backends.cpu.addressing import Columns
 from anyattn._backends.cpu.masking import finite_or_zero
 from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.register_tiles import Cell
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.spec import Access
 from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
@@ -292,13 +293,13 @@ def _start_tile(tile: GradientTile, start: Value, stop: Value) -> Value:
 @outlined
 def _multiply_for_weights(strip: GradientStrip, first: Value, count: Value, *, width: int) -> None:
     """The gradients of the weights: V grad_out^T."""
-    spec, values = strip.spec, strip.tile.values.from_row(first)
+    spec, tile, values = strip.spec, strip.tile, strip.tile.values.from_row(first)
 
     def finish(sums: Value, key: Value, vector: int) -> Value:
         return spec.mma.scale_scores(sums, strip.rescale.get(vector))
 
     shape = (count, spec.mma.steps_for(spec.value_size))
-    dot_rows(spec, width, shape, values.from_row, strip.grad_out, strip.tile.grad_scores, finish)
+    dot_rows(tile, width, shape, values.from_row, strip.grad_out, tile.grad_scores, finish)
 
 
 @outlined
@@ -423,11 +424,13 @@ def _multiply_for_queries(
     if not spec.mma.operand:
         address = select(lost_keys, panel.buffer.address, tile.keys.buffer.address)
         panel = Grid(Buffer(address, spec.scalar), panel.pitch)
-    with loop(0, spec.head_size, spec.tile_rows_at(width)) as column:
+
+    def add(column: Value, cells: Iterable[Cell]) -> None:
         output = strip.softmax.output.from_row(column)
-        cells = sum_over_keys(tile, width, panel, tile.grad_scores, (start, stop, first), column)
         for row, vector, share in cells:
             output.put(row, vector, output.get(row, vector) + share)
+
+    sum_over_keys(tile, width, panel, tile.grad_scores, (start, stop, first), add)
 
 
 @outlined

@@ -255,8 +255,9 @@ def library_for(problem: Problem, tiles: Tiles | None, target: Target, prefix: s
         raise UnsupportedError(f"the CPU kernels do not support {missing}")
     # The scale comes at run time, and only an ordinary one lets bfloat16 be multiplied in pairs.
     choices = (suitable_mmas(replace(problem, scale=scale), target) for scale in (1.0, 0.0))
-    # A library cannot check an instruction that is not proven.
-    mmas = dict.fromkeys(next(it for it in choice if it.is_proven) for choice in choices)
+    # A library has no first call at which to check an instruction, or to ask leave for it.
+    ready = ([it for it in each if it.is_proven and not it.request_permission] for each in choices)
+    mmas = dict.fromkeys(each[0] for each in ready)
     specs = (spec_of(problem, target, mma) for mma in mmas)
     return Library(prefix, tuple(Structure(spec, 1, target, tiles) for spec in specs))
 

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from anyattn._backends.cpu.abi import Task
-from anyattn._backends.cpu.register_tiles import AmxTile, BfmmlaTile, RegisterTile, Sums
+from anyattn._backends.cpu.register_tiles import (
+    AmxTile,
+    BfmmlaTile,
+    RegisterTile,
+    Sums,
+    Sweep,
+    sweep_in_turn,
+    sweep_overlapped,
+)
 from anyattn._core.dtypes import BFLOAT16, DType
 from anyattn._jit import amx, avx512, neon
 from anyattn._jit.convert import byte_as_bfloat16, narrow, widen
@@ -48,9 +56,14 @@ class Mma:
     """Emits the instruction, for a tile of so many rows and vectors."""
     block: int = 1
     """The steps that one instruction takes. If several, they lie side by side on its left."""
+    reach: int = 1
+    """A factor on the rows of a task, and on the keys of prefill's tiles."""
+    sweep: Sweep = field(default=sweep_in_turn, repr=False)
+    """Covers a whole product with such tiles."""
     is_proven: bool = field(default=True, repr=False)
     """Whether it has run on real hardware. If not, it is checked there before its first use."""
-    request_permission: Callable[[], bool] = field(default=lambda: True, repr=False)
+    request_permission: Callable[[], bool] | None = field(default=None, repr=False)
+    """Asks the system to let this process use it."""
     configured: Callable[[], AbstractContextManager[None]] = field(default=nullcontext, repr=False)
 
     @property
@@ -167,7 +180,9 @@ AMX = replace(
     tiles={"avx512": (2 * amx.ROWS, 2)},
     runs_on=amx.is_in,
     new_tile=AmxTile,
-    is_proven=False,
+    # Each change between vector and tile instructions stalls, and these cores have 2 MB of L2.
+    reach=2,
+    sweep=sweep_overlapped,
     request_permission=amx.request_permission,
     configured=amx.configured,
 )

@@ -106,7 +106,7 @@ def _prefill(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> 
     tile_rows, strip_vectors = common.mma.tiles[target.name]
     fitting = 128 if common.key_words * common.scalar.size <= _LONG_ROW_BYTES else 64
     spec = StripSpec(
-        **vars(replace(common, block_kv=tiles.block_kv or fitting)),
+        **vars(replace(common, block_kv=tiles.block_kv or fitting * common.mma.reach)),
         strip_vectors=strip_vectors,
         tile_rows=tile_rows,
     )
@@ -170,7 +170,8 @@ def with_tangents(forward: Choice, tangents: jvp.TangentAccess, target: Target) 
 
 
 def _strips_of_a_task(strip: Strip, target: Target, most: int) -> int:
-    return max(4, min(_BLOCK_BYTES[target.name] // strip.arena.size, most))
+    reach = strip.spec.mma.reach
+    return max(4, min(_BLOCK_BYTES[target.name] * reach // strip.arena.size, most * reach))
 
 
 def _decode_spec(common: AttentionSpec, tiles: Tiles, target: Target, rows: int) -> DecodeSpec:

@@ -7,7 +7,7 @@ threads. When a group of heads has too few rows to go round, its keys are split 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from anyattn._backends.cpu.abi import MAX_LENGTH, Task, define_kernel
 from anyattn._backends.cpu.addressing import HeadGroup
 from anyattn._backends.cpu.masking import finite_or_zero
 from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.register_tiles import Cell
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.softmax import OnlineSoftmax
 from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
@@ -197,10 +198,13 @@ def multiply_values(strip: Strip, start: Value, stop: Value, first: Value, *, wi
     rows = spec.tile_rows_at(width)
     fetch = tile.prefetcher.take_keys("v", rows)
     rows_to_fetch = math.ceil(spec.strip_rows / math.ceil(spec.value_size / rows))
-    with loop(0, spec.value_size, rows) as column:
-        tile.prefetcher.fetch_rows(column // rows * rows_to_fetch, rows_to_fetch)
-        cells = sum_over_keys(tile, width, tile.values, tile.scores, keys, column, fetch)
+
+    def add(column: Value, cells: Iterable[Cell]) -> None:
         strip.softmax.accumulate(column, cells, strip.rescale)
+        with when((column % rows).equals(0)):
+            tile.prefetcher.fetch_rows(column // rows * rows_to_fetch, rows_to_fetch)
+
+    sum_over_keys(tile, width, tile.values, tile.scores, keys, add, fetch)
 
 
 @outlined

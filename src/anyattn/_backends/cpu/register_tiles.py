@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import product
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from anyattn._jit import amx, neon
-from anyattn._jit.flow import Variable, in_runs, loop, stack_slot
+from anyattn._jit.flow import Variable, in_runs, loop, stack_slot, when
 from anyattn._jit.ir import Index, Type, Value, constant
-from anyattn._jit.memory import Buffer, Grid
+from anyattn._jit.memory import Buffer, Grid, power_of_two_within
 from anyattn._jit.processor import finish_first
 from anyattn._jit.vectors import shuffle
 
@@ -106,7 +106,7 @@ class BfmmlaTile:
 
     def cells(self) -> Iterator[Cell]:
         for pair, squares in enumerate(self._squares.sums):
-            for column, at in product(range(self._columns), range(2)):
+            for column, at in itertools.product(range(self._columns), range(2)):
                 low, high = (square.value for square in squares[2 * column : 2 * column + 2])
                 yield 2 * pair + at, column, shuffle(low, high, [2 * at + n for n in (0, 1, 4, 5)])
 
@@ -119,7 +119,7 @@ class AmxTile:
     def __init__(self, vector: Type, rows: int, columns: int) -> None:
         assert rows <= 2 * amx.ROWS and columns <= 2
         self._vector, self._bands, self._columns = vector, range(rows // amx.ROWS), range(columns)
-        for band, column in product(self._bands, self._columns):
+        for band, column in itertools.product(self._bands, self._columns):
             amx.zero(2 * band + column)
 
     def add_products(
@@ -127,9 +127,10 @@ class AmxTile:
     ) -> None:
         assert isinstance(left, Grid) and left.step == 1
         with loop(0, steps, amx.ROWS) as step:
-            for band, column in product(self._bands, self._columns):
+            for band, column in itertools.product(self._bands, self._columns):
                 if column == 0:
-                    _load(self._LEFT + band, left.from_row(band * amx.ROWS).from_column(step))
+                    corner = left.from_row(band * amx.ROWS).from_column(step)
+                    _load(self._LEFT + band, corner, streams=True)
                 if band == 0:
                     _load(self._RIGHT + column, right.from_row(step).from_column(column))
                 amx.add_product(2 * band + column, self._LEFT + band, self._RIGHT + column)
@@ -137,16 +138,85 @@ class AmxTile:
                 for at in range(0, amx.ROWS, UNROLL):
                     meanwhile(step + at)
 
+    def store(self, result: Grid) -> None:
+        for band in self._bands:
+            self._store_band(band, result.from_row(band * amx.ROWS))
+
     def cells(self) -> Iterator[Cell]:
         """One band at a time, since Windows needs a library's probe for a page of stack."""
         vector, width = self._vector, len(self._columns)
         stored = Grid(Buffer(stack_slot(vector, amx.ROWS * width), vector), width)
         for band in self._bands:
-            for column in self._columns:
-                amx.store_tile(2 * band + column, stored.buffer.at(column), width * vector.size)
-            for row, column in product(range(amx.ROWS), self._columns):
+            self._store_band(band, stored)
+            for row, column in itertools.product(range(amx.ROWS), self._columns):
                 yield band * amx.ROWS + row, column, stored.get(row, column)
 
+    def _store_band(self, band: int, result: Grid) -> None:
+        stride = result.pitch * self._vector.size
+        for column in self._columns:
+            amx.store_tile(2 * band + column, result.buffer.at(column), stride)
 
-def _load(tile: int, corner: Grid) -> None:
-    amx.load_tile(tile, corner.buffer.address, corner.pitch * corner.buffer.type.size)
+
+def _load(tile: int, corner: Grid, *, streams: bool = False) -> None:
+    stride = corner.pitch * corner.buffer.type.size
+    amx.load_tile(tile, corner.buffer.address, stride, streams=streams)
+
+
+class Product(NamedTuple):
+    """left x right, for a left side of `rows` x `steps`."""
+
+    rows: Index
+    steps: Index
+    left_from: Callable[[Value], Scalars]
+    """It is called once for each register tile, with the first row."""
+    right: Grid
+    finish: Callable[[Value, Iterable[Cell]], None]
+    """Takes some whole rows of sums, and the number of the first."""
+    meanwhile: Meanwhile | None = None
+
+
+Sweep = Callable[[Product, Callable[[], Sums], int, Grid], None]
+"""Covers a product with register tiles of some height, and has memory for one's sums."""
+
+
+def sweep_in_turn(product: Product, new_tile: Callable[[], Sums], height: int, _: Grid) -> None:
+    """Finishes each register tile before the next starts."""
+    with loop(0, product.rows, height) as first:
+        tile = new_tile()
+        tile.add_products(product.steps, product.left_from(first), product.right, product.meanwhile)
+        product.finish(first, tile.cells())
+
+
+def sweep_overlapped(
+    product: Product, new_tile: Callable[[], Sums], height: int, stored: Grid
+) -> None:
+    """Finishes each tile from memory while AMX, which is a unit of its own, multiplies the next."""
+    finished, ready = Variable(0), Variable(0)
+    calls = product.steps // UNROLL if isinstance(product.steps, int) else height // 2
+    share = max(2, power_of_two_within(height // calls))
+
+    def finish_share() -> None:
+        first = finished.value
+        sums = stored.from_row(first & (height - 1))
+        cells = itertools.product(range(share), range(stored.pitch))
+        product.finish(first, [(row, column, sums.get(row, column)) for row, column in cells])
+        finished.set(first + share)
+
+    def finish_rest() -> None:
+        with loop(finished.value, ready.value, share):
+            finish_share()
+
+    def meanwhile(step: Value) -> None:
+        if product.meanwhile:
+            product.meanwhile(step)
+        with when(finished.value < ready.value):
+            finish_share()
+
+    with loop(0, product.rows, height) as first:
+        tile = new_tile()
+        assert isinstance(tile, AmxTile)
+        tile.add_products(product.steps, product.left_from(first), product.right, meanwhile)
+        finish_rest()
+        tile.store(stored)
+        ready.set(first + height)
+    finish_rest()

@@ -1,4 +1,4 @@
-"""Tries an instruction that has only been emulated, before the first call that would use it."""
+"""Before an instruction's first use: asks leave for it, and tries one that was only emulated."""
 
 from __future__ import annotations
 
@@ -29,14 +29,16 @@ def trusted_mma(problem: Problem, target: Target) -> Mma:
     return next(
         mma
         for mma in suitable_mmas(problem, target)
-        if mma.is_proven or target != host_target() or _works(mma, target, problem.training)
+        if target != host_target() or _works(mma, target, problem.training)
     )
 
 
 @cache
 def _works(mma: Mma, target: Target, training: bool) -> bool:
-    if not mma.request_permission():
+    if mma.request_permission and not mma.request_permission():
         return False
+    if mma.is_proven:
+        return True
     pairs = zip(_results(mma, target, training), _results(FMA, target, training), strict=True)
     with np.errstate(all="ignore"):
         if all(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) for a, b in pairs):

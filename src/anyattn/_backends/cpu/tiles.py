@@ -23,7 +23,7 @@ from anyattn._backends.cpu.masking import (
     within_range,
 )
 from anyattn._backends.cpu.outlining import outlined
-from anyattn._backends.cpu.register_tiles import Cell, Meanwhile, Scalars
+from anyattn._backends.cpu.register_tiles import Cell, Meanwhile, Product, Scalars
 from anyattn._backends.cpu.rows import KeyRange
 from anyattn._backends.cpu.softmax import score_scale
 from anyattn._backends.cpu.strips import Strip, StripSpec, Tile, trimmed
@@ -251,7 +251,7 @@ def _multiply_keys(strip: Strip, first: Value, count: Value, *, width: int) -> N
         return scores * tile.scales["k"].get(first + key) if "k" in tile.scales else scores
 
     shape = (count, spec.key_words)
-    dot_rows(spec, width, shape, keys_from, strip.queries, tile.scores, finish, fetch)
+    dot_rows(tile, width, shape, keys_from, strip.queries, tile.scores, finish, fetch)
 
 
 class _RowsInPlace(NamedTuple):
@@ -264,7 +264,7 @@ class _RowsInPlace(NamedTuple):
 
 
 def dot_rows(
-    spec: StripSpec,
+    tile: Tile,
     width: int,
     shape: tuple[Value, int],
     left_from: Callable[[Value], Scalars],
@@ -274,12 +274,12 @@ def dot_rows(
     meanwhile: Meanwhile | None = None,
 ) -> None:
     """result = finish(left x right, row, vector), for a left side of that `shape`."""
-    rows = spec.tile_rows_at(width)
-    with loop(0, shape[0], rows) as key:
-        product = spec.mma.new_tile(spec.vector, rows, width)
-        product.add_products(shape[1], left_from(key), right, meanwhile)
-        for row, vector, sums in product.cells():
-            result.from_row(key).put(row, vector, finish(sums, key + row, vector))
+
+    def put(first: Value, cells: Iterable[Cell]) -> None:
+        for row, vector, sums in cells:
+            result.from_row(first).put(row, vector, finish(sums, first + row, vector))
+
+    _multiply(tile, width, Product(*shape, left_from, right, put, meanwhile))
 
 
 def sum_over_keys(
@@ -288,18 +288,21 @@ def sum_over_keys(
     panel: Grid,
     weights: Grid,
     keys: tuple[Value, Value, Value],
-    column: Value,
+    finish: Callable[[Value, Iterable[Cell]], None],
     meanwhile: Meanwhile | None = None,
-) -> Iterable[Cell]:
-    """One register tile of panel^T weights, from a column on. `keys` starts a `Shown`."""
+) -> None:
+    """Gives `finish` panel^T weights, some columns at a time. `keys` starts a `Shown`."""
     spec, mma, (start, stop, panel_row) = tile.spec, tile.spec.mma, keys
     columns = tile.by_column if mma.takes_matrices else panel.transposed
-    left = columns.from_row(column).from_column(mma.steps_between(start - panel_row, start))
-    product = mma.new_tile(spec.vector, spec.tile_rows_at(width), width)
-    product.add_products(
-        mma.steps_over(start, stop), left, weights.from_row(1 - mma.span), meanwhile
-    )
-    return product.cells()
+    left = columns.from_column(mma.steps_between(start - panel_row, start))
+    shape, right = (spec.output_size, mma.steps_over(start, stop)), weights.from_row(1 - mma.span)
+    _multiply(tile, width, Product(*shape, left.from_row, right, finish, meanwhile))
+
+
+def _multiply(tile: Tile, width: int, product: Product) -> None:
+    mma, height = tile.spec.mma, tile.spec.tile_rows_at(width)
+    new_tile = partial(mma.new_tile, tile.spec.vector, height, width)
+    mma.sweep(product, new_tile, height, Grid(tile.stored_sums, width))
 
 
 # Masks
