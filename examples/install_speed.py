@@ -52,6 +52,18 @@ def encoder(longest: int) -> Work:
     return lambda: model(x, src_key_padding_mask=padding)
 
 
+def small_layer(tokens: int, *, trains: bool) -> Work:
+    """On one sequence. With few tokens, little is left but the cost of the calls."""
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
+    x, grad_out = torch.randn(2, 1, tokens, 64)
+
+    def step() -> torch.Tensor:
+        with torch.enable_grad():
+            return torch.autograd.grad(layer(x), list(layer.parameters()), grad_out)[0]
+
+    return step if trains else partial(layer.eval(), x)
+
+
 def minilm(longest: int) -> Work:
     model = import_module("transformers").AutoModel.from_pretrained(
         "sentence-transformers/all-MiniLM-L6-v2", attn_implementation="sdpa"
@@ -67,6 +79,9 @@ CASES: dict[str, tuple[str, Callable[[], Work]]] = {
     "encoder-short": ("nn.TransformerEncoder, 8 padded to 32", partial(encoder, 32)),
     "minilm": ("MiniLM, 8 padded to 256", partial(minilm, 256)),
     "minilm-short": ("MiniLM, 8 padded to 16", partial(minilm, 16)),
+    "layer": ("One small layer, 8 tokens", partial(small_layer, 8, trains=False)),
+    "train": ("Its training step, 512 tokens", partial(small_layer, 512, trains=True)),
+    "train-short": ("Its training step, 8 tokens", partial(small_layer, 8, trains=True)),
 }
 
 
