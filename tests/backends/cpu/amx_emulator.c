@@ -90,6 +90,7 @@ static void emulate(int number, siginfo_t *info, void *context) {
         REQUIRE(rows);
         memset(tiles[tile], 0, sizeof tiles[tile]);
         break;
+    case 0x14B: /* tileloaddt1 */
     case 0x34B: /* tileloadd */
         REQUIRE(rows);
         for (int row = 0; row < rows; row++) memcpy(&tiles[tile][row], address + row * stride, bytes);
