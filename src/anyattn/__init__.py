@@ -22,7 +22,7 @@ from anyattn._jit.runtime.threads import get_num_threads, set_num_threads
 for _public in (Explanation, InputError, Tiles, UnsupportedError):
     _public.__module__ = __name__
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",
