@@ -62,7 +62,7 @@ class Partial(NamedTuple):
     def share(self, space: Namespace, lse: Any) -> Any:
         """The weight in `out` of some of its keys, which have this log-sum-exp."""
         shift = space.xp.where(self.row_max == -math.inf, 0, self.row_max)
-        # Each `where` here and below keeps a NaN out of the gradients too. A zero would not.
+        # Each `where` keeps a NaN out of the gradients too. A weight of zero would not.
         return space.xp.exp(space.xp.where(lse == -math.inf, -math.inf, lse) - shift) / self.row_sum
 
 
@@ -76,9 +76,7 @@ def merged(space: Namespace, parts: Sequence[Partial], dtype: Any) -> Partial:
     out = 0
     for part, term in zip(parts, terms, strict=True):
         has_keys, weight = part.row_max != -math.inf, space.cast(term / row_sum, dtype)
-        out = out + xp.where(has_keys, space.cast(part.out, dtype), 0) * xp.where(
-            has_keys, weight, 0
-        )
+        out = out + space.weigh_rows(space.cast(part.out, dtype), weight, has_keys)
     return Partial(out, row_max, row_sum)
 
 

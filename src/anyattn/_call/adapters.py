@@ -58,6 +58,10 @@ class Namespace(NamedTuple):
     floats: Callable[[str, Any], Any]
     """Checks a named argument, and gives it as an array that `xp` takes."""
 
+    def weigh_rows(self, rows: Any, weights: Any, kept: Any) -> Any:
+        """`rows * weights`. A row that is not kept gives zeros, and no NaN to any gradient."""
+        return self.xp.where(kept, rows, 0) * self.xp.where(kept, weights, 0)
+
 
 def not_floating(name: str, dtype: object) -> InputError:
     return InputError(f"{name} must be {dtypes.FLOATING_NAMES}, got dtype {dtype}")

@@ -16,7 +16,15 @@ from anyattn._core.dtypes import DType, dtype_of
 from anyattn._core.errors import InputError, UnsupportedError
 from anyattn._frameworks.jax import tracing as jax_tracing
 
-NAMESPACE = Namespace(
+
+class _WithoutGradients(Namespace):
+    def weigh_rows(self, rows: Any, weights: Any, kept: Any) -> Any:
+        product = rows * weights
+        product[~kept[..., 0]] = 0  # Far cheaper than a `where` over every element.
+        return product
+
+
+NAMESPACE = _WithoutGradients(
     np, lambda array, dtype: array.astype(dtype, copy=False), np.asarray, host_arrays.floats
 )
 
