@@ -12,6 +12,7 @@ from anyattn.workbench._bench.files import sheets
 from anyattn.workbench._bench.files.problems import read_problems
 from anyattn.workbench._bench.files.results import Result, read_results, write_results
 from anyattn.workbench._bench.files.sheets import as_given, as_text
+from anyattn.workbench._bench.suites import SUITES
 
 VERSION_1 = Path(__file__).with_name("results-v1.csv")
 GPU_VERSION_1 = Path(__file__).with_name("gpu-v1.csv")
@@ -116,6 +117,14 @@ def test_version_1_is_read_and_written_as_it_was(tmp_path):
     assert first.tflops == pytest.approx(first.flops / first.mean_microseconds / 1e6, rel=1e-4)
     write_results(str(tmp_path / "again.csv"), rows)
     assert (tmp_path / "again.csv").read_text() == VERSION_1.read_text()
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_results_file_holds_every_peer_of_a_suite(tmp_path, suite):
+    names = sorted({name for case in SUITES[suite].cases for name in case.rivals})
+    times = {name: 1.5 + place for place, name in enumerate(names)}
+    write_results(tmp_path / "out.csv", [Result(tflops=1.0, peer_microseconds=times)])
+    assert [row.peer_microseconds for row in read_results(tmp_path / "out.csv")] == [times]
 
 
 def test_a_file_of_the_gpu_benchmark_opens_whole(tmp_path):

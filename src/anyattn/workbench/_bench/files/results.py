@@ -18,7 +18,9 @@ from anyattn._problem.cases import (
     FLEX_ATTENTION,
     ONE_THREAD,
     ONNX_RUNTIME,
+    ONNX_RUNTIME_GQA,
     OPENVINO,
+    OPENVINO_PAGED,
     PLAIN,
     PYTORCH,
     Case,
@@ -39,7 +41,12 @@ _PEER_COLUMNS = {
     ONE_THREAD: "one_thread_microseconds",
 }
 # A file has these only if a row needs them, and last, so that no other column moves.
-_RARE_PEER_COLUMNS = {FLASH_ATTENTION: "flash_attention_microseconds", CUDNN: "cudnn_microseconds"}
+_RARE_PEER_COLUMNS = {
+    FLASH_ATTENTION: "flash_attention_microseconds",
+    CUDNN: "cudnn_microseconds",
+    OPENVINO_PAGED: "openvino_paged_microseconds",
+    ONNX_RUNTIME_GQA: "onnx_runtime_gqa_microseconds",
+}
 _ALL_PEER_COLUMNS = _PEER_COLUMNS | _RARE_PEER_COLUMNS
 
 # The GPU benchmark's CSV 1 has a row for each case and contender. Its `read_gb_s` reads as our
