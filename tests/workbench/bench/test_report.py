@@ -54,3 +54,10 @@ def test_the_distribution_counts_every_ratio_and_names_only_losses_above_100_us(
         "0.90x slow (1,2,2,3,4,5): 1.00 ms, against A plain",
     ]
     assert distribution_text(wins) == ""
+
+
+def test_a_loss_is_judged_by_the_ratio_that_the_report_shows():
+    ours, peer = Outcome("anyattn", "plain", [1, 3, 4]), Outcome("A", "plain", [2, 2, 5])
+    case = result("drifting", ours, peer)
+    assert case.ratio == 1.25 and ours.seconds > peer.seconds
+    assert distribution_text([case]) == ""

@@ -104,8 +104,8 @@ def distribution_text(results: Sequence[Measurement]) -> str:
         f"  {it.ratio:.2f}x  {it.case.name} ({it.case.shape_text}): "
         f"{format_seconds(it.ours.seconds)}, against {peer}"
         for it in sorted(results, key=lambda it: it.ratio or 0)
-        if it.ours.times and (peer := it.fastest_peer) and peer.library not in OWN_NAMES
-        if it.ours.seconds > max(peer.seconds, _NOTABLE_SECONDS)
+        if it.ratio and it.ratio < 1 and it.ours.seconds > _NOTABLE_SECONDS
+        if (peer := it.fastest_peer) and peer.library not in OWN_NAMES
     ]
     if losses or lines:
         count = len(losses) or "none"
