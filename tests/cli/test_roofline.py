@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -59,6 +60,9 @@ def test_the_peers_get_bars_or_past_forty_cases_points(command):
     rows = read_results(OURS)
     assert command("roofline", OURS, "--peers", "-o", "few.svg").out.endswith("cases: 3\n")
     assert {rows[0].name, f"{rows[0].ratio:.2f}x", "anyattn", "OpenVINO"} <= texts("few.svg")
+    write_results("drift.csv", [replace(rows[0], ratio=1.23)])
+    command("roofline", "drift.csv", "--peers", "-o", "drift.svg")
+    assert "1.23x" in texts("drift.svg")
     write_results("many.csv", rows * 14)
     assert command("roofline", "many.csv", "--peers", "-o", "many.svg").out.endswith("cases: 42\n")
     assert {"cases, from the worst", "problems"} <= texts("many.svg")

@@ -268,10 +268,11 @@ def _is_compared(row: Result) -> bool:
 
 
 def _speeds(row: Result) -> dict[str, float]:
-    """Over the fastest peer's."""
+    """Over the fastest peer's. Ours is the ratio that the report gave, if the row has it."""
     fastest = min(row.peer_microseconds.values())
     times = {"anyattn": row.mean_microseconds or 0, **row.peer_microseconds}
-    return {name: fastest / time for name, time in times.items()}
+    speeds = {name: fastest / time for name, time in times.items()}
+    return speeds | {"anyattn": row.ratio or speeds["anyattn"]}
 
 
 def _draw_bars(axes: Any, rows: Sequence[_Compared], over: str) -> None:
