@@ -71,8 +71,9 @@ def test_q_pos_must_be_keyword_only():
         anyattn.attention(*QKV, mask_mod=lambda b, h, i, j, q_pos: j <= q_pos)
 
 
-@pytest.mark.parametrize(("lengths", "skipped"), [([256, 64], 3 / 8), (1, 3 / 4), (0, 1)])
+@pytest.mark.parametrize(("lengths", "skipped"), [([768, 192], 3 / 8), (1, 3 / 4), (0, 1)])
 def test_explain_counts_padding_as_skipped(lengths, skipped):
-    arrays, tiles = random_qkv(256, 256, batch=2), anyattn.Tiles(64, 64)
+    # Every processor's strips divide 192 rows.
+    arrays, tiles = random_qkv(768, 256, batch=2), anyattn.Tiles(64, 64)
     explained = anyattn.explain(*arrays, q_lengths=lengths, tiles=tiles)
     assert explained.skipped >= skipped and (explained.skipped < 1 or lengths == 0)

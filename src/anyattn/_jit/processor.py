@@ -44,8 +44,9 @@ def finish_first(vectors: Sequence[Value]) -> None:
 
     In a long unrolled loop LLVM would load far ahead, and then spill.
     """
-    constraint = {"x86_64": "v", "aarch64": "w"}.get(current().target.architecture)
-    if constraint:
+    target = current().target
+    constraint = {"x86_64": "v", "aarch64": "w"}.get(target.architecture)
+    if constraint and not target.splits_vectors:
         operands, constraints = ", ".join(map(str, vectors)), f"{constraint}," * len(vectors)
         emit_void(f'call void asm sideeffect "", "{constraints}~{{memory}}"({operands})')
 

@@ -33,6 +33,12 @@ class Target:
     def is_windows(self) -> bool:
         return "windows" in self.triple
 
+    @property
+    def splits_vectors(self) -> bool:
+        """Whether a vector is wider than a register, as when another processor's tiles run here."""
+        own = describe_processor(self.triple, self.cpu, self.features)
+        return self.vector_bytes > own.vector_bytes
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
