@@ -52,6 +52,8 @@ ON_THE_EMULATED_GPU = {
 
     "conformance/varlen::nan_stays_in_its_sequence": ["3"],
 
+    "conformance/kv_indices::integers_of_any_type": ["[5 2]"],
+
     "expr/tables::an_index_out_of_range_raises_before_anything_is_written": [
         "decode-149-0-mask_mod"
     ],

@@ -133,9 +133,11 @@ def test_huge_scores(attend, base, keys, mean):
 
 
 @any_length
-def test_dot_product_beyond_float16(attend, base, keys):
+def test_dot_product_beyond_float16(attend, backend, base, keys):
     q, k, v = base(2, keys, head_size=64, dtype="float16")
-    assert_rows(attend(q * 200, k * 200, v), [(keys + 1) / 2] * 2)
+    # Triton's fused exponent leaves equal weights off 1, so rounding them may cost one step.
+    rtol = np.finfo(np.float16).eps if backend == "triton" else 0
+    assert_rows(attend(q * 200, k * 200, v), [(keys + 1) / 2] * 2, rtol)
 
 
 @pytest.mark.parametrize(("scale", "rows"), [(0, [1, 1.5, 2, 2.5]), (-1, [1, 1.7311, 2, 2.3498])])

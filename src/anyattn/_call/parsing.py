@@ -165,8 +165,10 @@ def _indices(name: str, value: Any, q: Any) -> Array:
     if type(value) is Array or hasattr(value, "__dlpack__"):
         array = borrow(name, value)
         dtype, _, _, device = array.form
-        if dtype in (INT32, INT64) or dtype.kind != "int" or device != "cpu":
+        if dtype in (INT32, INT64) or dtype.kind != "int":
             return array
+        if device != "cpu":
+            return borrow(name, value.long()) if getattr(value, "is_cuda", False) else array
         value = array.to_numpy()
     values = checks.copied(value)
     if values.size and (values.dtype.kind not in "iu" or int(values.max()) >> 63 > 0):
