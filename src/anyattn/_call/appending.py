@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyattn._backends.cpu import entry
+from anyattn._backends.cpu.abi import ALIGNMENT
 from anyattn._backends.cpu.append import DETAILS, TENSORS, Append, Fault
 from anyattn._backends.cpu.append_binding import READERS_AT, AppendBinding
 from anyattn._backends.cpu.readers import FRAME
-from anyattn._backends.cpu.schedule import ALIGNMENT
 from anyattn._backends.cpu.slots import JOB, Appended
 from anyattn._call.adapters import adapter
 from anyattn._core.arrays import address_of, aligned_bytes, share_memory, without_repeats

@@ -9,6 +9,9 @@ from anyattn._jit.flow import Variable, repeat
 from anyattn._jit.ir import F64, Type, Value, absolute, clamp, constant, emit, fma, matched, select
 from anyattn._jit.vectors import any_lane
 
+HASH_FACTOR = 0x61C8864680B583EB
+"""From the golden ratio. The high bits of a product with it spread neighbouring numbers evenly."""
+
 
 def floor_divide(value: Value, divisor: Value) -> Value:
     """An integer divided by zero is 0."""

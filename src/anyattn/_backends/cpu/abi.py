@@ -12,9 +12,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from anyattn._core import dtypes
-from anyattn._jit.flow import Variable, define, loop
-from anyattn._jit.ir import F64, I64, POINTER, Index, Value
-from anyattn._jit.memory import Fields, Record
+from anyattn._jit.flow import Variable, define, loop, require, when
+from anyattn._jit.ir import F64, I32, I64, POINTER, Index, Value
+from anyattn._jit.memory import CACHE_LINE, Fields, Record, load
 from anyattn._jit.runtime.worker import HEADER, shared_counters
 from anyattn._problem.options import ARRAYS, DIFFERENTIABLE, FUNCTIONS, Kind, names_of
 
@@ -22,6 +22,9 @@ MAX_LENGTH = 1 << 30
 """Key numbers are compared in 32-bit lanes. As the most batch entries, it bounds the workspace."""
 DECODE_ROWS = 16
 """A sequence with fewer rows than this may use the decode kernel."""
+
+ALIGNMENT = 2 * CACHE_LINE
+"""Of the workspace, and of each thread's part of it."""
 
 AXES = ("batch", "head", "row", "column")
 MASKS = names_of(Kind.SCORES)
@@ -255,6 +258,15 @@ def element_size(view: Fields) -> Value:
     return view.dtype & 0xFF
 
 
+def integer_at(view: Fields, row: Index, column: Index) -> Value:
+    """An element of an int32 or int64 array."""
+    address = view.data + (view.row * row + view.column * column)
+    number = Variable(load(I32, address).to(I64))
+    with when(element_size(view).equals(I64.size)):
+        number.set(load(I64, address))
+    return number.value
+
+
 def sequence_of(job: Fields, entry: Value) -> Fields:
     return SEQUENCE.at(job.sequences + entry * SEQUENCE.size, fixed=job.is_fixed)
 
@@ -275,3 +287,18 @@ def recipe_of(sequence: Fields) -> Fields:
 def row_address(job: Fields, tensor: str, entry: Value, head: Value, row: Index) -> Value:
     offset = entry * job[f"{tensor}_batch"] + head * job[f"{tensor}_head"]
     return job[tensor] + (offset + row * job[f"{tensor}_row"])
+
+
+def reserve(job: Fields, size: Value) -> Value:
+    """The address of some workspace, which may be used only after `require_memory`."""
+    used = job.workspace_used
+    job.put("workspace_used", used + aligned(size))
+    return job.workspace + used
+
+
+def require_memory(job: Fields) -> None:
+    require(job.workspace_used <= job.workspace_size, Status.NO_MEMORY)
+
+
+def aligned(size: Value) -> Value:
+    return (size + (ALIGNMENT - 1)) & -ALIGNMENT

@@ -16,22 +16,14 @@ from anyattn._backends.cpu.abi import Task, define_kernel
 from anyattn._backends.cpu.addressing import Columns
 from anyattn._backends.cpu.masking import finite_or_zero
 from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.panels import Panel, pack_panels, pack_weights
+from anyattn._backends.cpu.products import dot_rows, sum_over_keys
 from anyattn._backends.cpu.register_tiles import Cell
 from anyattn._backends.cpu.rows import KeyRange
+from anyattn._backends.cpu.scores import compute_scores, dropping, unless_hidden, with_dropout_gain
 from anyattn._backends.cpu.spec import Access
 from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
 from anyattn._backends.cpu.table_gradients import LearnedTable, Window
-from anyattn._backends.cpu.tiles import (
-    Panel,
-    compute_scores,
-    dot_rows,
-    dropping,
-    pack_panels,
-    pack_weights,
-    sum_over_keys,
-    unless_hidden,
-    with_dropout_gain,
-)
 from anyattn._core.dtypes import DType, sum_dtype
 from anyattn._jit.flow import Variable, in_runs, loop, repeat, when
 from anyattn._jit.ir import (

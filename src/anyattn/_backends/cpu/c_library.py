@@ -17,6 +17,7 @@ from functools import reduce
 from anyattn._backends import cpu
 from anyattn._backends.cpu import abi, shapes
 from anyattn._backends.cpu.abi import (
+    ALIGNMENT,
     JOB,
     KERNELS,
     MAX_LENGTH,
@@ -30,7 +31,7 @@ from anyattn._backends.cpu.kernels import Structure
 from anyattn._backends.cpu.masking import MaskScan
 from anyattn._backends.cpu.mma import PAIRED_SCALES, suitable_mmas
 from anyattn._backends.cpu.planner import spec_of
-from anyattn._backends.cpu.schedule import ALIGNMENT, schedule
+from anyattn._backends.cpu.schedule import schedule
 from anyattn._backends.cpu.spec import AttentionSpec
 from anyattn._backends.cpu.worker import work
 from anyattn._backends.protocol import Tiles, checked_tiles

@@ -13,12 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anyattn._backends.cpu import captures
-from anyattn._backends.cpu.abi import DROPOUT, DTYPE_CODES, Status
+from anyattn._backends.cpu.abi import ALIGNMENT, DROPOUT, DTYPE_CODES, Status
 from anyattn._backends.cpu.binding import Binding
 from anyattn._backends.cpu.captures import Block
 from anyattn._backends.cpu.kernels import Kernels
 from anyattn._backends.cpu.readers import FRAME, KNOWN, OF_PYTORCH, TEXTS
-from anyattn._backends.cpu.schedule import ALIGNMENT
 from anyattn._backends.protocol import Tiles
 from anyattn._core.arrays import Array, address_of, aligned_bytes
 from anyattn._core.dtypes import DType

@@ -18,20 +18,18 @@ from anyattn._backends.cpu.abi import Task, define_kernel
 from anyattn._backends.cpu.addressing import Columns
 from anyattn._backends.cpu.mma import FMA
 from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.panels import Panel, pack, pack_panels
 from anyattn._backends.cpu.rows import KeyRange
-from anyattn._backends.cpu.softmax import score_scale
-from anyattn._backends.cpu.spec import Access
-from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
-from anyattn._backends.cpu.tiles import (
-    Panel,
+from anyattn._backends.cpu.scores import (
     Shown,
     compute_scores,
     dropping,
-    pack,
-    pack_panels,
     unless_hidden,
     with_dropout_gain,
 )
+from anyattn._backends.cpu.softmax import score_scale
+from anyattn._backends.cpu.spec import Access
+from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
 from anyattn._jit.elementary import LN_2
 from anyattn._jit.flow import Variable, in_runs, loop, when
 from anyattn._jit.ir import I1, Value, constant, fma, select

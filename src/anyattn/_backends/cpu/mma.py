@@ -6,21 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from anyattn._backends.cpu.abi import Task
-from anyattn._backends.cpu.register_tiles import (
-    AmxTile,
-    BfmmlaTile,
-    RegisterTile,
-    Sums,
-    Sweep,
-    sweep_in_turn,
-    sweep_overlapped,
-)
+from anyattn._backends.cpu.register_tiles import AmxTile, BfmmlaTile, RegisterTile, Sums
 from anyattn._core.dtypes import BFLOAT16, DType
 from anyattn._jit import amx, avx512, neon
 from anyattn._jit.convert import byte_as_bfloat16, narrow, widen
 from anyattn._jit.ir import F32, Type, Value, fma
+from anyattn._jit.memory import Grid
 from anyattn._jit.target import Target
 from anyattn._problem.model import Problem
 
@@ -58,8 +52,8 @@ class Mma:
     """The steps that one instruction takes. If several, they lie side by side on its left."""
     reach: int = 1
     """A factor on the rows of a task, and on the keys of prefill's tiles."""
-    sweep: Sweep = field(default=sweep_in_turn, repr=False)
-    """Covers a whole product with such tiles."""
+    store_tile: Callable[[Any, Grid], None] | None = field(default=None, repr=False)
+    """For a unit of its own. Each tile then goes to memory, to be finished during the next."""
     is_proven: bool = field(default=True, repr=False)
     """Whether it has run on real hardware. If not, it is checked there before its first use."""
     request_permission: Callable[[], bool] | None = field(default=None, repr=False)
@@ -182,7 +176,7 @@ AMX = replace(
     new_tile=AmxTile,
     # Each change between vector and tile instructions stalls, and these cores have 2 MB of L2.
     reach=2,
-    sweep=sweep_overlapped,
+    store_tile=AmxTile.store,
     request_permission=amx.request_permission,
     configured=amx.configured,
 )

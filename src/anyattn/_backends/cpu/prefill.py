@@ -15,21 +15,19 @@ from anyattn._backends.cpu.abi import MAX_LENGTH, Task, define_kernel
 from anyattn._backends.cpu.addressing import HeadGroup
 from anyattn._backends.cpu.masking import finite_or_zero
 from anyattn._backends.cpu.outlining import outlined
+from anyattn._backends.cpu.panels import Panel, pack_panels, pack_weights
+from anyattn._backends.cpu.products import sum_over_keys
 from anyattn._backends.cpu.register_tiles import Cell
 from anyattn._backends.cpu.rows import KeyRange
-from anyattn._backends.cpu.softmax import OnlineSoftmax
-from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
-from anyattn._backends.cpu.tiles import (
-    Panel,
+from anyattn._backends.cpu.scores import (
     Shown,
     compute_scores,
     dropping,
-    pack_panels,
-    pack_weights,
-    sum_over_keys,
     unless_hidden,
     with_dropout_gain,
 )
+from anyattn._backends.cpu.softmax import OnlineSoftmax
+from anyattn._backends.cpu.strips import Place, QueryBlock, Strip, StripSpec, Tile
 from anyattn._jit.flow import Variable, in_runs, loop, when
 from anyattn._jit.ir import (
     I1,

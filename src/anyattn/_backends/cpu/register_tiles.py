@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from anyattn._jit import amx, neon
-from anyattn._jit.flow import Variable, in_runs, loop, stack_slot, when
+from anyattn._jit.flow import Variable, in_runs, loop, stack_slot
 from anyattn._jit.ir import Index, Type, Value, constant
-from anyattn._jit.memory import Buffer, Grid, power_of_two_within
+from anyattn._jit.memory import Buffer, Grid
 from anyattn._jit.processor import finish_first
 from anyattn._jit.vectors import shuffle
 
@@ -160,63 +160,3 @@ class AmxTile:
 def _load(tile: int, corner: Grid, *, streams: bool = False) -> None:
     stride = corner.pitch * corner.buffer.type.size
     amx.load_tile(tile, corner.buffer.address, stride, streams=streams)
-
-
-class Product(NamedTuple):
-    """left x right, for a left side of `rows` x `steps`."""
-
-    rows: Index
-    steps: Index
-    left_from: Callable[[Value], Scalars]
-    """It is called once for each register tile, with the first row."""
-    right: Grid
-    finish: Callable[[Value, Iterable[Cell]], None]
-    """Takes some whole rows of sums, and the number of the first."""
-    meanwhile: Meanwhile | None = None
-
-
-Sweep = Callable[[Product, Callable[[], Sums], int, Grid], None]
-"""Covers a product with register tiles of some height, and has memory for one's sums."""
-
-
-def sweep_in_turn(product: Product, new_tile: Callable[[], Sums], height: int, _: Grid) -> None:
-    """Finishes each register tile before the next starts."""
-    with loop(0, product.rows, height) as first:
-        tile = new_tile()
-        tile.add_products(product.steps, product.left_from(first), product.right, product.meanwhile)
-        product.finish(first, tile.cells())
-
-
-def sweep_overlapped(
-    product: Product, new_tile: Callable[[], Sums], height: int, stored: Grid
-) -> None:
-    """Finishes each tile from memory while AMX, which is a unit of its own, multiplies the next."""
-    finished, ready = Variable(0), Variable(0)
-    calls = product.steps // UNROLL if isinstance(product.steps, int) else height // 2
-    share = max(2, power_of_two_within(height // calls))
-
-    def finish_share() -> None:
-        first = finished.value
-        sums = stored.from_row(first & (height - 1))
-        cells = itertools.product(range(share), range(stored.pitch))
-        product.finish(first, [(row, column, sums.get(row, column)) for row, column in cells])
-        finished.set(first + share)
-
-    def finish_rest() -> None:
-        with loop(finished.value, ready.value, share):
-            finish_share()
-
-    def meanwhile(step: Value) -> None:
-        if product.meanwhile:
-            product.meanwhile(step)
-        with when(finished.value < ready.value):
-            finish_share()
-
-    with loop(0, product.rows, height) as first:
-        tile = new_tile()
-        assert isinstance(tile, AmxTile)
-        tile.add_products(product.steps, product.left_from(first), product.right, meanwhile)
-        finish_rest()
-        tile.store(stored)
-        ready.set(first + height)
-    finish_rest()

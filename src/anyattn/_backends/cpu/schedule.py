@@ -1,4 +1,4 @@
-"""Generated code that checks a call's lengths and pages, and divides its work into units.
+"""Generated code that divides a call's work into units, and lays out its workspace.
 
 Python, the C export and the MAX op all come through here. No choice made here changes a result's
 bits: those follow from a sequence's recipe, and from splits that lie at fixed keys.
@@ -15,7 +15,6 @@ from anyattn._backends.cpu.abi import (
     DECODE_ROWS,
     KERNELS,
     MASKS,
-    MAX_LENGTH,
     PHASES,
     PLACE,
     RECIPE,
@@ -24,22 +23,25 @@ from anyattn._backends.cpu.abi import (
     SLOTS,
     SPAN,
     Status,
+    aligned,
     each_member,
     element_size,
     has,
     open_job,
     recipe_of,
+    require_memory,
+    reserve,
     sequence_of,
     shape_of,
     view_of,
 )
+from anyattn._backends.cpu.sequences import read_sequences
 from anyattn._backends.protocol import MOST_EXACT_QUERIES
-from anyattn._core.checks import UNBOUNDED
+from anyattn._jit.arithmetic import HASH_FACTOR
 from anyattn._jit.flow import Variable, call, function, leave_with, loop, repeat, require, when
 from anyattn._jit.ir import (
     F64,
     I1,
-    I32,
     I64,
     POINTER,
     Index,
@@ -54,13 +56,10 @@ from anyattn._jit.ir import (
     minimum,
     select,
 )
-from anyattn._jit.memory import CACHE_LINE, Buffer, Fields, Record, clear, load
+from anyattn._jit.memory import Buffer, Fields, Record, clear
 from anyattn._jit.processor import own_float_mode
 from anyattn._jit.runtime.worker import HEADER
 from anyattn._problem.options import MAX_OFFSET
-
-ALIGNMENT = 2 * CACHE_LINE
-"""Of the workspace, and of each thread's part of it."""
 
 _SECONDS_WORTH_A_THREAD = 8e-6
 _SECONDS_PER_MASK_BYTE = 1 / 20e9
@@ -70,7 +69,6 @@ _ENTRY_MASK = (1 << _ENTRY_BITS) - 1
 _FEWEST_SHARED_KEYS = 64
 _MOST_FAMILY_SPLITS = 1024
 """Of all its members, whose partials wait for one merge."""
-HASH_FACTOR = 0x61C8864680B583EB
 _LEADER = Record(tag=I64, place=POINTER)
 
 
@@ -89,12 +87,8 @@ def _schedule(address: Value) -> Value:
     job.put("workspace_used", 0)
     job.put("sequences", reserve(job, job.batch * SEQUENCE.size))
     job.put("order", reserve(job, job.batch * PLACE.size))
-    _require_memory(job)
-    _locate_sequences(job, kernels)
-    with when(has(job, "block_table")):
-        _copy_pages(job)
-    with when(has(job, "kv_indices")):
-        require(indices.are_in_range(job), Status.REFUSED)
+    require_memory(job)
+    read_sequences(job, kernels)
     # The most heads that one unit may cover, if every thread is to have a few units.
     spare_heads = _choose_recipes(job, kernels) * job.kv_heads // (job.threads * _UNITS_PER_THREAD)
     with when(has(job, "block_table") & (job.order_size > 1) & (spare_heads > 1)):
@@ -112,116 +106,6 @@ def _schedule(address: Value) -> Value:
     with when(kernels.bound.differs(0) & (job.units > 0)):
         call(kernels.bound, address)
     return workers
-
-
-def reserve(job: Fields, size: Value) -> Value:
-    """The address of some workspace, which may be used only after `_require_memory`."""
-    used = job.workspace_used
-    job.put("workspace_used", used + aligned(size))
-    return job.workspace + used
-
-
-def _require_memory(job: Fields) -> None:
-    require(job.workspace_used <= job.workspace_size, Status.NO_MEMORY)
-
-
-def aligned(size: Value) -> Value:
-    return (size + (ALIGNMENT - 1)) & -ALIGNMENT
-
-
-def _locate_sequences(job: Fields, kernels: Fields) -> None:
-    """Each number is read once and copied, so that no other thread can change it once checked."""
-    q_rows, k_rows = _Rows(job, "q", job.queries), _Rows(job, "k", job.keys)
-    # With fewer keys than queries, a call that says no more may mean either alignment.
-    has_positions = kernels.uses_positions.differs(0) | (minimum(job.left, job.right) < UNBOUNDED)
-    must_align = has_positions & has(job, "kv_lengths")
-    must_align = must_align & ~has(job, "q_offset") & ~has(job, "q_lengths")
-    job.put("has_padding", 0)
-    with loop(0, job.batch) as entry:
-        (q_start, rows), (k_start, room) = q_rows.of(entry), k_rows.of(entry)
-        queries = _per_batch(job, "q_lengths", entry, rows, (0, rows))
-        length = _per_batch(job, "kv_lengths", entry, room, (0, room))
-        offset = _per_batch(job, "q_offset", entry, length - queries, (-MAX_OFFSET, MAX_OFFSET))
-        require((rows <= job.queries) & (length <= job.keys), Status.REFUSED)
-        require(~(must_align & (length > 0) & (length < rows)), Status.REFUSED)
-        sequence_of(job, entry).update(
-            q_start=q_start,
-            queries=queries,
-            padding=rows - queries,
-            k_start=k_start,
-            length=length,
-            offset=offset,
-        )
-        is_padded = (queries < rows) & (job.kv_heads > 0) & kernels.is_backward.equals(0)
-        job.put("has_padding", job.has_padding | is_padded.to(I64))
-    q_rows.check_end()
-    k_rows.check_end()
-
-
-class _Rows:
-    """The rows of q or k that each sequence has: all of them, unless they are packed."""
-
-    def __init__(self, job: Fields, tensor: str, unpacked: Value) -> None:
-        self._offsets = view_of(job, f"cu_seqlens_{tensor}")
-        self._is_packed = self._offsets.dtype.differs(0)
-        self._tokens, self._unpacked = job[f"{tensor}_shape2"], unpacked
-        self._start = Variable(0)
-        with when(self._is_packed):
-            require(integer_at(self._offsets, 0, 0).equals(0), Status.REFUSED)
-
-    def of(self, entry: Value) -> tuple[Value, Value]:
-        """The first row and the number of rows. Entries must come in order."""
-        start, count = self._start.value, Variable(self._unpacked)
-        with when(self._is_packed):
-            stop = integer_at(self._offsets, 0, entry + 1)
-            require((stop >= start) & (stop <= self._tokens), Status.REFUSED)
-            count.set(stop - start)
-            self._start.set(stop)
-        return start, count.value
-
-    def check_end(self) -> None:
-        require(~self._is_packed | self._start.value.equals(self._tokens), Status.REFUSED)
-
-
-def _per_batch(
-    job: Fields, name: str, entry: Value, default: Value, limits: tuple[Index, Index]
-) -> Value:
-    number = Variable(default)
-    with when(has(job, name)):
-        number.set(integer_at(view_of(job, name), 0, entry))
-        require((number.value >= limits[0]) & (number.value <= limits[1]), Status.REFUSED)
-    return number.value
-
-
-def integer_at(view: Fields, row: Index, column: Index) -> Value:
-    """An element of an int32 or int64 array."""
-    address = view.data + (view.row * row + view.column * column)
-    number = Variable(load(I32, address).to(I64))
-    with when(element_size(view).equals(I64.size)):
-        number.set(load(I64, address))
-    return number.value
-
-
-def _copy_pages(job: Fields) -> None:
-    """Only the pages in use are read, so the rest of the block table may hold anything."""
-    page_count, _, page_size, _ = shape_of(view_of(job, "k"))
-    # With this many fractional bits, a product gives the exact quotient of every key.
-    shift = bit_length(page_size) + MAX_LENGTH.bit_length()
-    job.update(page_shift=shift, page_factor=ceil_divide(as_value(1, I64) << shift, page_size))
-    total = Variable(0)
-    with loop(0, job.batch) as entry:
-        total.set(total.value + ceil_divide(sequence_of(job, entry).length, page_size))
-    unused = Variable(reserve(job, total.value * I64.size))
-    _require_memory(job)
-    with loop(0, job.batch) as entry:
-        sequence, pages = sequence_of(job, entry), Buffer(unused.value, I64)
-        count = ceil_divide(sequence.length, page_size)
-        with loop(0, count) as column:
-            page = integer_at(view_of(job, "block_table"), entry, column)
-            require((page >= 0) & (page < page_count), Status.REFUSED)
-            pages.put(column, page)
-        sequence.put("pages", pages.address)
-        unused.set(pages.at(count))
 
 
 def _choose_recipes(job: Fields, kernels: Fields) -> Value:
@@ -303,7 +187,7 @@ def _form_families(job: Fields, spare_heads: Value) -> None:
     bits = bit_length(job.order_size) + 1
     size = as_value(1, I64) << bits
     table = reserve(job, size * _LEADER.size)
-    _require_memory(job)
+    require_memory(job)
     clear(table, size * _LEADER.size)
     kept = Variable(job.order)
     with loop(0, job.order_size) as index:
@@ -473,5 +357,5 @@ def _reserve_for_threads(job: Fields, kernels: Fields, needs: _Needs) -> None:
         buffers=reserve(job, buffers * job.buffer_size),
         scratch=reserve(job, job.workers * job.scratch_size),
     )
-    _require_memory(job)
+    require_memory(job)
     clear(job.workspace + first_counter, counters_size)

@@ -8,9 +8,9 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from anyattn._backends.cpu import append
-from anyattn._backends.cpu.abi import element_size, has, view_of
+from anyattn._backends.cpu.abi import aligned, element_size, has, integer_at, reserve, view_of
 from anyattn._backends.cpu.append import RUN, Fault
-from anyattn._backends.cpu.schedule import HASH_FACTOR, aligned, integer_at, reserve
+from anyattn._jit.arithmetic import HASH_FACTOR
 from anyattn._jit.flow import Variable, leave_with, loop, repeat, require, when
 from anyattn._jit.ir import (
     F64,
