@@ -1,4 +1,4 @@
-"""One strip's scores against one tile of keys, in prefill and backward: what shows, and its values.
+"""One strip's final scores against one tile of keys, in prefill and backward.
 
 Row 0 of the scores is the first key that the strip sees.
 """

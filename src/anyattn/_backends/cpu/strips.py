@@ -118,7 +118,8 @@ class Tile:
         steps = spec.mma.steps_for(spec.block_kv + spec.mma.span - 1)
         self.by_column = arena.grid(spec.scalar, columns, spec.panel_pitch(steps))
         self.scores = self.new_scores()
-        self.stored_sums = arena.buffer(spec.vector, spec.tile_rows * width)
+        stored_rows = spec.tile_rows if spec.mma.store_tile else 0
+        self.stored_sums = arena.buffer(spec.vector, stored_rows * width)
         self.prefetcher = TilePrefetcher(self.group, arena)
         mask_rows = spec.strip_rows if spec.masks else 0
         self.addends = arena.grid(spec.scalar, mask_rows, round_up(keys, spec.lanes))
