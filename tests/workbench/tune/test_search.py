@@ -14,6 +14,7 @@ from anyattn._api import prepare
 from anyattn._backends.dispatch import BACKENDS
 from anyattn._backends.records import model
 from anyattn._problem.cases import parse_problem
+from anyattn.workbench._bench.suites import SUITES, Suite
 from anyattn.workbench._bench.workload import make_workload
 from anyattn.workbench._tune import running, search
 
@@ -135,7 +136,20 @@ def test_what_cannot_be_tuned_is_skipped(tune, name, options, reason):
     assert result.status == "skipped" and reason in result.note
 
 
-@pytest.mark.parametrize("variant", ["paged", "int8", "softcap"])
+@pytest.mark.parametrize("variant", ["packed", "drop-in", "jvp", "append-int8-prompt"])
+def test_a_case_that_no_search_suits_is_skipped_alone(tune, monkeypatch, variant):
+    plain = parse_problem(NAME, kv_heads=2)
+    suite = Suite((replace(plain, name="other", variant=variant), plain))
+    monkeypatch.setitem(SUITES, "mine", suite)
+    monkeypatch.setattr(search, "time_turn", lambda call, share: 1)
+    results = workbench.tune(suite="mine").results
+    assert [(it.problems, it.status) for it in results] == [
+        (("other",), "skipped"),
+        ((NAME,), "unchanged"),
+    ]
+
+
+@pytest.mark.parametrize("variant", ["paged", "int8", "float8", "mla-int8", "softcap"])
 def test_a_suites_case_is_filed_under_the_call_that_it_makes(variant):
     case = replace(parse_problem("4x1x16x16x64xf32", kv_heads=2), variant=variant)
     workload = make_workload(case)

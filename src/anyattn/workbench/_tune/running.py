@@ -23,12 +23,21 @@ from anyattn.workbench._bench.budget import Budget
 from anyattn.workbench._bench.choosing import Choice, choose
 from anyattn.workbench._bench.contenders import kept_threads
 from anyattn.workbench._bench.race import failure
+from anyattn.workbench._bench.workload import problem_of
 from anyattn.workbench._checks import Path
 from anyattn.workbench._tune.managing import current_record, keep
 from anyattn.workbench._tune.search import Candidates, Findings, Trials, search
 
 # The budget allows six calls for each rival, and judging a winner takes as many as six do.
 _RIVALS_WORTH_OF_CALLS = 6
+
+# By the start of a variant's name. Timed beside like problems, these would spoil their search.
+_NOT_TUNED = {
+    "packed": "each packed sequence uses the record of its own length",
+    "jvp": "forward mode uses the record of the calls with gradients",
+    "drop-in": "the FlexAttention drop-in takes no tiles",
+    "append": "appending takes no tiles",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +135,7 @@ def cases_of(choice: Choice, backward: bool) -> tuple[list[Case], Backend, list[
 
 
 def likeness_of_case(case: Case, backend: Backend) -> Likeness:
-    return likeness_of(backend, case.problem(backend.array_device()), case.queries)
+    return likeness_of(backend, problem_of(case, backend.array_device()), case.queries)
 
 
 @dataclass(frozen=True)
@@ -139,9 +148,7 @@ class _Session:
     def run(self, cases: Sequence[Case]) -> Iterator[TuningResult]:
         alike: dict[Likeness, list[Case]] = {}
         for case in cases:
-            if case.variant == "packed":
-                yield _skipped(case, "each packed sequence uses the record of its own length")
-            elif reason := self.budget.why_skipped(case, _RIVALS_WORTH_OF_CALLS):
+            if reason := _why_not(case) or self.budget.why_skipped(case, _RIVALS_WORTH_OF_CALLS):
                 yield _skipped(case, reason)
             else:
                 alike.setdefault(likeness_of_case(case, self.budget.backend), []).append(case)
@@ -165,7 +172,7 @@ class _Session:
         try:
             found = search(
                 Trials(cases, backend, self.budget.threads),
-                Candidates(backend, [it.problem(backend.array_device()) for it in cases]),
+                Candidates(backend, [problem_of(it, backend.array_device()) for it in cases]),
                 earlier.tiles if earlier else None,
                 deadline,
                 lambda text: self._show(f"  {text}"),
@@ -198,6 +205,11 @@ class _Session:
     def _show(self, text: str) -> None:
         if self.verbose:
             tqdm.write(text, sys.stderr)
+
+
+def _why_not(case: Case) -> str | None:
+    variant = case.variant or ""
+    return next((why for start, why in _NOT_TUNED.items() if variant.startswith(start)), None)
 
 
 def _skipped(case: Case, reason: str) -> TuningResult:
