@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from anyattn import InputError
 from anyattn._problem.cases import DTYPES, LARGEST_SIZE, dtype_name, parse_problem, problem_name
+from anyattn.workbench import compare
 from anyattn.workbench._bench.files import sheets
 from anyattn.workbench._bench.files.problems import read_problems
-from anyattn.workbench._bench.files.results import Result, read_results, write_results
+from anyattn.workbench._bench.files.results import Result, describing, read_results, write_results
 from anyattn.workbench._bench.files.sheets import as_given, as_text
 from anyattn.workbench._bench.suites import SUITES
 
@@ -164,6 +165,13 @@ def test_a_file_of_the_gpu_benchmark_opens_whole(tmp_path):
 def test_a_bad_file_of_the_gpu_benchmark(saved, old, new, message):
     with pytest.raises(InputError, match=message):
         read_results(saved(GPU_VERSION_1.read_text().replace(old, new)))
+
+
+def test_every_good_row_of_the_gpu_benchmark_pairs_with_the_gpu_suite(tmp_path):
+    rows = [replace(describing(it), ok=True, mean_microseconds=1.0) for it in SUITES["gpu"].cases]
+    write_results(tmp_path / "new.csv", rows)
+    comparison = compare(GPU_VERSION_1, tmp_path / "new.csv")
+    assert (len(comparison.pairs), comparison.unmatched[0]) == (4, ())
 
 
 def test_results_survive_a_spreadsheet_with_decimal_commas(saved):

@@ -55,6 +55,8 @@ _GPU_TEXTS = ("case", "contender", "unit", "fault", "gpu", "pytorch", "triton")
 _GPU_COLUMNS = (*_GPU_TEXTS, "format", "ms", "rate")
 _GPU_PEERS = {"flash": FLASH_ATTENTION, "cudnn": CUDNN, "flex": FLEX_ATTENTION}
 _GPU_CASE = re.compile("x".join([r"([1-9]\d{0,8})"] * 6) + r"-(b?float16)(-causal)?-?(.*)")
+_GPU_WINDOW = (1024, 0)
+"""The only one that it ran. A name does not give its size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +222,8 @@ def _gpu_result(rows: Mapping[str, Row]) -> Result:
         dtype_named(dtype), bool(causal), variant=variant or None,
         training=first.text("group") == "train", device="cuda",
     )  # fmt: skip
+    if variant == "window":
+        case = replace(case, variant=None, window=_GPU_WINDOW)
     if unknown := rows.keys() - {"anyattn", *_GPU_PEERS}:
         raise rows[min(unknown)].error("contender", "it must be anyattn, flash, cudnn or flex")
     times = {name: 1e3 * ms for name, row in rows.items() if (ms := row.measure("ms"))}
