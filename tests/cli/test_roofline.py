@@ -7,6 +7,7 @@ from optional import require
 
 from anyattn.workbench import _plots
 from anyattn.workbench._bench import limits
+from anyattn.workbench._bench.files import results
 from anyattn.workbench._bench.files.results import read_results, write_results
 
 OURS = str(Path(__file__).parents[1] / "workbench" / "bench" / "results-v1.csv")
@@ -66,6 +67,13 @@ def test_the_peers_get_bars_or_past_forty_cases_points(command):
     write_results("many.csv", rows * 14)
     assert command("roofline", "many.csv", "--peers", "-o", "many.svg").out.endswith("cases: 42\n")
     assert {"cases, from the worst", "problems"} <= texts("many.svg")
+
+
+def test_every_library_gets_a_bar_though_the_colours_run_out(command):
+    times = dict.fromkeys(results._ALL_PEER_COLUMNS, 5.0)
+    write_results("all.csv", [replace(read_results(OURS)[0], peer_microseconds=times)])
+    command("roofline", "all.csv", "--peers", "-o", "all.svg")
+    assert times.keys() <= texts("all.svg")
 
 
 @pytest.mark.parametrize(

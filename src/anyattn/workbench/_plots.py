@@ -279,7 +279,7 @@ def _draw_bars(axes: Any, rows: Sequence[_Compared], over: str) -> None:
     speeds = [row.speeds for row in rows]
     libraries = list(dict.fromkeys(name for each in speeds for name in each))
     height = 0.84 / max(map(len, speeds))
-    for name, colour in zip(libraries, _COLOURS, strict=False):
+    for name, colour in zip(libraries, itertools.cycle(_COLOURS)):
         places, widths = zip(
             *(
                 (index + (list(each).index(name) - (len(each) - 1) / 2) * height, each[name])
