@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_choice(parser)
     add("--peers", action="store_true", help="also time the other libraries installed")
-    add("--rounds", type=count, metavar="N", help="turns for each (default: 5; sweep: 3; calls: 9)")
+    add("--rounds", type=count, metavar="N", help="turns for each (default: 5, or the suite's own)")
     add("--csv", metavar="OUT.csv", help="write a row for each problem as it finishes")
     add("--tag", default="", help="the CSV's tag column (default: each problem's group)")
 
