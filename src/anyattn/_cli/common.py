@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Mapping
+from inspect import signature
 from typing import Any, NoReturn
 
 from anyattn._backends.dispatch import BACKENDS, backend_name
@@ -35,7 +36,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-OPTIONS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, dict[str, Any]] = {
     "mask": {"choices": MASK_ELEMENTS, "help": "take a mask: true keeps, or floats to add"},
     "mask_axes": {"choices": MASK_AXES, "help": "of batch, heads, queries and keys (default: qk)"},
     "scale": {
@@ -61,8 +62,8 @@ def add_problem(parser: argparse.ArgumentParser, several: bool = False) -> None:
 
 def add_options(add: Callable[..., object], *names: str) -> None:
     """These of the options that `inspect` and the exports share, or else all of them."""
-    for name in names or OPTIONS:
-        add(f"--{name.replace('_', '-')}", **OPTIONS[name])
+    for name in names or _OPTIONS:
+        add(f"--{name.replace('_', '-')}", **_OPTIONS[name])
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
@@ -120,6 +121,12 @@ def add_choice(parser: argparse.ArgumentParser) -> None:
     add("--max-seconds", type=float, metavar="S", help=text)
     text = "skip a problem that would need more (default: half of the memory)"
     add("--max-gigabytes", type=float, metavar="GB", help=text)
+
+
+def flags_for(function: Callable[..., object], options: argparse.Namespace) -> dict[str, Any]:
+    """Those that are stored under the name of one of the function's arguments."""
+    taken = signature(function).parameters
+    return {name: it for name, it in vars(options).items() if name in taken}
 
 
 def print_rows(rows: Mapping[str, object]) -> None:

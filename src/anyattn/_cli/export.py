@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import fields
-from inspect import signature
-from typing import Any
 
 from anyattn._backends.iree.compiler import TIME_LIMIT
 from anyattn._backends.iree.signature import LAYOUTS
 from anyattn._backends.iree.targets import TARGET_HELP as IREE_TARGETS
 from anyattn._backends.protocol import Tiles
 from anyattn._backends.webgpu.targets import NAMED as WEBGPU_TARGETS
-from anyattn._cli.common import add_options, add_problem, add_problems, add_tiles, count, print_rows
+from anyattn._cli.common import (
+    add_options,
+    add_problem,
+    add_problems,
+    add_tiles,
+    count,
+    flags_for,
+    print_rows,
+)
 from anyattn._core.errors import InputError
 from anyattn._jit.named_targets import TARGET_HELP
 from anyattn.workbench import (
@@ -27,6 +33,7 @@ from anyattn.workbench import (
 HELP = "write a kernel for use in another stack"
 
 _NAME_HELP = "the start of the files' and the functions' names (default: PROBLEM)"
+_OF_A_LIST = ("problems_file", "columns", "suite", "groups", "cases", "dtypes")
 _COUNTS = {
     "--block-q": "query rows of a workgroup",
     "--block-v": "columns of V of a workgroup",
@@ -55,16 +62,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if options.export is export_mlir:
         return _export_mlir(options)
-    # Each flag is stored under the name of its argument.
-    taken = signature(options.export).parameters
-    named = {name: it for name, it in vars(options).items() if name in taken}
+    named = flags_for(options.export, options)
     tiles = Tiles(options.block_q, options.block_kv)
     print(*options.export(directory=options.output, tiles=tiles, **named), sep="\n")
     return 0
-
-
-def _named(options: argparse.Namespace, names: str) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in names.split()}
 
 
 def _add_mlir_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,10 +95,9 @@ def _export_mlir(options: argparse.Namespace) -> int:
     tuning = TuningSpec(**{it.name: getattr(options, it.name) for it in fields(TuningSpec)})
     if options.no_tuning and tuning.given():
         raise InputError(f"--no-tuning cannot go with --{min(tuning.given()).replace('_', '-')}")
-    shared = _named(options, "causal heads kv_heads target layout mask mask_axes scale timeout")
-    shared |= _named(options, "runtime_scale qkv_scales dynamic")
+    shared = flags_for(export_mlir, options)
     shared |= {"tuning": None if options.no_tuning else tuning, "compile": not options.no_compile}
-    lists = _named(options, "problems_file columns suite groups cases dtypes")
+    lists = {name: getattr(options, name) for name in _OF_A_LIST}
     if len(options.problems) != 1 or any(value not in (None, []) for value in lists.values()):
         batch = export_mlir_batch(options.problems, options.output, verbose=True, **lists, **shared)
         return 0 if batch.ok else 1

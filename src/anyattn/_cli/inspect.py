@@ -6,7 +6,7 @@ import argparse
 import json
 
 from anyattn._backends.protocol import KernelReport, Tiles
-from anyattn._cli.common import OPTIONS, add_backend, add_options, add_problem, add_tiles
+from anyattn._cli.common import add_backend, add_options, add_problem, add_tiles, flags_for
 from anyattn._core.checks import shown
 from anyattn._core.errors import InputError
 from anyattn.workbench import inspect
@@ -31,12 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if options.json and options.listing is not None:
         raise InputError("give --json or --listing, not both; the JSON holds every listing")
-    shared = ("backend", "target", "causal", "heads", "kv_heads", "backward", *OPTIONS)
-    report = inspect(
-        options.problem,
-        tiles=Tiles(options.block_q, options.block_kv),
-        **{name: getattr(options, name) for name in shared},
-    )
+    report = inspect(**flags_for(inspect, options), tiles=Tiles(options.block_q, options.block_kv))
     if options.json:
         print(json.dumps({"version": JSON_VERSION, **vars(report)}, indent=2))
     elif options.listing is not None:
