@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection
 
+from anyattn._core.errors import UnsupportedError
 from anyattn._problem.cases import (
     CUDNN,
     FLASH_ATTENTION,
@@ -30,10 +31,6 @@ _MODULES = {
 }
 
 
-class UnavailableError(RuntimeError):
-    """A peer is installed, and cannot run on this machine."""
-
-
 def load_peers(wanted: Collection[str]) -> tuple[list[Library], dict[str, str]]:
     """The wanted peers that load, and for each of the others the reason why not."""
     peers, missing = [], {}
@@ -46,7 +43,7 @@ def load_peers(wanted: Collection[str]) -> tuple[list[Library], dict[str, str]]:
                 module.check_available()
         except ModuleNotFoundError as error:
             missing[name] = f"{error.name} is not installed (pip install 'anyattn[peers]')"
-        except UnavailableError as error:
+        except UnsupportedError as error:
             missing[name] = str(error)
         except Exception as error:  # A broken install can raise anything.
             missing[name] = f"it fails to load: {' '.join(str(error).split())}"

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
+from anyattn._core.errors import UnsupportedError
 from anyattn.workbench._bench.contenders import Contender
-from anyattn.workbench._bench.peers import UnavailableError
 from anyattn.workbench._bench.tensors import tensor, through
 from anyattn.workbench._bench.workload import Runnable, Workload
 
@@ -27,7 +27,7 @@ _GPU_BLOCK_SIZE = 128
 def check_available() -> None:
     compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
     if shutil.which(compiler) is None:
-        raise UnavailableError(f"it needs a C++ compiler, and {compiler} is not installed")
+        raise UnsupportedError(f"it needs a C++ compiler, and {compiler} is not installed")
 
 
 def contenders(workload: Workload, threads: int) -> Iterator[Contender]:
