@@ -41,6 +41,13 @@ def test_both_kinds_of_file_go_under_the_ceilings_that_ours_holds(command):
     assert {*ceilings, THEIRS, "results-v1.csv", "FLOP per byte", "i8"} <= texts("plot.svg")
 
 
+def test_a_given_bandwidth_replaces_the_files_under_each_of_its_peaks():
+    stored = _plots.roofline(OURS, "plot.svg").ceilings
+    assert _plots.roofline(OURS, "plot.svg", bandwidth_gbs=7).ceilings == tuple(
+        replace(it, bandwidth_gbs=7, source=f"bandwidth as given; {it.source}") for it in stored
+    )
+
+
 def test_a_ceiling_that_is_not_given_is_measured(command, monkeypatch):
     monkeypatch.setattr(limits, "memory_bandwidth", lambda: 30e9)
     status, out, _ = command("roofline", THEIRS, "-o", "plot.PNG", "--peak-tflops", "1307")

@@ -127,16 +127,8 @@ def _ceilings(
             source=f"measured now on this machine's {host_target().cpu}",
         )
     ]
-    if peak:
-        found = [
-            replace(it, peak_tflops=peak, source=f"peak as given; {it.source}") for it in found
-        ]
-    if bandwidth:
-        found = [
-            replace(it, bandwidth_gbs=bandwidth, source=f"bandwidth as given; {it.source}")
-            for it in found
-        ]
-    return tuple(found)
+    given = "peak as given; " if peak else "bandwidth as given; " if bandwidth else ""
+    return tuple(replace(it, source=given + it.source) for it in found)
 
 
 def _stored_ceilings(
@@ -159,7 +151,7 @@ def _stored_ceilings(
         for roof, dtypes in roofs.items():
             yield Ceiling(
                 peak_tflops=roof,
-                bandwidth_gbs=max(it.memory_gbs or 0 for it in own),
+                bandwidth_gbs=bandwidth or max(it.memory_gbs or 0 for it in own),
                 source=machine if len(roofs) == 1 else f"{', '.join(sorted(dtypes))} on {machine}",
             )
 
