@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, overload
 
-from anyattn._api.routing import attend
+from anyattn._api.routing import attend, prepare_as_routed
 from anyattn._backends.protocol import Explanation, Tiles
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.errors import InputError
@@ -300,14 +298,10 @@ def explain(
 ) -> Explanation:
     """How `attention` would run with these arguments. No kernel is compiled or run."""
     check_keywords("attention", options)
-    given, torch = Arguments(q, k, v, return_lse=return_lse, **options), sys.modules.get("torch")
-    trains = bool(torch and torch.is_grad_enabled()) and any(
-        getattr(each, "requires_grad", False) is True for each in given
-    )
+    given = Arguments(q, k, v, return_lse=return_lse, **options)
     if given.seed is None:  # Drawing one would move the user's generator.
         given = given._replace(seed=0)
-    with torch.no_grad() if torch else nullcontext():
-        call = prepare_call(given, training=trains)
+    call = prepare_as_routed(given)
     return call.plan.explain(call.inputs)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from anyattn._call.adapters import adapter
 from anyattn._call.inference import infer
 from anyattn._call.parsing import parsed
+from anyattn._call.preparing import Call, prepare_call
 from anyattn._frameworks.jax import tracing as jax_tracing
 from anyattn._problem.options import PLACES, Arguments
 
@@ -37,6 +38,20 @@ def attend(arguments: tuple[Any, ...]) -> Any:
             if q.is_cuda:
                 return adapter("torch.replays").infer(arguments, _infer)
     return infer(arguments, arguments[0], _taker)
+
+
+def prepare_as_routed(arguments: Arguments) -> Call:
+    """The call that `attend` would make, with PyTorch's autocast and its need for gradients."""
+    torch = modules.get("torch")
+    if torch is None:
+        return prepare_call(arguments)
+    operator, operands = adapter("torch.routing"), list(arguments)
+    if arguments.score_mod is not None and isinstance(arguments.q, torch.Tensor):
+        tables = operator.with_score_mod_traced(arguments).score_mod.tables
+        operands += [table.owner for table in tables]
+    trains = adapter("torch.tensors").records_gradients(operands)
+    with torch.no_grad():
+        return prepare_call(operator.autocast(arguments), training=trains)
 
 
 def _infer(arguments: tuple[Any, ...]) -> Any:

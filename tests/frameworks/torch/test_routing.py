@@ -189,3 +189,18 @@ def test_explain_names_the_kernel_that_a_training_call_uses():
     assert anyattn.explain(*tensors).kernel == "prefill"
     with torch.no_grad():
         assert anyattn.explain(*tensors).kernel == "decode"
+
+
+def test_explain_knows_that_a_learned_table_makes_a_training_call():
+    q, k, learned = torch.ones(2, 1, 8), torch.ones(2, 9, 8), torch.ones(9, requires_grad=True)
+    options = {"score_mod": lambda score, b, h, q_idx, kv_idx: score + learned[kv_idx]}
+    assert anyattn.explain(q, k, k, **options).kernel == "prefill"
+    with torch.no_grad():
+        assert anyattn.explain(q, k, k, **options).kernel == "decode"
+
+
+def test_explain_follows_autocast():
+    q, k = torch.ones(2, 1, 8, dtype=torch.float16), torch.ones(2, 9, 8)
+    with torch.autocast("cpu"):
+        assert anyattn.attention(q, k, k).dtype == torch.bfloat16
+        assert anyattn.explain(q, k, k) == anyattn.explain(q.bfloat16(), *[k.bfloat16()] * 2)
