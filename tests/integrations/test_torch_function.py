@@ -25,7 +25,8 @@ def core_calls(monkeypatch):
         return anyattn.attention(q, k, v, **options)
 
     calls = []
-    monkeypatch.setattr("anyattn.integrations.torch._function.attention", record)
+    for module in ("_function", "_broadcasting"):
+        monkeypatch.setattr(f"anyattn.integrations.torch.{module}.attention", record)
     return calls
 
 

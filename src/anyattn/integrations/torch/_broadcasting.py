@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyattn._api import attention
 from anyattn._core.errors import InputError
-
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-"""Takes `(B, H, S, D)` tensors, where the heads of k and v divide q's, and a mask."""
 
 
 def is_aligned(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
@@ -26,7 +25,7 @@ def is_aligned(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
 
 
 def attend(
-    core: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool, options: dict[str, Any]
 ) -> Tensor:
     leading = _leading_shape(q, k, v, grouped)
     tensors = [q, k, v]
@@ -37,7 +36,7 @@ def attend(
         tensors.append(mask)
     padded = [1] * (2 - len(leading)) + leading
     tensors = [each[(None,) * (len(padded) + 2 - each.dim())] for each in tensors]
-    out = _attend_folded(core, tensors, padded)
+    out = _attend_folded(tensors, padded, options)
     return out[(0,) * (len(padded) - len(leading))] if len(leading) < 2 else out
 
 
@@ -71,11 +70,11 @@ def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
     return all(shape[axis] == 1 or shape[axis] == target[axis] for axis in range(-len(shape), 0))
 
 
-def _attend_folded(core: Attend, tensors: list[Tensor], leading: list[int]) -> Tensor:
+def _attend_folded(tensors: list[Tensor], leading: list[int], options: dict[str, Any]) -> Tensor:
     """`tensors` are q, k, v and perhaps the mask, all of one rank."""
     rank = len(leading)
     if rank == 2:
-        return _attend_expanded(core, tensors, leading[0], leading[1])
+        return _attend_expanded(tensors, leading[0], leading[1], options)
     if 0 in leading:  # Nothing is left to copy, and nothing to loop over.
         tensors = [each[..., :1, :, :].expand(*leading, -1, -1) for each in tensors]
     for split in range(rank - 1, 0, -1):
@@ -86,14 +85,14 @@ def _attend_folded(core: Attend, tensors: list[Tensor], leading: list[int]) -> T
         ):
             folded = [each.flatten(split, rank - 1).flatten(0, split - 1) for each in tensors]
             batch, heads = math.prod(leading[:split]), math.prod(leading[split:])
-            out = _attend_expanded(core, folded, batch, heads)
+            out = _attend_expanded(folded, batch, heads, options)
             return out.view(*leading, *out.shape[2:])
     # No view serves, and a copy would expand the mask. The heads stay, as they may be grouped.
     axis = leading.index(min(leading[:-1]))
     rest = leading[:axis] + leading[axis + 1 :]
     parts = [each.unbind(axis) for each in tensors]
     results = [
-        _attend_folded(core, [each[i % len(each)] for each in parts], rest)
+        _attend_folded([each[i % len(each)] for each in parts], rest, options)
         for i in range(leading[axis])
     ]
     return torch.stack(results, axis)
@@ -114,14 +113,17 @@ def _merges(tensor: Tensor, leading: list[int], axes: range, *, shared: bool) ->
     )
 
 
-def _attend_expanded(core: Attend, tensors: list[Tensor], batch: int, heads: int) -> Tensor:
+def _attend_expanded(
+    tensors: list[Tensor], batch: int, heads: int, options: dict[str, Any]
+) -> Tensor:
     q, k, v = tensors[:3]
     if k.shape[1] != v.shape[1]:
         common = math.lcm(k.shape[1], v.shape[1])
         k, v = _with_heads(k, common), _with_heads(v, common)
     q = q.expand(batch, heads, -1, -1)
     k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
-    return core(q, k, v, tensors[3] if len(tensors) > 3 else None)
+    out: Tensor = attention(q, k, v, mask=tensors[3] if len(tensors) > 3 else None, **options)
+    return out
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -60,12 +60,7 @@ def scaled_dot_product_attention(
             options |= _causal_bias(attn_mask, causal)
             attn_mask = None
     if not _broadcasting.is_aligned(query, key, value, grouped):
-
-        def core(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-            part: Tensor = attention(q, k, v, mask=mask, **options)
-            return part
-
-        return _broadcasting.attend(core, query, key, value, attn_mask, grouped)
+        return _broadcasting.attend(query, key, value, attn_mask, grouped, options)
     if not query.is_contiguous() and _is_fused(query, key, value, attn_mask, dropout_p):
         return _attend_like_the_query(query, key, value, attn_mask, options)
     out: Tensor = attention(query, key, value, mask=attn_mask, **options)
