@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from contextlib import ContextDecorator
 from typing import Any
 
@@ -37,14 +36,6 @@ def uninstall() -> None:
     type(thread).installed = None
 
 
-class _Restores(threading.local):
-    def __init__(self) -> None:
-        self.settings: list[Any] = []
-
-
-_restores = _Restores()
-
-
 class use_anyattn(Switch, ContextDecorator):
     """`install`, for the threads that enter it. A context manager or a decorator.
 
@@ -55,7 +46,7 @@ class use_anyattn(Switch, ContextDecorator):
     def __enter__(self) -> use_anyattn:
         register()
         # A GPU's backward pass would recompute checkpoints in a thread that is outside the block.
-        _restores.settings.append(torch.autograd.set_multithreading_enabled(False))
+        thread.autograd_settings.append(torch.autograd.set_multithreading_enabled(False))
         thread.blocks.append(self)
         return self
 
@@ -63,4 +54,4 @@ class use_anyattn(Switch, ContextDecorator):
     def __exit__(self, *exception: Any) -> None:
         # Coroutines share a thread, and may close their blocks in any order.
         del thread.blocks[-1 - thread.blocks[::-1].index(self)]
-        _restores.settings.pop().__exit__(None, None, None)
+        thread.autograd_settings.pop().__exit__(None, None, None)

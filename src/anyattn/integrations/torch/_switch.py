@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from typing import Any
 
 from anyattn._core.checks import flag
 
@@ -44,6 +45,8 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.blocks: list[Switch] = []
+        self.autograd_settings: list[Any] = []
+        """What each open block changed, and restores as it closes."""
 
     @property
     def switch(self) -> Switch | None:
