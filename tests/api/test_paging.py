@@ -277,7 +277,7 @@ WITH_NAN = np.where(np.arange(5) == 4, np.nan, normal((2, 2, 3, 5)))
         ({"cu_seqlens": [0, 3, 6]}, r"\(tokens, Hkv, D\)"),
         ({**PACKED, "cu_seqlens": [0, 5]}, r"shape \(3,\)"),
         ({**PACKED, "cu_seqlens": np.uint32([0, 6, 5])}, "never decrease"),
-        ({**PACKED, "cu_seqlens": [1, 2, 5]}, "from 0"),
+        ({**PACKED, "cu_seqlens": [1, 2, 5]}, "start with 0"),
         ({**PACKED, "cu_seqlens": [0, 2, 4]}, "5 tokens"),
         ({"v_pages": np.zeros((6, 3, 2, 5))}, "must agree"),
         ({"v_pages": np.zeros((6, 4, 10))}, r"\(pages, page_size, Hkv, D\)"),

@@ -16,6 +16,7 @@ from anyattn._core.arrays import share_memory, without_repeats
 from anyattn._core.dtypes import FLOATING, QUANTISED, dtype_of
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch import uncompiled
+from anyattn._problem import sequences
 
 _PAGES = int(Purpose.PAGES)
 _NO_ROTARY = (None, None, None, None, False, False)
@@ -141,7 +142,7 @@ def _new_tokens(
     if cu_seqlens is not None:
         if k.ndim != 3:
             raise InputError(f"with cu_seqlens, k must be (tokens, Hkv, D); got shape {k.shape}")
-        return k, v, _offsets(cu_seqlens, batch, len(k))
+        return k, v, packed_offsets("cu_seqlens", cu_seqlens, batch, len(k))
     if k.ndim != 4 or len(k) != batch:
         raise InputError(
             f"k must have 4 axes and block_table's batch size of {batch}, or be (tokens, Hkv, D) "
@@ -152,19 +153,17 @@ def _new_tokens(
     return k, v, None
 
 
-def _offsets(cu_seqlens: Any, batch: int, tokens: int) -> NDArray[np.int64]:
-    offsets = host_arrays.integers("cu_seqlens", cu_seqlens)
-    if offsets.shape != (batch + 1,):
+def packed_offsets(name: str, given: Any, batch: int, tokens: int) -> NDArray[np.int64]:
+    """Where each sequence's new tokens start in a packed k, and then their total."""
+    offsets = sequences.offsets(name, host_arrays.integers(name, given))
+    if len(offsets) != batch + 1:
         raise InputError(
-            f"cu_seqlens must have one more entry than block_table has rows, shape ({batch + 1},); "
+            f"{name} must have one more entry than block_table has rows, shape ({batch + 1},); "
             f"got shape {offsets.shape}"
         )
-    if offsets[0] != 0 or offsets[-1] != tokens or (offsets[1:] < offsets[:-1]).any():
-        raise InputError(
-            f"cu_seqlens must run from 0 to k's {tokens} tokens and never decrease, "
-            f"got {checks.shown(offsets.tolist())}"
-        )
-    return offsets.astype(np.int64)
+    if offsets[-1] != tokens:
+        raise InputError(f"{name} must end at k's {tokens} tokens, got {offsets[-1]}")
+    return offsets
 
 
 def _check_rows(name: str, rows: NDArray[Any], pages: NDArray[Any], scale: Any) -> None:

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyattn._api.paging import packed_offsets
 from anyattn._api.routing import attend
 from anyattn._backends.cpu.slots import Appended, Purpose
 from anyattn._call import appending, host_arrays, inference
-from anyattn._call.parsing import on_host
 from anyattn._core.dtypes import dtype_of
 from anyattn._core.errors import InputError
 from anyattn._frameworks.torch.tensors import allocate, is_frozen
-from anyattn._problem import sequences
 from anyattn._problem.options import PLACES, Arguments, replaced
 from anyattn._problem.sequences import Integers
 from anyattn.integrations.flash_attn._conventions import widened
@@ -92,7 +91,8 @@ def run(step: Step) -> Any:
     if step.k is None:
         return attend(replaced(step.attention, places))
 
-    offsets = _new_offsets(step)
+    if (offsets := step.cu_seqlens_k_new) is not None:
+        offsets = packed_offsets("cu_seqlens_k_new", offsets, batch, len(step.k))
     new = step.k.shape[1] if offsets is None else np.diff(offsets)
     check_room(lengths, new, capacity)
     if step.rotary:
@@ -125,16 +125,6 @@ def _after_padding(leftpad: Any, lengths: Integers, capacity: int) -> Tensor:
             f"the padding too; got {starts[i]}"
         )
     return torch.from_numpy(np.arange(capacity) >= starts[:, None, None, None])
-
-
-def _new_offsets(step: Step) -> Integers | None:
-    if step.cu_seqlens_k_new is None:
-        return None
-    name = "cu_seqlens_k_new"
-    offsets = sequences.offsets(name, on_host(name, step.cu_seqlens_k_new))
-    if offsets[-1] != len(step.k):
-        raise InputError(f"{name} must end at k's {len(step.k)} tokens, got {offsets[-1]}")
-    return offsets.astype(np.int64)
 
 
 def _check_positions(rotary: Rotary, starts: Integers, queries: int, new: int) -> None:
