@@ -227,9 +227,8 @@ def neighbourhood(
     def near(query: Any, key: Any, side: int, extent: int) -> Any:
         first = query - side // 2
         if shift:
-            first = (first.clip if hasattr(first, "clip") else partial(np.clip, first))(
-                0, extent - side
-            )
+            last = extent - side
+            first = first.clip(0, last) if hasattr(first, "clip") else np.clip(first, 0, last)
         return (key >= first) & (key < first + side)
 
     def keeps(b: Any, p: Any, j: Any) -> Any:

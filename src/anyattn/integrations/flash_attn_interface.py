@@ -321,12 +321,9 @@ def _turned(step: Step, starts: Any) -> Step:
 
     def turn(x: Tensor, cu_seqlens: Any, is_ordered: bool) -> Tensor:
         positions = positions_of(x, starts, cu_seqlens, int(is_ordered))
-        return rotated(widened(x), rotary.cos, rotary.sin, positions, rotary.is_interleaved).to(
-            x.dtype
-        )
+        turned = rotated(widened(x), rotary.cos, rotary.sin, positions, rotary.is_interleaved)
+        return turned.to(x.dtype)
 
-    q, k = (
-        turn(call.q, call.cu_seqlens_q, rotary.is_ordered),
-        turn(step.k, step.cu_seqlens_k_new, True),
-    )
+    q = turn(call.q, call.cu_seqlens_q, rotary.is_ordered)
+    k = turn(step.k, step.cu_seqlens_k_new, True)
     return step._replace(attention=call._replace(q=q), k=k, rotary=None)

@@ -173,10 +173,8 @@ def _documents(
     if real_tokens is None:
         real = torch.ones_like(position_ids, dtype=torch.bool)
     else:
-        columns, known = (
-            torch.arange(tokens, device=real_tokens.device) + first,
-            real_tokens.shape[1],
-        )
+        columns = torch.arange(tokens, device=real_tokens.device) + first
+        known = real_tokens.shape[1]
         real = real_tokens[:batch, columns.clamp(max=known - 1)] & (columns < known)
     # The position ids of padding mean nothing.
     lowest = position_ids.where(real, position_ids.max()).amin(-1, keepdim=True)
