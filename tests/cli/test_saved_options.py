@@ -27,6 +27,7 @@ REFERENCE = ("--backend", "reference")
         ({"window_size": (1, -1), "start_pos": [1, 3]}, {"window": (1, None), "q_offset": [1, 3]}),
         ({"window_size_left": 2, "right_window_size": 1}, {"window": (2, 1)}),
         ({"sliding_window": 3, "causal": 1}, {"window": (2, 0)}),
+        ({"sliding_window": 3, "window": (2, 0), "causal": 1}, {"window": (2, 0)}),
         ({"cache_seqlens": np.int32([7, 3])}, {"kv_lengths": [7, 3]}),
         ({"sm_scale": np.float16(0.5), "logits_soft_cap": 2}, {"scale": 0.5, "softcap": 2}),
         ({"slopes": PER_HEAD, "s_aux": PER_HEAD}, {"alibi_slopes": PER_HEAD, "sinks": PER_HEAD}),

@@ -138,20 +138,20 @@ def _value(role: str, name: str, array: NDArray[Any]) -> Any:
 
 def _join_window(keywords: dict[str, Any], causal: bool | None) -> None:
     parts = {role: keywords.pop(role) for role in _WINDOW_PARTS if role in keywords}
-    windows = {keywords["window"]} if "window" in keywords else set()
+    windows = [keywords["window"]] if "window" in keywords else []
     if size := parts.pop("sliding_window", None):
         if not causal:
             raise InputError(
                 "libraries differ on what a sliding_window means without causal; "
                 "ignore it and pass --window LEFT RIGHT"
             )
-        windows.add((size - 1, None))
+        windows.append((size - 1, None))
     if parts:
-        windows.add((parts.get("window_left"), parts.get("window_right")))
-    if len(windows) > 1:
+        windows.append((parts.get("window_left"), parts.get("window_right")))
+    if len({(left, 0 if causal else right) for left, right in windows}) > 1:
         raise InputError("it has windows that differ; keep only one")
     if windows:
-        (keywords["window"],) = windows
+        keywords["window"] = windows[0]
 
 
 def _place_sequences(keywords: dict[str, Any]) -> None:
