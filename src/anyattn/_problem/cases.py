@@ -133,12 +133,8 @@ class Case:
         )
 
     def problem(self, device: str = "cpu") -> Problem:
-        """With a cache in its own dtype, but without the case's other options."""
-        request = self.request(device)
-        if self.variant and self.variant.endswith("int8"):
-            k, v = (Form.contiguous(dtypes.INT8, it.shape, device) for it in (request.k, request.v))
-            request = request._replace(k=k, v=v)
-        return validate(request, self.training)
+        """Without the options of its variant."""
+        return validate(self.request(device), self.training)
 
 
 def dtype_name(dtype: DType) -> str:
