@@ -14,6 +14,7 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from anyattn._api.types import Indices, Integers, MaskMod
 from anyattn._call import host_arrays
 from anyattn._core import checks
 from anyattn._core.errors import InputError
@@ -32,7 +33,6 @@ __all__ = [
     "sliding_window",
 ]
 
-_MaskMod = Callable[..., Any]
 _Parameters = ParamSpec("_Parameters")
 
 _LONGEST = 1 << 30
@@ -49,7 +49,7 @@ class Mask(MaskBase):
 
     _is_shared = False
 
-    def __init__(self, function: _MaskMod) -> None:
+    def __init__(self, function: MaskMod) -> None:
         if not callable(function):
             raise InputError(
                 f"a mask must be a function of (b, h, q_idx, kv_idx), got {checks.shown(function)}"
@@ -67,10 +67,10 @@ class Mask(MaskBase):
         position = q_idx + query_offset() if q_pos is None else q_pos
         return self._function(b, h, q_idx, kv_idx, q_pos=position)
 
-    def __and__(self, other: _MaskMod) -> Mask:
+    def __and__(self, other: MaskMod) -> Mask:
         return _join(operator.and_, self, other)
 
-    def __or__(self, other: _MaskMod) -> Mask:
+    def __or__(self, other: MaskMod) -> Mask:
         return _join(operator.or_, self, other)
 
     __rand__ = __and__
@@ -103,14 +103,14 @@ class _Joined(MaskBase):
         return self._join(*kept)
 
 
-def _ready_made(function: _MaskMod, *values: Any) -> Mask:
+def _ready_made(function: MaskMod, *values: Any) -> Mask:
     """For a function that reads nothing which can change, but for the arrays among `values`."""
     mask = Mask(function)
     mask._kept = KeptTrace(tuple(filter(host_arrays.is_array, values)))
     return mask
 
 
-def _join(join: Callable[..., Any], *operands: _MaskMod) -> Mask:
+def _join(join: Callable[..., Any], *operands: MaskMod) -> Mask:
     parts = [part if type(part) is Mask else Mask(part) for part in operands]
     if parts[0]._is_shared and parts[-1]._is_shared and not is_compiling():
         return _shared_mask(_join_ready_made, join, *parts)
@@ -147,12 +147,14 @@ def _shared(make: Callable[_Parameters, Mask]) -> Callable[_Parameters, Mask]:
 
 
 @_shared
-def causal(*, q_offset: Any = None) -> Mask:
+def causal(*, q_offset: Integers | None = None) -> Mask:
     """Keeps the keys up to a query's position. For use under `|` and `~`; else `causal=True`."""
     return _on_positions(lambda b, p, j: j <= p, q_offset, -_LONGEST)
 
 
-def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = None) -> Mask:
+def documents(
+    ids: Indices, *, q_ids: Indices | None = None, q_offset: Integers | None = None
+) -> Mask:
     """Keeps the keys of a query's own document.
 
     Args:
@@ -174,14 +176,14 @@ def documents(ids: Any, *, q_ids: Any = None, q_offset: Any = None) -> Mask:
 
 
 @_shared
-def prefix_lm(length: Any, *, q_offset: Any = None) -> Mask:
+def prefix_lm(length: Integers, *, q_offset: Integers | None = None) -> Mask:
     """Causal, but every query sees the first `length` keys: an int, or one for each batch entry."""
     prefix = _per_batch("length", length, 0)
     return _on_positions(lambda b, p, j: (j <= p) | (j < prefix(b)), q_offset, -_LONGEST, length)
 
 
 @_shared
-def chunked(size: int, *, q_offset: Any = None) -> Mask:
+def chunked(size: int, *, q_offset: Integers | None = None) -> Mask:
     """Cuts the positions into runs of `size`, and keeps a query's own run, later keys included."""
     size = checks.whole_number("size", size, 1, _LONGEST)
     return _on_positions(lambda b, p, j: p // size == j // size, q_offset, -_LONGEST)
@@ -189,7 +191,7 @@ def chunked(size: int, *, q_offset: Any = None) -> Mask:
 
 @_shared
 def sliding_window(
-    left: int, right: int = 0, *, sink_tokens: int = 0, q_offset: Any = None
+    left: int, right: int = 0, *, sink_tokens: int = 0, q_offset: Integers | None = None
 ) -> Mask:
     """As `window=(left, right)`, except that the first `sink_tokens` keys never slide out."""
     left = checks.whole_number("left", left, 0, _LONGEST)
@@ -208,7 +210,7 @@ def neighbourhood(
     size: int | tuple[int, int],
     *,
     shift_at_edges: bool = True,
-    q_offset: Any = None,
+    q_offset: Integers | None = None,
 ) -> Mask:
     """Keeps a rectangle of keys around each query, for an image stored row after row.
 
@@ -238,7 +240,7 @@ def neighbourhood(
     return _on_positions(keeps, q_offset, 0)
 
 
-def _on_positions(keeps: _MaskMod, q_offset: Any, lowest: int, *arrays: Any) -> Mask:
+def _on_positions(keeps: MaskMod, q_offset: Any, lowest: int, *arrays: Any) -> Mask:
     """`keeps` is a function of the batch entry, the query's position and the key."""
     if q_offset is None:
         return _ready_made(lambda b, h, i, j, *, q_pos: keeps(b, q_pos, j), *arrays)

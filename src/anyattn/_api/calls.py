@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from anyattn._api.routing import attend, prepare_as_routed
+from anyattn._api.types import (
+    AnyArray,
+    BlockTable,
+    DTypeLike,
+    Floats,
+    Indices,
+    Integers,
+    Layout,
+    MaskMod,
+    Offsets,
+    Q,
+    ScoreMod,
+)
 from anyattn._backends.protocol import Explanation, Tiles
 from anyattn._call.preparing import Call, prepare_call
 from anyattn._core.errors import InputError
@@ -14,27 +26,6 @@ from anyattn._problem.options import Arguments
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-class AnyArray(Protocol):
-    """A NumPy array, a PyTorch tensor, a JAX array, or any other that has DLPack."""
-
-    def __dlpack__(self, *arguments: Any, **keywords: Any) -> Any: ...
-
-
-Q = TypeVar("Q", bound=AnyArray)
-Integers: TypeAlias = int | Sequence[int] | AnyArray
-Floats: TypeAlias = float | Sequence[Any] | AnyArray
-Offsets: TypeAlias = Sequence[int] | AnyArray
-BlockTable: TypeAlias = Sequence[Sequence[int]] | AnyArray
-Indices: TypeAlias = Sequence[Any] | AnyArray
-Layout: TypeAlias = Literal["bhsd", "bshd"] | str
-DTypeLike: TypeAlias = str | object
-"""A name, or a dtype of NumPy, PyTorch, JAX or MLX."""
-ScoreMod: TypeAlias = Callable[..., Any]
-"""`(score, b, h, q_idx, kv_idx)`, and perhaps `*, q_pos`."""
-MaskMod: TypeAlias = Callable[..., Any]
-"""`(b, h, q_idx, kv_idx)`, and perhaps `*, q_pos`."""
 
 
 class PagedOptions(TypedDict, total=False):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyattn._api.types import AnyArray, Layout, Q
 from anyattn._call import host_arrays
 from anyattn._call.adapters import Namespace, adapter
 from anyattn._core.checks import shown
@@ -19,7 +20,9 @@ from anyattn._frameworks.torch import uncompiled
 from anyattn._problem.shapes import lse_shape_of
 
 
-def merge(outs: Any, lses: Any, *, layout: str | None = None) -> tuple[Any, Any]:
+def merge(
+    outs: Sequence[Q] | Q, lses: Sequence[AnyArray] | AnyArray, *, layout: Layout | None = None
+) -> tuple[Q, Q]:
     """Attention over all the keys, from `return_lse=True` results over disjoint sets of them.
 
     A part whose lse is `-inf` adds nothing to that row, whatever its out holds. Give `sinks` to

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn._api.types import AnyArray, BlockTable, Floats, Integers, Layout, Offsets
 from anyattn._backends.cpu.slots import Appended, Purpose
 from anyattn._call import appending, host_arrays
 from anyattn._call.adapters import framework_of
@@ -24,17 +25,17 @@ _NO_ROTARY = (None, None, None, None, False, False)
 
 @uncompiled
 def append_to_pages(
-    k_pages: Any,
-    v_pages: Any,
-    k: Any,
-    v: Any,
-    block_table: Any,
-    kv_lengths: Any,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    block_table: BlockTable,
+    kv_lengths: Integers,
     *,
-    cu_seqlens: Any = None,
-    layout: str = "bhsd",
-    k_scale: Any = None,
-    v_scale: Any = None,
+    cu_seqlens: Offsets | None = None,
+    layout: Layout = "bhsd",
+    k_scale: Floats | None = None,
+    v_scale: Floats | None = None,
 ) -> Any:
     """Writes k and v after each sequence's last token, in place. On an error nothing is written.
 
@@ -61,13 +62,12 @@ def append_to_pages(
     given = (_PAGES, k_pages, v_pages, k, v, block_table, kv_lengths, layout, cu_seqlens)
     arguments = (*given, k_scale, v_scale, *_NO_ROTARY)
     frame = appending.warm(arguments)
-    if frame and (type(kv_lengths) is int or kv_lengths.ndim):
+    if frame and getattr(kv_lengths, "ndim", None) != 0:
         if type(kv_lengths) is int:
             new_lengths = np.empty(frame.batch, np.int64)
         else:
-            new_lengths = framework_of("kv_lengths", kv_lengths).allocator_like(kv_lengths)(
-                kv_lengths
-            )
+            empty_like = framework_of("kv_lengths", kv_lengths).allocator_like(kv_lengths)
+            new_lengths = empty_like(kv_lengths)
         if frame.accepts(new_lengths):
             frame.write(arguments)
             return new_lengths

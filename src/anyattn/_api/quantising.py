@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anyattn._api.types import DTypeLike, Layout, Q
 from anyattn._backends.cpu.slots import Appended, Purpose
 from anyattn._call import appending, host_arrays
 from anyattn._call.adapters import framework_of, parse_dtype
@@ -17,7 +18,7 @@ from anyattn._frameworks.torch import uncompiled
 
 
 @uncompiled
-def quantise(x: Any, dtype: Any, *, per: str = "token", layout: str = "bhsd") -> tuple[Any, Any]:
+def quantise(x: Q, dtype: DTypeLike, *, per: str = "token", layout: Layout = "bhsd") -> tuple[Q, Q]:
     """`(stored, scale)` such that `stored * scale` is close to x, with zero kept exact.
 
     Each scale takes the largest magnitude among its values to the largest of `dtype`. Zeros get a
