@@ -66,6 +66,31 @@ def test_numpy_spellings_in_a_mask(queries):
     assert_accurate(anyattn.attention(*qkv, mask_mod=is_near), exact_attention(*qkv, mask=mask)[0])
 
 
+WHOLE = normal((9, 4), "float64").clip(-2, 2) * 60 // 1
+BYTES, FLAGS, HALVES = WHOLE.astype(np.int8), WHOLE > -20, (WHOLE * 8).astype(np.float16)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("rows", "function", "exact"),
+    [
+        (FLAGS, lambda x, y: x @ y, (FLAGS * 1.0 @ FLAGS.T) > 0),
+        (BYTES, lambda x, y: x @ y, (WHOLE @ WHOLE.T + 128) % 256 - 128),
+        (BYTES, lambda x, y: np.linalg.norm(y), np.linalg.norm(WHOLE, axis=1)),
+        (HALVES, lambda x, y: y.norm(), np.linalg.norm(WHOLE * 8, axis=1).astype("e")),
+        (HALVES, lambda x, y: (abs(y) * 64).mean(), abs(WHOLE * 512).mean(1).astype("e")),
+        (HALVES / 64, lambda x, y: x @ y, (WHOLE @ WHOLE.T / 64).astype("e")),
+    ],
+)
+def test_narrow_vectors_are_reduced_widely_and_rounded_once(backend, rows, function, exact):
+    def score_mod(score, b, h, i, j):
+        return function(table(rows)[i // 9], table(rows)[i % 9])
+
+    q, k = np.zeros((81, 8), np.float32), np.zeros((1, 8), np.float32)
+    lse = anyattn.attention(q, k, k, score_mod=score_mod, return_lse=True, backend=backend)[1]
+    np.testing.assert_allclose(lse, np.broadcast_to(exact, (9, 9)).ravel(), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -76,6 +101,7 @@ def test_numpy_spellings_in_a_mask(queries):
         (lambda i: (POINTS[i].unsqueeze(1) * POINTS[i]).sum(), "one axis"),
         (lambda i: POINTS[i].sum(1), "one axis"),
         (lambda i: POINTS[i].max(0), "amax"),
+        (lambda i: np.stack([i, i], dtype=np.int8)[0], "dtype"),
         (lambda i: POINTS[i].norm(3), "order 1 and 2"),
         (lambda i: (POINTS[i] * 2)[i], "out of range"),
     ],

@@ -15,7 +15,17 @@ from anyattn._core.errors import InputError
 from anyattn._expr.functions import FUNCTIONS
 from anyattn._expr.memo import apply
 from anyattn._expr.spellings import Spellings, named
-from anyattn._expr.symbols import Symbol, category_of, copied, fitted, promoted, widened
+from anyattn._expr.symbols import (
+    Symbol,
+    category_of,
+    common_type,
+    copied,
+    first_symbol,
+    fitted,
+    plain,
+    promoted,
+    widened,
+)
 
 MAX_WIDTH = 64
 
@@ -69,49 +79,57 @@ def check_width(width: int, like: Symbol) -> None:
         )
 
 
-def _pairwise(name: str, numbers: Numbers) -> Any:
+def pairwise(name: str, numbers: Numbers) -> Any:
     """In a tree, which rounds less than a chain, and is quicker to compute and to derive."""
     if len(numbers) == 1:
         return numbers[0]
-    first, second = (_pairwise(name, numbers[at::2]) for at in (0, 1))
+    first, second = (pairwise(name, numbers[at::2]) for at in (0, 1))
     return apply(FUNCTIONS[name], first, first, second)
 
 
-def _accumulated(name: str, numbers: Numbers) -> Any:
+_sum = partial(pairwise, "add")
+
+
+def _accumulated(reduction: Callable[..., Any], numbers: Numbers, *order: Any) -> Any:
     """As in the frameworks: booleans and integers in full width, and 16-bit floats in float32."""
     like = numbers[0]
-    if category_of(like) == "float":
-        total = _pairwise(name, [*map(widened, numbers)])
-        return apply(fitted, total, total, like._type)
-    return _pairwise(name, [number.long() for number in numbers])
+    if category_of(like) != "float":
+        return reduction([number.long() for number in numbers], *order)
+    found = reduction([*map(widened, numbers)], *order)
+    return apply(fitted, found, found, like._type)
 
 
 def _norm(numbers: Numbers, p: Any = 2) -> Any:
     if p == 1:
-        return total([abs(number) for number in numbers])
+        return _sum([abs(number) for number in numbers])
     if p not in (None, 2, "fro"):
         raise TypeError("only the norms of order 1 and 2 can be traced")
-    return dot(numbers, numbers).sqrt()
+    return _sum([number * number for number in numbers]).sqrt()
 
 
 def dot(first: Numbers, second: Numbers) -> Any:
+    """Unlike a sum, it keeps a narrow or boolean type. It is rounded or wrapped once."""
     if len(first) != len(second):
         raise TypeError(f"the vectors have {len(first)} and {len(second)} numbers")
-    return total([x * y for x, y in zip(first, second, strict=True)])
+    like = first_symbol((*first, *second))
+    type = common_type((plain(first[0], like), plain(second[0], like)), "bool", like)
+    found = _sum([apply(_wide_product, like, *pair) for pair in zip(first, second, strict=True)])
+    return apply(fitted, found, found, type)
 
 
-total = partial(_accumulated, "add")
+def _wide_product(*pair: Any) -> Any:
+    return FUNCTIONS["mul"](*map(widened, promoted(pair, "bool")[1]))
+
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "sum": total,
-    "prod": partial(_accumulated, "mul"),
-    "mean": lambda numbers: total(numbers) / len(numbers),
-    "any": lambda numbers: _pairwise("or", [number.bool() for number in numbers]),
-    "all": lambda numbers: _pairwise("and", [number.bool() for number in numbers]),
-    "amax": partial(_pairwise, "maximum"),
-    "amin": partial(_pairwise, "minimum"),
-    "norm": _norm,
-    "vector_norm": _norm,
+    "sum": partial(_accumulated, _sum),
+    "prod": partial(_accumulated, partial(pairwise, "mul")),
+    "mean": partial(_accumulated, lambda numbers: _sum(numbers) / len(numbers)),
+    "any": lambda numbers: pairwise("or", [number.bool() for number in numbers]),
+    "all": lambda numbers: pairwise("and", [number.bool() for number in numbers]),
+    "amax": partial(pairwise, "maximum"),
+    "amin": partial(pairwise, "minimum"),
+    **dict.fromkeys(("norm", "vector_norm"), partial(_accumulated, _norm)),
 }
 
 
@@ -164,12 +182,12 @@ def _cloned(like: Any, operand: Any) -> Any:
     )
 
 
-def _joined(like: Any, parts: Any, *_: Any, **__: Any) -> Vector:
+def _joined(like: Any, parts: Any, dim: Any = 0, axis: Any = 0) -> Vector:
     numbers = [number for part in parts for number in like._numbers_of(part)]
     return Vector([*map(copied, promoted(numbers, "bool", like)[1])])
 
 
-def _stacked(like: Any, parts: Any, *_: Any, **__: Any) -> Vector:
+def _stacked(like: Any, parts: Any, dim: Any = 0, axis: Any = 0) -> Vector:
     return _joined(
         like, [_with_new_axis(like, part) if like._is_vector(part) else part for part in parts]
     )
