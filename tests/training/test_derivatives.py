@@ -221,6 +221,22 @@ def test_learned_vectors():
     assert_derivative(d.forward_over_reverse, leaves, options, slack=100)
 
 
+@pytest.mark.parametrize("name", ["softplus", "logsigmoid"])
+def test_a_smooth_function_of_a_table_that_starts_at_zero(name):
+    q, k, v = normal(3, 5, 4)
+    gain = getattr(torch.nn.functional, name)
+
+    def ours(t):
+        return anyattn.attention(q, k, v, score_mod=lambda s, b, h, i, j: s * gain(t[j])).sum()
+
+    def dense(t):
+        return ((q @ k.T / 2 * gain(t)).softmax(-1) @ v).sum()
+
+    zeros = torch.zeros(5, dtype=torch.float64)
+    found, exact = (torch.autograd.functional.hessian(f, zeros) for f in (ours, dense))
+    torch.testing.assert_close(found, exact)
+
+
 def test_third_derivatives():
     def third(f, x, t):
         return func.jvp(lambda x: d.reverse_over_forward(f, x, t), (x,), (t,))[1]

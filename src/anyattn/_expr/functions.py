@@ -339,7 +339,9 @@ def _ordering(op: str, *roundings: Callable[[float], int]) -> Callable[[Any, Any
 
 
 def _softplus(value: Any) -> Any:
-    return _maximum(value, 0) + _log1p(_exp(-abs(value)))
+    # With `maximum` and `abs`, the second derivative at 0 would be 0.
+    is_negative = _below(value, 0)
+    return _where(is_negative, 0, value) + _log1p(_exp(_where(is_negative, value, -value)))
 
 
 def _filled(like: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Any:
