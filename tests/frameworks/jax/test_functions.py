@@ -144,6 +144,56 @@ def test_vectors_and_their_gradients():
     assert_close(ours, theirs, 5e-5)
 
 
+WHOLE = normal((9, 4), "float64").clip(-2, 2) * 60 // 1
+BYTES = WHOLE.astype(np.int8)
+
+
+@pytest.mark.parametrize(
+    ("function", "exact"),
+    [
+        (lambda x: jnp.dot(x, x, preferred_element_type=jnp.int32), (WHOLE**2).sum(1)),
+        (
+            lambda x: jnp.dot(*[x.astype("bfloat16")] * 2, preferred_element_type="f"),
+            (WHOLE**2).sum(1),
+        ),
+        (jnp.bitwise_or.reduce, np.bitwise_or.reduce(BYTES, 1)),
+        (jnp.bitwise_and.reduce, np.bitwise_and.reduce(BYTES, 1)),
+        (
+            lambda x: jax.lax.shift_right_arithmetic(x[0].astype("B"), np.uint8(2)),
+            WHOLE[:, 0] // 4 % 256,
+        ),
+        (lambda x: jnp.square(jnp.array([x[0] / 2, 3])).sum(), WHOLE[:, 0] ** 2 / 4 + 9),
+    ],
+)
+def test_narrow_and_partly_constant_vectors(function, exact):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return function(jnp.asarray(BYTES)[q_idx])
+
+    q = jnp.zeros((9, 8))  # With one key, a row's lse is its score.
+    assert_close(anyattn.attention(q, q[:1], q[:1], score_mod=score_mod, return_lse=True)[1], exact)
+
+
+@pytest.mark.parametrize("name", ["relu", "relu6", "softplus"])
+def test_activations_keep_their_derivatives_at_zero(name):
+    gain = getattr(jax.nn, name)
+
+    def loss(table):
+        return weighted(
+            anyattn.attention(q, k, v, score_mod=lambda s, b, h, i, j: s * gain(table[j]))
+        )
+
+    def dense_loss(table):
+        return weighted(jax.nn.softmax(q @ k.T / 2 * gain(table)) @ v)
+
+    with jax.enable_x64(True):
+        (q, k, v), table = normal((3, 5, 4), "float64"), jnp.array([0.0, 0, 6, -1, 2])
+        ours, exact = (
+            jax.jit(partial(jax.jvp, jax.grad(f)))((table,), (table + 1,))
+            for f in (loss, dense_loss)
+        )
+        assert_close(ours, exact, 1e-12)
+
+
 @jax.custom_jvp
 def own_rule(x):
     return x
@@ -159,6 +209,11 @@ own_rule.defjvps(lambda tangent, *_: 0 * tangent)
         (lambda s, b, h, i, j: own_rule(jnp.abs(s)), UnsupportedError, "custom_jvp"),
         (lambda s, b, h, i, j: jnp.asarray(TABLE)[h].sum(), InputError, "1 to 64"),
         (lambda s, b, h, i, j: (s * jnp.ones((3, 2)))[h, b], InputError, r"shape \(3, 2\)"),
+        (
+            lambda s, b, h, i, j: jax.lax.reshape(jnp.ones((9, 3, 3))[i], (3, 3), (1, 0))[0, h],
+            UnsupportedError,
+            "transpose",
+        ),
         (lambda s, b, h, i, j: jnp.ones(3) * s, InputError, "one number"),
         (lambda s, b, h, i, j: s if jnp.abs(i) else 0, InputError, "JAX cannot trace score_mod"),
         (lambda s: s, InputError, "must be a function of"),

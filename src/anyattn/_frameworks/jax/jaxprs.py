@@ -7,6 +7,7 @@ numbers, which has at most one axis longer than 1; or a `_Rows`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -28,13 +29,20 @@ from anyattn._expr.symbols import (
     value_type,
 )
 from anyattn._expr.tables import Rows, Table, read_vector
-from anyattn._expr.vectors import MAX_WIDTH, REDUCTIONS, Vector, dot
+from anyattn._expr.vectors import MAX_WIDTH, REDUCTIONS, Vector, dot, pairwise
 
 
-def _shift_in_zeros(value: Any, count: Any) -> Any:
+def _shift_right(family: str, value: Any, count: Any) -> Any:
+    """Reads the bits as an "int" or a "uint", whichever the value is."""
     value, count = promoted((value, count), "int")[1]
-    unsigned = f"uint{8 * value._type.dtype.size}"
-    return value.astype(unsigned) >> count.astype(unsigned)
+    dtype = f"{family}{8 * value._type.dtype.size}"
+    return value.astype(dtype) >> count.astype(dtype)
+
+
+def _logaddexp(x: Any, y: Any) -> Any:
+    where, gap = FUNCTIONS["where"], x - y
+    found = where(gap < 0, y, x) + FUNCTIONS["softplus"](where(gap < 0, gap, -gap))
+    return where(gap.isnan(), x + y, found)
 
 
 _SAME_NAMES = (
@@ -49,24 +57,27 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "logistic": FUNCTIONS["sigmoid"],
     "is_finite": FUNCTIONS["isfinite"],
     "shift_left": FUNCTIONS["lshift"],
-    "shift_right_arithmetic": FUNCTIONS["rshift"],
-    "shift_right_logical": _shift_in_zeros,
+    "shift_right_arithmetic": partial(_shift_right, "int"),
+    "shift_right_logical": partial(_shift_right, "uint"),
     "clamp": lambda low, x, high: FUNCTIONS["clip"](x, low, high),
     "div": lambda x, y: FUNCTIONS["div"](
         x, y, rounding_mode="trunc" if category_of(x) == "int" else None
     ),
 }
-_REDUCTIONS = {
-    "sum": "sum",
-    "prod": "prod",
-    "max": "amax",
-    "min": "amin",
-    "or": "any",
-    "and": "all",
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "dot_general": dot,
+    **{f"reduce_{name}": REDUCTIONS[name] for name in ("sum", "prod")},
+    **{f"reduce_{name}": partial(pairwise, name) for name in ("max", "min", "or", "and")},
 }
 _RESHAPES = ("squeeze", "reshape", "broadcast_in_dim", "copy")
-# Taken whole, because intervals cannot follow their steps, and so would skip no blocks.
-_KEPT_WHOLE = ("floor_divide", "remainder")
+_KEPT_WHOLE: dict[str, Callable[..., Any]] = {
+    # Intervals cannot follow the steps of these, and so would skip no blocks.
+    **{name: FUNCTIONS[name] for name in ("floor_divide", "remainder")},
+    # The steps of these have other derivatives at 0 than JAX's rules give them.
+    "relu": FUNCTIONS["relu"],
+    "relu6": lambda x: FUNCTIONS["where"](x >= 6, 6, x.relu()),
+    "logaddexp": _logaddexp,
+}
 
 
 class _Rows(NamedTuple):
@@ -112,10 +123,10 @@ class _Replay:
         is_constant = not any(isinstance(operand, (list, _Rows)) for operand in operands)
         if name in ("jit", "custom_jvp_call"):
             inner = params.get("jaxpr") or params["call_jaxpr"]
-            source = inner.jaxpr.debug_info.func_src_info.replace("\\", "/")
-            is_jaxs_own = "/jax/_src/" in source
-            if is_jaxs_own and params.get("name") in _KEPT_WHOLE and not is_constant:
-                return [self._elementwise(step, FUNCTIONS[params["name"]], operands)]
+            origin = inner.jaxpr.debug_info
+            is_jaxs_own = "/jax/_src/" in origin.func_src_info.replace("\\", "/")
+            if is_jaxs_own and origin.func_name in _KEPT_WHOLE and not is_constant:
+                return [self._elementwise(step, _KEPT_WHOLE[origin.func_name], operands)]
             # Derivatives are derived from the steps, which would pass over a user's own rule.
             if name == "jit" or is_jaxs_own or is_constant:
                 return self.run(inner, operands)
@@ -123,21 +134,21 @@ class _Replay:
         if is_constant:
             results = step.primitive.bind(*operands, **step.primitive.get_bind_params(params))
             return results if step.primitive.multiple_results else [results]
+        if name == "reshape" and params["dimensions"] and len(_lengths(step.invars[0])) > 1:
+            raise self._unknown("transpose")
         if name in _RESHAPES and _lengths(step.invars[0]) == _lengths(step.outvars[0]):
             return operands[:1]
-        result, reduction = step.outvars[0].aval, _REDUCTIONS.get(name.removeprefix("reduce_"))
+        result = step.outvars[0].aval
         if name in ("concatenate", "stack") and len(_lengths(step.outvars[0])) == 1:
-            return [[number for operand in operands for number in self._numbers(operand)]]
+            return [[self._symbol(it, result) for x in operands for it in self._numbers(x)]]
         if name == "broadcast_in_dim":
             return [self._elementwise(step, lambda x: x, operands)]
-        if name == "dot_general" or (reduction and name.startswith("reduce_")):
+        if name in _REDUCTIONS:
             if result.size != 1:
                 raise self._not_one_number(result.shape)
-            vectors = [
-                [self._symbol(number, variable.aval) for number in self._numbers(operand)]
-                for operand, variable in zip(operands, step.invars, strict=True)
-            ]
-            return [[self._symbol((REDUCTIONS[reduction] if reduction else dot)(*vectors), result)]]
+            # A dot product may ask for a wider type than its operands have.
+            vectors = ([self._symbol(it, result) for it in self._numbers(x)] for x in operands)
+            return [[self._symbol(_REDUCTIONS[name](*vectors), result)]]
         if name in ("dynamic_slice", "slice", "gather"):
             return [self._index(step, operands)]
         return [self._elementwise(step, self._function_of(step), operands)]
