@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from optional import require
-from support import assert_matches_reference, random_qkv
+from support import assert_accurate, assert_matches_reference, exact_attention, random_qkv
 
 import anyattn
 from anyattn._api import prepare
@@ -101,3 +101,10 @@ def test_another_name_for_an_updated_value_is_refused(value):
     for _ in range(2):  # The second trace is put together from remembered operations.
         with pytest.raises(anyattn.InputError, match="in place"):
             anyattn.attention(*random_qkv(2, 3), score_mod=score_mod)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:1"])
+def test_a_move_to_a_gpu_changes_nothing(device):
+    qkv = random_qkv(5, 9)
+    out = anyattn.attention(*qkv, score_mod=lambda s, b, h, i, j: s + j.to(device))
+    assert_accurate(out, exact_attention(*qkv, bias=np.arange(9.0))[0])

@@ -13,7 +13,7 @@ from anyattn._expr.precision import settle
 
 Borrow = Callable[[str, Any], Array]
 
-_DEVICES = ("cpu", "cuda", "webgpu", "meta")
+DEVICES = ("cpu", "cuda", "webgpu", "meta")
 
 MAX_REMEMBERED = 20_000
 """The tree is dropped when it has this many entries, which take about 8 MB."""
@@ -114,7 +114,7 @@ class Recorder:
             return last[1]
         table = self._borrow(f"an array in {self.name}", array)
         dtype, _, _, device = table.form
-        if dtype.kind == "other" or not device.startswith(_DEVICES):
+        if dtype.kind == "other" or not device.startswith(DEVICES):
             raise InputError(
                 f"an array in {self.name} must hold booleans, integers or floats in host memory "
                 f"or on q's GPU, got {dtype} on device {device}"

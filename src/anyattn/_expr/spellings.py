@@ -15,6 +15,7 @@ from anyattn._core import dtypes
 from anyattn._core.errors import InputError
 from anyattn._expr.functions import FUNCTIONS, cast, reflected_divide
 from anyattn._expr.memo import apply
+from anyattn._expr.recorder import DEVICES
 from anyattn._expr.symbols import Symbol
 
 BINARY = (
@@ -135,7 +136,7 @@ class Spellings:
 
     def to(self, target: Any = None, dtype: Any = None, *, device: Any = None) -> Any:
         """A device changes nothing: the expression runs wherever q is."""
-        if dtype is None and str(target) not in ("None", self.device):
+        if dtype is None and not str(target).startswith(DEVICES):
             dtype = target
         return self if dtype is None else self.astype(dtype)
 
