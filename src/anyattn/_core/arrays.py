@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -79,23 +78,9 @@ _word_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
 
 
-def _address_from_struct(array: NDArray[Any]) -> int:
-    """Reads the first field of NumPy's C struct, as compiled extensions do."""
+def address_of(array: NDArray[Any]) -> int:
+    """Reads NumPy's C struct, as generated code does. `array.ctypes.data` is five times as slow."""
     return _word_at(id(array) + _DATA_FIELD).value
-
-
-def _address_from_ctypes(array: NDArray[Any]) -> int:
-    return array.ctypes.data
-
-
-def _fastest_address_reader() -> Callable[[NDArray[Any]], int]:
-    probe = np.empty(4)[1:]
-    if sys.implementation.name == "cpython" and _address_from_struct(probe) == probe.ctypes.data:
-        return _address_from_struct
-    return _address_from_ctypes  # Five times as slow.
-
-
-address_of = _fastest_address_reader()
 
 
 def aligned_bytes(size: int, alignment: int) -> Any:

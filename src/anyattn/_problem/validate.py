@@ -29,7 +29,7 @@ from anyattn._problem.options import (
     Kind,
     names_of,
 )
-from anyattn._problem.shapes import as_bhsd, broadcast, broadcast_to_scores
+from anyattn._problem.shapes import as_bhsd, broadcast, broadcast_to_scores, lse_shape_of
 
 _AXES = {"bhsd": "(B, H, S, D), (H, S, D) or (S, D)", "bshd": "(B, S, H, D), (S, H, D) or (S, D)"}
 LARGEST_FLOAT32_SCALE = 1e38
@@ -61,7 +61,7 @@ def validate(request: Arguments, training: bool = False) -> Problem:
         causal=request.causal,
         window=request.window or (None, None),
         out_shape=out.shape,
-        lse_shape=q.shape[4 - len(out.shape) : 3] if request.return_lse else None,
+        lse_shape=lse_shape_of(out.shape, request.layout) if request.return_lse else None,
         batch=batch,
         queries=queries,
         keys=keys,
