@@ -58,6 +58,8 @@ ON_THE_EMULATED_GPU = {
         "decode-149-0-mask_mod"
     ],
 
+    "expr/types::functions_hit_the_results_that_their_type_holds": ["decode-float64"],
+
     "training/dropout::a_block_of_a_longer_call_has_its_part_of_the_pattern": [""],
 
     "tune/search::each_back_end_has_candidates_and_follows_their_records": ["1", "500"],

@@ -67,8 +67,8 @@ _TEMPLATES = {
 }
 # Doubles take these, and so do exact floats, to be rounded afterward.
 _IN_FLOAT64 = {
-    **{op: f"tl.{op}({{0}})" for op in ("exp", "exp2", "log", "log2", "sin", "cos")},
-    **{op: f"double_{op}({{0}})" for op in ("log10", "expm1", "tanh")},
+    **{op: f"tl.{op}({{0}})" for op in ("exp", "exp2", "log", "sin", "cos")},
+    **{op: f"double_{op}({{0}})" for op in ("log2", "log10", "expm1", "tanh")},
     "pow": "double_pow({0}, {1})",
     "power": "double_pow({0}, {1})",
 }

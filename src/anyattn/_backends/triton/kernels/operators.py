@@ -128,6 +128,12 @@ def snapped(x, within: tl.constexpr):
 
 
 @triton.jit
+def double_log2(x):
+    """CUDA's own is just below 3 at 8."""
+    return snapped(tl.log2(x), 2.0**-52)
+
+
+@triton.jit
 def double_log10(x):
     return snapped(tl.log(x) * LOG10_E, 2.0**-52)
 
