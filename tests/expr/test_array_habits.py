@@ -108,3 +108,9 @@ def test_a_move_to_a_gpu_changes_nothing(device):
     qkv = random_qkv(5, 9)
     out = anyattn.attention(*qkv, score_mod=lambda s, b, h, i, j: s + j.to(device))
     assert_accurate(out, exact_attention(*qkv, bias=np.arange(9.0))[0])
+
+
+def test_masked_fill_keeps_the_type():
+    qkv = random_qkv(5, 9)
+    out = anyattn.attention(*qkv, score_mod=lambda s, b, h, i, j: s + j.masked_fill(j > 2, 1.5))
+    assert_accurate(out, exact_attention(*qkv, bias=np.array([0.0, 1, 2, *[1] * 6]))[0])

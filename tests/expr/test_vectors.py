@@ -76,6 +76,7 @@ BYTES, FLAGS, HALVES = WHOLE.astype(np.int8), WHOLE > -20, (WHOLE * 8).astype(np
     [
         (FLAGS, lambda x, y: x @ y, (FLAGS * 1.0 @ FLAGS.T) > 0),
         (BYTES, lambda x, y: x @ y, (WHOLE @ WHOLE.T + 128) % 256 - 128),
+        (BYTES.view("B"), lambda x, y: (y.sum() - 600) >> 63, BYTES.view("B").sum(1) < 600),
         (BYTES, lambda x, y: np.linalg.norm(y), np.linalg.norm(WHOLE, axis=1)),
         (HALVES, lambda x, y: y.norm(), np.linalg.norm(WHOLE * 8, axis=1).astype("e")),
         (HALVES, lambda x, y: (abs(y) * 64).mean(), abs(WHOLE * 512).mean(1).astype("e")),
@@ -101,6 +102,9 @@ def test_narrow_vectors_are_reduced_widely_and_rounded_once(backend, rows, funct
         (lambda i: (POINTS[i].unsqueeze(1) * POINTS[i]).sum(), "one axis"),
         (lambda i: POINTS[i].sum(1), "one axis"),
         (lambda i: POINTS[i].max(0), "amax"),
+        (lambda i: np.max(i, 0), "amax"),
+        (lambda i: (POINTS[i] * 2)[True], "boolean index"),
+        (lambda i: i.masked_fill(i > 2, -np.inf), "-inf into an integer"),
         (lambda i: np.stack([i, i], dtype=np.int8)[0], "dtype"),
         (lambda i: POINTS[i].norm(3), "order 1 and 2"),
         (lambda i: (POINTS[i] * 2)[i], "out of range"),

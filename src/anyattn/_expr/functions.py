@@ -349,6 +349,14 @@ def _filled(like: Any, fill_value: Any, dtype: Any = None, device: Any = None) -
     return as_type(plain(fill_value, like), type, like)
 
 
+def _abs(value: Any) -> Any:
+    size = _primitive("abs", "int", 1)(value)
+    if category_of(value) == "float" and value._type.rules.framework == "jax":
+        # JAX's slope at 0 is 1, and its own functions, such as hypot, rely on that.
+        return _where(_compare("equal", value, 0, SMOOTH), value + 0, size)
+    return size
+
+
 def _sign(value: Any) -> Any:
     one = as_type(1, value._type, value)
     keeps_nan = category_of(value) == "float" and value._type.rules.framework != "torch"
@@ -437,7 +445,7 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "pow power": _power,
     "neg negative": _primitive("neg", "int", 1),
     "pos positive": lambda x: x,
-    "abs absolute": _unless_bool(_primitive("abs", "int", 1)),
+    "abs absolute": _unless_bool(_abs),
     "fabs": _primitive("abs", "float", 1),
     "sign sgn": _unless_bool(_sign),
     "square": lambda x: _power(x, 2) if category_of(x) == "int" else x * x,
@@ -448,7 +456,7 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "clamp_min": lambda x, min: _clip(x, min=min),
     "clamp_max": lambda x, max: _clip(x, max=max),
     "where": _where,
-    "masked_fill": lambda x, mask, value: _where(mask, value, x),
+    "masked_fill": lambda x, mask, value: _where(mask, _filled(x, value), x),
     "lt less": _less,
     "le less_equal": _less_equal,
     "gt greater": lambda x, y: _less(y, x),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -261,6 +262,8 @@ def _converted(value: Any, type: Type, name: str) -> int | float:
     if isinstance(value, int) and not -limit <= value < limit:
         raise InputError(f"{name} uses an integer that does not fit in 64 bits")
     if type.category == "int":
+        if not math.isfinite(value):
+            raise InputError(f"{name} puts {value} into an integer; convert with .float() first")
         low, high = limits(type.dtype if type.is_narrow else INT64)
         return (int(value) - low) % (high - low + 1) + low
     if not type.is_narrow:

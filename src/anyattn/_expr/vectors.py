@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from anyattn._core.dtypes import UNSIGNED
 from anyattn._core.errors import InputError
 from anyattn._expr.functions import FUNCTIONS
 from anyattn._expr.memo import apply
@@ -62,6 +63,8 @@ class Vector(Spellings):
         (index,), numbers = items or [slice(None)], self._numbers
         if isinstance(index, Vector):
             return self._like._for_each(self.__getitem__, (index,))
+        if isinstance(index, (bool, np.bool_)):
+            raise TypeError("a boolean index adds an axis; convert it with int()")
         if not isinstance(index, Symbol):
             return Vector(numbers[index]) if isinstance(index, slice) else numbers[index]
         # Looking the index up in a table of the places checks its range, as for any table.
@@ -94,7 +97,10 @@ def _accumulated(reduction: Callable[..., Any], numbers: Numbers, *order: Any) -
     """As in the frameworks: booleans and integers in full width, and 16-bit floats in float32."""
     like = numbers[0]
     if category_of(like) != "float":
-        return reduction([number.long() for number in numbers], *order)
+        is_unsigned = like._type.dtype in UNSIGNED and like._type.rules.framework != "torch"
+        return reduction(
+            [it.astype("uint64" if is_unsigned else "int64") for it in numbers], *order
+        )
     found = reduction([*map(widened, numbers)], *order)
     return apply(fitted, found, found, like._type)
 
@@ -135,9 +141,8 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 def reduces(operands: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     """Whether `min` or `max` is of one vector, and not of two operands."""
-    takes_axis = len(operands) == 2 and isinstance(operands[0], Vector) and type(operands[1]) is int
-    if takes_axis or "dim" in keywords:
-        raise TypeError("min and max along an axis also give a place; use amin, amax or clip")
+    if (len(operands) == 2 and type(operands[1]) is int) or "dim" in keywords:
+        raise TypeError("min and max read an integer as an axis; use amin, amax or clip")
     return len(operands) == 1 and "other" not in keywords
 
 

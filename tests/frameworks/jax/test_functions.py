@@ -173,10 +173,17 @@ def test_narrow_and_partly_constant_vectors(function, exact):
     assert_close(anyattn.attention(q, q[:1], q[:1], score_mod=score_mod, return_lse=True)[1], exact)
 
 
-@pytest.mark.parametrize("name", ["relu", "relu6", "softplus"])
-def test_activations_keep_their_derivatives_at_zero(name):
-    gain = getattr(jax.nn, name)
-
+@pytest.mark.parametrize(
+    "gain",
+    [
+        jax.nn.relu,
+        jax.nn.softplus,
+        lambda x: jax.nn.relu6(x) + abs(x) + jnp.hypot(x, 1),
+        lambda x: jnp.sinc(x) + jnp.logaddexp2(x, 0),
+        lambda x: jax.scipy.special.xlogy(x, 3.0) + jax.scipy.special.xlog1py(x, x + 2),
+    ],
+)
+def test_functions_keep_their_derivatives_at_zero(gain):
     def loss(table):
         return weighted(
             anyattn.attention(q, k, v, score_mod=lambda s, b, h, i, j: s * gain(table[j]))
@@ -207,6 +214,7 @@ own_rule.defjvps(lambda tangent, *_: 0 * tangent)
     [
         (lambda s, b, h, i, j: jax.lax.erf_inv(s), UnsupportedError, "uses erf_inv"),
         (lambda s, b, h, i, j: own_rule(jnp.abs(s)), UnsupportedError, "custom_jvp"),
+        (lambda s, b, h, i, j: jax.scipy.special.entr(s), UnsupportedError, "custom_jvp"),
         (lambda s, b, h, i, j: jnp.asarray(TABLE)[h].sum(), InputError, "1 to 64"),
         (lambda s, b, h, i, j: (s * jnp.ones((3, 2)))[h, b], InputError, r"shape \(3, 2\)"),
         (

@@ -6,6 +6,7 @@ numbers, which has at most one axis longer than 1; or a `_Rows`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -39,10 +40,18 @@ def _shift_right(family: str, value: Any, count: Any) -> Any:
     return value.astype(dtype) >> count.astype(dtype)
 
 
-def _logaddexp(x: Any, y: Any) -> Any:
-    where, gap = FUNCTIONS["where"], x - y
-    found = where(gap < 0, y, x) + FUNCTIONS["softplus"](where(gap < 0, gap, -gap))
+def _logaddexp(x: Any, y: Any, log_of_base: float = 1) -> Any:
+    where, (x, y) = FUNCTIONS["where"], promoted((x, y), "float")[1]
+    gap = (x - y) * log_of_base
+    found = where(gap < 0, y, x) + FUNCTIONS["softplus"](where(gap < 0, gap, -gap)) / log_of_base
     return where(gap.isnan(), x + y, found)
+
+
+def _times_log(name: str, x: Any, y: Any) -> Any:
+    """0 at x = 0, even if the logarithm is infinite."""
+    x, y = promoted((x, y), "float")[1]
+    log = FUNCTIONS[name](y)
+    return FUNCTIONS["where"]((x == 0) & ~log.isfinite() & ~y.isnan(), 0, x * log)
 
 
 _SAME_NAMES = (
@@ -77,7 +86,13 @@ _KEPT_WHOLE: dict[str, Callable[..., Any]] = {
     "relu": FUNCTIONS["relu"],
     "relu6": lambda x: FUNCTIONS["where"](x >= 6, 6, x.relu()),
     "logaddexp": _logaddexp,
+    "logaddexp2": partial(_logaddexp, log_of_base=math.log(2)),
+    "xlogy": partial(_times_log, "log"),
+    "xlog1py": partial(_times_log, "log1p"),
+    "_sinc_maclaurin": lambda x: 1 - x * x / 6 + x**4 / 120,  # It is used only at 0.
 }
+_SAME_AS_THEIR_STEPS = ("log1mexp", "logit", "log_ndtr", "_softmax")
+"""JAX's functions whose own rules give the derivatives that their steps do."""
 
 
 class _Rows(NamedTuple):
@@ -127,10 +142,11 @@ class _Replay:
             is_jaxs_own = "/jax/_src/" in origin.func_src_info.replace("\\", "/")
             if is_jaxs_own and origin.func_name in _KEPT_WHOLE and not is_constant:
                 return [self._elementwise(step, _KEPT_WHOLE[origin.func_name], operands)]
-            # Derivatives are derived from the steps, which would pass over a user's own rule.
-            if name == "jit" or is_jaxs_own or is_constant:
+            # Derivatives are derived from the steps, which would pass over any other rule.
+            is_known = is_jaxs_own and origin.func_name in _SAME_AS_THEIR_STEPS
+            if name == "jit" or is_known or is_constant:
                 return self.run(inner, operands)
-            raise self._unknown("a function with jax.custom_jvp")
+            raise self._unknown(f"{origin.func_name}, a function with jax.custom_jvp")
         if is_constant:
             results = step.primitive.bind(*operands, **step.primitive.get_bind_params(params))
             return results if step.primitive.multiple_results else [results]
