@@ -62,6 +62,8 @@ ON_THE_EMULATED_GPU = {
 
     "training/dropout::a_block_of_a_longer_call_has_its_part_of_the_pattern": [""],
 
+    "training/positions::a_right_padded_batch": [""],
+
     "tune/search::each_back_end_has_candidates_and_follows_their_records": ["1", "500"],
 }  # fmt: skip
 

@@ -45,7 +45,7 @@ def decoded(stored, code: tl.constexpr):
 def pinned(values):
     """The same matrix, which Triton cannot compute again in the layout of a product.
 
-    Triton 3.6 crashes on some of those copies. A sum over one element stops them, and adds nothing.
+    Triton crashes on some of those copies. A sum over one element stops them, and adds nothing.
     """
     return tl.sum(values[:, :, None], 2)
 
@@ -114,7 +114,7 @@ def add_product(total, left, scales, right, visible, name: tl.constexpr):
     if scales is not None:
         left *= scales
     if visible is not None:
-        left = tl.where(visible, left, 0.0)
+        left = pinned(tl.where(visible, left, 0.0))
         right = tl.where(is_finite(right), right, tl.zeros_like(right))
     if scales is not None:
         # Small scales would underflow in float16, so each row's largest entry acts after the
