@@ -114,3 +114,10 @@ def test_masked_fill_keeps_the_type():
     qkv = random_qkv(5, 9)
     out = anyattn.attention(*qkv, score_mod=lambda s, b, h, i, j: s + j.masked_fill(j > 2, 1.5))
     assert_accurate(out, exact_attention(*qkv, bias=np.array([0.0, 1, 2, *[1] * 6]))[0])
+
+
+@pytest.mark.parametrize(("number", "filled"), [(0.5, 2.5), (1, 2.0), (False, 1.0)])
+def test_masked_fill_of_a_captured_number(number, filled):
+    qkv, x = random_qkv(5, 9), require("torch").tensor(number)
+    out = anyattn.attention(*qkv, score_mod=lambda s, b, h, i, j: s + x.masked_fill(j > 2, 2.5))
+    assert_accurate(out, exact_attention(*qkv, bias=np.where(np.arange(9) > 2, filled, number))[0])

@@ -349,6 +349,11 @@ def _filled(like: Any, fill_value: Any, dtype: Any = None, device: Any = None) -
     return as_type(plain(fill_value, like), type, like)
 
 
+def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
+    like = first_symbol((x, mask, value))  # x may be a captured number.
+    return _where(mask, as_type(plain(value, like), value_type(plain(x, like)), like), x)
+
+
 def _abs(value: Any) -> Any:
     size = _primitive("abs", "int", 1)(value)
     if category_of(value) == "float" and value._type.rules.framework == "jax":
@@ -456,7 +461,7 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "clamp_min": lambda x, min: _clip(x, min=min),
     "clamp_max": lambda x, max: _clip(x, max=max),
     "where": _where,
-    "masked_fill": lambda x, mask, value: _where(mask, _filled(x, value), x),
+    "masked_fill": _masked_fill,
     "lt less": _less,
     "le less_equal": _less_equal,
     "gt greater": lambda x, y: _less(y, x),
