@@ -126,3 +126,12 @@ def test_a_divisor_that_is_the_same_for_a_whole_head(backend, queries):
 def test_a_traced_divisor_of_zero_gives_zero(backend, queries, operation):
     seen = visible(lambda b, h, i, j: operation(j + 1, b) == 0, 1, 1, queries, 32, backend)
     assert seen.all()
+
+
+@pytest.mark.parametrize("shift", [operator.lshift, operator.rshift])
+def test_a_negative_count_shifts_every_bit_out(backend, queries, shift):
+    def mask_mod(b, h, i, j):
+        return (shift(0b1011, i - j) & 0b101) != 0
+
+    seen = visible(mask_mod, 1, 1, queries, 32, backend)
+    assert np.array_equal(seen, mask_mod(*np.indices(seen.shape)))

@@ -172,8 +172,7 @@ def _shift(value: Any, count: Any, *, left: bool) -> Any:
     if type.category == "float":
         raise InputError(f"{value._recorder.name} shifts a float; << and >> take integers")
     value, count = _signed(value), _signed(count)
-    if not type.loose:
-        count = _where(count < 0, 64, count)  # Frameworks read the count as unsigned.
+    count = _where(count < 0, 64, count)  # Frameworks read the count as unsigned.
     if type.dtype == UINT64 and not left:
         halved = _shift(value // 2 & _INT64_LIMIT, count - 1, left=False)
         return retyped(_where(count > 0, halved, value), type)
