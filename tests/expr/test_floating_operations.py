@@ -107,6 +107,12 @@ def test_special_and_random_operands(backend, queries, group, dtype):
     assert_close(GROUPS[group], x, y, queries, dtype, backend)
 
 
+def test_powers_of_zeros_ones_and_infinities(queries):
+    values = np.array([0, 1, -1, 0.5, 3, -3, np.inf, -np.inf, np.nan])
+    operations = {"**": lambda x, y: (-x) ** y}
+    assert_close(operations, *np.meshgrid(values, values), queries, "float32", "cpu")
+
+
 def test_integers_become_floats_where_python_would_make_them_so(backend, queries):
     def score_mod(score, b, h, i, j):
         return (i - 2) / 4 + np.sqrt(j) + (j > 1) * 0.5 + (b * 2**40) * 2.0**-40 + 2.0**-h

@@ -70,8 +70,11 @@ def power(base: Value, exponent: Value) -> Value:
     size = elementary.exp2(elementary.log(absolute(base)) * exponent * elementary.LOG2_E)
     is_whole = elementary.round_to_even(exponent).equals(exponent)
     is_even = elementary.round_to_even(exponent * 0.5).equals(exponent * 0.5)
-    signed = select(base < 0, select(is_even, size, select(is_whole, -size, math.nan)), size)
-    return select(exponent.equals(0) | base.equals(1), 1, signed).to(element)
+    size = select(exponent.equals(0) | absolute(base).equals(1), 1, size)
+    has_minus = base.reinterpreted(base.type.as_int) < 0
+    is_complex = (base < 0) & (base > -math.inf) & ~is_whole
+    signed = select(has_minus & is_whole & ~is_even, -size, size)
+    return select(is_complex, math.nan, signed).to(element)
 
 
 def to_integer(value: Value, element: Type, largest: float) -> Value:
