@@ -68,6 +68,7 @@ def test_numpy_spellings_in_a_mask(queries):
 
 WHOLE = normal((9, 4), "float64").clip(-2, 2) * 60 // 1
 BYTES, FLAGS, HALVES = WHOLE.astype(np.int8), WHOLE > -20, (WHOLE * 8).astype(np.float16)
+HUGE = BYTES.view("B").astype(np.uint64) << 56
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -77,6 +78,11 @@ BYTES, FLAGS, HALVES = WHOLE.astype(np.int8), WHOLE > -20, (WHOLE * 8).astype(np
         (FLAGS, lambda x, y: x @ y, (FLAGS * 1.0 @ FLAGS.T) > 0),
         (BYTES, lambda x, y: x @ y, (WHOLE @ WHOLE.T + 128) % 256 - 128),
         (BYTES.view("B"), lambda x, y: (y.sum() - 600) >> 63, BYTES.view("B").sum(1) < 600),
+        (
+            HUGE,
+            lambda x, y: np.linalg.norm(y) / y.mean(),
+            np.linalg.norm(HUGE, axis=1) / HUGE.mean(1),
+        ),
         (BYTES, lambda x, y: np.linalg.norm(y), np.linalg.norm(WHOLE, axis=1)),
         (HALVES, lambda x, y: y.norm(), np.linalg.norm(WHOLE * 8, axis=1).astype("e")),
         (HALVES, lambda x, y: (abs(y) * 64).mean(), abs(WHOLE * 512).mean(1).astype("e")),

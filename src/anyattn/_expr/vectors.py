@@ -105,6 +105,13 @@ def _accumulated(reduction: Callable[..., Any], numbers: Numbers, *order: Any) -
     return apply(fitted, found, found, like._type)
 
 
+def _as_floats(reduction: Callable[..., Any], numbers: Numbers, *order: Any) -> Any:
+    """Integers are converted first, so that their sum cannot wrap."""
+    if category_of(numbers[0]) != "float":
+        numbers = [number / 1 for number in numbers]
+    return _accumulated(reduction, numbers, *order)
+
+
 def _norm(numbers: Numbers, p: Any = 2) -> Any:
     if p == 1:
         return _sum([abs(number) for number in numbers])
@@ -130,12 +137,12 @@ def _wide_product(*pair: Any) -> Any:
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": partial(_accumulated, _sum),
     "prod": partial(_accumulated, partial(pairwise, "mul")),
-    "mean": partial(_accumulated, lambda numbers: _sum(numbers) / len(numbers)),
+    "mean": partial(_as_floats, lambda numbers: _sum(numbers) / len(numbers)),
     "any": lambda numbers: pairwise("or", [number.bool() for number in numbers]),
     "all": lambda numbers: pairwise("and", [number.bool() for number in numbers]),
     "amax": partial(pairwise, "maximum"),
     "amin": partial(pairwise, "minimum"),
-    **dict.fromkeys(("norm", "vector_norm"), partial(_accumulated, _norm)),
+    **dict.fromkeys(("norm", "vector_norm"), partial(_as_floats, _norm)),
 }
 
 
