@@ -14,6 +14,8 @@ from anyattn._problem.model import Problem
 from anyattn._problem.options import Arguments
 from anyattn._problem.validate import validate
 
+CACHE_DTYPES = {"int8": dtypes.INT8, "float8": dtypes.FLOAT8_E4M3FN}
+"""By the last word of a variant's name."""
 DTYPES = {
     "f64": dtypes.FLOAT64,
     "f32": dtypes.FLOAT32,
@@ -133,8 +135,12 @@ class Case:
         )
 
     def problem(self, device: str = "cpu") -> Problem:
-        """Without the options of its variant."""
-        return validate(self.request(device), self.training)
+        """With a cache in its own dtype, but without the case's other options."""
+        request = self.request(device)
+        if stored := CACHE_DTYPES.get((self.variant or "").rpartition("-")[2]):
+            k, v = (Form.contiguous(stored, it.shape, device) for it in (request.k, request.v))
+            request = request._replace(k=k, v=v)
+        return validate(request, self.training)
 
 
 def dtype_name(dtype: DType) -> str:

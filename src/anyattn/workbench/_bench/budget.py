@@ -15,7 +15,7 @@ from anyattn._problem.cases import ONNX_RUNTIME, ONNX_RUNTIME_GQA, Case
 from anyattn.workbench._bench.contenders import OWN_NAMES, set_up
 from anyattn.workbench._bench.limits import LARGEST_READ
 from anyattn.workbench._bench.timing import format_seconds, time_once
-from anyattn.workbench._bench.workload import make_workload, problem_of
+from anyattn.workbench._bench.workload import make_workload
 from anyattn.workbench._checks import positive
 
 DEFAULT_SECONDS = 30.0
@@ -51,7 +51,7 @@ class Budget:
     def why_skipped(self, case: Case, rivals: int) -> str | None:
         if reason := self.why_too_large(case):
             return reason
-        if missing := self.backend.why_unsupported(problem_of(case, self.backend.array_device())):
+        if missing := self.backend.why_unsupported(case.problem(self.backend.array_device())):
             return f'the "{self.backend.name}" back end does not support {missing}'
         flops = case.rough_flops * (_TRAINING_COST if case.training else 1)
         flops *= _CALLS * (1 + _FORMS_OF_A_PEER * rivals)

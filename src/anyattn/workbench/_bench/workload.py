@@ -15,13 +15,11 @@ import anyattn
 from anyattn import masks
 from anyattn._api import prepare
 from anyattn._api.quantising import quantise
-from anyattn._core.arrays import Form, aligned_bytes
-from anyattn._core.dtypes import FLOAT8_E4M3FN, INT8, QUANTISED, by_name
+from anyattn._core.arrays import aligned_bytes
+from anyattn._core.dtypes import QUANTISED, by_name
 from anyattn._problem import visibility
-from anyattn._problem.cases import Case
-from anyattn._problem.model import Problem
+from anyattn._problem.cases import CACHE_DTYPES, Case
 from anyattn._problem.options import Kind, names_of
-from anyattn._problem.validate import validate
 
 SCALES = names_of(Kind.SCALE)
 PAGE_SIZE = 16
@@ -37,8 +35,6 @@ _BLOCK_DENSITY = 0.1
 # Lengths of prompts and passages are roughly log-normal: mostly short, with a long tail.
 _MEDIAN_LENGTH = 100
 _LOG_LENGTH_DEVIATION = 1.0
-_CACHE_DTYPES = {"int8": INT8, "float8": FLOAT8_E4M3FN}
-"""By the last word of a variant's name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,15 +149,6 @@ class Runnable(NamedTuple):
     before_turn: Callable[[], None] = lambda: None
     repeats: int = 1
     """How many times `call` computes the workload."""
-
-
-def problem_of(case: Case, device: str) -> Problem:
-    """Without data, and with no more of the case's variant than the dtype of its KV cache."""
-    request = case.request(device)
-    if stored := _CACHE_DTYPES.get((case.variant or "").rpartition("-")[2]):
-        k, v = (Form.contiguous(stored, it.shape, device) for it in (request.k, request.v))
-        request = request._replace(k=k, v=v)
-    return validate(request, case.training)
 
 
 def make_workload(case: Case) -> Workload:
@@ -361,7 +348,7 @@ VARIANTS: dict[str, Callable[[Workload], Workload]] = {
     "paged": _paged,
     "shared-prefix": _shared_prefix,
     "int8": _quantised,
-    "float8": partial(_quantised, dtype=_CACHE_DTYPES["float8"].name),
+    "float8": partial(_quantised, dtype=CACHE_DTYPES["float8"].name),
     "paged-int8": lambda plain: _paged(_quantised(plain)),
     "ragged": lambda plain: _paged(_ragged(plain)),
     "ragged-int8": lambda plain: _paged(_ragged(_quantised(plain))),

@@ -23,7 +23,6 @@ from anyattn.workbench._bench.budget import Budget
 from anyattn.workbench._bench.choosing import Choice, choose
 from anyattn.workbench._bench.contenders import kept_threads
 from anyattn.workbench._bench.race import failure
-from anyattn.workbench._bench.workload import problem_of
 from anyattn.workbench._checks import Path
 from anyattn.workbench._tune.managing import current_record, keep
 from anyattn.workbench._tune.search import Candidates, Findings, Trials, search
@@ -135,7 +134,7 @@ def cases_of(choice: Choice, backward: bool) -> tuple[list[Case], Backend, list[
 
 
 def likeness_of_case(case: Case, backend: Backend) -> Likeness:
-    return likeness_of(backend, problem_of(case, backend.array_device()), case.queries)
+    return likeness_of(backend, case.problem(backend.array_device()), case.queries)
 
 
 @dataclass(frozen=True)
@@ -172,7 +171,7 @@ class _Session:
         try:
             found = search(
                 Trials(cases, backend, self.budget.threads),
-                Candidates(backend, [problem_of(it, backend.array_device()) for it in cases]),
+                Candidates(backend, [it.problem(backend.array_device()) for it in cases]),
                 earlier.tiles if earlier else None,
                 deadline,
                 lambda text: self._show(f"  {text}"),
