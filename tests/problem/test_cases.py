@@ -5,7 +5,7 @@ from anyattn import InputError
 from anyattn._problem.cases import Case, parse_problem
 from anyattn.workbench._bench.choosing import select
 from anyattn.workbench._bench.suites import SUITES
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 
 
 def test_a_problem_name_gives_each_size_its_place():

@@ -21,7 +21,8 @@ from anyattn._problem.cases import parse_problem
 from anyattn._problem.options import MAX_OFFSET
 from anyattn.workbench._bench.oracle import error_bound, exact_result, relative_error
 from anyattn.workbench._bench.timing import format_seconds, time_turn
-from anyattn.workbench._bench.workload import Workload, make_workload
+from anyattn.workbench._bench.variants import make_workload
+from anyattn.workbench._bench.workload import Workload
 
 HELP = "compute attention on the arrays in files, or on a built-in problem"
 

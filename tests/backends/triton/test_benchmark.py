@@ -7,7 +7,7 @@ from support import visible_keys
 from anyattn import workbench
 from anyattn.workbench._bench import race, timing
 from anyattn.workbench._bench.suites import SUITES, Suite
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 
 ONE_OF_EACH = {(it.group, it.variant, it.window): it for it in SUITES["gpu"].cases}.values()
 FEW_KERNELS = {it.group: it for it in ONE_OF_EACH if it.group in ("train", "decode")}.values()

@@ -6,7 +6,7 @@ from optional import require
 
 from anyattn._core.dtypes import BFLOAT16, FLOAT32, INT8
 from anyattn._problem.cases import Case
-from anyattn.workbench._bench import oracle, workload
+from anyattn.workbench._bench import oracle, variants
 from anyattn.workbench._bench.oracle import error_bound, relative_error
 
 SIZES = ("g", "n", 2, 4, 2, 70, 90, 8, 4)
@@ -49,7 +49,7 @@ def test_a_16_bit_bound_is_twice_the_rounding_error():
 )
 def test_a_sampled_check_agrees_with_the_whole_and_catches_faults(options, monkeypatch):
     monkeypatch.setattr(oracle, "MOST_SCORES", 0)
-    given = workload.make_workload(Case(*SIZES, **options))
+    given = variants.make_workload(Case(*SIZES, **options))
     check, exact = oracle.Check(given), oracle.exact_result(given)
     assert check.is_sampled and check.error(exact) < 1e-14
     for place in ((0, 0, 0), (-1, -1, -1)):
@@ -64,7 +64,7 @@ def test_a_sampled_check_agrees_with_the_whole_and_catches_faults(options, monke
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 def test_a_sampled_check_catches_any_wrong_head_and_any_unwritten_row(dtype, monkeypatch):
     monkeypatch.setattr(oracle, "MOST_SCORES", 0)
-    given = workload.make_workload(Case("g", "n", 3, 4, 2, 200, 12, 8, 4, dtype))
+    given = variants.make_workload(Case("g", "n", 3, 4, 2, 200, 12, 8, 4, dtype))
     check, right = oracle.Check(given), oracle.exact_result(given).astype(dtype.numpy)
     for head in np.ndindex(3, 4):
         negated, unwritten = right.copy(), right.copy()
@@ -75,18 +75,18 @@ def test_a_sampled_check_catches_any_wrong_head_and_any_unwritten_row(dtype, mon
 
 def test_rows_that_see_no_key_are_rightly_zeros(monkeypatch):
     monkeypatch.setattr(oracle, "MOST_SCORES", 0)
-    given = workload.make_workload(Case("g", "n", 1, 2, 2, 90, 40, 8, 4, causal=True))
+    given = variants.make_workload(Case("g", "n", 1, 2, 2, 90, 40, 8, 4, causal=True))
     assert oracle.Check(given).error(oracle.exact_result(given)) < 1e-14
 
 
 def test_dropout_is_checked_whole(monkeypatch):
     monkeypatch.setattr(oracle, "MOST_SCORES", 0)
-    assert not oracle.Check(workload.make_workload(Case(*SIZES, dropout_p=0.1))).is_sampled
+    assert not oracle.Check(variants.make_workload(Case(*SIZES, dropout_p=0.1))).is_sampled
 
 
 def test_strided_peaked_and_repeating_data(monkeypatch):
-    monkeypatch.setattr(workload, "_PERIOD", 1009)
-    given = workload.make_workload(Case(*SIZES, strided=True, score_deviation=8))
+    monkeypatch.setattr(variants, "_PERIOD", 1009)
+    given = variants.make_workload(Case(*SIZES, strided=True, score_deviation=8))
     memory = given.k.swapaxes(1, 2)
     assert given.k.shape == (2, 2, 90, 8) and memory.flags.c_contiguous
     assert (memory.ravel()[1009:] == memory.ravel()[:-1009]).all()
@@ -96,7 +96,7 @@ def test_strided_peaked_and_repeating_data(monkeypatch):
 def test_a_long_training_step_is_checked_on_its_last_group_of_heads(monkeypatch):
     require("torch")
     monkeypatch.setattr(oracle, "MOST_TRAINING_SCORES", 0)
-    given = workload.make_workload(Case(*SIZES, causal=True, training=True))
+    given = variants.make_workload(Case(*SIZES, causal=True, training=True))
     check, exact = oracle.Check(given), oracle.exact_result(given)
     assert check.is_sampled and check.error(exact) < 1e-13
     for end in np.cumsum([it.size for it in (given.grad_out, given.q, given.k, given.v)]):

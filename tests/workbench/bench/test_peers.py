@@ -14,7 +14,8 @@ from anyattn.workbench._bench.contenders import Contender, Library, own_librarie
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import race
 from anyattn.workbench._bench.suites import SUITES
-from anyattn.workbench._bench.workload import Runnable, make_workload
+from anyattn.workbench._bench.variants import make_workload
+from anyattn.workbench._bench.workload import Runnable
 
 CASES = [
     Case("g", "plain", 2, 2, 2, 9, 13, 8, 8),

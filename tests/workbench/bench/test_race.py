@@ -8,7 +8,8 @@ from anyattn._problem.cases import Case
 from anyattn.workbench._bench import race, timing
 from anyattn.workbench._bench.contenders import Contender, Library
 from anyattn.workbench._bench.oracle import exact_result
-from anyattn.workbench._bench.workload import Runnable, make_workload
+from anyattn.workbench._bench.variants import make_workload
+from anyattn.workbench._bench.workload import Runnable
 
 WORKLOAD = make_workload(Case("g", "n", 1, 1, 1, 8, 8, 8, 8))
 

@@ -16,7 +16,7 @@ from anyattn.workbench._bench.files.results import read_results
 from anyattn.workbench._bench.limits import fma_peak
 from anyattn.workbench._bench.running import bench
 from anyattn.workbench._bench.suites import SUITES, Suite
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 
 pytestmark = pytest.mark.usefixtures("single_call_turns", "known_limits")
 

@@ -16,7 +16,8 @@ from anyattn.workbench._bench.oracle import Check
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import race
 from anyattn.workbench._bench.suites import SUITES
-from anyattn.workbench._bench.workload import Workload, make_workload
+from anyattn.workbench._bench.variants import make_workload
+from anyattn.workbench._bench.workload import Workload
 
 torch = require("torch")
 tensors = require("anyattn.workbench._bench.tensors")

@@ -11,7 +11,7 @@ from anyattn.workbench._bench.oracle import exact_result, relative_error
 from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.race import race
 from anyattn.workbench._bench.suites import SUITES
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 
 pytestmark = pytest.mark.usefixtures("single_call_turns")
 

@@ -15,7 +15,7 @@ from anyattn._backends.dispatch import BACKENDS
 from anyattn._backends.records import model
 from anyattn._problem.cases import parse_problem
 from anyattn.workbench._bench.suites import SUITES, Suite
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 from anyattn.workbench._tune import running, search
 
 NAME = "4x50x16x16x300xf32"

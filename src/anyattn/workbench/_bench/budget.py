@@ -15,7 +15,7 @@ from anyattn._problem.cases import ONNX_RUNTIME, ONNX_RUNTIME_GQA, Case
 from anyattn.workbench._bench.contenders import OWN_NAMES, set_up
 from anyattn.workbench._bench.limits import LARGEST_READ
 from anyattn.workbench._bench.timing import format_seconds, time_once
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 from anyattn.workbench._checks import positive
 
 DEFAULT_SECONDS = 30.0

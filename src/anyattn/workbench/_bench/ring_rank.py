@@ -19,7 +19,8 @@ from anyattn.workbench._bench.oracle import error_bound, exact_result, relative_
 from anyattn.workbench._bench.processes import RANKS
 from anyattn.workbench._bench.tensors import as_array, step_of, tensor
 from anyattn.workbench._bench.timing import time_once
-from anyattn.workbench._bench.workload import Workload, make_workload
+from anyattn.workbench._bench.variants import make_workload
+from anyattn.workbench._bench.workload import Workload
 
 _HEADS, _HEAD_SIZE = 2, 64
 _ORDER = "zigzag"

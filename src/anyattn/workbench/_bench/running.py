@@ -34,7 +34,7 @@ from anyattn.workbench._bench.peers import load_peers
 from anyattn.workbench._bench.processes import ProbeError, fresh_group_text
 from anyattn.workbench._bench.race import Measurement, Outcome, failure, race
 from anyattn.workbench._bench.suites import Suite
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 from anyattn.workbench._checks import Path, count, path_text
 
 _LONGEST_TAG = 200

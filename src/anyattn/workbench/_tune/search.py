@@ -20,7 +20,7 @@ from anyattn.workbench._bench.contenders import set_up
 from anyattn.workbench._bench.oracle import Check
 from anyattn.workbench._bench.race import failure
 from anyattn.workbench._bench.timing import time_once, time_turn
-from anyattn.workbench._bench.workload import make_workload
+from anyattn.workbench._bench.variants import make_workload
 
 _SIZES = sorted(
     size for power in range(MAX_BLOCK.bit_length()) for size in (1 << power, 3 << power)
