@@ -93,15 +93,13 @@ def pairwise(name: str, numbers: Numbers) -> Any:
 _sum = partial(pairwise, "add")
 
 
-def _accumulated(reduction: Callable[..., Any], numbers: Numbers, *order: Any) -> Any:
+def _accumulated(reduction: Callable[[Numbers], Any], numbers: Numbers) -> Any:
     """As in the frameworks: booleans and integers in full width, and 16-bit floats in float32."""
     like = numbers[0]
     if category_of(like) != "float":
         is_unsigned = like._type.dtype in UNSIGNED and like._type.rules.framework != "torch"
-        return reduction(
-            [it.astype("uint64" if is_unsigned else "int64") for it in numbers], *order
-        )
-    found = reduction([*map(widened, numbers)], *order)
+        return reduction([it.astype("uint64" if is_unsigned else "int64") for it in numbers])
+    found = reduction([*map(widened, numbers)])
     return apply(fitted, found, found, like._type)
 
 
@@ -109,7 +107,7 @@ def _as_floats(reduction: Callable[..., Any], numbers: Numbers, *order: Any) -> 
     """Integers are converted first, so that their sum cannot wrap."""
     if category_of(numbers[0]) != "float":
         numbers = [number / 1 for number in numbers]
-    return _accumulated(reduction, numbers, *order)
+    return _accumulated(lambda wide: reduction(wide, *order), numbers)
 
 
 def _norm(numbers: Numbers, p: Any = 2) -> Any:
